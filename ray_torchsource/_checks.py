@@ -1,0 +1,33 @@
+"""Checks of users' arguments and of optional packages."""
+
+from collections.abc import Collection
+from importlib import import_module
+from numbers import Integral
+from types import ModuleType
+
+
+def whole_number(name: str, value: object, *, minimum: int = 1) -> int:
+    """Returns `value` as an int, or raises an error that names the argument."""
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise TypeError(f"{name} must be a whole number of {minimum} or more, but got {value!r}.")
+    if int(value) < minimum:
+        raise ValueError(f"{name} must be {minimum} or more, but got {value!r}.")
+    return int(value)
+
+
+def one_of(name: str, value: str, choices: Collection[str]) -> str:
+    """Returns `value`, or raises an error that lists the choices."""
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, but got {value!r}.")
+    return value
+
+
+def require(module: str, *, extra: str) -> ModuleType:
+    """Imports an optional package, or says which extra brings it."""
+    try:
+        return import_module(module)
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f"This feature needs {module}. In a clone of ray-torchsource, run: pip install '.[{extra}]'",
+            name=module,
+        ) from error

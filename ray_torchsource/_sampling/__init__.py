@@ -1,0 +1,1 @@
+"""Order as arithmetic: permutations, shares, blends and random streams."""

@@ -1,0 +1,6 @@
+"""Dealing a range of positions to several readers."""
+
+
+def contiguous_share(length: int, index: int, count: int) -> range:
+    """Returns share `index` of `count` adjoining ranges that cover range(length) and differ by one at most."""
+    return range(length * index // count, length * (index + 1) // count)

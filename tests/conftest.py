@@ -1,0 +1,69 @@
+import os
+
+import pytest
+
+from devtools.loopback import confine
+
+# The tests kill workers and count CPUs, so they never join a cluster that is already running.
+os.environ["RAY_ADDRESS"] = "local"
+confine()
+
+
+def pytest_configure():
+    try:
+        from hypothesis import HealthCheck, settings
+    except ImportError:  # A GPU machine needs only torch and pytest to run the GPU tests.
+        return
+    settings.register_profile(
+        "seeded",
+        derandomize=True,
+        database=None,
+        deadline=None,
+        max_examples=50,
+        suppress_health_check=list(HealthCheck),
+    )
+    settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def _ray():
+    import ray
+
+    # Each new worker spends seconds importing torch, so idle ones are kept, at normal priority.
+    ray.init(
+        num_cpus=4,
+        num_gpus=2,
+        include_dashboard=False,
+        object_store_memory=2 * 2**30,
+        _system_config={"kill_idle_workers_interval_ms": 0, "worker_niceness": 0},
+    )
+    ray.data.DataContext.get_current().enable_progress_bars = False
+    yield ray
+    ray.shutdown()
+
+
+@pytest.fixture
+def cluster(_ray):
+    """The one Ray that all tests share: 4 logical CPUs and 2 logical GPUs."""
+    import gc
+
+    yield _ray
+    # Actors that only a reference cycle keeps alive would hold CPUs that the next test needs.
+    gc.collect()
+
+
+@pytest.fixture(scope="session")
+def s3():
+    """An S3 server on loopback; `s3.uri(key)` names an object in it."""
+    from devtools.s3 import s3_server
+
+    with s3_server() as server:
+        yield server
