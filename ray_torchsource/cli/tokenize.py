@@ -1,0 +1,104 @@
+"""`ray-torchsource tokenize`."""
+
+import dataclasses
+import json
+import os
+import sys
+from contextlib import ExitStack
+from functools import partial
+
+import click
+
+_STEPS = 1000
+
+
+@click.command()
+@click.option(
+    "--input",
+    "inputs",
+    required=True,
+    multiple=True,
+    metavar="X",
+    help="A file, folder or glob pattern (JSONL, CSV, Parquet or text, compressed too), "
+    "or a Hugging Face dataset. Repeat it to join several.",
+)
+@click.option("--output-prefix", required=True, metavar="P", help="Write P_00000.ds, P_00001.ds and so on.")
+@click.option(
+    "--tokenizer-name-or-path",
+    "tokenizer",
+    required=True,
+    metavar="T",
+    help="A model on the Hugging Face Hub, a model's folder, or a tokenizer.json.",
+)
+@click.option("--column", default="text", show_default=True, help="The column that holds the text.")
+@click.option("--split", help="A Hugging Face dataset's split.  [default: train]")
+@click.option("--subset", help="A Hugging Face dataset's configuration.")
+@click.option(
+    "--text-document",
+    type=click.Choice(["line", "file"]),
+    default="line",
+    show_default=True,
+    help="What one document is in a .txt file.",
+)
+@click.option("--eos-token", help="The token that ends each document.  [default: the tokenizer's own]")
+@click.option(
+    "--shard-size",
+    type=click.IntRange(min=1),
+    default=100_000_000,
+    show_default=True,
+    help="Bytes of text in each output file.",
+)
+@click.option(
+    "--num-workers", type=click.IntRange(min=1), help="Cores to use, except under torchrun.  [default: all]"
+)
+@click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+def tokenize(
+    inputs: tuple[str, ...],
+    output_prefix: str,
+    tokenizer: str,
+    column: str,
+    split: str | None,
+    subset: str | None,
+    text_document: str,
+    eos_token: str | None,
+    shard_size: int,
+    num_workers: int | None,
+    as_json: bool,
+) -> None:
+    """Turn text into token files for Nanoset.
+
+    It runs on Ray (the cluster at RAY_ADDRESS, or one of its own), or on the ranks of torchrun.
+    After an interruption, the same command goes on from the last finished file.
+    """
+    from ray_torchsource.tokenizing.corpus import Corpus
+    from ray_torchsource.tokenizing.job import tokenize_corpus
+    from ray_torchsource.tokenizing.workers import Workers, on_ray
+
+    with ExitStack() as stack:
+        workers: Workers = partial(on_ray, num_workers=num_workers)
+        if "TORCHELASTIC_RUN_ID" in os.environ:
+            from ray_torchsource.tokenizing import ranks
+
+            if os.environ["RANK"] != "0":
+                return ranks.serve()
+            stack.enter_context(ranks.leading())
+            workers = ranks.on_ranks
+        corpus = Corpus(inputs, column=column, split=split, subset=subset, whole_text=text_document == "file")
+        bar = stack.enter_context(click.progressbar(length=_STEPS, label="Tokenising", file=sys.stderr))
+        summary = tokenize_corpus(
+            corpus,
+            output_prefix,
+            tokenizer=tokenizer,
+            eos_token=eos_token,
+            shard_size=shard_size,
+            workers=workers,
+            on_progress=lambda fraction: bar.update(max(0, int(fraction * _STEPS) - bar.pos)),
+        )
+        bar.update(_STEPS - bar.pos)
+    if as_json:
+        return click.echo(json.dumps(dataclasses.asdict(summary)))
+    click.echo(
+        f"{summary.output_prefix}: {summary.tokens:,} tokens ({summary.dtype}) from {summary.documents:,} "
+        f"documents, {summary.empty_documents:,} empty left out; "
+        f"shards: {summary.shards:,}, of which {summary.shards_reused:,} were finished before."
+    )
