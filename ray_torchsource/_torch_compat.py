@@ -75,3 +75,10 @@ def register_collate(sample_type: type, collate: Any) -> None:
     from torch.utils.data._utils.collate import default_collate_fn_map
 
     default_collate_fn_map[sample_type] = collate
+
+
+def shard_across_ranks(pipe: IterDataPipe, index: int, count: int) -> None:
+    """Sets the pipe's filters to one rank's share, which a DataLoader2's workers can divide again."""
+    from torch.utils.data.graph_settings import apply_sharding
+
+    apply_sharding(pipe, count, index, SHARDING_PRIORITIES.DISTRIBUTED)
