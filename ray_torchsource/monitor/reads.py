@@ -1,6 +1,7 @@
 """A read's server: its replay records, its error budget and its skipped samples."""
 
 import logging
+from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
@@ -42,7 +43,7 @@ class ReadServer(JobServer):
 
     def __init__(self) -> None:
         self._runs = Runs()
-        self._skipped: set[tuple[int, Hashable]] = set()
+        self._skipped: Counter[int] = Counter()
         tally = Tally()
         self.register(Add, tally.add)
         self.register(GetTotals, tally.get)
@@ -54,19 +55,18 @@ class ReadServer(JobServer):
         return self._runs[message.run].agreed.setdefault(message.key, message.value)
 
     def _skip(self, message: Skip) -> bool:
-        keys = self._runs[message.run].skipped
-        is_new = message.key not in keys
-        keys.add(message.key)
-        if len(keys) > message.budget:
+        run, index = self._runs[message.run], message.index
+        is_new = message.key not in run.skipped
+        run.skipped.add(message.key)
+        if len(run.skipped) > message.budget:
             return False
         if is_new:
-            # Streams count positions per shard, so only the key tells two samples at one index apart.
-            self._skipped.add((message.index, message.key))
-            logger.warning(
-                "Skipped sample %d (%d of max_errors=%d): %s",
-                *(message.index, len(keys), message.budget, message.cause),
-            )
+            # A stream counts positions per shard, so one run can skip two samples at one index.
+            run.indices[index] += 1
+            self._skipped[index] = max(self._skipped[index], run.indices[index])
+            used = f"{len(run.skipped)} of max_errors={message.budget}"
+            logger.warning("Skipped sample %d (%s): %s", index, used, message.cause)
         return True
 
     def _get_skipped(self, _: GetSkipped) -> list[int]:
-        return sorted(index for index, _ in self._skipped)
+        return sorted(self._skipped.elements())

@@ -2,7 +2,7 @@
 
 import sqlite3
 import time
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -18,6 +18,7 @@ FORGET_AFTER_SECONDS = 7 * 24 * 3600
 class Run:
     agreed: dict[Hashable, Any] = field(default_factory=dict)
     skipped: set[Hashable] = field(default_factory=set)
+    indices: Counter[int] = field(default_factory=Counter)
 
 
 class Runs:

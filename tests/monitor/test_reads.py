@@ -27,10 +27,11 @@ def test_the_budget_counts_a_retried_skip_once_and_is_new_each_run(caplog):
     assert len(caplog.messages) == 4
 
 
-def test_two_shards_may_skip_the_same_position():
+def test_two_shards_may_skip_the_same_position_but_an_epoch_that_skips_it_again_adds_nothing():
     server = ReadServer()
     for shard in range(2):
         server.handle(Skip("a", (shard, 5), 5, "bad", budget=2))
+    server.handle(Skip("b", ("another task", 5), 5, "bad", budget=2))
     assert server.handle(GetSkipped()) == [5, 5]
 
 
