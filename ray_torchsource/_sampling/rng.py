@@ -1,17 +1,47 @@
 """The global generators of `random`, NumPy and torch, as one stream that can be set aside."""
 
 import random
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 
+class GlobalGenerator(NamedTuple):
+    seed: Callable[[int], object]
+    mark: Callable[[], object]  # Gives an equal value until something draws.
+
+
+def _numpy_mark() -> object:
+    state: Any = np.random.get_state()
+    return state[1].tobytes(), state[2:]
+
+
+GENERATORS = {
+    "random": GlobalGenerator(random.seed, random.getstate),
+    # Without the third word, NumPy would draw the very numbers that `random` draws.
+    "numpy": GlobalGenerator(lambda seed: np.random.seed((seed & 0xFFFFFFFF, seed >> 32, 1)), _numpy_mark),
+    "torch": GlobalGenerator(
+        torch.default_generator.manual_seed, lambda: torch.get_rng_state().numpy().tobytes()
+    ),
+}
+
+
 def seed_all(seed: int) -> None:
     """Seeds the three CPU generators from a 64-bit number."""
-    random.seed(seed)
-    np.random.seed((seed & 0xFFFFFFFF, seed >> 32))
-    torch.default_generator.manual_seed(seed)
+    for generator in GENERATORS.values():
+        generator.seed(seed)
+
+
+class DrawWatch:
+    """Tells which of the named generators were drawn from since it was made."""
+
+    def __init__(self, names: Iterable[str] = GENERATORS) -> None:
+        self._marks = {name: GENERATORS[name].mark() for name in names}
+
+    def drawn(self) -> frozenset[str]:
+        return frozenset(name for name, mark in self._marks.items() if GENERATORS[name].mark() != mark)
 
 
 class RandomStream:

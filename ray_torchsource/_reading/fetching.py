@@ -1,0 +1,143 @@
+"""Fetching a map-style dataset's samples, a run at a time."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, NamedTuple
+
+from torch.utils.data import Subset
+
+from ray_torchsource._sampling.permutation import mix
+from ray_torchsource._sampling.rng import GENERATORS, DrawWatch
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Stands where a sample could not be read."""
+
+    error: Exception
+
+
+class Run(NamedTuple):
+    indices: list[int]
+    samples: list[Any]
+
+
+def has_getitems(dataset: Any) -> bool:
+    """Whether `__getitems__` exists, and no subclass has put another `__getitem__` over it."""
+    for cls in type(dataset).__mro__:
+        if callable(vars(cls).get("__getitems__")):
+            return cls is not Subset or has_getitems(dataset.dataset)
+        if "__getitem__" in vars(cls):
+            break
+    return False
+
+
+class Fetcher:
+    """Fetches in this thread, under whatever random state it finds."""
+
+    def __init__(self, dataset: Any, *, batched: bool = False) -> None:
+        self._dataset = dataset
+        self._batched = batched
+
+    def one(self, index: int) -> Any:
+        try:
+            return self._dataset[index]
+        except Exception as error:
+            return Failure(error)
+
+    def many(self, indices: list[int]) -> list[Any]:
+        if self._batched:
+            try:
+                samples = self._dataset.__getitems__(indices)
+                if len(samples) == len(indices):
+                    return list(samples)
+            except Exception:
+                pass  # One by one finds the sample at fault.
+        # `one`, written out: a call per sample is a tenth of a cheap dataset's time.
+        dataset, samples = self._dataset, []
+        for index in indices:
+            try:
+                samples.append(dataset[index])
+            except Exception as error:
+                samples.append(Failure(error))
+        return samples
+
+    def runs(self, index_runs: Iterable[list[int]]) -> Iterator[Run]:
+        return (Run(indices, self.many(indices)) for indices in index_runs)
+
+
+class SeededFetcher(Fetcher):
+    """Makes each sample's draws a function of (key, index).
+
+    Seeding costs more than a cheap sample does, so only the generators known to be drawn from are
+    seeded. When a run draws from another, that one joins them and the run is fetched again, from
+    the dataset that `unread` gives.
+    """
+
+    def __init__(
+        self, dataset: Any, *, batched: bool, key: int, draws: frozenset[str], unread: Callable[[], Any]
+    ) -> None:
+        super().__init__(dataset, batched=batched)
+        self._key, self._draws, self._unread = key, draws, unread
+
+    def one(self, index: int) -> Any:
+        return self._seeded(index, GENERATORS)
+
+    def many(self, indices: list[int]) -> list[Any]:
+        while True:
+            watch = DrawWatch(GENERATORS.keys() - self._draws)
+            if self._draws:
+                samples = [self._seeded(index, self._draws) for index in indices]
+            else:
+                samples = super().many(indices)
+            if not (drawn := watch.drawn()):
+                return samples
+            self._draws |= drawn
+            self._dataset = self._unread()
+
+    def _seeded(self, index: int, generators: Iterable[str]) -> Any:
+        seed = mix(self._key, index)
+        for name in generators:
+            GENERATORS[name].seed(seed)
+        return super().one(index)
+
+
+class ThreadedFetcher(Fetcher):
+    """Keeps `threads` fetches in flight, across runs too, and gives the samples in order."""
+
+    def __init__(self, dataset: Any, *, batched: bool, threads: int) -> None:
+        super().__init__(dataset, batched=batched)
+        self._threads = threads
+
+    def runs(self, index_runs: Iterable[list[int]]) -> Iterator[Run]:
+        pool = ThreadPoolExecutor(self._threads, thread_name_prefix="rts-io")
+        try:
+            started = ((indices, pool.submit(self.many, indices)) for indices in index_runs)
+            # Twice the threads, so that one slow fetch at the head does not idle the others.
+            window = deque(islice(started, 2 * self._threads))
+            while window:
+                indices, future = window.popleft()
+                window.extend(islice(started, 1))
+                yield Run(indices, future.result())
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
+def stream_runs(samples: Iterable[Any], size: int) -> Iterator[Run]:
+    """Cuts a stream into runs, numbered by position. A stream that raises ends in a `Failure`."""
+    iterator, position = iter(samples), 0
+    while True:
+        run: list[Any] = []
+        try:
+            run.extend(islice(iterator, size))
+        except Exception as error:
+            yield Run(list(range(position, position + len(run) + 1)), [*run, Failure(error)])
+            return
+        if run:
+            yield Run(list(range(position, position + len(run))), run)
+        if len(run) < size:
+            return
+        position += size

@@ -1,0 +1,196 @@
+"""`TorchDatasource`: a plan, turned into Ray's read tasks."""
+
+import copy
+import logging
+import secrets
+import uuid
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import pyarrow as pa
+import ray
+import torch
+from ray.data import DataContext, Datasource, ReadTask
+from ray.data.block import BlockMetadata
+
+from ray_torchsource import _ray_compat
+from ray_torchsource.monitor import Monitor
+from ray_torchsource.monitor.host import Client, start_host
+from ray_torchsource.monitor.reads import ReadServer
+from ray_torchsource.monitor.totals import Reporter
+from ray_torchsource.source import sizing
+from ray_torchsource.source.building import Recipe, check_dataset, is_factory
+from ray_torchsource.source.kept import Build, keep
+from ray_torchsource.source.ledger import open_columns, replay_may_differ
+from ray_torchsource.source.options import ReadOptions
+from ray_torchsource.source.planning import Plan, plan_and_build
+from ray_torchsource.source.shipping import ShippedDataset
+from ray_torchsource.source.task import ReadPass
+
+logger = logging.getLogger(__name__)
+
+_WARMED_WORKERS = 32
+
+
+class TorchDatasource(Datasource):
+    """Reads the dataset that `factory` builds, in parallel, into typed columns.
+
+    Pass it to `ray.data.read_datasource`. docs/reading.md explains each argument.
+    """
+
+    def __init__(
+        self,
+        factory: Any,
+        *,
+        column_names: Sequence[str] | None = None,
+        unpack: bool = True,
+        index_column: str | None = None,
+        shuffle: bool = False,
+        seed: int | None = None,
+        epoch: int | None = None,
+        sharding: str = "auto",
+        num_shards: int | None = None,
+        io_threads: int = 1,
+        retries: int = 0,
+        max_errors: int = 0,
+        verify: bool = True,
+        monitor: Monitor | None = None,
+    ) -> None:
+        super().__init__()
+        self._options = ReadOptions(
+            column_names=column_names,
+            unpack=unpack,
+            index_column=index_column,
+            shuffle=shuffle,
+            seed=seed,
+            epoch=epoch,
+            sharding=sharding,
+            num_shards=num_shards,
+            io_threads=io_threads,
+            retries=retries,
+            max_errors=max_errors,
+            verify=verify,
+        )
+        if not isinstance(monitor, Monitor | None):
+            raise TypeError(f"monitor must be a ray_torchsource.Monitor(), but got {monitor!r}.")
+        if not is_factory(factory):
+            check_dataset(factory, "Expected a dataset, or a function that returns one, but got")
+            factory = ShippedDataset(factory)
+        self._recipe = Recipe(factory)
+        self._seed = secrets.randbits(64) if seed is None else seed
+        self._monitor = monitor
+        self._projection_map: dict[str, str] | None = None
+        self._plan: Plan | None = None
+        self._server: Client | None = None
+        self._reporter: Reporter | None = None
+        _ray_compat.start_passes_at_full_width()
+
+    def estimate_inmemory_data_size(self) -> int:
+        """Not the data's size: Ray uses the answer only to count tasks, so it is the one that gives ours."""
+        return _ray_compat.size_for_task_count(
+            sizing.task_count(self._prepare(), self._options, cluster_cpus())
+        )
+
+    def get_read_tasks(
+        self, parallelism: int, per_task_row_limit: int | None = None, data_context: DataContext | None = None
+    ) -> list[ReadTask]:
+        plan, options = self._prepare(), self._options
+        epoch = _ray_compat.passes_done(data_context) if options.epoch is None else options.epoch
+        read = ReadPass(
+            recipe=self._recipe,
+            plan=plan,
+            options=options,
+            run=uuid.uuid4().hex,
+            seed=self._seed,
+            epoch=epoch,
+            tasks=sizing.limit_tasks(plan, options, parallelism),
+            columns=list(self._projection_map or ()) or None,
+            limit=per_task_row_limit,
+            server=self._server,
+            reporter=self._reporter,
+        )
+        schema = plan.schema
+        if schema is not None and read.columns:
+            schema = pa.schema([schema.field(name) for name in read.columns])
+        counted = plan.length is not None and not options.max_errors
+        # Ray also asks for tasks that it only counts. Those that run share one stored copy of the pass.
+        stored = read if data_context is None else ray.put(read)
+        return [
+            ReadTask(
+                _task_function(stored, task),
+                # A size here would override the estimate, and with it our task count.
+                BlockMetadata(len(read.share(task)) if counted else None, None, None, None),
+                schema=schema,
+                per_task_row_limit=per_task_row_limit,
+            )
+            for task in range(read.tasks)
+        ]
+
+    def supports_projection_pushdown(self) -> bool:
+        return self._prepare().layout is not None
+
+    def apply_projection(self, projection_map: dict[str, str] | None) -> "TorchDatasource":
+        schema = self._prepare().schema
+        present = list(self._projection_map or (schema.names if schema else ()))
+        if missing := [name for name in projection_map or () if name not in present]:
+            raise ValueError(f"The dataset has no column {missing[0]!r}. Its columns are {present}.")
+        clone = copy.copy(self)
+        if projection_map is not None:
+            # A count asks for no column, but a block needs one to have rows.
+            clone._projection_map = {name: name for name in projection_map or present[-1:]}
+        return clone
+
+    def _prepare(self, slots: int | None = None, **task_options: Any) -> Plan:
+        """Plans once, in a task with `task_options`, and starts the job server if the read needs one."""
+        if self._plan is not None:
+            return self._plan
+        planning = _plan.options(**task_options).remote(
+            self._recipe, self._options, 2 * (slots or cluster_cpus())
+        )
+        if not task_options:
+            # Idle workers import torch while the plan is made, instead of after it.
+            for _ in range(min(_WARMED_WORKERS, int(ray.available_resources().get("CPU", 0)) - 1)):
+                _warm.remote()
+        plan: Plan = ray.get(planning)
+        for line in plan.advice:
+            logger.warning(line)
+        if self._monitor:
+            self._server, self._reporter = self._monitor._read_client(), self._monitor._reporter("read")
+        elif plan.length != 0 and (replay_may_differ(plan, self._options) or open_columns(plan.layout)):
+            self._server = start_host(read=ReadServer()).client("read")
+        self._plan = plan
+        return plan
+
+
+def cluster_cpus() -> int:
+    return max(1, int(ray.cluster_resources().get("CPU", 1)))
+
+
+def _match_threads() -> None:
+    """A worker outlives its tasks, so its thread count is that of whichever came first."""
+    torch.set_num_threads(max(1, int(ray.get_runtime_context().get_assigned_resources().get("CPU", 1))))
+
+
+@ray.remote
+def _plan(recipe: Recipe, options: ReadOptions, shards: int) -> Plan:
+    _match_threads()
+    plan, dataset = plan_and_build(recipe, options, shards)
+    if plan.repeatable:
+        keep(recipe, Build(dataset))
+    return plan
+
+
+@ray.remote
+def _warm() -> None:
+    _match_threads()
+
+
+def _task_function(stored: Any, task: int) -> Any:
+    def read_torch_dataset() -> Iterator[pa.Table]:
+        read = stored
+        if isinstance(stored, ray.ObjectRef):
+            _match_threads()
+            read = ray.get(stored)
+        return read.blocks(task)
+
+    return read_torch_dataset

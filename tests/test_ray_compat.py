@@ -1,0 +1,36 @@
+import pytest
+import ray
+from ray.data._internal.execution.execution_callback import ExecutionCallback
+from ray.data._internal.util import _autodetect_parallelism
+
+from ray_torchsource import _ray_compat
+
+
+def test_iterating_counts_as_a_pass_and_materializing_does_not(cluster):
+    data = ray.data.range(1)
+    data.materialize()
+    assert _ray_compat.passes_done(data.context) == 0
+    data.take_all()
+    assert _ray_compat.passes_done(data.context) == 1
+
+
+@pytest.mark.parametrize("tasks", [4, 37, 200, 201, 1000])
+def test_the_size_estimate_gives_the_task_count(cluster, tasks):
+    context, size = ray.data.DataContext.get_current(), _ray_compat.size_for_task_count(tasks)
+    chosen = _autodetect_parallelism(-1, context.target_max_block_size, context, mem_size=size, avail_cpus=2)
+    assert chosen[0] == tasks
+
+
+def test_a_pass_knows_its_resources_before_its_first_task(cluster, monkeypatch):
+    seen = []
+
+    class Watch(ExecutionCallback):
+        def before_execution_starts(self, executor):
+            seen.append(executor._resource_manager.get_global_limits().cpu)
+
+    monkeypatch.setattr(_ray_compat, "_LIMITS_WAIT_SECONDS", 120)
+    _ray_compat.start_passes_at_full_width()
+    data = ray.data.range(1)
+    data.context.custom_execution_callback_classes.append(Watch)
+    data.take_all()
+    assert seen[0] > 0
