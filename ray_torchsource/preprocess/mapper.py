@@ -48,6 +48,8 @@ class BatchMapper(Preprocessor):
             concurrency=concurrency,
         )
         self.fn = fn
+        if self._stage_needs_actor() and "__call__" not in dir(self._target()):
+            raise TypeError(f"The class {self._stage_name()} must define __call__(self, batch).")
         self.batch_format = one_of("batch_format", batch_format, ("numpy", "torch", "pandas", "pyarrow"))
 
     def __repr__(self) -> str:
