@@ -69,11 +69,12 @@ def _map_dataclass(fn: Callable[[Any], Any], batch: Any) -> Any:
 def _map_mapping(fn: Callable[[Any], Any], batch: Any) -> Any:
     mapped = {key: map_leaves(fn, value) for key, value in batch.items()}
     # The shallow copy of a mapping that wraps a dict shares that dict, unless its class says how to copy.
-    if not (
-        isinstance(batch, MutableMapping) and (isinstance(batch, dict) or hasattr(type(batch), "__copy__"))
-    ):
+    if isinstance(batch, dict) or (isinstance(batch, MutableMapping) and hasattr(type(batch), "__copy__")):
+        rebuilt = copy.copy(batch)
+        for key, value in mapped.items():
+            rebuilt[key] = value
+        return rebuilt
+    try:
         return type(batch)(mapped)
-    rebuilt = copy.copy(batch)
-    for key, value in mapped.items():
-        rebuilt[key] = value
-    return rebuilt
+    except TypeError:  # As in torch's collate, a mapping that cannot be built from a dict becomes one.
+        return mapped

@@ -1,0 +1,46 @@
+"""Lightning Fabric, with its data loaders set up by `setup_dataloader`."""
+
+import os
+from typing import TYPE_CHECKING, Any
+
+from ray_torchsource._checks import require
+from ray_torchsource.loading import Loader, setup_dataloader
+
+if TYPE_CHECKING:
+    from lightning.fabric import Fabric as _Fabric
+else:
+    _Fabric = require("lightning.fabric", extra="lightning").Fabric
+
+__all__ = ["Fabric"]
+
+
+class Fabric(_Fabric):
+    """A `lightning.Fabric` whose loaders shard streams too, and resume in mid-epoch."""
+
+    def setup_dataloaders(self, *dataloaders: Any, **options: Any) -> Loader | list[Loader]:
+        """Calls `setup_dataloader` on each. As in Lightning, one loader is returned without a list."""
+        if not dataloaders:
+            raise ValueError("setup_dataloaders() needs at least one DataLoader.")
+        loaders = [self.setup_dataloader(dataloader, **options) for dataloader in dataloaders]
+        return loaders[0] if len(loaders) == 1 else loaders
+
+    def setup_dataloader(
+        self,
+        dataloader: Any,
+        *,
+        use_distributed_sampler: bool = True,
+        move_to_device: bool = True,
+        **options: Any,
+    ) -> Loader:
+        """`rts.setup_dataloader` with `options`, by default on Fabric's device, ranks and seed."""
+        self._validate_launched()
+        defaults = {
+            "device": self.device if move_to_device else None,
+            "seed": int(os.environ.get("PL_GLOBAL_SEED", 0)),
+        }
+        # Ranks that share one model by tensor parallelism must see the same batches.
+        if (mesh := getattr(self.strategy, "device_mesh", None)) is not None:
+            defaults["group"] = mesh.get_group("data_parallel")
+        if not use_distributed_sampler:
+            defaults |= {"sharding": "none", "uneven": "exact"}
+        return setup_dataloader(dataloader, **defaults | options)
