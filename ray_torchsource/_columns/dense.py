@@ -1,0 +1,73 @@
+"""The fast path: tensors of one dtype and shape, copied straight into the block's memory."""
+
+from collections.abc import Sequence
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+import torch
+
+from ray_torchsource._columns.tensors import as_array, is_image_class, is_numeric
+
+_DTYPE = attrgetter("dtype")
+_SHAPE = attrgetter("shape")
+
+
+def as_arrays(values: Sequence[Any]) -> Sequence[np.ndarray] | None:
+    """The values in NumPy, if they are all tensors, arrays or images of one numeric dtype and one shape."""
+    classes = set(map(type, values))
+    if not all(cls is np.ndarray or issubclass(cls, torch.Tensor) or is_image_class(cls) for cls in classes):
+        return None
+    try:
+        arrays = values if classes == {np.ndarray} else list(map(as_array, values))
+    except TypeError:
+        return None
+    dtype = arrays[0].dtype
+    if is_numeric(dtype) and dtype.isnative and set(map(_DTYPE, arrays)) == {dtype}:
+        return arrays if len(set(map(_SHAPE, arrays))) == 1 else None
+    return None
+
+
+class DenseBuffer:
+    """Room for `capacity` rows."""
+
+    def __init__(self, dtype: np.dtype, shape: tuple[int, ...], capacity: int) -> None:
+        self.dtype = dtype
+        self.shape = shape
+        self.rows = 0
+        self._array = np.empty((capacity, *shape), dtype)
+        self._torch_dtype = torch.from_numpy(np.empty(0, dtype.name)).dtype
+        self.row_bytes = self._array[:1].nbytes
+
+    @property
+    def room(self) -> int:
+        return len(self._array) - self.rows
+
+    def filled(self) -> np.ndarray:
+        return self._array[: self.rows]
+
+    def write_tensors(self, values: Sequence[Any]) -> bool:
+        """Copies plain tensors that fit, and says whether they did. They count once `rows` is raised."""
+        # torch.stack promotes dtypes and resizes `out` in silence, but does compare the shapes.
+        if (
+            len(values) > self.room
+            or set(map(type, values)) != {torch.Tensor}
+            or set(map(_DTYPE, values)) != {self._torch_dtype}
+        ):
+            return False
+        try:
+            if values[0].shape != self.shape:
+                return False
+            out = torch.from_numpy(self._array[self.rows : self.rows + len(values)])
+            torch.stack(values, out=out)  # type: ignore[arg-type]
+        except RuntimeError:
+            return False
+        return True
+
+    def write_arrays(self, arrays: Sequence[np.ndarray]) -> None:
+        """Copies what `as_arrays` gave. They count once `rows` is raised."""
+        out = self._array[self.rows : self.rows + len(arrays)]
+        if self.shape:
+            np.concatenate(arrays, out=out.reshape(len(arrays) * self.shape[0], *self.shape[1:]))
+        else:
+            out[:] = arrays

@@ -1,0 +1,52 @@
+"""The last resort, for values that Arrow cannot hold."""
+
+import functools
+import io
+import logging
+import pickle
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+import pyarrow as pa
+import torch
+
+from ray_torchsource._columns.types import PICKLED
+
+logger = logging.getLogger(__name__)
+
+
+def pickle_values(values: Iterable[Any]) -> pa.Array:
+    # Under Ray, only its own pickler gets a class from the user's script back to the driver as that class.
+    pickler = _pickler_class(getattr(sys.modules.get("ray.cloudpickle"), "CloudPickler", pickle.Pickler))
+
+    def dumps(value: Any) -> bytes:
+        file = io.BytesIO()
+        pickler(file, protocol=5).dump(value)
+        return file.getvalue()
+
+    pickles = [None if value is None else dumps(value) for value in values]
+    return PICKLED.wrap_array(pa.array(pickles, pa.large_binary()))
+
+
+@functools.cache
+def _pickler_class(base: Any) -> Any:
+    class Pickler(base):
+        def reducer_override(self, value: Any) -> Any:
+            # A view would take the whole of its storage along, in every row.
+            if type(value) is torch.Tensor and value.layout == torch.strided and not value.is_nested:
+                return value.detach().clone().__reduce_ex__(5)
+            inherited = getattr(super(), "reducer_override", None)
+            return inherited(value) if inherited else NotImplemented
+
+    return Pickler
+
+
+@functools.cache
+def warn_of_pickling(column: str) -> None:
+    logger.warning(
+        "Column %r holds values that Arrow cannot, so it is pickled row by row. That is slow, and "
+        "ray.data.read_parquet refuses such a column. To avoid it, return tensors, numbers, text, lists "
+        "of one type, or dicts that all have the same keys.",
+        column,
+    )

@@ -1,0 +1,123 @@
+"""The Arrow types of columns, before they become Ray's.
+
+The two extension types here are never registered, so no file can claim to hold a pickle. Tuples, empty
+dicts and complex numbers, which Arrow or Parquet lack, are structs with reserved field names.
+"""
+
+import json
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from ray_torchsource._columns.nesting import is_list
+
+EMPTY_DICT_FIELD = "__empty__"
+COMPLEX_FIELD = "__complex__"
+NUMBERS = (pa.int64(), pa.uint64(), pa.float64())
+"""What Python's numbers become. A column moves to the right when it must, if no value changes."""
+
+
+class TensorType(pa.ExtensionType):
+    """Tensors of one dtype and rank. `shape` holds only None once two of them have differed.
+
+    A complex tensor is stored as a real one with a last axis of two.
+    """
+
+    def __init__(self, dtype: np.dtype, shape: tuple[int | None, ...]) -> None:
+        self.dtype = dtype
+        self.shape = shape
+        stored = pa.from_numpy_dtype(np.empty(0, dtype).real.dtype)
+        storage = pa.struct([("data", pa.large_list(stored)), ("shape", pa.list_(pa.int64()))])
+        super().__init__(storage, "ray_torchsource.tensor")
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def is_ragged(self) -> bool:
+        return None in self.shape
+
+    def __arrow_ext_serialize__(self) -> bytes:
+        return json.dumps([self.dtype.name, self.shape]).encode()
+
+    @classmethod
+    def __arrow_ext_deserialize__(cls, storage_type: pa.DataType, serialized: bytes) -> "TensorType":
+        dtype, shape = json.loads(serialized)
+        return cls(np.dtype(dtype), tuple(shape))
+
+    # pyarrow compares only the class, the name and the storage.
+    def __eq__(self, other: Any) -> bool:
+        return isinstance(other, TensorType) and (self.dtype, self.shape) == (other.dtype, other.shape)
+
+    def __ne__(self, other: Any) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash((self.dtype, self.shape))
+
+
+class PickledType(pa.ExtensionType):
+    def __init__(self) -> None:
+        super().__init__(pa.large_binary(), "ray_torchsource.pickled")
+
+    def __arrow_ext_serialize__(self) -> bytes:
+        return b""
+
+    @classmethod
+    def __arrow_ext_deserialize__(cls, storage_type: pa.DataType, serialized: bytes) -> "PickledType":
+        return cls()
+
+
+PICKLED = PickledType()
+
+
+def tuple_fields(length: int) -> list[str]:
+    return [f"__{position}__" for position in range(length)]
+
+
+def is_tuple(type_: pa.DataType) -> bool:
+    return pa.types.is_struct(type_) and type_.names == tuple_fields(type_.num_fields or 1)
+
+
+def is_reserved(key: str) -> bool:
+    return key in ("__0__", EMPTY_DICT_FIELD, COMPLEX_FIELD)
+
+
+def is_marked(type_: pa.DataType) -> bool:
+    """Whether Arrow alone would give back other values than were put in."""
+    if isinstance(type_, TensorType):
+        return True
+    if pa.types.is_struct(type_):
+        return any(is_reserved(field.name) or is_marked(field.type) for field in type_)
+    return is_list(type_) and is_marked(type_.value_type)
+
+
+def is_known(type_: pa.DataType) -> bool:
+    """False while some part has held only nulls or empty lists."""
+    if pa.types.is_struct(type_):
+        return all(field.name == EMPTY_DICT_FIELD or is_known(field.type) for field in type_)
+    return is_known(type_.value_type) if is_list(type_) else not pa.types.is_null(type_)
+
+
+def describe(type_: pa.DataType, *, loosely: bool = False) -> str:
+    """The type in words. With `loosely`, types that can share a column get the same words."""
+    if isinstance(type_, TensorType):
+        if type_.rank == 0 and type_.dtype.kind != "c":
+            return describe(pa.from_numpy_dtype(type_.dtype), loosely=loosely)
+        return f"{type_.dtype.name}, rank {type_.rank}"
+    if isinstance(type_, PickledType):
+        return "a Python object"
+    if is_list(type_):
+        return f"list of ({describe(type_.value_type, loosely=loosely)})"
+    if is_tuple(type_):
+        return f"tuple of ({'; '.join(describe(field.type, loosely=loosely) for field in type_)})"
+    if pa.types.is_struct(type_):
+        fields = sorted(f"{field.name}: {describe(field.type, loosely=loosely)}" for field in type_)
+        return f"dict of ({'; '.join(fields)})"
+    if loosely and type_ in NUMBERS:
+        return "64-bit number, rank 0"
+    if pa.types.is_integer(type_) or pa.types.is_floating(type_) or pa.types.is_boolean(type_):
+        return f"{np.dtype(type_.to_pandas_dtype()).name}, rank 0"
+    return "decimal" if pa.types.is_decimal(type_) else str(type_)
