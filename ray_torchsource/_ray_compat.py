@@ -50,3 +50,46 @@ class _RefreshLimits(ExecutionCallback):
             manager._global_limits_last_update_time = 0
             return False
         return True
+
+
+def known_count(data: Any) -> int | None:
+    """A dataset's rows if its plan knows them. `count()` would read the dataset where it does not."""
+    return data._meta_count()
+
+
+def started_by_this_process() -> bool:
+    """Whether `ray.init` here started the cluster, rather than joining one that could grow."""
+    from ray._private import worker
+
+    return worker._global_node is not None and worker._global_node.is_head()
+
+
+def upstream_needs(dataset: Any) -> tuple[dict[str, float], dict[str, float]]:
+    """The CPUs and GPUs of the stages that will not fuse into the dataset's last one.
+
+    Returns what their actors hold at the least, and the most that one of their tasks asks for.
+    It plans as `Dataset.explain` does, and runs nothing.
+    """
+    from ray.data._internal.execution.operators.actor_pool_map_operator import ActorPoolMapOperator
+    from ray.data._internal.execution.operators.input_data_buffer import InputDataBuffer
+    from ray.data._internal.execution.operators.task_pool_map_operator import TaskPoolMapOperator
+    from ray.data._internal.logical.interfaces import LogicalPlan
+    from ray.data._internal.logical.optimizers import get_execution_plan
+
+    context = dataset.context.copy()
+    # Planning with one would warn that a plan without a write cannot be checkpointed.
+    context.checkpoint_config = None
+    plan, _ = get_execution_plan(LogicalPlan(dataset._logical_plan.dag, context))
+    held, per_task = {"CPU": 0.0, "GPU": 0.0}, {"CPU": 0.0, "GPU": 0.0}
+    for op in plan.dag.post_order_iter():
+        if op is plan.dag or isinstance(op, InputDataBuffer):
+            continue
+        if isinstance(op, ActorPoolMapOperator):
+            least, _ = op.min_max_resource_requirements()
+            held = {"CPU": held["CPU"] + least.cpu, "GPU": held["GPU"] + least.gpu}
+        elif isinstance(op, TaskPoolMapOperator):
+            task = op.incremental_resource_usage()
+            per_task = {"CPU": max(per_task["CPU"], task.cpu), "GPU": max(per_task["GPU"], task.gpu)}
+        else:  # Shuffles, joins and limits launch one-CPU tasks that they do not declare.
+            per_task["CPU"] = max(per_task["CPU"], 1.0)
+    return held, per_task

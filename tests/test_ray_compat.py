@@ -34,3 +34,10 @@ def test_a_pass_knows_its_resources_before_its_first_task(cluster, monkeypatch):
     data.context.custom_execution_callback_classes.append(Watch)
     data.take_all()
     assert seen[0] > 0
+
+
+def test_known_count_answers_only_from_the_plan(cluster):
+    from ray_torchsource._ray_compat import known_count
+
+    numbers = cluster.data.range(7)
+    assert (known_count(numbers), known_count(numbers.filter(lambda row: 1 / 0))) == (7, None)
