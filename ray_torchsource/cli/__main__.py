@@ -1,0 +1,4 @@
+from ray_torchsource.cli import main
+
+if __name__ == "__main__":
+    main(prog_name="ray-torchsource")

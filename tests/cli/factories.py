@@ -1,0 +1,49 @@
+"""What the commands under test name as tests.cli.factories:NAME."""
+
+import itertools
+
+import numpy as np
+
+
+class Numbers:
+    def __init__(self, bad=()):
+        self.bad = bad
+
+    def __len__(self):
+        return 50
+
+    def __getitem__(self, index):
+        if index in self.bad:
+            raise OSError(f"cannot open {index}.jpg")
+        return np.full(2, index, np.float32), index % 3
+
+
+def damaged():
+    return Numbers(bad=(20, 41))
+
+
+def endless():
+    print("chatter")
+    return ({"n": n} for n in itertools.count())
+
+
+def sharded(shard_index, num_shards):
+    return range(shard_index, 20, num_shards)
+
+
+def missing_data():
+    raise FileNotFoundError("no folder /data/photos")
+
+
+def interrupted():
+    raise KeyboardInterrupt
+
+
+def linear():
+    import torch
+
+    return torch.nn.Linear(2, 1, bias=False)
+
+
+in_memory = [1, 2, 3]
+empty = []

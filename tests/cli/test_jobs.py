@@ -1,0 +1,93 @@
+import inspect
+import json
+import subprocess
+import sys
+
+import pyarrow.parquet as pq
+import pytest
+
+import ray_torchsource as rts
+from ray_torchsource.cli import main
+
+
+def test_export_writes_the_rows_in_order_and_reports_the_skipped(cli, cluster, tmp_path):
+    result = cli("export @damaged out --column-names x --column-names label --max-errors 2 --json")
+    fields = json.loads(result.stdout)
+    assert (fields["rows"], fields["report"]["skipped"]) == (48, [20, 41])
+    rows = cluster.data.read_parquet(str(tmp_path / "out"), override_num_blocks=1).take_all()
+    expected = [([n, n], n % 3) for n in range(50) if n not in (20, 41)]
+    assert [(row["x"].tolist(), row["label"]) for row in rows] == expected
+    assert "already exists" in cli("export @Numbers out", 2).stderr
+
+
+def test_export_stops_an_endless_stream_at_the_limit(cli, cluster):
+    assert "Wrote 7 rows" in cli("export @endless out --limit 7").stdout
+    assert pq.read_table("out")["n"].to_pylist() == list(range(7))
+
+
+def test_predict_scores_with_the_flags_options(cli, cluster):
+    import torch
+
+    rts.TorchCheckpoint.from_state_dict({"weight": torch.tensor([[1.0, 2.0]])}).to_uri("model")
+    flags = "--feature-columns item_0 --keep-columns index --index-column index --max-scoring-workers 1"
+    result = cli(f"predict model @Numbers out --model @linear --batch-size 8 {flags} --json")
+    assert json.loads(result.stdout)["report"]["rows_predicted"] == 50
+    rows = pq.read_table("out").to_pylist()
+    assert [(row["index"], *row["predictions"]) for row in rows] == [(n, 3 * n) for n in range(50)]
+
+
+def test_predict_refuses_wrong_arguments_before_it_starts(cli, tmp_path):
+    assert "CHECKPOINT" in cli("predict nowhere @Numbers out", 2).stderr
+    assert "the word block" in cli("predict model @Numbers out --preprocess-batch-size big", 2).stderr
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_every_plain_option_of_predict_is_a_flag():
+    options = set(inspect.signature(rts.BatchPredictor.predict).parameters)
+    flags = {parameter.name for parameter in main.commands["predict"].params}
+    assert options - flags == {"self", "data", "ray_remote_args", "monitor", "predict_kwargs"}
+
+
+PHOTOS = """
+import os
+
+class Photos:
+    def __len__(self):
+        return 30
+
+    def __getitem__(self, index):
+        print("chatter")
+        if index == 17 and os.environ.get("DAMAGED"):
+            raise OSError("17.jpg is cut short")
+        return index
+"""
+
+
+def run_on_its_own_ray(folder, *arguments):
+    (folder / "photos.py").write_text(PHOTOS)
+    # -P keeps the folder off the path, as it is for the installed command.
+    command = [sys.executable, "-P", "-m", "ray_torchsource.cli", *arguments]
+    return subprocess.run(command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+
+
+def test_workers_import_from_the_current_folder_and_stdout_holds_only_json(tmp_path):
+    done = run_on_its_own_ray(tmp_path, "export", "photos:Photos", "out", "--override-num-blocks=1", "--json")
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout)["rows"] == 30
+    assert pq.read_table(tmp_path / "out")["item"].to_pylist() == list(range(30))
+
+
+def test_a_bad_sample_fails_with_a_message_and_leaves_nothing(cli, cluster, tmp_path):
+    message = cli("export @damaged out --override-num-blocks 1", 1).stderr
+    assert (
+        "Error: SampleError: sample 20 of Numbers could not be read (OSError: cannot open 20.jpg)" in message
+    )
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.release
+def test_rays_own_log_shows_no_traceback_either(tmp_path, monkeypatch):
+    monkeypatch.setenv("DAMAGED", "1")
+    done = run_on_its_own_ray(tmp_path, "export", "photos:Photos", "out")
+    assert (done.returncode, done.stdout, "Traceback" in done.stderr) == (1, "", False), done.stderr
+    assert done.stderr.rstrip().endswith("It came from photos.py, line 11."), done.stderr
