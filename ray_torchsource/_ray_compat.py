@@ -93,3 +93,8 @@ def upstream_needs(dataset: Any) -> tuple[dict[str, float], dict[str, float]]:
         else:  # Shuffles, joins and limits launch one-CPU tasks that they do not declare.
             per_task["CPU"] = max(per_task["CPU"], 1.0)
     return held, per_task
+
+
+def with_own_context(ds: Any) -> Any:
+    """The same dataset, with a context that no longer changes along with its parent's and its siblings'."""
+    return ds.copy(ds, _deep_copy=True)

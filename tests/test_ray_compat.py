@@ -41,3 +41,32 @@ def test_known_count_answers_only_from_the_plan(cluster):
 
     numbers = cluster.data.range(7)
     assert (known_count(numbers), known_count(numbers.filter(lambda row: 1 / 0))) == (7, None)
+
+
+def test_an_embedded_ray_counts_as_started_here(cluster):
+    assert _ray_compat.started_by_this_process()
+
+
+def test_upstream_needs_count_only_stages_that_do_not_fuse(cluster):
+    class Same:
+        def __call__(self, batch):
+            return batch
+
+    def on_actors(data, size=1, **options):
+        return data.map_batches(Same, compute=ray.data.ActorPoolStrategy(size=size), **options)
+
+    read, nothing = ray.data.range(8, override_num_blocks=4), {"CPU": 0, "GPU": 0}
+    assert _ray_compat.upstream_needs(on_actors(read)) == (nothing, nothing)
+    assert _ray_compat.upstream_needs(on_actors(read, batch_size=2)) == (nothing, {"CPU": 1, "GPU": 0})
+    held = on_actors(read, size=2, batch_size=2, num_cpus=0.5, num_gpus=1)
+    assert _ray_compat.upstream_needs(on_actors(held)) == ({"CPU": 1, "GPU": 2}, {"CPU": 1, "GPU": 0})
+
+
+def test_a_dataset_with_its_own_context_leaves_its_parent_alone(cluster):
+    from ray_torchsource._ray_compat import with_own_context
+
+    parent = cluster.data.range(3)
+    child = with_own_context(parent)
+    child.context.execution_options = cluster.data.ExecutionOptions(preserve_order=True)
+    assert not parent.context.execution_options.preserve_order
+    assert child.count() == 3
