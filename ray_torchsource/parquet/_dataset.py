@@ -1,0 +1,84 @@
+"""The dataset: row groups, cut into runs, decoded and perhaps shuffled."""
+
+import os
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch.utils.data import IterableDataset, get_worker_info
+
+from ray_torchsource._checks import whole_number
+from ray_torchsource._reading.streams import Shard
+from ray_torchsource._sampling.permutation import mix
+from ray_torchsource.parquet._files import reading
+from ray_torchsource.parquet._order import order, pieces_of_shard, shuffle_in_window
+from ray_torchsource.parquet._rows import Row, RowDecoder
+from ray_torchsource.parquet._store import Store
+
+_MAX_THREADS = 4
+
+
+class ParquetDataset(IterableDataset[dict[str, Any]]):
+    """The rows of a Parquet file, a folder of them or a Petastorm store, as dicts.
+
+    Args:
+        path_or_uri: A local path, or a URI that PyArrow opens, such as `s3://bucket/key`.
+        columns: The columns to read, in this order. All by default.
+        filters: The rows to keep: a `pyarrow.compute.Expression`, a list of `(column, op, value)`
+            that must all hold, or a list of such lists of which one must.
+        shuffle: Whether to shuffle the row groups, and then the rows within a window.
+        seed: With the epoch, it fixes the shuffled order.
+    """
+
+    def __init__(
+        self,
+        path_or_uri: str | os.PathLike[str],
+        *,
+        columns: Sequence[str] | None = None,
+        filters: Any = None,
+        shuffle: bool = False,
+        seed: int = 0,
+    ) -> None:
+        self._shuffle = shuffle
+        self._seed = whole_number("seed", seed, minimum=0)
+        self._epoch = 0
+        self._store = Store(path_or_uri, columns, filters)
+        self._decoder = RowDecoder(self._store.columns, self._store.fields)
+
+    def __len__(self) -> int:
+        return int(self._store.rows.sum())
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        worker = get_worker_info()
+        return self._read_shard(Shard(0, 1) if worker is None else Shard(worker.id, worker.num_workers))
+
+    def set_epoch(self, epoch: int) -> None:
+        """Picks the shuffled order of later passes. `setup_dataloader` and `from_torch` count by themselves."""
+        self._epoch = whole_number("epoch", epoch, minimum=0)
+
+    def _read_shard(self, shard: Shard) -> Iterator[Row]:
+        if not self._shuffle:
+            return (row for rows, _ in self._runs(shard, None) for row in rows)
+        key = mix(self._seed, self._epoch if shard.epoch is None else shard.epoch)
+        return shuffle_in_window(self._runs(shard, key), mix(key, shard.index))
+
+    def _runs(self, shard: Shard, key: int | None) -> Iterator[tuple[list[Row], int]]:
+        """Yields lists of decoded rows, each with its size in bytes."""
+        read = self._store.reader()
+        with self._pool() or nullcontext() as pool:
+            for group, start, stop in pieces_of_shard(self._store.rows, shard, key):
+                path, table = read(group)
+                table = table.slice(start, stop - start)
+                length = self._decoder.run_length(table)
+                # A row group can be far larger than the window, so its runs are shuffled too.
+                for run in order(-(-len(table) // length), None if key is None else mix(key, group)):
+                    with reading(path):
+                        decoded = self._decoder.decode(table.slice(run * length, length), pool)
+                    yield decoded
+
+    def _pool(self) -> Executor | None:
+        # DataLoader workers and one-CPU Ray tasks set torch's thread count to 1.
+        threads = min(_MAX_THREADS, torch.get_num_threads())
+        return ThreadPoolExecutor(threads) if threads > 1 and self._decoder.has_images else None
