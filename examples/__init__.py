@@ -1,0 +1,1 @@
+"""Programs that show whole jobs. Run one with `python -m examples.NAME`."""

@@ -1,0 +1,43 @@
+"""The class that Ray Data runs on each scoring actor."""
+
+from collections.abc import Hashable, Iterator
+
+import pyarrow as pa
+import ray
+
+from ray_torchsource._inference import Stopwatch
+from ray_torchsource.monitor.totals import Reporter
+from ray_torchsource.predict._process import dedicate
+from ray_torchsource.predict._scorer import Scorer, Scoring
+
+
+class Predict:
+    """`model` refers to (predictor class, checkpoint, arguments), so that the weights reach a node once."""
+
+    def __init__(
+        self, model: ray.ObjectRef, scoring: Scoring, cpus: float, reporter: Reporter | None
+    ) -> None:
+        dedicate(cpus)
+        predictor_cls, checkpoint, kwargs = ray.get(model)
+        predictor = predictor_cls.from_checkpoint(checkpoint, **kwargs)
+        # The job runs the preprocessor itself, at its own batch size.
+        predictor.set_preprocessor(None)
+        self._scorer = Scorer(predictor, scoring)
+        self._reporter = reporter
+        self._position: tuple[str | None, int] = (None, 0)
+
+    def __call__(self, block: pa.Table) -> Iterator[pa.Table]:
+        watch = Stopwatch()
+        table = self._scorer.score(block, watch)
+        if self._reporter is not None:
+            self._reporter.send(0 if table is None else table.num_rows, watch.seconds, key=self._next_key())
+            self._reporter.flush()
+        # Ray splices a retried task by block number, so a block's output is never yielded in parts.
+        if table is not None:
+            yield table
+
+    def _next_key(self) -> Hashable:
+        """Names this block alike in every attempt, since a retried task keeps its id."""
+        task = ray.get_runtime_context().get_task_id()
+        self._position = (task, self._position[1] + 1 if task == self._position[0] else 0)
+        return None if task is None else self._position
