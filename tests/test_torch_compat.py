@@ -56,3 +56,16 @@ def test_a_registered_type_is_collated_our_way_inside_any_sample():
     count, numbers = default_collate([(Marked(), 1), (Marked(), 2)])
     assert count == 2
     assert torch.equal(numbers, torch.tensor([1, 2]))
+
+
+def test_a_ranks_share_of_a_pipe_can_be_divided_again_by_dataloader2s_workers():
+    from torch.utils.data.datapipes.iter import IterableWrapper
+    from torch.utils.data.datapipes.iter.sharding import SHARDING_PRIORITIES
+
+    from ray_torchsource._torch_compat import shard_across_ranks
+
+    pipe = IterableWrapper(range(8)).sharding_filter()
+    shard_across_ranks(pipe, 1, 2)
+    assert list(pipe) == [1, 3, 5, 7]
+    pipe.apply_sharding(2, 0, SHARDING_PRIORITIES.MULTIPROCESSING)
+    assert list(pipe) == [2, 6]
