@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 
-# The Trainer's fetcher is this many calls away at the most, through its combined loader.
+# The Trainer's loop is this many calls away at the most, through its fetcher and its combined loader.
 _DEPTH = 12
 
 
@@ -15,17 +15,20 @@ class EpochSetter:
     set_epoch: Callable[[int], None]
 
 
-def trainer_is_prefetching() -> bool:
-    """Whether the first batch is being asked for by a Trainer that will stay one batch ahead.
+def prefetching_trainer_epoch() -> int | None:
+    """If a Trainer that will stay one batch ahead is asking for the first batch, the least epoch it is in.
 
-    It does so for data of unknown length, and then saves the loader's state as if that batch had been
-    trained on. It gives no sign of this, other than asking from within its fetcher's `__iter__`.
+    It reads ahead in data of unknown length. It then saves the loader's state as if that batch had been
+    trained on, and after a resume it sets the epoch only once the first batch is gone. Its only sign of
+    this is that it asks from within its fetcher's `__iter__`.
     """
-    frame = inspect.currentframe()
+    frame, epoch = inspect.currentframe(), None
     for _ in range(_DEPTH):
         if frame is None:
             break
         if frame.f_code.co_qualname == "_PrefetchDataFetcher.__iter__":
-            return True
+            epoch = 0
+        elif epoch is not None and frame.f_code.co_qualname == "_FitLoop.setup_data":
+            return frame.f_locals["self"].epoch_progress.current.processed
         frame = frame.f_back
-    return False
+    return epoch

@@ -13,7 +13,7 @@ from ray_torchsource._reading.streams import SHARDINGS
 from ray_torchsource.loading import _state
 from ray_torchsource.loading._dataloader2 import dataloader2_source
 from ray_torchsource.loading._indexed import IndexedSource
-from ray_torchsource.loading._lightning_trainer import EpochSetter, trainer_is_prefetching
+from ray_torchsource.loading._lightning_trainer import EpochSetter, prefetching_trainer_epoch
 from ray_torchsource.loading._ranks import Ranks, check_group, find_ranks
 from ray_torchsource.loading._readers import stream_for
 from ray_torchsource.loading._source import Options, Source
@@ -91,11 +91,12 @@ class Loader:
         this_pass = self._passes
         if self._left_in_mid_epoch:
             self._move_to(Place(self._epoch + 1))
+        if (trainer_epoch := prefetching_trainer_epoch()) is not None and trainer_epoch > self._epoch:
+            self._move_to(Place(trainer_epoch))
         epoch, position = self._epoch, self._position
         # Looked up for each pass: a launcher may start its processes after the loader was made.
         current = self._source.start(Place(epoch, position, self._first), find_ranks(self._group))
-        self._first = current.first
-        held_back = trainer_is_prefetching()
+        held_back = trainer_epoch is not None
         for batch in self._on_device(current.batches):
             if held_back:
                 held_back = False

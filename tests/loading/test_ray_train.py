@@ -1,0 +1,21 @@
+import json
+
+from tests.loading.data import assert_each_sample_once_per_epoch, two_epochs
+
+
+def test_ray_train_gives_each_sample_once_per_epoch(cluster, tmp_path):
+    import ray.train
+    from ray.train.torch import TorchTrainer
+
+    def loop():
+        rank = ray.train.get_context().get_world_rank()
+        (tmp_path / f"{rank}.json").write_text(json.dumps(two_epochs()))
+
+    TorchTrainer(
+        loop,
+        scaling_config=ray.train.ScalingConfig(num_workers=2),
+        run_config=ray.train.RunConfig(name="loader", storage_path=str(tmp_path)),
+    ).fit()
+    assert_each_sample_once_per_epoch(
+        [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2)]
+    )
