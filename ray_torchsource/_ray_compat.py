@@ -98,3 +98,8 @@ def upstream_needs(dataset: Any) -> tuple[dict[str, float], dict[str, float]]:
 def with_own_context(ds: Any) -> Any:
     """The same dataset, with a context that no longer changes along with its parent's and its siblings'."""
     return ds.copy(ds, _deep_copy=True)
+
+
+def records_rows_seen(data: Any) -> bool:
+    """Whether this is a DataIterator that Ray Train checkpoints, to resume in mid-epoch."""
+    return getattr(data, "_checkpointer", None) is not None
