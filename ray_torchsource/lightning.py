@@ -34,7 +34,7 @@ class Fabric(_Fabric):
     ) -> Loader:
         """`rts.setup_dataloader` with `options`, by default on Fabric's device, ranks and seed."""
         self._validate_launched()
-        defaults = {
+        defaults: dict[str, Any] = {
             "device": self.device if move_to_device else None,
             "seed": int(os.environ.get("PL_GLOBAL_SEED", 0)),
         }

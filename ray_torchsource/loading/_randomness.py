@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.random import get_bit_generator, set_bit_generator  # type: ignore[attr-defined]
 
 
 class StreamRandomness:
@@ -22,8 +23,8 @@ class StreamRandomness:
         self._untouched = None if strict else self._python
 
     def __enter__(self) -> None:
-        numpy, state = np.random.get_bit_generator(), torch.default_generator.get_state()
-        np.random.set_bit_generator(self._numpy)
+        numpy, state = get_bit_generator(), torch.default_generator.get_state()
+        set_bit_generator(self._numpy)
         torch.default_generator.set_state(self._torch)
         self._numpy, self._torch = numpy, state
         if self._python is not None:

@@ -77,6 +77,8 @@ class StreamedSource(Source):
     def _replay(self, place: Place, ranks: Ranks) -> tuple[list[Greeting], Iterator[Any], int]:
         """Opens the stream and passes over the batches before `place`. Also returns how many there were."""
         dealt_to = Ranks() if self._stream.already_split else ranks
+        if ranks.index == 0:
+            self._advise(dealt_to.count * (self._workers.count if self._workers else 1))
         self._stream.before_workers(place.epoch)
         if self._workers:
             greetings, batches = self._workers.start(place.epoch, ranks.index, dealt_to)
@@ -93,6 +95,14 @@ class StreamedSource(Source):
         runs = filter(self._batching.keeps, reader)
         replayed = _skip(runs, place.position)
         return [reader.greeting], map(self._batching.collate, runs), replayed
+
+    def _advise(self, readers: int) -> None:
+        if (copies := readers // self._stream.shards(readers)) > 1:
+            say_once(
+                f"{type(self._stream.dataset).__name__} cannot safely be split {readers} ways at its source, "
+                f"so each sample is read {copies} times and used once. To read it once, give it more "
+                'sources, or pass sharding="worker_info" if it shards itself by get_worker_info().'
+            )
 
     def _compare(self, greetings_by_rank: list[list[Greeting]]) -> int:
         """Checks that copies of a shard begin alike, and returns one digest of all shards."""

@@ -117,6 +117,13 @@ def test_a_tail_that_cannot_be_pickled_stays_a_short_batch():
     assert sorted(ids(setup(Locked(7), batch_size=3, num_workers=2, collate_fn=take_ids))) == list(range(7))
 
 
+def test_it_says_when_every_process_must_read_the_whole_stream(caplog):
+    on_ranks(3, lambda: ids(setup(SelfSharding(6), sharding="worker_info")))
+    assert "is read" not in caplog.text
+    on_ranks(3, lambda: ids(setup(SelfSharding(6))))
+    assert caplog.text.count("each sample is read 3 times") == 1
+
+
 def test_an_empty_stream_gives_no_batch():
     assert batches(setup(Ids(0), num_workers=2)) == batches(setup(Ids(0))) == []
 
