@@ -13,7 +13,15 @@ import torch
 from ray.train import Checkpoint, CheckpointConfig, RunConfig, ScalingConfig
 from torch import nn
 
-from ray_torchsource import BatchMapper, Chain, DatasetConfig, Preprocessor, TorchCheckpoint, TorchTrainer
+from ray_torchsource import (
+    BatchMapper,
+    Chain,
+    DatasetConfig,
+    Preprocessor,
+    TorchCheckpoint,
+    TorchTrainer,
+    from_torch,
+)
 
 WINDOW_BLOCKS = 40
 
@@ -96,6 +104,7 @@ def run(_ray, tmp_path_factory):
         "kept": numbers(10),
         "shuffled": numbers(100, 2),
         "blocks": numbers(60, 20),
+        "torch": from_torch(lambda: [{"id": i} for i in range(50)], shuffle=True, seed=1),
     }
     configs = {
         "train": DatasetConfig(required=True),
@@ -185,6 +194,13 @@ def test_randomize_block_order_moves_whole_blocks_anew_each_epoch(run):
     assert sorted(first) != first != second
 
 
+def test_a_shuffled_read_moves_on_each_epoch_and_keeps_its_order(run):
+    first, second = ([epoch["id"] for epoch in worker["torch"]] for worker in run.workers)
+    assert first == second
+    assert first[0] != first[1]
+    assert sorted(first[1]) == list(range(50))
+
+
 def test_every_checkpoint_of_the_run_holds_the_fitted_preprocessor(run, tmp_path):
     (plain, _), (whole, _) = run.result.best_checkpoints
     copied = TorchCheckpoint.from_uri(run.result.checkpoint.to_uri(tmp_path))
@@ -252,3 +268,10 @@ def test_a_configuration_that_cannot_work_is_refused_before_training(cluster, tm
 def test_bad_arguments_are_named(build, message):
     with pytest.raises((TypeError, ValueError), match=message):
         build()
+
+
+@pytest.mark.release
+def test_the_example_learns_real_digits(cluster, tmp_path):
+    from examples.train_and_score import train_and_score
+
+    assert train_and_score(str(tmp_path)) > 0.85

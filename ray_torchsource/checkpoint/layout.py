@@ -159,7 +159,8 @@ def _contents(folder: Folder, manifest: dict[str, Any], files: Mapping[str, Stor
         raise folder.damaged(f"{MANIFEST} lacks an entry ({error!r})") from error
     if weights and kind not in _KINDS:
         raise folder.damaged(f"{MANIFEST} names an unknown kind of model, {kind!r}")
-    return Contents(kind, weights, pickled and StoredPreprocessor(recipe, pickled.read().tobytes()), others)
+    preprocessor = StoredPreprocessor(recipe, pickled.read().tobytes()) if pickled else None
+    return Contents(kind, weights, preprocessor, others)
 
 
 def _load_plain(folder: Folder) -> Contents:

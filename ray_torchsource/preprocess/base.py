@@ -19,6 +19,9 @@ from ray_torchsource.preprocess.options import (
 from ray_torchsource.preprocess.stages import apply_stages, plan_stages
 from ray_torchsource.preprocess.steps import Tuned
 
+# Ray AIR's name for the one column of a batch that is a bare array.
+_ARRAY_COLUMN = "__value__"
+
 
 class Preprocessor(Tuned):
     """A `ray.data.Preprocessor` that keeps a batch size and resources of its own.
@@ -92,8 +95,8 @@ class Preprocessor(Tuned):
     def transform_batch(self, data: Any) -> Any:
         """Transforms one batch in this process, and answers in the format that it was given."""
         if hasattr(data, "shape") and not hasattr(data, "columns"):
-            batch = self.transform_batch({"item": data})
-            return batch["item"] if list(batch) == ["item"] else batch
+            batch = self.transform_batch({_ARRAY_COLUMN: data})
+            return batch[_ARRAY_COLUMN] if list(batch) == [_ARRAY_COLUMN] else batch
         batch_format = _format_of(data)
         table = _blocks.from_batch(data)
         for stage in plan_stages(self, argument="transform_batch_size"):

@@ -41,6 +41,7 @@ class StoredPreprocessor:
 
 
 def _describe(preprocessor: RayPreprocessor, objects: list[Any]) -> dict[str, Any]:
+    recipe: dict[str, Any]
     # A subclass may hold anything, so only the exact types are taken apart.
     if type(preprocessor) is Chain:
         recipe = {"kind": "Chain", "members": [_describe(p, objects) for p in preprocessor.preprocessors]}

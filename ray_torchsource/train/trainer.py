@@ -11,6 +11,7 @@ from ray.data.preprocessor import Preprocessor
 from ray.train import Checkpoint, DataConfig, Result, RunConfig, UserCallback
 from ray.train.torch import TorchTrainer as RayTorchTrainer
 
+from ray_torchsource._ray_compat import with_own_context
 from ray_torchsource.checkpoint import TorchCheckpoint
 from ray_torchsource.checkpoint.files import Folder
 from ray_torchsource.checkpoint.layout import add_preprocessor
@@ -88,6 +89,8 @@ class TorchTrainer(RayTorchTrainer):
                 fit_steps(preprocessor, self._sources[name], config.transform_batch_size, _SIZE_ARGUMENT)
 
     def _prepared(self, ds: Dataset, config: DatasetConfig) -> Dataset:
+        # Ray Train writes each dataset's options into its context, which related datasets share.
+        ds = with_own_context(ds)
         preprocessor = self.preprocessor if config.transform else None
         stages = plan_stages(preprocessor, caller_size=config.transform_batch_size, argument=_SIZE_ARGUMENT)
         if not config.use_stream_api:

@@ -131,8 +131,8 @@ def test_the_function_gets_its_format_and_the_caller_gets_theirs(batch_format, g
     assert ([int(x) for x in result["x"]], [int(x) for x in batch["x"]]) == ([2, 4, 6], [1, 2, 3])
 
 
-def test_a_bare_array_is_the_column_item():
-    mapper = BatchMapper(lambda batch: {"item": batch["item"] + 1})
+def test_a_bare_array_is_one_column():
+    mapper = BatchMapper(lambda batch: {"__value__": batch["__value__"] + 1})
     assert mapper.transform_batch(np.zeros((2, 2))).tolist() == [[1, 1], [1, 1]]
 
 
