@@ -72,12 +72,15 @@ def read_file(
             yield from _jsonl(lines, column) if kind == "jsonl" else _csv(lines, column)
 
 
+def _decompressed(raw: IO[bytes], codec: str | None) -> Any:
+    if codec == "xz":
+        return lzma.LZMAFile(raw)
+    return raw if codec is None else pa.CompressedInputStream(raw, codec)
+
+
 def _lines(raw: IO[bytes], codec: str | None) -> Iterator[str]:
-    stream: Any = raw
-    if codec is not None:
-        stream = lzma.LZMAFile(raw) if codec == "xz" else pa.CompressedInputStream(raw, codec)
     # Universal newlines hold inside quoted cells too, so a file saved with CRLF gives the same tokens.
-    text = io.TextIOWrapper(stream, encoding="utf-8-sig")
+    text = io.TextIOWrapper(_decompressed(raw, codec), encoding="utf-8-sig")
     try:
         for number, line in enumerate(iter(lambda: text.readline(MAX_CHARACTERS + 1), ""), 1):
             if len(line) > MAX_CHARACTERS:
@@ -141,7 +144,7 @@ def _csv(lines: Iterator[str], column: str) -> Values:
             number = above + rows.line_num + 1
     except csv.Error as error:
         raise ValueError(
-            f"the row at line {number} is not valid CSV ({error}). Close its quotes, and double those in a cell."
+            f"the row at line {number} is not valid CSV ({error}). Close its quotes; double those in a cell."
         ) from error
 
 

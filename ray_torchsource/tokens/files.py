@@ -133,7 +133,7 @@ def _npy(path: Path) -> TokenFile:
         raise ValueError(f"{path} is truncated, or is no plain NumPy array ({error}).") from error
     if array.ndim != 1 or array.dtype.kind not in "iu":
         raise ValueError(
-            f"{path} holds {array.dtype} of shape {array.shape}. Save token ids as one flat array of integers."
+            f"{path} holds {array.dtype} of shape {array.shape}. Save the ids as one flat array of integers."
         )
     return TokenFile(str(path), array.dtype, array.size, array.offset)
 
