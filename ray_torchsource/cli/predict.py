@@ -74,7 +74,7 @@ def predict(
     """
     scoring = {name: options.pop(name) for name in _SCORING}
     source = load(factory, "MODULE:FACTORY")
-    given = {
+    given: dict[str, Any] = {
         "model": model and load(model, "--model"),
         "collate_fn": collate_fn and load(collate_fn, "--collate-fn"),
     }
