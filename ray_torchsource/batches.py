@@ -13,6 +13,8 @@ import torch
 from ray_torchsource import _blocks
 from ray_torchsource._checks import whole_number
 from ray_torchsource._device import prefetch_to_device, resolve_device
+from ray_torchsource._nested import to_device
+from ray_torchsource._ray_compat import records_rows_seen
 
 __all__ = ["iter_torch_batches"]
 
@@ -74,10 +76,16 @@ class _Batches:
 
     def __iter__(self) -> Iterator[Any]:
         batches = self._on_cpu()
-        return batches if self.device.type == "cpu" else prefetch_to_device(batches, self.device)
+        if self.device.type == "cpu":
+            return batches
+        if records_rows_seen(self.data):  # A batch that was read ahead would count as seen too.
+            return (to_device(batch, self.device) for batch in batches)
+        return prefetch_to_device(batches, self.device)
 
     def _on_cpu(self) -> Iterator[Any]:
-        blocks = self.data.iter_batches(batch_size=None, batch_format="pyarrow")
+        # Ray Train's mid-epoch checkpoints count whatever Ray has handed over as seen, so there Ray cuts.
+        size = self.size if records_rows_seen(self.data) else None
+        blocks = self.data.iter_batches(batch_size=size, batch_format="pyarrow")
         for batch in _cut(blocks, self.size, self.drop_last, as_tensors=self.collate_fn is None):
             if self.collate_fn is not None:
                 yield self.collate_fn(batch)

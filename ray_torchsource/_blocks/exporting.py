@@ -103,7 +103,9 @@ def _rectangle(array: pa.Array) -> np.ndarray | None:
 def _with_tensors(value: Any) -> Any:
     cls = type(value)
     if cls is np.ndarray and is_numeric(value.dtype):
-        return torch.from_numpy(np.require(value, value.dtype.name, ["C", "W"]))
+        # What Ray pickled may be read-only, or laid out as torch cannot be.
+        usable = value.flags.carray and value.dtype.isnative
+        return torch.from_numpy(value if usable else np.array(value, value.dtype.name, order="C"))
     if cls is dict:
         return {key: _with_tensors(item) for key, item in value.items()}
     return cls(map(_with_tensors, value)) if cls in (list, tuple) else value

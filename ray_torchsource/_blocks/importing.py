@@ -126,18 +126,11 @@ def _restore(array: pa.Array, before: pa.DataType | None) -> pa.Array:
         return pa.nulls(len(array), before)
     try:
         restored = array.cast(before)
-        # Arrow's safe cast still rounds floats. NaN equals nothing, so those are compared as text.
-        same = conform(array, unify(array.type, before)) if _has_nulls_only(array.type) else array
-        back = restored.cast(same.type)
-        return restored if back.equals(same) or repr(back.to_pylist()) == repr(same.to_pylist()) else array
-    except (pa.ArrowException, Mismatch):
+    except pa.ArrowException:
         return array
-
-
-def _has_nulls_only(type_: pa.DataType) -> bool:
-    return pa.types.is_null(type_) or any(
-        _has_nulls_only(type_.field(i).type) for i in range(type_.num_fields)
-    )
+    # Arrow's safe cast still rounds floats. NaN equals nothing, so the values are also compared as text.
+    old, new = array.to_pylist(), restored.to_pylist()
+    return restored if old == new or repr(old) == repr(new) else array
 
 
 _KINDS = (

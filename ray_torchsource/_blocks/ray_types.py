@@ -112,6 +112,9 @@ def to_ray(column: np.ndarray | pa.Array) -> pa.Array:
         return ArrowPythonObjectType().wrap_array(column.storage)
     if isinstance(type_, TensorType) and type_.dtype.kind != "c":
         return _tensors_to_ray(column, fixed=not type_.is_ragged)
+    if pa.types.is_list(type_) and pa.types.is_null(type_.value_type):
+        # Joined to a block of an extension type, Ray turns empty lists into nulls, unless they are large.
+        return column.cast(pa.large_list(pa.null()))
     if not is_marked(type_):
         return column
     storage = _nested_to_ray(column)
@@ -170,8 +173,12 @@ def has_extension(type_: pa.DataType) -> bool:
 def _tensors_to_plain(array: pa.Array) -> pa.Array:
     type_, storage = array.type, array.storage
     dtype = value_dtype(type_.value_type)
-    if dtype is None or getattr(type_, "permutation", None):
-        return array  # Arrays of text or times, and transposed ones, are left to their own type.
+    if dtype is None:
+        return array  # Arrays of text or times are left to their own type.
+    if _is_transposed(type_):
+        rows = dense_to_arrow(array.drop_null().to_numpy_ndarray())
+        valid = np.asarray(array.is_valid())
+        return rows.take(pa.array(np.cumsum(valid) - 1, mask=~valid))
     plain = TensorType(dtype, tuple(type_.shape))
     if isinstance(type_, ArrowVariableShapedTensorType):
         data, shapes = storage.flatten()
@@ -184,6 +191,11 @@ def _tensors_to_plain(array: pa.Array) -> pa.Array:
     return plain.wrap_array(
         pa.StructArray.from_arrays([data, shapes], ["data", "shape"], mask=null_mask(array))
     )
+
+
+def _is_transposed(type_: pa.DataType) -> bool:
+    axes = getattr(type_, "permutation", None) or []
+    return axes != sorted(axes)
 
 
 def _relist(cls: Any, lists: pa.Array) -> pa.Array:
@@ -202,7 +214,9 @@ def dense_view(array: pa.Array) -> np.ndarray | None:
     type_ = array.type
     if array.null_count:
         return None
-    if isinstance(type_, FIXED_TYPES) and not getattr(type_, "permutation", None):
+    if _is_transposed(type_):
+        return array.to_numpy_ndarray()
+    if isinstance(type_, FIXED_TYPES):
         values = dense_view(array.storage.flatten())
         return None if values is None else values.reshape(len(array), *type_.shape)
     return None if value_dtype(type_) is None else array.to_numpy(zero_copy_only=False)

@@ -6,18 +6,29 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import torch
 
-from ray_torchsource._columns.dense import DenseBuffer, as_arrays
+from ray_torchsource._columns.decode import decode
+from ray_torchsource._columns.dense import DenseBuffer, Recycler, as_arrays
 from ray_torchsource._columns.encode import MAX_DEPTH, TooDeep, encode
 from ray_torchsource._columns.nesting import is_list
 from ray_torchsource._columns.pickling import pickle_values, warn_of_pickling
 from ray_torchsource._columns.tensors import dense_to_arrow, dense_type
-from ray_torchsource._columns.types import PickledType, TensorType
+from ray_torchsource._columns.types import PickledType, TensorType, describe, is_marked
 from ray_torchsource._columns.unify import Irregular, Mismatch, conform, unify
 from ray_torchsource.errors import SampleError
 
 Part = np.ndarray | pa.Array
 Commit = Callable[[], None]
+
+_IRREGULAR = (
+    "holds values that Arrow cannot. Return tensors, numbers, text, lists of one type, or dicts that all "
+    "have the same keys"
+)
+_CHANGED = (
+    "has an inner field whose type was another, or unknown, in the first rows. Give that field one type "
+    "from the start, or make it a column of its own"
+)
 
 
 class Column:
@@ -29,6 +40,8 @@ class Column:
         self.nbytes = 0
         self._parts: list[Part] = []
         self._buffer: DenseBuffer | None = None
+        self._memory = Recycler()
+        self._first_type = type_
 
     def prepare(self, values: Sequence[Any], indices: Sequence[int], room: int) -> Commit:
         """Checks and copies `values`. `room` is how many more rows the block is likely to get."""
@@ -52,6 +65,16 @@ class Column:
             raise self._error(mismatch, first_index) from None
 
     def finish(self) -> Part:
+        column = self._join()
+        if pa.types.is_null(self._first_type):
+            self._first_type = self.type
+        if is_marked(self.type) and describe(self.type) != describe(self._first_type):
+            # Ray cannot join two nested types that differ inside, but it can join either to a pickled one.
+            warn_of_pickling(self.name, _CHANGED)
+            return pickle_values(decode(column))
+        return column
+
+    def _join(self) -> Part:
         self._seal()
         parts, self._parts, self.nbytes = self._parts, [], 0
         if not parts:
@@ -64,17 +87,24 @@ class Column:
     def _prepare_dense(self, values: Sequence[Any], room: int) -> Commit | None:
         if not (pa.types.is_null(self.type) or isinstance(self.type, TensorType)):
             return None
-        if getattr(self.type, "is_ragged", False) or (arrays := as_arrays(values)) is None:
+        if getattr(self.type, "is_ragged", False):
+            return None
+        # Plain tensors are stacked by torch, so only the first has to be looked at here.
+        arrays = as_arrays(values[:1] if type(values[0]) is torch.Tensor else values)
+        if arrays is None:
             return None
         dtype, shape = arrays[0].dtype, arrays[0].shape
         buffer, type_ = self._buffer, self.type
-        if buffer is None or (buffer.dtype, buffer.shape) != (dtype, shape) or buffer.room < len(arrays):
+        if buffer is None or (buffer.dtype, buffer.shape) != (dtype, shape) or buffer.room < len(values):
             type_ = unify(self.type, dense_type(dtype, shape))
             if not isinstance(type_, TensorType) or type_.is_ragged:
                 return None
-            buffer = DenseBuffer(dtype, shape, max(room, len(arrays)))
-        buffer.write_arrays(arrays)
-        return partial(self._commit_dense, buffer, len(arrays), type_)
+            buffer = DenseBuffer(self._memory.empty((max(room, len(values)), *shape), dtype))
+        if not buffer.write_tensors(values):
+            if (arrays := arrays if len(arrays) == len(values) else as_arrays(values)) is None:
+                return None
+            buffer.write_arrays(arrays)
+        return partial(self._commit_dense, buffer, len(values), type_)
 
     def _encode(self, values: Sequence[Any]) -> pa.Array:
         try:
@@ -118,7 +148,7 @@ class Column:
 
     def _commit(self, parts: list[Part], nbytes: int, type_: pa.DataType, earlier: list[Part] | None) -> None:
         if isinstance(type_, PickledType) and not isinstance(self.type, PickledType):
-            warn_of_pickling(self.name)
+            warn_of_pickling(self.name, _IRREGULAR)
         if earlier is not None:
             self._parts = earlier
         self._seal()

@@ -1,5 +1,8 @@
 """The fast path: tensors of one dtype and shape, copied straight into the block's memory."""
 
+import math
+import weakref
+from collections import deque
 from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any
@@ -11,6 +14,8 @@ from ray_torchsource._columns.tensors import as_array, is_image_class, is_numeri
 
 _DTYPE = attrgetter("dtype")
 _SHAPE = attrgetter("shape")
+# The block being built, and those that the caller and Ray still hold.
+_KEPT_BUFFERS = 3
 
 
 def as_arrays(values: Sequence[Any]) -> Sequence[np.ndarray] | None:
@@ -28,16 +33,41 @@ def as_arrays(values: Sequence[Any]) -> Sequence[np.ndarray] | None:
     return None
 
 
-class DenseBuffer:
-    """Room for `capacity` rows."""
+class Recycler:
+    """Lends out again the memory of blocks that nothing refers to any more.
 
-    def __init__(self, dtype: np.dtype, shape: tuple[int, ...], capacity: int) -> None:
-        self.dtype = dtype
-        self.shape = shape
+    The system clears each fresh page, which costs about as much as filling it.
+    """
+
+    def __init__(self) -> None:
+        self._lent: deque[tuple[np.ndarray, weakref.ref[np.ndarray]]] = deque(maxlen=_KEPT_BUFFERS)
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        count = math.prod(shape)
+        memory = self._free(count * dtype.itemsize)
+        # Through a memoryview, so that every view has `loan` as its base and keeps it alive.
+        loan = np.frombuffer(memory.data, dtype, count)
+        self._lent.append((memory, weakref.ref(loan)))
+        return loan.reshape(shape)
+
+    def _free(self, nbytes: int) -> np.ndarray:
+        for position, (memory, loan) in enumerate(self._lent):
+            if loan() is None and len(memory) >= nbytes:
+                del self._lent[position]
+                return memory
+        return np.empty(nbytes, np.uint8)
+
+
+class DenseBuffer:
+    """Rows of `array`, filled from the start."""
+
+    def __init__(self, array: np.ndarray) -> None:
+        self.dtype = array.dtype
+        self.shape = array.shape[1:]
         self.rows = 0
-        self._array = np.empty((capacity, *shape), dtype)
-        self._torch_dtype = torch.from_numpy(np.empty(0, dtype.name)).dtype
-        self.row_bytes = self._array[:1].nbytes
+        self.row_bytes = array[:1].nbytes
+        self._array = array
+        self._torch_dtype = torch.from_numpy(np.empty(0, array.dtype.name)).dtype
 
     @property
     def room(self) -> int:

@@ -14,7 +14,7 @@ import pyarrow as pa
 import torch
 
 from ray_torchsource._columns.nesting import offsets_from
-from ray_torchsource._columns.tensors import as_array, is_image_class, is_numeric, pack
+from ray_torchsource._columns.tensors import as_array, is_image_class, is_numeric, pack, stack_scalars
 from ray_torchsource._columns.types import EMPTY_DICT_FIELD, is_reserved, tuple_fields
 from ray_torchsource._columns.unify import Irregular, Mismatch, conform, decimal_type, merge
 
@@ -109,6 +109,8 @@ def _numpy_scalars(values: Values, depth: int) -> pa.Array:
 
 
 def _tensors(values: Values, depth: int) -> pa.Array:
+    if depth == 0 and (labels := stack_scalars(values)) is not None:
+        return pa.array(labels)
     try:
         arrays = list(map(as_array, values))
     except TypeError:

@@ -43,10 +43,9 @@ def _pickler_class(base: Any) -> Any:
 
 
 @functools.cache
-def warn_of_pickling(column: str) -> None:
+def warn_of_pickling(column: str, reason: str) -> None:
     logger.warning(
-        "Column %r holds values that Arrow cannot, so it is pickled row by row. That is slow, and "
-        "ray.data.read_parquet refuses such a column. To avoid it, return tensors, numbers, text, lists "
-        "of one type, or dicts that all have the same keys.",
+        "Column %r is pickled row by row, which is slow, and which ray.data.read_parquet refuses. It %s.",
         column,
+        reason,
     )

@@ -64,6 +64,18 @@ def _from_image(image: Any) -> np.ndarray:
     return np.asarray(image)
 
 
+def stack_scalars(values: Sequence[Any]) -> np.ndarray | None:
+    """Real tensors of rank 0 and one dtype, as labels often are, in one array. None for other values."""
+    if set(map(type, values)) != {torch.Tensor} or values[0].ndim or values[0].is_complex():
+        return None
+    if len(set(map(attrgetter("dtype"), values))) > 1:
+        return None
+    try:
+        return _from_tensor(torch.stack(list(values)))
+    except (RuntimeError, TypeError):
+        return None
+
+
 def dense_type(dtype: np.dtype, shape: tuple[int, ...]) -> pa.DataType:
     """The type of a column whose every row has this dtype and shape."""
     return TensorType(dtype, shape) if shape or dtype.kind == "c" else pa.from_numpy_dtype(dtype)

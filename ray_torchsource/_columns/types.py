@@ -120,4 +120,4 @@ def describe(type_: pa.DataType, *, loosely: bool = False) -> str:
         return "64-bit number, rank 0"
     if pa.types.is_integer(type_) or pa.types.is_floating(type_) or pa.types.is_boolean(type_):
         return f"{np.dtype(type_.to_pandas_dtype()).name}, rank 0"
-    return "decimal" if pa.types.is_decimal(type_) else str(type_)
+    return "decimal" if loosely and pa.types.is_decimal(type_) else str(type_)

@@ -89,3 +89,16 @@ def test_writing_to_a_batch_leaves_the_block_alone(case):
     block = block_of(given)
     spoil(to_batch(block, "numpy"))
     assert_same(rows_of(block), expected)
+
+
+def test_memory_is_reused_only_once_nothing_refers_to_its_block():
+    def build(number):
+        builder.add([np.full(4, number)] * 8, range(8))
+        return to_block(builder.finish())["item"].chunk(0).storage.values.slice(30)
+
+    builder = BlockBuilder()
+    kept = [build(number) for number in range(6)]
+    assert [values.to_pylist() for values in kept] == [[number] * 2 for number in range(6)]
+    address = kept.pop().buffers()[1].address
+    decoy = np.empty(8 * 4, np.int64)  # It would get the address, had the builder let go of the memory.
+    assert build(6).buffers()[1].address == address != decoy.ctypes.data
