@@ -19,3 +19,7 @@ def test_ray_train_gives_each_sample_once_per_epoch(cluster, tmp_path):
     assert_each_sample_once_per_epoch(
         [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2)]
     )
+
+
+def test_workers_can_be_forked_from_a_ray_driver(cluster):
+    assert_each_sample_once_per_epoch([two_epochs()])
