@@ -14,7 +14,7 @@ SIDE = 224
 
 
 def checksum(kind, rows, get):
-    """Touches every row, as cheaply as it can. Scalars and pixels are whole numbers, so order is no matter."""
+    """Touches every row, as cheaply as it can. All values are whole numbers, so order is no matter."""
     count = total = 0
     if kind == "scalars":
         for row in rows:

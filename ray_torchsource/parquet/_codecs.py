@@ -3,7 +3,6 @@
 import io
 import zipfile
 from collections.abc import Callable
-from concurrent.futures import Executor
 from decimal import Decimal
 from functools import lru_cache
 from typing import Any
@@ -31,13 +30,11 @@ def check_codec(field: Field) -> None:
         require("cv2", extra="petastorm")
 
 
-def decode_column(field: Field, array: pa.Array, pool: Executor | None) -> list[Any]:
+def decode_column(field: Field, array: pa.Array) -> list[Any]:
     if field.codec not in _DECODERS:
         return _scalars(field, array)
     decode = _DECODERS[field.codec]
-    # Only OpenCV lets go of the interpreter for long enough to gain from threads.
-    apply = pool.map if pool and field.codec == IMAGE else map
-    return list(apply(lambda cell: None if cell is None else decode(cell), values_of(array)))
+    return [None if cell is None else decode(cell) for cell in values_of(array)]
 
 
 def _scalars(field: Field, array: pa.Array) -> list[Any]:

@@ -1,11 +1,12 @@
 """The dataset: row groups, cut into runs, decoded and perhaps shuffled."""
 
 import os
-from collections.abc import Iterator, Sequence
-from concurrent.futures import Executor, ThreadPoolExecutor
-from contextlib import nullcontext
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
+import pyarrow as pa
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
@@ -18,6 +19,7 @@ from ray_torchsource.parquet._rows import Row, RowDecoder
 from ray_torchsource.parquet._store import Store
 
 _MAX_THREADS = 4
+_RUNS_AHEAD_PER_THREAD = 4
 
 
 class ParquetDataset(IterableDataset[dict[str, Any]]):
@@ -55,30 +57,46 @@ class ParquetDataset(IterableDataset[dict[str, Any]]):
         return self._read_shard(Shard(0, 1) if worker is None else Shard(worker.id, worker.num_workers))
 
     def set_epoch(self, epoch: int) -> None:
-        """Picks the shuffled order of later passes. `setup_dataloader` and `from_torch` count by themselves."""
+        """Picks the order of later passes. `setup_dataloader` and `from_torch` need no call."""
         self._epoch = whole_number("epoch", epoch, minimum=0)
 
     def _read_shard(self, shard: Shard) -> Iterator[Row]:
         if not self._shuffle:
-            return (row for rows, _ in self._runs(shard, None) for row in rows)
+            return (row for rows, _ in self._decoded(shard, None) for row in rows)
         key = mix(self._seed, self._epoch if shard.epoch is None else shard.epoch)
-        return shuffle_in_window(self._runs(shard, key), mix(key, shard.index))
+        return shuffle_in_window(self._decoded(shard, key), mix(key, shard.index))
 
-    def _runs(self, shard: Shard, key: int | None) -> Iterator[tuple[list[Row], int]]:
-        """Yields lists of decoded rows, each with its size in bytes."""
-        read = self._store.reader()
-        with self._pool() or nullcontext() as pool:
-            for group, start, stop in pieces_of_shard(self._store.rows, shard, key):
-                path, table = read(group)
-                table = table.slice(start, stop - start)
-                length = self._decoder.run_length(table)
-                # A row group can be far larger than the window, so its runs are shuffled too.
-                for run in order(-(-len(table) // length), None if key is None else mix(key, group)):
-                    with reading(path):
-                        decoded = self._decoder.decode(table.slice(run * length, length), pool)
-                    yield decoded
-
-    def _pool(self) -> Executor | None:
+    def _decoded(self, shard: Shard, key: int | None) -> Iterator[tuple[list[Row], int]]:
+        """Yields lists of rows, each with its size in bytes."""
+        # Only OpenCV lets go of the interpreter for long enough to gain from threads.
         # DataLoader workers and one-CPU Ray tasks set torch's thread count to 1.
-        threads = min(_MAX_THREADS, torch.get_num_threads())
-        return ThreadPoolExecutor(threads) if threads > 1 and self._decoder.has_images else None
+        threads = min(_MAX_THREADS, torch.get_num_threads()) if self._decoder.has_images else 1
+        runs = self._runs(shard, key)
+        return map(self._decode, runs) if threads == 1 else _map_ahead(self._decode, runs, threads)
+
+    def _runs(self, shard: Shard, key: int | None) -> Iterator[tuple[str, pa.Table]]:
+        read = self._store.reader()
+        for group, start, stop in pieces_of_shard(self._store.rows, shard, key):
+            path, table = read(group)
+            table = table.slice(start, stop - start)
+            length = self._decoder.run_length(table)
+            # A row group can be far larger than the window, so its runs are shuffled too.
+            for run in order(-(-len(table) // length), None if key is None else mix(key, group)):
+                yield path, table.slice(run * length, length)
+
+    def _decode(self, run: tuple[str, pa.Table]) -> tuple[list[Row], int]:
+        path, table = run
+        with reading(path):
+            return self._decoder.decode(table)
+
+
+def _map_ahead(function: Callable[[Any], Any], items: Iterable[Any], threads: int) -> Iterator[Any]:
+    """As `Executor.map`, which would take all of `items` at once."""
+    pending: deque[Future[Any]] = deque()
+    with ThreadPoolExecutor(threads) as pool:
+        for item in items:
+            pending.append(pool.submit(function, item))
+            if len(pending) > threads * _RUNS_AHEAD_PER_THREAD:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()

@@ -1,7 +1,6 @@
 """Rows: how a run of them is decoded, and how a batch of them is collated."""
 
 from collections.abc import Mapping, Sequence
-from concurrent.futures import Executor
 from itertools import repeat
 from typing import Any
 
@@ -15,10 +14,10 @@ from ray_torchsource.parquet._codecs import COMPRESSED, IMAGE, check_codec, deco
 from ray_torchsource.parquet._petastorm import Field
 from ray_torchsource.parquet._values import values_of
 
-_RUN_BYTES = 2**20
-_RUN_ROWS = 1024
-# How much a compressed cell grows is not known beforehand.
-_COMPRESSED_RUN_ROWS = 64
+# The most rows, and the most stored bytes, that are decoded at once.
+_RUN = 1024, 2**20
+# A compressed cell can grow a hundredfold, and rows that stay in the CPU's cache are faster.
+_COMPRESSED_RUN = 64, 2**17
 
 
 class Row(dict[str, Any]):
@@ -41,23 +40,20 @@ class RowDecoder:
 
     def run_length(self, table: pa.Table) -> int:
         """How many rows of `table` to decode at once."""
-        if self._compressed:
-            return _COMPRESSED_RUN_ROWS
-        return max(1, min(_RUN_ROWS, _RUN_BYTES * len(table) // max(1, table.nbytes)))
+        rows, size = _COMPRESSED_RUN if self._compressed else _RUN
+        return max(1, min(rows, size * len(table) // max(1, table.nbytes)))
 
-    def decode(self, table: pa.Table, pool: Executor | None) -> tuple[list[Row], int]:
+    def decode(self, table: pa.Table) -> tuple[list[Row], int]:
         """Returns the rows, and about how many bytes they hold."""
-        columns = {name: self._decode_column(name, table[name], pool) for name in self._columns}
+        columns = {name: self._decode_column(name, table[name]) for name in self._columns}
         grown = sum(cell.nbytes for name in self._compressed for cell in columns[name] if cell is not None)
         cells = zip(*columns.values(), strict=True)
         return list(map(Row, map(zip, repeat(self._columns), cells))), table.nbytes + grown
 
-    def _decode_column(self, name: str, column: pa.ChunkedArray, pool: Executor | None) -> list[Any]:
+    def _decode_column(self, name: str, column: pa.ChunkedArray) -> list[Any]:
         array = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
         try:
-            return (
-                decode_column(self._fields[name], array, pool) if name in self._fields else values_of(array)
-            )
+            return decode_column(self._fields[name], array) if name in self._fields else values_of(array)
         except MemoryError:
             raise
         except Exception as error:  # NumPy, zipfile, zlib and OpenCV each have errors of their own.

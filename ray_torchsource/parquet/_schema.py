@@ -24,9 +24,7 @@ class SharedSchema:
             try:
                 shared.append(self._field(name))
             except ValueError as error:
-                self.faults[name] = (
-                    f"{error} Write the files alike, or leave it out of `columns` and `filters`."
-                )
+                self.faults[name] = f"{error} Write the files alike, or pass `columns` without it."
         self.arrow = pa.schema(shared)
 
     def check(self, names: Sequence[str]) -> None:
@@ -53,7 +51,7 @@ class SharedSchema:
 
 
 def _plain(kind: pa.DataType) -> pa.DataType:
-    """One name for the types that differ only in how they are laid out, as pandas's and Polars's text does."""
+    """One name for types that differ only in layout, as text from different writers does."""
     if pa.types.is_dictionary(kind):
         return _plain(kind.value_type)
     if kind in (pa.string(), pa.string_view()):

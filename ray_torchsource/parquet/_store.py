@@ -26,7 +26,7 @@ _FOOTER_THREADS = 8
 
 
 class Store:
-    """`rows[g]` is how many rows of row group g pass the filters. It pickles small, and holds no open file."""
+    """`rows[g]` is how many rows of row group g pass the filters. It holds no open file, so it pickles."""
 
     def __init__(
         self, path_or_uri: str | os.PathLike[str], columns: Sequence[str] | None, filters: Any

@@ -140,5 +140,5 @@ def test_a_partitioned_folder_on_s3(s3):
     pq.write_to_dataset(table, path, partition_cols=["part"], filesystem=filesystem)
     dataset = ParquetDataset(s3.uri("parquet-dataset/"), filters=[("part", ">", 0)])
     assert shards(pickle.loads(pickle.dumps(dataset)), 2) == [[4, 5, 6, 7], [8, 9, 10, 11]]
-    with pytest.raises(FileNotFoundError, match="^bucket/nothing does not exist"):
+    with pytest.raises(FileNotFoundError, match=r"^bucket/nothing does not exist"):
         ParquetDataset(s3.uri("nothing"))

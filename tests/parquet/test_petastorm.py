@@ -53,6 +53,14 @@ def test_every_codec_gives_back_what_was_written(monkeypatch, threads):
     assert "petastorm" not in sys.modules and "pyspark" not in sys.modules
 
 
+def test_threads_keep_the_order_when_there_are_more_runs_than_they_read_ahead(store, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    file = store / "part=1" / "part-0.parquet"
+    pq.write_table(pq.ParquetFile(file).read().take([0, 1, 1] * 7), file, row_group_size=1)
+    rows = ParquetDataset(store, columns=["png"])
+    assert [row["png"].item(0) for row in rows] == [0, 1, 2, 3, *[4, 5, 5] * 7]
+
+
 @pytest.mark.parametrize("package", [b"petastorm", b"av.ml.dataset_toolkit"])
 def test_a_schema_in_the_old_form_and_under_a_former_name(store, package):
     set_schema(store, PROTOCOL_0.replace(b"petastorm", package).replace(b"\nstr_\n", b"\nunicode_\n"))
