@@ -43,6 +43,8 @@ def test_a_pipe_without_a_filter_is_dealt_to_the_ranks():
     assert sorted(flat(shares)) == list(range(10))
 
 
+# On a busy machine, torchdata can wait 20 s for its dispatching process to end.
+@pytest.mark.release
 def test_a_dispatching_pipe_is_dealt_to_the_ranks():
     def read():
         import torchdata.datapipes.iter  # noqa: F401
