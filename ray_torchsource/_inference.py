@@ -111,7 +111,7 @@ class _Download:
         if leaf.is_cuda:
             self._devices.add(leaf.device)
         host = torch.empty(leaf.shape, dtype=dtype, device="cpu", pin_memory=leaf.is_cuda)
-        return host.copy_(leaf.detach(), non_blocking=leaf.is_cuda)
+        return host.copy_(leaf.detach().to(dtype), non_blocking=leaf.is_cuda)
 
     def wait(self) -> None:
         for event in self._events:

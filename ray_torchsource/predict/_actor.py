@@ -1,36 +1,36 @@
-"""The class that Ray Data runs on each scoring actor."""
+"""The class that Ray Data runs on each scoring actor. Importing it does not import torch."""
 
 from collections.abc import Hashable, Iterator
 
 import pyarrow as pa
 import ray
 
-from ray_torchsource._inference import Stopwatch
 from ray_torchsource.monitor.totals import Reporter
-from ray_torchsource.predict._process import dedicate
-from ray_torchsource.predict._scorer import Scorer, Scoring
+from ray_torchsource.predict import _process
 
 
 class Predict:
-    """`model` refers to (predictor class, checkpoint, arguments), so that the weights reach a node once."""
+    """`job` refers to (predictor class, checkpoint, its arguments, `Scoring`), so a node fetches it once."""
 
-    def __init__(
-        self, model: ray.ObjectRef, scoring: Scoring, cpus: float, reporter: Reporter | None
-    ) -> None:
-        dedicate(cpus)
-        predictor_cls, checkpoint, kwargs = ray.get(model)
+    def __init__(self, job: ray.ObjectRef, cpus: float, reporter: Reporter | None) -> None:
+        with _process.loading():
+            from ray_torchsource.predict._scorer import Scorer
+
+            _process.set_threads(cpus)
+            predictor_cls, checkpoint, kwargs, scoring = ray.get(job)
         predictor = predictor_cls.from_checkpoint(checkpoint, **kwargs)
         # The job runs the preprocessor itself, at its own batch size.
         predictor.set_preprocessor(None)
         self._scorer = Scorer(predictor, scoring)
+        # Last, so that what loading needed only for a moment has gone back to the system.
+        _process.keep_freed_memory()
         self._reporter = reporter
         self._position: tuple[str | None, int] = (None, 0)
 
     def __call__(self, block: pa.Table) -> Iterator[pa.Table]:
-        watch = Stopwatch()
-        table = self._scorer.score(block, watch)
+        table, seconds = self._scorer.score(block)
         if self._reporter is not None:
-            self._reporter.send(0 if table is None else table.num_rows, watch.seconds, key=self._next_key())
+            self._reporter.send(0 if table is None else table.num_rows, seconds, key=self._next_key())
             self._reporter.flush()
         # Ray splices a retried task by block number, so a block's output is never yielded in parts.
         if table is not None:

@@ -51,9 +51,10 @@ def check_predictor(cls: Any, kwargs: Mapping[str, Any]) -> None:
     cls._batch_format()
     _check_call(cls.from_checkpoint, 1, kwargs, f"{cls.__name__}.from_checkpoint")
     if _function(cls.from_checkpoint) is _function(TorchPredictor.from_checkpoint):
-        options = {name: value for name, value in kwargs.items() if name not in ("model", "use_gpu")}
-        _check_call(cls, 3, options, cls.__name__)
-        check_options(**options)
+        if "preprocessor" in kwargs:
+            raise TypeError("from_checkpoint takes no preprocessor. Call set_preprocessor on its result.")
+        _check_call(cls, 0, {"model": None, "preprocessor": None, "use_gpu": False, **kwargs}, cls.__name__)
+        check_options(**kwargs)
 
 
 def check_predict_kwargs(cls: type[Predictor], kwargs: Mapping[str, Any]) -> None:

@@ -112,13 +112,13 @@ class BatchPredictor:
         for stage in stages[:apart]:
             data = stage.apply(data, reporter=reporter)
         scoring = replace(scoring, stages=stages[apart:])
-        arguments = (self._put_model(use_gpu=pool.gpus > 0), scoring, pool.cpus, reporter)
+        arguments = (ray.put((*self._recipe(use_gpu=pool.gpus > 0), scoring)), pool.cpus, reporter)
         remote_args = _without_resources(ray_remote_args or {})
 
         def score_on(pool: Pool) -> ray.data.Dataset:
             # The public map_batches refuses a GPU stage that takes whole blocks.
             return data.map_batches_internal(
-                Predict,
+                type(_stage_name(scoring), (Predict,), {}),
                 fn_constructor_args=arguments,
                 # Whole blocks let a read fuse into the actors. With a number, Ray joins blocks to reach it.
                 batch_size=_rows_per_gpu_call(scoring) if pool.gpus else None,
@@ -131,19 +131,26 @@ class BatchPredictor:
 
         return score_on(size_pool(pool, _cluster(), _room(score_on(pool))))
 
-    def _put_model(self, *, use_gpu: bool) -> ray.ObjectRef:
+    def _recipe(self, *, use_gpu: bool) -> tuple[type[Predictor], Any, dict[str, Any]]:
+        """What an actor on any node needs to build the predictor."""
         kwargs = dict(self._predictor_kwargs)
         if use_gpu and "use_gpu" in inspect.signature(self._predictor_cls.from_checkpoint).parameters:
             kwargs.setdefault("use_gpu", True)
         checkpoint = self._checkpoint
         if isinstance(checkpoint, TorchCheckpoint):
             checkpoint = checkpoint._portable()
-        return ray.put((self._predictor_cls, checkpoint, kwargs))
+        return self._predictor_cls, checkpoint, kwargs
 
 
 def _count_apart(stages: Sequence[Stage]) -> int:
     """Only what follows the last stage with resources of its own can run in the scoring actors."""
     return max((number + 1 for number, stage in enumerate(stages) if stage.standalone), default=0)
+
+
+def _stage_name(scoring: Scoring) -> str:
+    """When Ray kills an actor for its memory, this name is all that its error can say."""
+    sizes = "/".join(dict.fromkeys(str(step.size) for stage in scoring.stages for step in stage.steps))
+    return f"Predict, batch_size={scoring.batch_size}" + (f", preprocess_batch_size={sizes}" if sizes else "")
 
 
 def _rows_per_gpu_call(scoring: Scoring) -> int | None:
@@ -167,7 +174,7 @@ def _strategy(pool: Pool, remote_args: Mapping[str, Any]) -> ray.data.ActorPoolS
         max_size=pool.most,
         initial_size=max(pool.first, pool.least),
         # With one call at a time this only keeps Ray from moving the model off the main thread, whose
-        # heap is the one that `dedicate` tunes.
+        # heap is the one that `keep_freed_memory` tunes.
         enable_true_multi_threading="max_concurrency" not in remote_args,
     )
 

@@ -38,7 +38,8 @@ def checked(output: Any, rows: int) -> Any:
             f"A predictor must return an array, a dict of arrays or a DataFrame, but got {describe(output)}."
         )
     for name, column in _columns(output).items():
-        count = len(column) if hasattr(column, "__len__") and getattr(column, "ndim", 1) else "no"
+        is_sized = hasattr(column, "__len__") and getattr(column, "ndim", None) != 0
+        count = len(column) if is_sized else "no"
         if count != rows:
             raise ValueError(
                 f"The model returned {count} rows in {name!r} for a batch of {rows}, so they cannot be "

@@ -1,20 +1,38 @@
 """Settings for a process that does nothing but score."""
 
+import contextlib
 import ctypes
+import gc
 import platform
-
-import torch
+from collections.abc import Iterator
 
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_MAX = -4
 
 
-def dedicate(cpus: float) -> None:
-    """Gives torch a thread per CPU, and keeps freed memory for the next batch."""
+@contextlib.contextmanager
+def loading() -> Iterator[None]:
+    """Pauses the garbage collector, which would scan torch's modules again and again as they load."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        # What was loaded lives as long as the process, so no later collection need scan it either.
+        gc.freeze()
+        gc.enable()
+
+
+def set_threads(cpus: float) -> None:
+    import torch
+
     torch.set_num_threads(max(1, int(cpus)))
+
+
+def keep_freed_memory() -> None:
+    """By default glibc hands each large activation back to the system when it is freed, and the next
+    layer takes a page fault for every 4 KiB of it.
+    """
     if platform.libc_ver()[0] == "glibc":
-        # By default glibc hands each large activation back to the system when it is freed, and the next
-        # layer takes a page fault for every 4 KiB of it.
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_MAX, 0)
         mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)

@@ -40,9 +40,9 @@ class Scorer:
         self._scoring = scoring
         self._transforms = [stage.start() for stage in scoring.stages]
 
-    def score(self, block: pa.Table, watch: Stopwatch) -> pa.Table | None:
-        """Returns None where no row is left to score."""
-        scoring = self._scoring
+    def score(self, block: pa.Table) -> tuple[pa.Table | None, Mapping[str, float]]:
+        """Returns the predictions, or None where no row is left to score, and the seconds per phase."""
+        scoring, watch = self._scoring, Stopwatch()
         kept: list[pa.Table] = []
         rows: list[int] = []
 
@@ -62,7 +62,8 @@ class Scorer:
             answers = self._predictor._score(batches(), watch, **scoring.predict_kwargs)
             # Checked as they come, so that a wrong model fails on its first batch, not after a block.
             outputs = [checked(output, rows[number]) for number, output in enumerate(answers)]
-            return self._with_kept(to_table(outputs, rows), kept) if rows else None
+            scores = self._with_kept(to_table(outputs, rows), kept) if rows else None
+        return scores, watch.seconds
 
     def _preprocess(self, block: pa.Table) -> Iterable[pa.Table]:
         tables: Iterable[pa.Table] = [block]

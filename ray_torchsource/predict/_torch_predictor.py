@@ -59,7 +59,8 @@ class TorchPredictor(Predictor):
     ) -> "TorchPredictor":
         """`model` receives the checkpoint's state dict. `options` go to the constructor."""
         checkpoint = as_torch_checkpoint(checkpoint)
-        return cls(checkpoint.get_model(model), checkpoint.get_preprocessor(), use_gpu, **options)
+        model, preprocessor = checkpoint.get_model(model), checkpoint.get_preprocessor()
+        return cls(model=model, preprocessor=preprocessor, use_gpu=use_gpu, **options)
 
     @classmethod
     def preferred_batch_format(cls) -> str:

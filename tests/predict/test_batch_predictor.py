@@ -57,7 +57,7 @@ def test_a_read_preprocessing_and_scoring_share_one_stage_and_both_sizes_hold(cl
     (builder,) = (tmp_path / "builds").read_text().split()
     assert set(rows["pid"]) == set(rows["by"]) == {int(builder)} != {os.getpid()}
     assert set(rows["threads"]) == {1}
-    assert "ReadRange->MapBatches(Predict)" in scores.stats()
+    assert "ReadRange->MapBatches(Predict, batch_size=8, preprocess_batch_size=3)" in scores.stats()
 
 
 def test_a_saved_chain_keeps_its_sizes_and_threads_match_the_cpus(cluster, tmp_path):
@@ -125,7 +125,7 @@ def test_actors_that_ask_for_every_cpu_behind_an_unfused_read_finish(cluster, ca
         max_scoring_workers=2,
         num_cpus_per_worker=2,
     )
-    assert "min_scoring_workers is lowered from 2 to 1" in caplog.text
+    assert "the job's other stages" in caplog.text
     assert columns(scores)["double"] == list(range(0, 80, 2))
 
 
@@ -160,6 +160,22 @@ def test_an_error_on_an_actor_reaches_the_caller_with_its_cause(cluster):
         scores.take_all()
 
 
+@pytest.mark.release
+def test_a_model_that_cannot_be_built_fails_the_job_with_its_cause(cluster):
+    checkpoint = rts.TorchCheckpoint.from_state_dict(torch.nn.Linear(1, 1).state_dict())
+    with pytest.raises(Exception, match="holds only weights"):
+        rts.BatchPredictor.from_checkpoint(checkpoint).predict(ids(5), max_scoring_workers=1).take_all()
+
+
+@pytest.mark.release
+def test_without_restarts_a_killed_actor_fails_the_job_and_names_the_batch_size(cluster, tmp_path):
+    scores = predictor_of(DiesOnce(tmp_path / "died", at=0)).predict(
+        ids(5), batch_size=4, max_scoring_workers=1, ray_remote_args={"max_restarts": 0}
+    )
+    with pytest.raises(ray.exceptions.RayActorError, match="Predict, batch_size=4"):
+        scores.take_all()
+
+
 def test_set_preprocessor_leaves_the_checkpoint_alone():
     mapper = rts.BatchMapper(add_feature)
     checkpoint = rts.TorchCheckpoint.from_model(Witness(), preprocessor=mapper)
@@ -170,11 +186,11 @@ def test_set_preprocessor_leaves_the_checkpoint_alone():
     assert checkpoint.get_preprocessor() is mapper
 
 
-def test_use_gpu_is_passed_only_where_the_caller_left_it_out(cluster):
+def test_use_gpu_is_passed_only_where_the_caller_left_it_out():
     checkpoint = rts.TorchCheckpoint.from_model(Witness())
 
     def sent(gpus, **kwargs):
-        return ray.get(rts.BatchPredictor(checkpoint, **kwargs)._put_model(use_gpu=gpus > 0))[-1]
+        return rts.BatchPredictor(checkpoint, **kwargs)._recipe(use_gpu=gpus > 0)[-1]
 
     assert [sent(1), sent(0), sent(1, use_gpu=False)] == [{"use_gpu": True}, {}, {"use_gpu": False}]
 

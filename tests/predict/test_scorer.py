@@ -14,7 +14,6 @@ from hypothesis import strategies as st
 
 import ray_torchsource as rts
 from ray_torchsource._blocks import to_batch
-from ray_torchsource._inference import Stopwatch
 from ray_torchsource.predict._scorer import Scorer, Scoring
 from ray_torchsource.preprocess.stages import plan_stages
 from tests.predict.models import Calling, Witness, add_feature
@@ -24,10 +23,10 @@ def ids(rows):
     return pa.table({"id": np.arange(rows)})
 
 
-def score(model, block, batch_size=8, *, preprocessor=None, size=None, watch=None, **options):
+def score(model, block, batch_size=8, *, preprocessor=None, size=None, **options):
     predictor = model if isinstance(model, rts.Predictor) else rts.TorchPredictor(model)
     stages = plan_stages(preprocessor, caller_size=size, fallback_size=batch_size)
-    return Scorer(predictor, Scoring(batch_size, stages=stages, **options)).score(block, watch or Stopwatch())
+    return Scorer(predictor, Scoring(batch_size, stages=stages, **options)).score(block)[0]
 
 
 def batch_sizes(rows, size):
@@ -111,9 +110,8 @@ def test_other_predictors_may_answer_with_a_frame_or_a_reused_array():
 
 
 def test_every_phase_is_timed():
-    watch = Stopwatch()
-    score(Witness(), ids(3), preprocessor=rts.BatchMapper(lambda batch: batch), watch=watch)
-    assert set(watch.seconds) == {"preprocessing", "conversion", "copies", "model"}
+    _, seconds = Scorer(rts.TorchPredictor(Witness()), Scoring(2)).score(ids(3))
+    assert set(seconds) == {"preprocessing", "conversion", "copies", "model"}
 
 
 @pytest.mark.parametrize(
