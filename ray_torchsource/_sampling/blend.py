@@ -62,16 +62,25 @@ class NanotronBlend:
         return _look_up(self._epoch, self._starts, positions)
 
     @cached_property
-    def _epoch(self) -> NDArray[np.integer]:
+    def _epoch(self) -> np.ndarray:
         # Numbering the samples through all sources packs nanotron's two indices into one, to shuffle once.
         size = int(self._starts[-1])
         epoch = np.empty(size, dtype=np.uint32 if size <= 2**32 else np.int64)
         _draw_greedily(self._shares, self._starts, epoch)
-        np.random.RandomState(self._seed).shuffle(epoch)
+        _shuffle(epoch, np.random.RandomState(self._seed))
         return epoch
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_epoch"}
+
+
+def _shuffle(values: np.ndarray, generator: np.random.RandomState) -> None:
+    """Gives exactly the order of `generator.shuffle(values)`, sooner."""
+    if len(values) > 2**32:  # NumPy then draws 64 bits at a time.
+        return generator.shuffle(values)
+    last = len(values) - 1
+    while last:
+        last = _swap_down(values, last, generator.randint(2**32, size=2**14, dtype=np.uint32))
 
 
 def _smallest_integers(weights: Sequence[Fraction]) -> list[int]:
@@ -187,6 +196,25 @@ def _draw_greedily(shares: NDArray[np.float64], starts: Indices, epoch: Any) -> 
         upcoming[best] += 1
         if upcoming[best] == starts[best + 1]:
             upcoming[best] = starts[best]
+
+
+@_kernel()
+def _swap_down(values: Any, last: int, noise: NDArray[np.uint32]) -> int:
+    """Runs Fisher-Yates down from `last` until `noise` is used up, and returns where it stopped.
+
+    Picking all partners before any swap lets the processor wait for many cache misses at once.
+    """
+    partners, count, mask = np.empty(len(noise), dtype=np.int64), 0, 2**32 - 1
+    for bits in noise:
+        if count == last:
+            break
+        while mask >> 1 >= last - count:
+            mask >>= 1
+        partners[count] = bits & mask
+        count += partners[count] <= last - count
+    for step in range(count):
+        values[last - step], values[partners[step]] = values[partners[step]], values[last - step]
+    return last - count
 
 
 @_kernel()

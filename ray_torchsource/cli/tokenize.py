@@ -1,13 +1,14 @@
 """`ray-torchsource tokenize`."""
 
 import dataclasses
-import json
 import os
 import sys
 from contextlib import ExitStack
 from functools import partial
 
 import click
+
+from ray_torchsource.cli.console import Result, reporting
 
 _STEPS = 1000
 
@@ -51,7 +52,7 @@ _STEPS = 1000
 @click.option(
     "--num-workers", type=click.IntRange(min=1), help="Cores to use, except under torchrun.  [default: all]"
 )
-@click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+@reporting
 def tokenize(
     inputs: tuple[str, ...],
     output_prefix: str,
@@ -63,8 +64,7 @@ def tokenize(
     eos_token: str | None,
     shard_size: int,
     num_workers: int | None,
-    as_json: bool,
-) -> None:
+) -> Result:
     """Turn text into token files for Nanoset.
 
     It runs on Ray (the cluster at RAY_ADDRESS, or one of its own), or on the ranks of torchrun.
@@ -80,7 +80,8 @@ def tokenize(
             from ray_torchsource.tokenizing import ranks
 
             if os.environ["RANK"] != "0":
-                return ranks.serve()
+                ranks.serve()
+                click.get_current_context().exit()
             stack.enter_context(ranks.leading())
             workers = ranks.on_ranks
         corpus = Corpus(inputs, column=column, split=split, subset=subset, whole_text=text_document == "file")
@@ -95,10 +96,9 @@ def tokenize(
             on_progress=lambda fraction: bar.update(max(0, int(fraction * _STEPS) - bar.pos)),
         )
         bar.update(_STEPS - bar.pos)
-    if as_json:
-        return click.echo(json.dumps(dataclasses.asdict(summary)))
-    click.echo(
+    text = (
         f"{summary.output_prefix}: {summary.tokens:,} tokens ({summary.dtype}) from {summary.documents:,} "
         f"documents, {summary.empty_documents:,} empty left out; "
         f"shards: {summary.shards:,}, of which {summary.shards_reused:,} were finished before."
     )
+    return Result(text, dataclasses.asdict(summary))

@@ -1,6 +1,7 @@
 """From the command's inputs to one stream of documents."""
 
 import glob
+import logging
 import os
 import reprlib
 from collections.abc import Callable, Iterator, Sequence
@@ -10,6 +11,8 @@ from typing import Any
 from ray_torchsource._checks import require
 from ray_torchsource.tokenizing import formats
 from ray_torchsource.tokens import manifest
+
+logger = logging.getLogger(__name__)
 
 _SAVED_DATASET_FILES = ("state.json", "dataset_dict.json")
 _KINDS = "files that end in .jsonl, .json, .csv, .tsv, .txt or .parquet, plain or compressed"
@@ -27,7 +30,7 @@ class Corpus:
         subset: str | None = None,
         whole_text: bool = False,
     ) -> None:
-        self.inputs, self.empty = inputs, 0
+        self.inputs, self.empty, self._documents_read = inputs, 0, 0
         self._column, self._split, self._subset, self._whole_text = column, split, subset, whole_text
         # A Path is a file, and a str is a Hugging Face dataset.
         self._parts = [part for name in inputs for part in self._resolve(name)]
@@ -47,10 +50,13 @@ class Corpus:
                 unit = "row" if formats.format_of(part) == "parquet" else "line"
             else:
                 values, unit = self._read_dataset(part), "row"
+            before = self._documents_read
             try:
                 yield from self._documents(values, unit)
             except ValueError as error:
                 raise ValueError(f"{part}: {error}") from error
+            if self._documents_read == before and len(self._parts) > 1:
+                logger.warning("%s holds no text.", part)
 
     def _watch(self, fraction: Callable[[], float]) -> None:
         self._within = fraction
@@ -70,6 +76,7 @@ class Corpus:
                     f"the document at {unit} {place} is over the limit of {formats.MAX_CHARACTERS:,} "
                     "characters. Split it."
                 )
+            self._documents_read += 1
             try:
                 yield value.encode()
             except UnicodeEncodeError as error:

@@ -87,7 +87,7 @@ def _lines(raw: IO[bytes], codec: str | None) -> Iterator[str]:
                 raise ValueError(
                     f"line {number} is over the limit of {MAX_CHARACTERS:,} characters. Split it."
                 )
-            if number == 1 and "\0" in line:
+            if number == 1 and "\0" in line[:2]:  # UTF-16 with no mark would pass for UTF-8.
                 raise ValueError("it is not UTF-8 text, since it holds NUL bytes. Save it as UTF-8.")
             # Files that were joined end to end keep their byte-order marks.
             yield line.removeprefix("\ufeff")
@@ -115,7 +115,8 @@ def _jsonl(lines: Iterable[str], column: str) -> Values:
         except (ValueError, RecursionError) as error:
             cause = f"{error.msg}: column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
             raise ValueError(
-                f"line {number} is not valid JSON ({cause}). Each line must hold one whole JSON object."
+                f"line {number} is not valid JSON ({cause}). "
+                "Write JSON Lines: one whole object on each line, with no array around them."
             ) from None
         if not isinstance(row, dict):
             raise ValueError(
@@ -130,7 +131,9 @@ def _csv(lines: Iterator[str], column: str) -> Values:
         return
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CHARACTERS + 1))
     above, separator, header, wanted = _find_header(head, column)
-    rows = csv.reader(chain(head[above:], lines), delimiter=separator, strict=True)
+    # A space that opens a cell is part of the text, unless the header has one after its separators too.
+    spaced = f"{separator} " in head[above - 1]
+    rows = csv.reader(chain(head[above:], lines), delimiter=separator, skipinitialspace=spaced, strict=True)
     number = above + 1
     try:
         for row in rows:
@@ -153,7 +156,7 @@ def _find_header(head: list[str], column: str) -> tuple[int, str, list[str], int
     widest: list[str] = []
     for number, line in enumerate(head, 1):
         for separator in _SEPARATORS:
-            cells = next(csv.reader([line], delimiter=separator), [])
+            cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
             if (wanted := find_column(cells, column)) is not None:
                 return number, separator, cells, wanted
             if len(widest) < 2 and len(cells) > len(widest) and (not widest or number <= 3):

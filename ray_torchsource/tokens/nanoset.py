@@ -91,7 +91,7 @@ class Nanoset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
 
     def __getitems__(self, indices: Sequence[int]) -> list[dict[str, torch.Tensor]]:
         rows = self._windows.read(*self._locate(indices))
-        return [{"input_ids": torch.from_numpy(row)} for row in rows]
+        return [{"input_ids": row} for row in torch.from_numpy(rows).unbind()]
 
     def source_of(self, index: int) -> tuple[int, int]:
         """Returns the number of the source that `self[index]` comes from, and of its sample there."""
@@ -109,7 +109,7 @@ class Nanoset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
         return self._indices[1]
 
     @cached_property
-    def _indices(self) -> tuple[NDArray[np.signedinteger], NDArray[np.signedinteger]]:
+    def _indices(self) -> tuple[np.ndarray, np.ndarray]:
         lengths = self._windows.lengths
         sources = np.empty(self._size, dtype=np.int16 if len(lengths) < 2**15 else np.int32)
         samples = np.empty(self._size, dtype=np.int32 if max(lengths) < 2**31 else np.int64)

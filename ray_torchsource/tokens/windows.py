@@ -40,8 +40,12 @@ class Windows:
         starts = (numbers - self._file_starts[files]) * self._strides[sources]
         width, tokens_of = self._width, self._tokens_of
         rows = np.empty((len(numbers), width), dtype=np.int64)
-        for row, (file, start) in enumerate(zip(files.tolist(), starts.tolist(), strict=True)):
-            rows[row] = tokens_of(file)[start : start + width]
+        places = list(zip(files.tolist(), starts.tolist(), strict=True))
+        # A view keeps its file open, so a large batch is copied in runs.
+        for first in range(0, len(places), _OPEN_FILES):
+            run = slice(first, first + _OPEN_FILES)
+            views = [tokens_of(file)[start : start + width] for file, start in places[run]]
+            np.concatenate(views, out=rows[run].reshape(-1))
         return rows
 
     def _start_cache(self) -> None:

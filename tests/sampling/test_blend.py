@@ -113,6 +113,12 @@ def test_nanotrons_order_is_the_stated_rule(blend, weighted, seed):
     assert located(ours, range(500)) == nanotron_rule(lengths, weights if weighted else lengths, 500, seed)
 
 
+@pytest.mark.parametrize("size", [1, 2, 2**16, 2**16 + 1, 300_000])
+def test_nanotrons_shuffle_is_numpys(size):
+    samples = NanotronBlend([size], None, 5).locate(np.arange(size))[1]
+    assert np.array_equal(samples, np.random.RandomState(5).permutation(size))
+
+
 def test_nanotrons_index_is_rebuilt_rather_than_pickled():
     blend = NanotronBlend([50_000, 7], None, 1)
     pickled = pickle.dumps(blend)

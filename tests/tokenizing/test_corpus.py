@@ -56,9 +56,10 @@ def test_files_as_people_save_them_give_the_same_documents(name, save):
         CSV.replace("id,text", "ID, Text "),
         CSV.replace("\n2", "\n,\n5,\n2"),
         CSV.replace("\n", ",,\n"),
+        'id, "text"\n0, 007\n1, "Café; ""crème"", thé"\n2, NA\n',
         CSV.replace("\n2", "\n\ufeffid,text\n2"),
     ],
-    ids=["semicolons", "tabs", "sep line", "title", "header case", "empty cells", "more columns", "joined"],
+    ids=["semicolons", "tabs", "sep", "title", "case", "empty cells", "wider", "spaced", "joined"],
 )
 def test_spreadsheets_give_the_same_documents(content):
     assert read("a.csv", content) == TEXTS
@@ -98,6 +99,12 @@ def test_parquet_is_read_and_its_nulls_are_counted():
     os.truncate("a.parquet", 100)
     with pytest.raises(ValueError, match=r"a\.parquet: it is truncated"):
         read("a.parquet")
+
+
+def test_an_empty_file_among_others_is_pointed_out(caplog):
+    Path("failed.jsonl").touch()
+    assert read("a.jsonl", JSONL) == read(".") == TEXTS
+    assert caplog.messages == ["failed.jsonl holds no text."]
 
 
 def test_a_text_file_can_be_one_document():

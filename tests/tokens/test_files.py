@@ -52,7 +52,7 @@ def datatrove_megatron(folder, ids):
 
 
 def npy(folder, ids):
-    np.save(folder / "a.npy", np.array(ids, dtype=">i8" if max(ids) > 65_535 else "<u2"))
+    np.save(folder / "a.npy", np.array(ids, dtype=">u8" if max(ids) > 65_535 else "<u2"))
     return folder / "a.npy"
 
 
@@ -136,7 +136,7 @@ def test_thousands_of_files_share_few_descriptors_and_no_window_crosses_two(tmp_
         expected += [ids[:5]] * (len(ids) >= 5)
     before = psutil.Process().num_fds()
     ds = Nanoset(tmp_path, sequence_length=4, dtype="uint16")
-    assert sorted(sample["input_ids"].tolist() for sample in ds) == expected
+    assert sorted(sample["input_ids"].tolist() for sample in ds.__getitems__(range(len(ds)))) == expected
     assert psutil.Process().num_fds() < before + 200
 
 

@@ -83,7 +83,8 @@ def test_another_process_builds_the_same_nanoset_without_ray(source):
     paths = {source("a", 30): 0.25, source("b", 9, first=1000): 0.75}
     script = (
         "import json, sys; from ray_torchsource import Nanoset\n"
-        "sets = [Nanoset(json.loads(sys.argv[1]), sequence_length=4, order=o) for o in ('lazy', 'nanotron')]\n"
+        "paths = json.loads(sys.argv[1])\n"
+        "sets = [Nanoset(paths, sequence_length=4, order=o) for o in ('lazy', 'nanotron')]\n"
         "print(json.dumps([[s['input_ids'].tolist() for s in ds] for ds in sets]))\n"
         "assert 'ray' not in sys.modules"
     )
