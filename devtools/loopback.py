@@ -15,7 +15,7 @@ def confine() -> None:
 
     It does nothing where RAY_ADDRESS names a cluster, since that is no Ray of ours.
     """
-    if os.environ.get("RAY_ADDRESS", "local") != "local":
+    if os.environ.setdefault("RAY_ADDRESS", "local") != "local":
         return
     os.environ.setdefault("HF_HOME", str(Path.home() / ".cache" / "huggingface"))
     # A head node that finds this file takes its cloud from it, and asks no metadata service.

@@ -1,11 +1,19 @@
 """Every use of a Ray internal. tests/test_ray_compat.py pins each."""
 
 import time
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
+import ray
 from ray.data import DataContext
 from ray.data._internal.execution.execution_callback import ExecutionCallback
+from ray.data._internal.execution.interfaces.physical_operator import DataOpTask
+from ray.exceptions import RayError, RayTaskError
+from ray.experimental import internal_kv
 
+_ERRORS = "ray_torchsource_errors"
 _LIMITS_WAIT_SECONDS = 0.1
 
 
@@ -22,11 +30,47 @@ def size_for_task_count(tasks: int) -> int:
     return int(tasks * context.target_max_block_size)
 
 
-def start_passes_at_full_width() -> None:
-    """Adds `_RefreshLimits` to the datasets that are made from now on."""
-    callbacks = DataContext.get_current().custom_execution_callback_classes
-    if _RefreshLimits not in callbacks:
-        callbacks.append(_RefreshLimits)
+def watch_passes(context: DataContext) -> None:
+    """Mends two faults of Ray's executor, for the datasets that have or copy `context`."""
+    callbacks = context.custom_execution_callback_classes
+    callbacks += [callback for callback in (_RefreshLimits, _RaiseLostErrors) if callback not in callbacks]
+
+
+@contextmanager
+def errors_kept() -> Iterator[None]:
+    """Goes around our work in a Ray Data task, and leaves its error where `_RaiseLostErrors` looks."""
+    try:
+        yield
+    except Exception as error:
+        if ray.is_initialized() and (context := ray.get_runtime_context()).worker.mode == ray.WORKER_MODE:
+            kept = RayTaskError("retried task", traceback.format_exc(), error)
+            internal_kv._internal_kv_put(context.get_task_id(), kept.to_bytes(), namespace=_ERRORS)
+        raise
+
+
+class _RaiseLostErrors(ExecutionCallback):
+    """Ray sends an error in the place of a task's next block, and drops what a retry sends for a place
+    that the first try filled. So a retry that fails early would end as a success, short of rows.
+    """
+
+    def __init__(self) -> None:
+        self._running: dict[bytes, DataOpTask] = {}
+
+    def on_execution_step(self, executor: Any) -> None:
+        tasks = (task for op in executor._topology for task in op.get_active_tasks())
+        before = self._running
+        self._running = {t.get_task_id().hex().encode(): t for t in tasks if isinstance(t, DataOpTask)}
+        if ended := before.keys() - self._running.keys():
+            for key in ended.intersection(internal_kv._internal_kv_list("", namespace=_ERRORS)):
+                kept = internal_kv._internal_kv_get(key, namespace=_ERRORS)
+                internal_kv._internal_kv_del(key, namespace=_ERRORS)
+                if before[key].task_error is None:
+                    raise RayError.from_bytes(kept).as_instanceof_cause()
+
+    def after_execution_fails(self, executor: Any, error: Exception) -> None:
+        if ray.is_initialized():
+            for key in self._running.keys() & internal_kv._internal_kv_list("", namespace=_ERRORS):
+                internal_kv._internal_kv_del(key, namespace=_ERRORS)
 
 
 class _RefreshLimits(ExecutionCallback):

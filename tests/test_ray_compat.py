@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import ray
 from ray.data._internal.execution.execution_callback import ExecutionCallback
@@ -29,8 +31,8 @@ def test_a_pass_knows_its_resources_before_its_first_task(cluster, monkeypatch):
             seen.append(executor._resource_manager.get_global_limits().cpu)
 
     monkeypatch.setattr(_ray_compat, "_LIMITS_WAIT_SECONDS", 120)
-    _ray_compat.start_passes_at_full_width()
     data = ray.data.range(1)
+    _ray_compat.watch_passes(data.context)
     data.context.custom_execution_callback_classes.append(Watch)
     data.take_all()
     assert seen[0] > 0
@@ -70,3 +72,20 @@ def test_a_dataset_with_its_own_context_leaves_its_parent_alone(cluster):
     child.context.execution_options = cluster.data.ExecutionOptions(preserve_order=True)
     assert not parent.context.execution_options.preserve_order
     assert child.count() == 3
+
+
+def test_an_error_in_a_retry_is_raised_though_ray_drops_it(cluster, tmp_path):
+    def stage(batch):
+        with _ray_compat.errors_kept():
+            if (tmp_path / "died").exists():
+                raise KeyError("only in the retry")
+            # Ray lets a task run two blocks ahead, so the first of these have been taken.
+            yield from [batch] * 8
+            (tmp_path / "died").touch()
+            os._exit(1)
+
+    data = ray.data.range(1, override_num_blocks=1).map_batches(stage, batch_size=None)
+    data.context.target_max_block_size = 1
+    _ray_compat.watch_passes(data.context)
+    with pytest.raises(KeyError, match="only in the retry"):
+        data.materialize()

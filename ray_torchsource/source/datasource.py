@@ -83,7 +83,8 @@ class TorchDatasource(Datasource):
         self._plan: Plan | None = None
         self._server: Client | None = None
         self._reporter: Reporter | None = None
-        _ray_compat.start_passes_at_full_width()
+        # A datasource never sees its dataset's context in time, so this goes on the one that it will copy.
+        _ray_compat.watch_passes(DataContext.get_current())
 
     def estimate_inmemory_data_size(self) -> int:
         """Not the data's size: Ray uses the answer only to count tasks, so it is the one that gives ours."""
@@ -187,10 +188,11 @@ def _warm() -> None:
 
 def _task_function(stored: Any, task: int) -> Any:
     def read_torch_dataset() -> Iterator[pa.Table]:
-        read = stored
-        if isinstance(stored, ray.ObjectRef):
-            _match_threads()
-            read = ray.get(stored)
-        return read.blocks(task)
+        with _ray_compat.errors_kept():
+            read = stored
+            if isinstance(stored, ray.ObjectRef):
+                _match_threads()
+                read = ray.get(stored)
+            yield from read.blocks(task)
 
     return read_torch_dataset

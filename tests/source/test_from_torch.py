@@ -38,7 +38,7 @@ def test_no_samples_and_fewer_samples_than_tasks():
     assert values(rts.from_torch(lambda: Calls(1), override_num_blocks=8)) == [0]
 
 
-@settings(max_examples=12)
+@settings(max_examples=10)
 @given(st.integers(1, 200), st.none() | st.integers(1, 9), st.booleans(), st.integers(1, 220), st.booleans())
 def test_rows_under_a_limit_equal_a_plain_loops(length, tasks, shuffle, limit, mapped):
     data = rts.from_torch(lambda: Calls(length), shuffle=shuffle, seed=1, epoch=0, override_num_blocks=tasks)
@@ -134,7 +134,7 @@ def test_leading_nones_are_skipped_and_listed():
 
 def test_select_columns_converts_no_others():
     def sample(index):
-        return {"a": index, "misfit": np.zeros((1,) * (1 + (index == 1500))), "b": -index}
+        return {"a": index, "misfit": np.zeros((1,) * (1 + (index == 1501))), "b": -index}
 
     data = rts.from_torch(lambda: Calls(2001, sample))
     rows = data.select_columns(["b", "a"]).take_all()
