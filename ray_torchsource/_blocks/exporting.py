@@ -39,8 +39,8 @@ def to_torch(column: pa.ChunkedArray) -> torch.Tensor | list[Any]:
     if (dense := _dense(column)) is not None:
         return torch.from_numpy(dense)
     array = plain_column(column)
-    rows = _rectangle(array)
-    rows = _rows(array) if rows is None else rows
+    rectangle = _rectangle(array)
+    rows = _rows(array) if rectangle is None else rectangle
     if isinstance(rows, np.ndarray):
         return torch.from_numpy(rows)
     may_hold_arrays = array.type.num_fields or isinstance(array.type, pa.BaseExtensionType)

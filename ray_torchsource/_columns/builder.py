@@ -10,7 +10,7 @@ import torch
 
 from ray_torchsource._columns.column import Column, Commit, Part
 from ray_torchsource._columns.encode import MAX_TUPLE
-from ray_torchsource._columns.layout import Layout
+from ray_torchsource._columns.layout import Indices, Layout
 from ray_torchsource._columns.tensors import as_array, dense_to_arrow
 from ray_torchsource._columns.types import PickledType, tuple_fields
 
@@ -60,7 +60,7 @@ class BlockBuilder:
         """A hint that blocks will hold about this many rows. One that holds more is copied once more."""
         self._expected_rows = rows
 
-    def add(self, samples: Sequence[Any], indices: Sequence[int]) -> None:
+    def add(self, samples: Sequence[Any], indices: Indices) -> None:
         """Copies a run of samples. Raises SampleError for one with other keys, another dtype or rank."""
         if not len(samples):
             return
@@ -76,7 +76,7 @@ class BlockBuilder:
         ]
         self._commit(commits, len(samples))
 
-    def add_stacked(self, fields: Sequence[torch.Tensor], indices: Sequence[int]) -> None:
+    def add_stacked(self, fields: Sequence[torch.Tensor], indices: Indices) -> None:
         """As `add` of the tuples `(field[i] for field in fields)`. The block may share the fields' memory."""
         if not len(indices):
             return
@@ -136,7 +136,9 @@ def _as_tuples(fields: Sequence[torch.Tensor]) -> pa.Array:
     )
 
 
-def _prepare_indices(column: Column, indices: Sequence[int]) -> Commit:
+def _prepare_indices(column: Column, indices: Indices) -> Commit:
     if isinstance(indices, range):
-        return column.prepare_part(np.arange(indices.start, indices.stop, indices.step, np.int64), indices[0])
+        return column.prepare_part(
+            np.arange(indices.start, indices.stop, indices.step, dtype=np.int64), indices[0]
+        )
     return column.prepare_part(np.array(indices, np.int64), indices[0])

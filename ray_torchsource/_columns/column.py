@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -11,6 +11,7 @@ import torch
 from ray_torchsource._columns.decode import decode
 from ray_torchsource._columns.dense import DenseBuffer, Recycler, as_arrays
 from ray_torchsource._columns.encode import MAX_DEPTH, TooDeep, encode
+from ray_torchsource._columns.layout import Indices
 from ray_torchsource._columns.nesting import is_list
 from ray_torchsource._columns.pickling import pickle_values, warn_of_pickling
 from ray_torchsource._columns.tensors import dense_to_arrow, dense_type
@@ -18,7 +19,7 @@ from ray_torchsource._columns.types import PickledType, TensorType, describe, is
 from ray_torchsource._columns.unify import Irregular, Mismatch, conform, unify
 from ray_torchsource.errors import SampleError
 
-Part = np.ndarray | pa.Array
+Part: TypeAlias = np.ndarray | pa.Array
 Commit = Callable[[], None]
 
 _IRREGULAR = (
@@ -43,7 +44,7 @@ class Column:
         self._memory = Recycler()
         self._first_type = type_
 
-    def prepare(self, values: Sequence[Any], indices: Sequence[int], room: int) -> Commit:
+    def prepare(self, values: Sequence[Any], indices: Indices, room: int) -> Commit:
         """Checks and copies `values`. `room` is how many more rows the block is likely to get."""
         if self._buffer is not None and self._buffer.write_tensors(values):
             return partial(self._commit_dense, self._buffer, len(values), self.type)
@@ -117,11 +118,11 @@ class Column:
     def _prepare_arrow(self, array: pa.Array) -> Commit:
         type_ = unify(self.type, array.type)
         earlier = None
-        if type_ is not self.type and not isinstance(type_, TensorType):
+        if type_ != self.type and not isinstance(type_, TensorType):
             earlier = [conform(part, type_) for part in self._parts]
         return partial(self._commit, [conform(array, type_)], _size(array) + array.null_count, type_, earlier)
 
-    def _prepare_one_by_one(self, values: Sequence[Any], indices: Sequence[int]) -> Commit:
+    def _prepare_one_by_one(self, values: Sequence[Any], indices: Indices) -> Commit:
         """The slow way, which finds the sample at fault, or that the column has to be pickled."""
         trial = Column(self.name, self.type)
         trial._parts = list(self._parts)

@@ -5,11 +5,13 @@ from collections.abc import Mapping, Sequence
 from operator import attrgetter, itemgetter
 from typing import Any, Literal
 
+import numpy as np
 import pyarrow as pa
 
 from ray_torchsource._columns.types import PickledType, describe, is_known
 from ray_torchsource.errors import SampleError
 
+Indices = Sequence[int] | np.ndarray
 Form = Literal["whole", "positions", "keys", "attributes"]
 
 
@@ -29,9 +31,9 @@ def _form(cls: type) -> Form:
 def _keys(sample: Any) -> tuple[Any, ...]:
     form = _form(type(sample))
     if form == "attributes":
-        return (
-            sample._fields if isinstance(sample, tuple) else tuple(f.name for f in dataclasses.fields(sample))
-        )
+        if dataclasses.is_dataclass(sample):
+            return tuple(field.name for field in dataclasses.fields(sample))
+        return sample._fields
     if form == "positions":
         return tuple(range(len(sample)))
     return tuple(sample) if form == "keys" else ()
@@ -80,7 +82,7 @@ class Layout:
             for name, type_ in zip(self.names, self.types, strict=True)
         }
 
-    def split(self, samples: Sequence[Any], indices: Sequence[int], unpack: bool) -> list[Sequence[Any]]:
+    def split(self, samples: Sequence[Any], indices: Indices, unpack: bool) -> list[Sequence[Any]]:
         """The values of each field. Raises SampleError for a sample that has other fields."""
         if not unpack:
             return [samples]

@@ -197,6 +197,44 @@ def test_what_arrow_cannot_hold_is_pickled_exactly(values, run):
     assert_same(decode(stored), values)
 
 
+def test_values_of_numpy_pandas_and_torchvision_are_stored_without_pickling():
+    import pandas as pd
+    from torchvision import tv_tensors
+
+    boxes = tv_tensors.BoundingBoxes(grid(0, 1, 4), format="XYXY", canvas_size=(9, 9))
+    stamp = pd.Timestamp("2024-07-01 12:00:00.000000001", tz="Europe/Paris")
+    moment = dt.datetime(2024, 10, 27, 2, 30, fold=1, tzinfo=PARIS)
+    for value, expected in [
+        (boxes, grid(0, 1, 4)),
+        (stamp, stamp),
+        (np.datetime64("2024-07-01T12:00:00"), dt.datetime(2024, 7, 1, 12)),
+        (np.array(["a", "bc"]), ["a", "bc"]),
+        (np.str_("a"), "a"),
+        (torch.Size([3, 4]), [3, 4]),
+        (torch.tensor([1j]).conj(), torch.tensor([-1j])),
+        (torch.ones(2).to(torch.float8_e4m3fn), torch.ones(2)),
+        (dt.timedelta(days=-1, microseconds=1), dt.timedelta(days=-1, microseconds=1)),
+    ]:
+        builder = fill(BlockBuilder(), [(value,)] * 4)
+        assert builder.layout.types != (PICKLED,)
+        assert_same(values_of(builder)["item_0"], [expected] * 4)
+    assert column([moment])[0].timestamp() == moment.timestamp()
+
+
+def test_sparse_and_masked_arrays_are_pickled_whole():
+    sparse, masked = torch.eye(3).to_sparse(), np.ma.masked_equal([1, 2], 2)
+    assert [value.to_dense().tolist() for value in column([sparse] * 2)] == [torch.eye(3).tolist()] * 2
+    assert column([masked])[0].tolist() == [1, None]
+
+
+def test_a_nested_column_is_pickled_from_the_block_where_its_inside_changes():
+    builder = fill(BlockBuilder(unpack=False), [(grid(0, 2), None)])
+    assert builder.finish()["item"].type != PICKLED
+    later = fill(builder, [(grid(0, 2), 7)]).finish()["item"]
+    assert later.type == PICKLED
+    assert_same(decode(later), [(grid(0, 2), 7)])
+
+
 def test_a_pickled_column_is_warned_of_once_by_name(caplog):
     samples = [{"odd paths": PurePosixPath("a"), "n": 1}] * 9
     with caplog.at_level(logging.WARNING):
