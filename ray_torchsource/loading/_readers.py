@@ -1,5 +1,6 @@
 """How a stream is divided among its readers: every worker of every rank, or the ranks themselves."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from torch.utils.data import IterDataPipe
 from ray_torchsource._reading.kinds import is_instance
 from ray_torchsource._reading.streams import Shard, find_split, read_shard
 from ray_torchsource._sampling.permutation import mix
+from ray_torchsource._sampling.rng import RandomStream
 from ray_torchsource.loading._randomness import StreamRandomness
 from ray_torchsource.loading._samples import HEAD, digest
 
@@ -28,6 +30,10 @@ class Stream(ABC):
     def before_workers(self, epoch: int) -> None:  # noqa: B027
         """Runs in the rank's own process, at the start of each pass."""
 
+    def unsplit_start(self, seed: int) -> int:
+        """A digest of how the whole stream begins here, or 0 where ranks need not compare that."""
+        return 0
+
     def shards(self, readers: int) -> int:
         """The most shards that can each have the same number of readers."""
         most = min(readers, self.max_shards or readers)
@@ -39,9 +45,24 @@ class SplitStream(Stream):
 
     def __init__(self, dataset: Any, sharding: str, *, already_split: bool) -> None:
         self.dataset = dataset
-        self.max_shards = find_split(dataset, sharding).max_shards
+        split = find_split(dataset, sharding)
+        self.max_shards = split.max_shards
         self.already_split = already_split
         self._sharding = sharding
+        self._may_split_by_rank = sharding == "worker_info" and split.kind == "stream"
+
+    def unsplit_start(self, seed: int) -> int:
+        """A stream that also takes a share by rank would be split twice, and lose samples."""
+        if not self._may_split_by_rank:
+            return 0
+        self._may_split_by_rank = False
+        starts = set()
+        # Twice, since a start that does not repeat proves nothing. A copy keeps the files that it opens.
+        for _ in range(2):
+            with RandomStream(seed):
+                samples = read_shard(copy.copy(self.dataset), Shard(0, 1, seed), self._sharding)
+                starts.add(digest(list(islice(samples, HEAD))))
+        return starts.pop() if len(starts) == 1 else 0
 
     def read(self, shard: Shard, rank: int) -> Iterator[Any]:
         return read_shard(self.dataset, shard, self._sharding)

@@ -1,6 +1,6 @@
 """Streams: divided among ranks and workers, checked at their start, and resumed by replay."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any
 
@@ -56,18 +56,26 @@ class StreamedSource(Source):
         # Ranks with data of their own and no wish for equal steps have nothing to tell each other.
         peers = Ranks() if self._stream.already_split and self._options.uneven == "exact" else ranks
         try:
+            unsplit = 0 if peers.group is None else self._stream.unsplit_start(self._options.seed)
             greetings, batches, replayed = self._replay(place, ranks)
         except Exception:
             peers.gather(None)
             raise
-        reports = peers.gather((greetings, replayed))
+        reports = peers.gather((greetings, replayed, unsplit))
         if None in reports:
             raise failed_elsewhere(reports.index(None))
-        first = self._compare([greetings for greetings, _ in reports])
+        all_greetings, all_replayed, all_unsplit = zip(*reports, strict=True)
+        if all(all_unsplit) and len(set(all_unsplit)) > 1:
+            raise ValueError(
+                f"{type(self._stream.dataset).__name__} holds other samples on each rank, and "
+                'sharding="worker_info" would split it again and lose some. If it shards itself by rank '
+                'too, pass sharding="none".'
+            )
+        first = self._compare(all_greetings)
         if len(reports) < ranks.count:
             return Pass(batches, 1, 0)
         check_replay(place, first)
-        if (longest := max(replayed for _, replayed in reports)) < place.position:
+        if (longest := max(all_replayed)) < place.position:
             raise ValueError(
                 f"This state was saved after {place.position} batches, but the stream ends after {longest}. "
                 f"It is from other data; call set_epoch({place.epoch + 1}) to go on with the next epoch."
@@ -104,7 +112,7 @@ class StreamedSource(Source):
                 'sources, or pass sharding="worker_info" if it shards itself by get_worker_info().'
             )
 
-    def _compare(self, greetings_by_rank: list[list[Greeting]]) -> int:
+    def _compare(self, greetings_by_rank: Sequence[list[Greeting]]) -> int:
         """Checks that copies of a shard begin alike, and returns one digest of all shards."""
         name = type(self._stream.dataset).__name__
         firsts: dict[tuple[int, int], int] = {}

@@ -94,10 +94,14 @@ def test_a_batch_sampler_without_a_length_gives_equal_steps(seen):
     assert sorted(flat(first + second[:-1])) == list(range(14))
 
 
-@pytest.mark.parametrize("name", ["split stream", "split sampler"])
+@pytest.mark.parametrize("name", ["split stream", "split sampler", "split by rank and worker"])
 def test_data_that_is_already_split_is_refused_on_both_ranks(results, name):
     for result in results[name]:
         assert result["error"].startswith("ValueError") and 'sharding="none"' in result["error"]
+
+
+def test_a_stream_that_shards_by_worker_alone_is_shared_out(results):
+    assert sorted(i for result in results["split by worker"] for i in result["value"]) == list(range(10))
 
 
 @pytest.mark.parametrize("name", ["fails at once", "fails later"])

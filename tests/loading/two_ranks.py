@@ -16,7 +16,18 @@ from torch.utils.data import DataLoader, DistributedSampler
 import ray_torchsource as rts
 from ray_torchsource.lightning import Fabric
 from ray_torchsource.loading._source import say_once
-from tests.loading.data import Buckets, Ids, ShuffledIds, SizedIds, batches, ids, pipe, setup, two_epochs
+from tests.loading.data import (
+    Buckets,
+    Ids,
+    SelfSharding,
+    ShuffledIds,
+    SizedIds,
+    batches,
+    ids,
+    pipe,
+    setup,
+    two_epochs,
+)
 from tests.loading.trainer import fit
 
 FOLDER = Path(sys.argv[1])
@@ -152,6 +163,10 @@ SCENARIOS = {
     "one replica": lambda: ids(setup(range(8), sampler=DistributedSampler(range(8), num_replicas=1, rank=0))),
     "batch sampler": lambda: train(setup(range(14), batch_sampler=Buckets(14))),
     "split stream": lambda: ids(setup(own_rows("stream"))),
+    "split by rank and worker": lambda: ids(
+        setup(SelfSharding(10 * dist.get_rank() + 10, 10 * dist.get_rank()), sharding="worker_info")
+    ),
+    "split by worker": lambda: ids(setup(SelfSharding(10), sharding="worker_info")),
     "split sampler": lambda: ids(setup(range(8), sampler=range(dist.get_rank(), 8, 2))),
     "fails at once": lambda: ids(setup(FailsAt(0 if dist.get_rank() else None), sharding="none")),
     "fails later": lambda: ids(setup(FailsAt(3 if dist.get_rank() else None), sharding="none")),
