@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 import signal
@@ -83,14 +84,32 @@ def test_ray_writes_the_same_bytes_with_any_number_of_workers(run, cluster, monk
     assert cluster.is_initialized()
 
 
-@pytest.mark.release
-def test_it_starts_and_stops_a_ray_of_its_own(run):
-    shards = ("--shard-size", "20")
-    assert run("a.txt", "--shard-size", "100000", prefix="one/p")["shards"] == 1
-    script = f"import atexit, sys; atexit.register(lambda: print('ray' in sys.modules)); {COMMAND}"
-    printed = subprocess.check_output([sys.executable, "-c", script, *arguments("a.txt", *shards)], text=True)
-    assert printed.split()[-1] == "True"
+def ray_of_the_command(run, address):
+    """Runs the command in its own process on more pieces than threads take, and returns the Ray it used."""
+    script = (
+        "import ray\n"
+        "shutdown = ray.shutdown\n"
+        "def note(**options):\n"
+        "    if ray.is_initialized(): open('used', 'w').write(ray.get_runtime_context().gcs_address)\n"
+        "    shutdown(**options)\n"
+        f"ray.shutdown = note\n{COMMAND}"
+    )
+    command = [sys.executable, "-c", script, *arguments("a.txt", "--shard-size", "20", "--json")]
+    printed = subprocess.check_output(command, env={**os.environ, "RAY_ADDRESS": address})
+    assert json.loads(printed)["shards"] > workers.HEAD_PIECES
+    run("a.txt", prefix="one/p")
     assert joined("out") == joined("one")
+    return Path("used").read_text()
+
+
+def test_ray_writes_on_the_cluster_at_ray_address(run, cluster):
+    address = cluster.get_runtime_context().gcs_address
+    assert ray_of_the_command(run, address) == address
+
+
+@pytest.mark.release
+def test_without_an_address_it_starts_a_ray_of_its_own(run, cluster):
+    assert ray_of_the_command(run, "") != cluster.get_runtime_context().gcs_address
 
 
 def torchrun(*args):
