@@ -16,7 +16,7 @@ from ray.data import ActorPoolStrategy, Dataset, TaskPoolStrategy
 from ray.data.preprocessor import Preprocessor as RayPreprocessor
 from ray.data.preprocessor import PreprocessorNotFittedException
 
-from ray_torchsource import _blocks
+from ray_torchsource import _blocks, _ray_compat
 from ray_torchsource.preprocess.options import DEFAULT_BATCH_SIZE, BatchSize, Resources, checked_size
 from ray_torchsource.preprocess.steps import Step, steps_of
 
@@ -60,12 +60,15 @@ class Stage:
 
     def apply(self, ds: Dataset, *, reporter: Reporter | None = None) -> Dataset:
         """Adds the stage to `ds`, lazily."""
+        _ray_compat.watch_passes(ds.context)
         resources = self._resources
         options: dict[str, Any] = {"batch_format": "pyarrow", "memory": resources.memory}
         if not self._on_actors:
 
             def run(block: pa.Table) -> Iterator[pa.Table]:
-                yield from _Worker(self, reporter)(block)
+                with _ray_compat.errors_kept():  # Around the start too, which a retry runs again.
+                    worker = _Worker(self, reporter)
+                yield from worker(block)
 
             run.__name__ = self._name
             compute = TaskPoolStrategy(size=self._bounds[1])
@@ -142,10 +145,11 @@ class _Worker:
 
     def __call__(self, block: pa.Table) -> Iterator[pa.Table]:
         seconds, since = 0.0, time.perf_counter()
-        for table in _joined(self._run(_blocks.as_table(block))):
-            seconds += time.perf_counter() - since
-            yield table
-            since = time.perf_counter()
+        with _ray_compat.errors_kept():
+            for table in _joined(self._run(_blocks.as_table(block))):
+                seconds += time.perf_counter() - since
+                yield table
+                since = time.perf_counter()
         if self._reporter is not None:
             self._reporter.send(0, {"preprocessing": seconds})
             self._reporter.flush()
