@@ -12,6 +12,8 @@ from ray_torchsource.tokenizing.encoder import Encoder, parse
 def load_encoder(name: str, eos_token: str | None) -> Encoder:
     """`name` is a tokenizer.json, a model's folder, or a model on the Hugging Face Hub."""
     require("tokenizers", extra="tokenize")
+    if (name.startswith((".", "/")) or name.endswith(".json")) and not os.path.exists(name):
+        raise FileNotFoundError(f"The tokenizer {name!r} does not exist. Check its path.")
     try:
         definition, usual_end = _read(name, eos_token)
         vocabulary = parse(definition).get_vocab()

@@ -70,6 +70,8 @@ def test_a_bare_tokenizer_file_needs_an_eos_token(run):
         run("a.txt", "--eos-token", "</s>", tokenizer="bare.json")
     with pytest.raises(ValueError, match=r"'a\.txt' could not be loaded"):
         run("a.txt", tokenizer="a.txt")
+    with pytest.raises(FileNotFoundError, match="does not exist"):
+        run("a.txt", tokenizer="./absent")
     run("a.txt", "--eos-token", "<0x00>", tokenizer="bare.json")
     assert joined("out").count(0) == 200
 
