@@ -170,7 +170,7 @@ def batches(folder: Path, samples: int, length: int = 1024, batch_size: int = 32
         yield Row(
             f"batches of {batch_size} x {length + 1:,} tokens, against a memmap {name}",
             seconds[name] / seconds["ours"],
-            target=None if keep_open else 3,
+            target=3,
             detail=f"{samples / seconds['ours']:,.0f} samples/s against {samples / seconds[name]:,.0f}",
         )
 
