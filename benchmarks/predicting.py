@@ -17,6 +17,7 @@ import logging
 import math
 import os
 import re
+import time
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -104,6 +105,15 @@ def summary(batches):
     return rows, total
 
 
+def consume(scores):
+    """A pass ends once its actors have gone, so that the next side finds every CPU free."""
+    result = summary(scores.iter_batches(batch_size=None))
+    deadline = time.monotonic() + 30
+    while ray.available_resources().get("CPU", 0) < cpus() and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return result
+
+
 def same(a, b):
     return a[0] == b[0] and math.isclose(a[1], b[1], rel_tol=1e-5)
 
@@ -117,7 +127,7 @@ def ours(job, data):
     scores = rts.BatchPredictor.from_checkpoint(checkpoint).predict(
         data, feature_columns=["image"], keep_columns=["index"], batch_size=job.batch_size
     )
-    return summary(scores.iter_batches(batch_size=None))
+    return consume(scores)
 
 
 def by_hand(job, data, actors):
@@ -128,7 +138,7 @@ def by_hand(job, data, actors):
         zero_copy_batch=True,
         compute=actors,
     )
-    return summary(scores.iter_batches(batch_size=None))
+    return consume(scores)
 
 
 def plain_loop(job, workers):
@@ -146,9 +156,16 @@ def ratio(workload, rows, seconds, peer, target=None):
     return Row(workload, seconds[peer] / seconds["ours"], target=target, detail=detail)
 
 
+def warm_up(job):
+    """A session's first job also starts Ray Data's own actors, which is no side's cost."""
+    ours(job, read(job, 2 * cpus()))
+
+
 def over_typed_data(job, passes):
     data = read(job, job.rows, override_num_blocks=4 * cpus(), preserve_order=False).materialize()
     actors = ray.data.ActorPoolStrategy(size=cpus())
+    # Ray makes actors of idle workers, and those that read the data have imported torch already.
+    by_hand(job, data.limit(1).materialize(), actors)
     sides = {"ours": partial(ours, job, data), "peer": partial(by_hand, job, data, actors)}
     seconds = race(sides, passes=passes, warm=False, same=same)
     return ratio(f"{job.name}, typed data, against a hand-tuned actor class", job.rows, seconds, "peer", 1.0)
@@ -221,7 +238,9 @@ def run(quick: bool) -> Iterable[Row]:
     ray.data.DataContext.get_current().enable_progress_bars = False
     logging.getLogger("ray.data").setLevel(logging.ERROR)
     try:
-        for job in jobs(quick)[quick:]:
+        resnet, mlp = jobs(quick)
+        warm_up(mlp)
+        for job in [mlp] if quick else [resnet, mlp]:
             yield over_typed_data(job, passes=1 if quick else 2)
             yield from end_to_end(job)
         yield from memory([256] if quick else [1024, 256, 16], batch_size=1024)

@@ -82,7 +82,9 @@ def load_or_train(folder, digits):
 
 def score(checkpoint, folder, monitor):
     """The job itself."""
-    source = rts.TorchDatasource(Digits, column_names=("image", "label"), index_column="index")
+    source = rts.TorchDatasource(
+        Digits, column_names=("image", "label"), index_column="index", monitor=monitor
+    )
     scores = rts.BatchPredictor.from_checkpoint(checkpoint).predict(
         ray.data.read_datasource(source),
         feature_columns=["image"],

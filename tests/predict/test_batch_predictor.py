@@ -82,7 +82,7 @@ def test_a_gpu_stage_joins_blocks_and_gives_the_same_rows_either_way(cluster, se
     checkpoint = rts.TorchCheckpoint.from_model(Witness(), preprocessor=rts.BatchMapper(add_feature))
     checkpoint.get_preprocessor().set_transform_batch_size(16)
     scores = rts.BatchPredictor.from_checkpoint(checkpoint).predict(
-        ids(20, 20, 20),
+        ids(30, 30),
         feature_columns=["x"],
         keep_columns=["id", "prepared", "by"],
         batch_size=32,
