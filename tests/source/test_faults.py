@@ -28,6 +28,7 @@ def test_a_stream_that_replays_other_rows_fails_and_says_why(cluster, tmp_path):
         rts.from_torch(drifting).materialize()
 
 
+@pytest.mark.release
 def test_each_row_arrives_once_through_a_removed_node(tmp_path):
     subprocess.run([sys.executable, "-m", "tests.source.faulty", tmp_path], check=True)
     rows = json.loads((tmp_path / "rows.json").read_text())
