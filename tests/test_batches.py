@@ -1,3 +1,5 @@
+from unittest import mock
+
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -96,9 +98,11 @@ def test_pandas_blocks_are_read(cluster):
         ({"device": "gpu"}, "device must be"),
     ],
 )
-def test_bad_arguments_are_refused_before_any_reading(data, options, message):
+def test_bad_arguments_are_refused_before_any_reading(options, message):
+    data = mock.Mock(spec=["iter_batches"])
     with pytest.raises((TypeError, ValueError), match=message):
         rts.iter_torch_batches(data, **options)
+    data.iter_batches.assert_not_called()
 
 
 def test_a_torch_dataset_is_refused():
@@ -107,8 +111,6 @@ def test_a_torch_dataset_is_refused():
 
 
 def test_an_iterator_that_ray_train_checkpoints_counts_only_the_rows_handed_over(data):
-    from unittest import mock
-
     from ray.data.checkpoint.iterator import RowIDBasedDataIteratorCheckpointer
 
     checkpointer = mock.create_autospec(RowIDBasedDataIteratorCheckpointer, instance=True)

@@ -89,10 +89,9 @@ def test_tensors_reach_rays_own_numpy_batches(cluster, every_type):
 
 
 def test_every_type_survives_parquet(cluster, every_type, tmp_path):
-    numbered = every_type.zip(cluster.data.from_items(list(range(ROWS)), override_num_blocks=1))
-    numbered.write_parquet(tmp_path)
+    every_type.write_parquet(tmp_path)
     stored = consumed(cluster.data.read_parquet(tmp_path))
-    order = np.argsort(stored.pop("item"))
+    order = np.argsort(stored["naive"])
     assert_same({name: [rows[i] for i in order] for name, rows in stored.items()}, every_type_expected())
 
 
