@@ -52,7 +52,7 @@ def _from_subset(subset: Any) -> Gather | None:
 
 
 def _from_parts(whole: Any) -> Gather | None:
-    parts = [gather for part in whole.datasets if (gather := find_gather(part))]
+    parts = [found for part in whole.datasets if (found := find_gather(part))]
     if len(parts) < len(whole.datasets):
         return None
     empties = [part(np.empty(0, np.int64)) for part in parts]
