@@ -165,7 +165,7 @@ def over_typed_data(job, passes):
     data = read(job, job.rows, override_num_blocks=4 * cpus(), preserve_order=False).materialize()
     actors = ray.data.ActorPoolStrategy(size=cpus())
     # Ray makes actors of idle workers, and those that read the data have imported torch already.
-    by_hand(job, data.limit(1).materialize(), actors)
+    by_hand(job, data.limit(cpus()).repartition(cpus()).materialize(), actors)
     sides = {"ours": partial(ours, job, data), "peer": partial(by_hand, job, data, actors)}
     seconds = race(sides, passes=passes, warm=False, same=same)
     return ratio(f"{job.name}, typed data, against a hand-tuned actor class", job.rows, seconds, "peer", 1.0)
@@ -226,7 +226,7 @@ def jobs(quick):
     resnet = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
     torch.manual_seed(0)
     mlp = torch.nn.Sequential(torch.nn.Linear(784, 256), torch.nn.ReLU(), torch.nn.Linear(256, 10)).eval()
-    photos, vectors, few = (8, 2048, 256) if quick else (192 * cpus(), 262_144 * cpus(), 4096)
+    photos, vectors, few = (8, 2048, 256) if quick else (192 * cpus(), 262_144 * cpus(), 2048)
     return [
         Job("ResNet-18", resnet, Photos, photos, photos, 16),
         Job("MLP", mlp, Vectors, vectors, few, 1024),

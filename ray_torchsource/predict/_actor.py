@@ -1,5 +1,6 @@
 """The class that Ray Data runs on each scoring actor. Importing it does not import torch."""
 
+import gc
 from collections.abc import Hashable, Iterator
 
 import pyarrow as pa
@@ -13,12 +14,14 @@ class Predict:
     """`job` refers to (predictor class, checkpoint, its arguments, `Scoring`), so a node fetches it once."""
 
     def __init__(self, job: ray.ObjectRef, cpus: float, reporter: Reporter | None) -> None:
-        with _process.loading():
+        with _process.collector_paused():
             from ray_torchsource.predict._scorer import Scorer
 
             _process.set_threads(cpus)
+            # Modules live as long as the process. What loading the model discards must still be freed.
+            gc.freeze()
             predictor_cls, checkpoint, kwargs, scoring = ray.get(job)
-        predictor = predictor_cls.from_checkpoint(checkpoint, **kwargs)
+            predictor = predictor_cls.from_checkpoint(checkpoint, **kwargs)
         # The job runs the preprocessor itself, at its own batch size.
         predictor.set_preprocessor(None)
         self._scorer = Scorer(predictor, scoring)

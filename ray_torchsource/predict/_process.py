@@ -11,14 +11,12 @@ _M_MMAP_MAX = -4
 
 
 @contextlib.contextmanager
-def loading() -> Iterator[None]:
-    """Pauses the garbage collector, which would scan torch's modules again and again as they load."""
+def collector_paused() -> Iterator[None]:
+    """The garbage collector would scan a library's modules again and again as they load."""
     gc.disable()
     try:
         yield
     finally:
-        # What was loaded lives as long as the process, so no later collection need scan it either.
-        gc.freeze()
         gc.enable()
 
 
