@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterator
 import pyarrow as pa
 import ray
 
+from ray_torchsource import _ray_compat
 from ray_torchsource.monitor.totals import Reporter
 from ray_torchsource.predict import _process
 
@@ -31,7 +32,8 @@ class Predict:
         self._position: tuple[str | None, int] = (None, 0)
 
     def __call__(self, block: pa.Table) -> Iterator[pa.Table]:
-        table, seconds = self._scorer.score(block)
+        with _ray_compat.errors_kept():
+            table, seconds = self._scorer.score(block)
         if self._reporter is not None:
             self._reporter.send(0 if table is None else table.num_rows, seconds, key=self._next_key())
             self._reporter.flush()

@@ -114,6 +114,7 @@ class BatchPredictor:
         scoring = replace(scoring, stages=stages[apart:])
         arguments = (ray.put((*self._recipe(use_gpu=pool.gpus > 0), scoring)), pool.cpus, reporter)
         remote_args = _without_resources(ray_remote_args or {})
+        _ray_compat.watch_passes(data.context)
 
         def score_on(pool: Pool) -> ray.data.Dataset:
             # The public map_batches refuses a GPU stage that takes whole blocks.
