@@ -166,7 +166,7 @@ def batches(folder: Path, samples: int, length: int = 1024, batch_size: int = 32
     peers = {"opened for each sample": False, "kept open": True}
     sides = {name: partial(epoch, MemmapReader(paths, blend, length, keep)) for name, keep in peers.items()}
     seconds = race({"ours": partial(epoch, blend), **sides}, passes=5)
-    for name, keep_open in peers.items():
+    for name in peers:
         yield Row(
             f"batches of {batch_size} x {length + 1:,} tokens, against a memmap {name}",
             seconds[name] / seconds["ours"],

@@ -2,5 +2,5 @@
 
 
 def contiguous_share(length: int, index: int, count: int) -> range:
-    """Returns share `index` of `count` adjoining ranges that cover range(length) and differ by one at most."""
+    """Share `index` of `count` adjoining ranges that cover range(length) and differ by one at most."""
     return range(length * index // count, length * (index + 1) // count)
