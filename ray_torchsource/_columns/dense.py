@@ -14,8 +14,8 @@ from ray_torchsource._columns.tensors import as_array, is_image_class, is_numeri
 
 _DTYPE = attrgetter("dtype")
 _SHAPE = attrgetter("shape")
-# The block being built, and those that the caller and Ray still hold.
-_KEPT_BUFFERS = 3
+# The block being built, the four that Ray gathers into one of its own, and the four before those.
+_KEPT_BUFFERS = 10
 
 
 def as_arrays(values: Sequence[Any]) -> Sequence[np.ndarray] | None:

@@ -46,11 +46,11 @@ class Filler:
         self._skipped = 0
         self.fetched = 0
 
-    def fill(self, max_rows: int, max_bytes: int, rows_left: int | None) -> Filled | None:
-        """The next block, or None at the end."""
+    def fill(self, max_rows: int, max_bytes: int, room: int) -> Filled | None:
+        """The next block, or None at the end. `room` is the most rows that it can come to."""
         builder, first_index = self._builder, None
-        if self._ledger.plan.layout is not None:  # Otherwise max_rows rests on no measured row.
-            builder.reserve(max_rows if rows_left is None else min(max_rows, rows_left))
+        if self._ledger.plan.layout is not None:  # Otherwise `room` rests on no measured row.
+            builder.reserve(room)
         started, cpu_started, converting, cpu_converting = time.perf_counter(), time.process_time(), 0.0, 0.0
         for run in self._runs:
             self.fetched += len(run.indices)

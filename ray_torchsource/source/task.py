@@ -70,6 +70,8 @@ class ReadPass:
 
     def _filled(self, task: int, ledger: Ledger) -> Iterator[Filled]:
         rows = self._limited(sizing.block_rows(self.plan, self.options))
+        # A block ends with a whole run, and one that outgrew its room would be copied again.
+        room = rows + self._limited(sizing.run_rows(self.plan, self.options))
         draws = RandomStream(self._key(_TASK_DRAWS, task))
         started = time.perf_counter()
         with draws:  # A stream may draw as soon as its iterator is made.
@@ -77,10 +79,10 @@ class ReadPass:
         opening = {"factory": time.perf_counter() - started}
         with closing(filler):
             while True:
-                left = None if self.plan.length is None else len(self.share(task)) - filler.fetched
+                left = room if self.plan.length is None else len(self.share(task)) - filler.fetched
                 # Left before each yield, so that a fused stage neither sees nor moves the task's draws.
                 with draws:
-                    filled = filler.fill(rows, sizing.BLOCK_BYTES, left)
+                    filled = filler.fill(rows, sizing.BLOCK_BYTES, min(room, left))
                 if filled is None:
                     return
                 filled.seconds.update(opening)
