@@ -1,6 +1,7 @@
 """Timing several sides of one job against each other."""
 
 import statistics
+import sys
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -46,4 +47,6 @@ def race(
                 seconds[name].append(time.perf_counter() - start)
             if not same(outputs[0], outputs[-1]):
                 raise AssertionError(f"{name} gave {outputs[-1]!r}, but the first side gave {outputs[0]!r}.")
+    for name, times in seconds.items():
+        print(f"{name}: {min(times):.3f} s to {max(times):.3f} s in {passes} passes", file=sys.stderr)
     return {name: statistics.median(times) for name, times in seconds.items()}

@@ -9,7 +9,7 @@ import pyarrow as pa
 import torch
 
 from ray_torchsource._columns.decode import decode
-from ray_torchsource._columns.dense import DenseBuffer, Recycler, as_arrays
+from ray_torchsource._columns.dense import MEMORY, DenseBuffer, as_arrays
 from ray_torchsource._columns.encode import MAX_DEPTH, TooDeep, encode
 from ray_torchsource._columns.layout import Indices
 from ray_torchsource._columns.nesting import is_list
@@ -41,7 +41,6 @@ class Column:
         self.nbytes = 0
         self._parts: list[Part] = []
         self._buffer: DenseBuffer | None = None
-        self._memory = Recycler()
         self._first_type = type_
 
     def prepare(self, values: Sequence[Any], indices: Indices, room: int) -> Commit:
@@ -100,7 +99,7 @@ class Column:
             type_ = unify(self.type, dense_type(dtype, shape))
             if not isinstance(type_, TensorType) or type_.is_ragged:
                 return None
-            buffer = DenseBuffer(self._memory.empty((max(room, len(values)), *shape), dtype))
+            buffer = DenseBuffer(MEMORY.empty((max(room, len(values)), *shape), dtype))
         if not buffer.write_tensors(values):
             if (arrays := arrays if len(arrays) == len(values) else as_arrays(values)) is None:
                 return None

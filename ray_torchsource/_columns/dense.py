@@ -1,6 +1,7 @@
 """The fast path: tensors of one dtype and shape, copied straight into the block's memory."""
 
 import math
+import threading
 import weakref
 from collections import deque
 from collections.abc import Sequence
@@ -16,6 +17,7 @@ _DTYPE = attrgetter("dtype")
 _SHAPE = attrgetter("shape")
 # The block being built, the four that Ray gathers into one of its own, and the four before those.
 _KEPT_BUFFERS = 10
+_RECYCLED_BYTES = range(4 * 2**20, 40 * 2**20)
 
 
 def as_arrays(values: Sequence[Any]) -> Sequence[np.ndarray] | None:
@@ -41,13 +43,18 @@ class Recycler:
 
     def __init__(self) -> None:
         self._lent: deque[tuple[np.ndarray, weakref.ref[np.ndarray]]] = deque(maxlen=_KEPT_BUFFERS)
+        self._lock = threading.Lock()
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         count = math.prod(shape)
-        memory = self._free(count * dtype.itemsize)
-        # Through a memoryview, so that every view has `loan` as its base and keeps it alive.
-        loan = np.frombuffer(memory.data, dtype, count)
-        self._lent.append((memory, weakref.ref(loan)))
+        nbytes = count * dtype.itemsize
+        if nbytes not in _RECYCLED_BYTES:
+            return np.empty(shape, dtype)
+        with self._lock:
+            memory = self._free(nbytes)
+            # Through a memoryview, so that every view has `loan` as its base and keeps it alive.
+            loan = np.frombuffer(memory.data, dtype, count)
+            self._lent.append((memory, weakref.ref(loan)))
         return loan.reshape(shape)
 
     def _free(self, nbytes: int) -> np.ndarray:
@@ -56,6 +63,10 @@ class Recycler:
                 del self._lent[position]
                 return memory
         return np.empty(nbytes, np.uint8)
+
+
+# One for the process, so that a worker's next task starts on memory that is already mapped.
+MEMORY = Recycler()
 
 
 class DenseBuffer:

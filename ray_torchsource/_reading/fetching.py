@@ -106,22 +106,33 @@ class SeededFetcher(Fetcher):
 
 
 class ThreadedFetcher(Fetcher):
-    """Keeps `threads` fetches in flight, across runs too, and gives the samples in order."""
+    """Keeps `threads` fetches in flight, across runs too, and gives the samples in order.
 
-    def __init__(self, dataset: Any, *, batched: bool, threads: int) -> None:
+    A thread takes `turn` samples at a time.
+    """
+
+    def __init__(self, dataset: Any, *, batched: bool, threads: int, turn: int) -> None:
         super().__init__(dataset, batched=batched)
-        self._threads = threads
+        self._threads, self._turn = threads, turn
 
     def runs(self, index_runs: Iterable[list[int]]) -> Iterator[Run]:
         pool = ThreadPoolExecutor(self._threads, thread_name_prefix="rts-io")
         try:
-            started = ((indices, pool.submit(self.many, indices)) for indices in index_runs)
-            # Twice the threads, so that one slow fetch at the head does not idle the others.
-            window = deque(islice(started, 2 * self._threads))
+            started = (
+                (run, pool.submit(self.many, run[at : at + self._turn]))
+                for run in index_runs
+                for at in range(0, len(run), self._turn)
+            )
+            # More than the threads, so that neither a slow fetch at the head nor a block's end idles them.
+            window = deque(islice(started, 3 * self._threads))
+            samples: list[Any] = []
             while window:
-                indices, future = window.popleft()
+                run, future = window.popleft()
                 window.extend(islice(started, 1))
-                yield Run(indices, future.result())
+                samples += future.result()
+                if len(samples) == len(run):
+                    yield Run(run, samples)
+                    samples = []
         finally:
             pool.shutdown(cancel_futures=True)
 

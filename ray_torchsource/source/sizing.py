@@ -15,6 +15,7 @@ _MAX_TASKS = 1000
 _ORDERED_TASK_BYTES = 256 * 2**20
 _RUN_ROWS = 256
 _RUN_BYTES = 2**20
+_TURN_SECONDS = 0.025
 _THREAD_HANDOVER_SECONDS = 5e-5
 
 
@@ -47,9 +48,13 @@ def run_rows(plan: Plan, options: ReadOptions) -> int:
         return block_rows(plan, options)
     if plan.reuses_samples:
         return 1
-    if options.io_threads > 1:  # A run is one thread's turn, so a batched fetch stays short too.
-        return max(1, min(16, int(0.02 / max(plan.seconds_per_row, 1e-6))))
     return max(1, min(_RUN_ROWS, int(_RUN_BYTES / plan.bytes_per_row), block_rows(plan, options)))
+
+
+def turn_rows(plan: Plan, options: ReadOptions) -> int:
+    """Samples that one of `io_threads` fetches in a row. Handing over each alone costs more than it."""
+    by_time = _TURN_SECONDS / max(plan.seconds_per_row, 1e-6)
+    return max(1, int(min(by_time, BLOCK_BYTES / plan.bytes_per_row / options.io_threads)))
 
 
 def block_rows(plan: Plan, options: ReadOptions) -> int:

@@ -125,7 +125,8 @@ class ReadPass:
     def _fetcher(self, dataset: Any) -> Fetcher:
         plan = self.plan
         if self.options.io_threads > 1:
-            return ThreadedFetcher(dataset, batched=plan.batched, threads=self.options.io_threads)
+            threads, turn = self.options.io_threads, sizing.turn_rows(plan, self.options)
+            return ThreadedFetcher(dataset, batched=plan.batched, threads=threads, turn=turn)
         if self.options.seed is None:
             return Fetcher(dataset, batched=plan.batched)
         unread: Callable[[], Any] = (lambda: dataset) if plan.repeatable else self.recipe.build

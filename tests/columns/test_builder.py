@@ -9,6 +9,7 @@ from decimal import Decimal
 from pathlib import PurePosixPath
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import torch
 from hypothesis import given
@@ -16,6 +17,7 @@ from hypothesis import strategies as st
 
 from ray_torchsource import SampleError
 from ray_torchsource._columns import PICKLED, BlockBuilder, decode, is_structured
+from ray_torchsource._columns.dense import Recycler
 from tests.columns.cases import PARIS, assert_same, grid, target
 
 Pair = namedtuple("Pair", ["a", "b"])
@@ -337,3 +339,14 @@ def test_any_values_come_back_equal_or_are_refused(values, run):
         assert len(values) > 1
         return
     assert stored == values or repr(stored) == repr(values) or "nan" in repr(values)
+
+
+def test_a_blocks_memory_is_lent_again_only_once_nothing_refers_to_it():
+    memory, shape, dtype = Recycler(), (2048, 1024), np.dtype("float32")
+    first = memory.empty(shape, dtype)
+    address, row = first.ctypes.data, pa.array(first[7])
+    del first
+    second = memory.empty(shape, dtype)
+    assert second.ctypes.data != address
+    del row
+    assert memory.empty(shape, dtype).ctypes.data == address
