@@ -1,11 +1,15 @@
 """Several Ray nodes on this machine."""
 
 import logging
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import ray
 from ray.cluster_utils import Cluster
+
+# Once Ray Data has run, it looks for new nodes only every 20 s.
+_NODE_DISCOVERY_SECONDS = 21
 
 
 @contextmanager
@@ -29,8 +33,11 @@ def local_cluster() -> Iterator[Callable[[int], None]]:
         logging.getLogger("ray.data").setLevel(logging.WARNING)
 
         def grow(nodes: int) -> None:
+            had_nodes = bool(cluster.worker_nodes)
             while len(cluster.worker_nodes) < nodes:
                 cluster.add_node(num_cpus=1, num_gpus=1, object_store_memory=2**30)
+            if had_nodes:
+                time.sleep(_NODE_DISCOVERY_SECONDS)
 
         yield grow
     finally:
