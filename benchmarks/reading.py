@@ -55,7 +55,7 @@ def compare(
     dataset = factory()
     workers = best_workers(dataset, choices, trial_rows)
     peer, ours = loader(dataset, workers), through_ray(factory, **options)
-    seconds = race({"ours": lambda: checksum(ours()), "peer": lambda: checksum(peer)}, passes=5)
+    seconds = race({"ours": lambda: checksum(ours()), "peer": lambda: checksum(peer)}, passes=3)
     rate = {side: f"{len(dataset) / taken:,.0f}" for side, taken in seconds.items()}
     detail = f"{rate['ours']} rows/s; DataLoader with {workers} workers {rate['peer']}"
     return Row(name, seconds["peer"] / seconds["ours"], target=target, detail=detail)

@@ -2,11 +2,13 @@ import os
 
 import pytest
 
+from devtools.forks import protect_ray_from_forks
 from devtools.loopback import confine
 
 # The tests kill workers and count CPUs, so they never join a cluster that is already running.
 os.environ["RAY_ADDRESS"] = "local"
 confine()
+protect_ray_from_forks()
 
 
 def pytest_configure():
