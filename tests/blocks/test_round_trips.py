@@ -8,6 +8,7 @@ from ray.data.block import BlockAccessor
 
 from ray_torchsource._blocks import concat, digest, from_batch, to_batch, to_block
 from ray_torchsource._columns import BlockBuilder
+from ray_torchsource._columns.dense import Recycler
 from tests.columns.cases import CASES, assert_same
 
 ROWS = 12
@@ -91,7 +92,10 @@ def test_writing_to_a_batch_leaves_the_block_alone(case):
     assert_same(rows_of(block), expected)
 
 
-def test_memory_is_reused_only_once_nothing_refers_to_its_block():
+def test_memory_is_reused_only_once_nothing_refers_to_its_block(monkeypatch):
+    monkeypatch.setattr("ray_torchsource._columns.dense._RECYCLED_BYTES", range(2**20))
+    monkeypatch.setattr("ray_torchsource._columns.column.MEMORY", Recycler())
+
     def build(number):
         builder.add([np.full(4, number)] * 8, range(8))
         return to_block(builder.finish())["item"].chunk(0).storage.values.slice(30)
