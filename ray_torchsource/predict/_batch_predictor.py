@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -26,6 +27,7 @@ logger = logging.getLogger(__name__)
 
 # A GPU actor gets several batches in one call, so that it can copy one while it computes another.
 GPU_BATCHES_PER_CALL = 4
+_SETTLING_SECONDS = 1
 _FROM_CHECKPOINT: Any = object()
 
 
@@ -182,7 +184,15 @@ def _strategy(pool: Pool, remote_args: Mapping[str, Any]) -> ray.data.ActorPoolS
 
 def _cluster() -> Cluster:
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    return Cluster(nodes, ray.available_resources(), local=_ray_compat.started_by_this_process())
+    return Cluster(nodes, _free_resources(), local=_ray_compat.started_by_this_process())
+
+
+def _free_resources() -> Mapping[str, float]:
+    """Ray goes on counting a task for a moment after it ends, and a read's planning has often just ended."""
+    deadline, cpus = time.monotonic() + _SETTLING_SECONDS, ray.cluster_resources().get("CPU", 0)
+    while (free := ray.available_resources()).get("CPU", 0) < cpus and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return free
 
 
 def _room(scores: ray.data.Dataset) -> Mapping[str, float]:

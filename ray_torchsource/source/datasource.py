@@ -5,6 +5,7 @@ import logging
 import secrets
 import uuid
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import pyarrow as pa
@@ -30,6 +31,7 @@ from ray_torchsource.source.task import ReadPass
 logger = logging.getLogger(__name__)
 
 _WARMED_WORKERS = 32
+_WARMING_SECONDS = 5
 
 
 class TorchDatasource(Datasource):
@@ -148,11 +150,10 @@ class TorchDatasource(Datasource):
         planning = _plan.options(**task_options).remote(
             self._recipe, self._options, 2 * (slots or cluster_cpus())
         )
-        if not task_options:
-            # Idle workers import torch while the plan is made, instead of after it.
-            for _ in range(min(_WARMED_WORKERS, int(ray.available_resources().get("CPU", 0)) - 1)):
-                _warm.remote()
+        warming = [] if task_options else _warm_workers(self._recipe)
         plan: Plan = ray.get(planning)
+        # A pool of actors that is sized next would take their CPUs for occupied.
+        ray.wait(warming, num_returns=len(warming), timeout=_WARMING_SECONDS)
         for line in plan.advice:
             logger.warning(line)
         if self._monitor:
@@ -181,9 +182,18 @@ def _plan(recipe: Recipe, options: ReadOptions, shards: int) -> Plan:
     return plan
 
 
+def _warm_workers(recipe: Recipe) -> list[ray.ObjectRef]:
+    """Has idle workers import torch and the factory's modules while the plan is made, not after it."""
+    count = min(_WARMED_WORKERS, int(ray.available_resources().get("CPU", 0)) - 1)
+    stored = [ray.put(recipe)] if count > 0 else []
+    return [_warm.remote(stored) for _ in range(count)]
+
+
 @ray.remote
-def _warm() -> None:
+def _warm(stored: list[ray.ObjectRef]) -> None:
     _match_threads()
+    with suppress(Exception):  # Planning meets the same error, and reports it.
+        ray.get(stored)
 
 
 def _task_function(stored: Any, task: int) -> Any:

@@ -1,4 +1,6 @@
 import os
+import threading
+import time
 from functools import partial
 
 import numpy as np
@@ -127,6 +129,23 @@ def test_actors_that_ask_for_every_cpu_behind_an_unfused_read_finish(cluster, ca
     )
     assert "the job's other stages" in caplog.text
     assert columns(scores)["double"] == list(range(0, 80, 2))
+
+
+def test_a_task_that_is_just_ending_does_not_shrink_the_pool(cluster, caplog, monkeypatch, tmp_path):
+    @ray.remote(num_cpus=4)
+    def hold_every_cpu():
+        (tmp_path / "held").touch()
+        while not (tmp_path / "done").exists():
+            time.sleep(0.01)
+
+    monkeypatch.setattr("ray_torchsource.predict._batch_predictor._SETTLING_SECONDS", 30)
+    predictor, data, holding = predictor_of(Witness()), ids(8), hold_every_cpu.remote()
+    while not (tmp_path / "held").exists() or ray.available_resources().get("CPU"):
+        time.sleep(0.01)
+    threading.Timer(0.5, (tmp_path / "done").touch).start()
+    predictor.predict(data, min_scoring_workers=4)
+    ray.get(holding)
+    assert "is lowered" not in caplog.text
 
 
 @pytest.mark.release
