@@ -30,16 +30,17 @@ def race(
     sides: Mapping[str, Callable[[], Any]],
     *,
     passes: int = 3,
-    warm: bool = True,
+    warm: int = 1,
     same: Callable[[Any, Any], bool] = lambda a, b: a == b,
 ) -> dict[str, float]:
     """Returns each side's median seconds. Each side returns a summary of its output, and all must agree.
 
-    The sides take turns, in an order that flips each pass, since a machine's speed drifts.
+    The sides take turns, in an order that flips each pass, since a machine's speed drifts. The first
+    `warm` passes are not timed.
     """
     seconds: dict[str, list[float]] = {name: [] for name in sides}
     outputs = []
-    for number in range(-1 if warm else 0, passes):
+    for number in range(-warm, passes):
         for name in list(sides)[:: -1 if number % 2 else 1]:
             start = time.perf_counter()
             outputs.append(sides[name]())

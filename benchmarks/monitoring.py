@@ -76,8 +76,8 @@ def run(quick: bool) -> Iterable[Row]:
     ray.init(address="local", include_dashboard=False)
     ray.data.DataContext.get_current().enable_progress_bars = False
     try:
-        yield compare("monitored read, against unmonitored", read, *((50, 1) if quick else (5000, 6)))
-        yield compare("monitored prediction, against unmonitored", score, *((50, 1) if quick else (5000, 3)))
+        yield compare("monitored read, against unmonitored", read, *((50, 1) if quick else (5000, 12)))
+        yield compare("monitored prediction, against unmonitored", score, *((50, 1) if quick else (5000, 12)))
         yield start_up()
     finally:
         ray.shutdown()

@@ -167,7 +167,7 @@ def over_typed_data(job, passes):
     # Ray makes actors of idle workers, and those that read the data have imported torch already.
     by_hand(job, data.limit(cpus()).repartition(cpus()).materialize(), actors)
     sides = {"ours": partial(ours, job, data), "peer": partial(by_hand, job, data, actors)}
-    seconds = race(sides, passes=passes, warm=False, same=same)
+    seconds = race(sides, passes=passes, warm=0, same=same)
     return ratio(f"{job.name}, typed data, against a hand-tuned actor class", job.rows, seconds, "peer", 1.0)
 
 
@@ -178,7 +178,7 @@ def end_to_end(job):
     loops = {f"num_workers={n}": partial(plain_loop, job, n) for n in (0, cpus())}
 
     def against(rows, peers):
-        return race({"ours": partial(ours, job, read(job, rows)), **peers}, passes=1, warm=False, same=same)
+        return race({"ours": partial(ours, job, read(job, rows)), **peers}, passes=1, warm=0, same=same)
 
     together = job.rows == job.rows_for_ray
     seconds = against(job.rows, loops | rays if together else loops)
@@ -226,7 +226,7 @@ def jobs(quick):
     resnet = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
     torch.manual_seed(0)
     mlp = torch.nn.Sequential(torch.nn.Linear(784, 256), torch.nn.ReLU(), torch.nn.Linear(256, 10)).eval()
-    photos, vectors, few = (8, 2048, 256) if quick else (192 * cpus(), 262_144 * cpus(), 2048)
+    photos, vectors, few = (8, 2048, 256) if quick else (384 * cpus(), 524_288 * cpus(), 2048)
     return [
         Job("ResNet-18", resnet, Photos, photos, photos, 16),
         Job("MLP", mlp, Vectors, vectors, few, 1024),
@@ -241,7 +241,7 @@ def run(quick: bool) -> Iterable[Row]:
         resnet, mlp = jobs(quick)
         warm_up(mlp)
         for job in [mlp] if quick else [resnet, mlp]:
-            yield over_typed_data(job, passes=1 if quick else 2)
+            yield over_typed_data(job, passes=1 if quick else 3)
             yield from end_to_end(job)
         yield from memory([256] if quick else [1024, 256, 16], batch_size=1024)
     finally:

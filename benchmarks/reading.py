@@ -2,6 +2,9 @@
 
 The loader's workers persist between passes. Its worker count is the fastest of a trial on part of the
 data. Both sides take batches of 256, and sum the labels and one pixel of every sample.
+
+Three passes warm each side, since it takes that many until every worker has built the dataset and mapped
+the object store's pages. Ours reads a `TensorDataset` so fast that its pass there is ten epochs.
 """
 
 import subprocess
@@ -50,12 +53,20 @@ def best_workers(dataset: Dataset, choices: Iterable[int], trial_rows: int) -> i
 
 
 def compare(
-    name: str, factory: Callable, target: float, choices: Iterable[int], trial_rows: int, **options: int
+    name: str,
+    factory: Callable,
+    target: float,
+    choices: Iterable[int],
+    trial_rows: int,
+    epochs: int = 1,
+    **options: int,
 ) -> Row:
     dataset = factory()
     workers = best_workers(dataset, choices, trial_rows)
     peer, ours = loader(dataset, workers), through_ray(factory, **options)
-    seconds = race({"ours": lambda: checksum(ours()), "peer": lambda: checksum(peer)}, passes=3)
+    sides = {"ours": lambda: {checksum(ours()) for _ in range(epochs)}, "peer": lambda: {checksum(peer)}}
+    seconds = race(sides, warm=3, passes=7)
+    seconds["ours"] /= epochs
     rate = {side: f"{len(dataset) / taken:,.0f}" for side, taken in seconds.items()}
     detail = f"{rate['ours']} rows/s; DataLoader with {workers} workers {rate['peer']}"
     return Row(name, seconds["peer"] / seconds["ours"], target=target, detail=detail)
@@ -95,7 +106,7 @@ def run(quick: bool) -> Iterator[Row]:
         ray.data.DataContext.get_current().enable_progress_bars = False
         yield compare("6,000 JPEGs, resized to 224", partial(workloads.jpegs, folder), 0.95, (0, 2, 4), 1024)
     yield compare("1.2 million floats", partial(workloads.Floats, small), 1.2, (0, 1, 2, 4), 200_000)
-    yield compare("TensorDataset", partial(workloads.in_memory, small), 15, (0, 1, 2, 4), 200_000)
+    yield compare("TensorDataset", partial(workloads.in_memory, small), 15, (0, 1, 2, 4), 200_000, epochs=10)
     waiting = partial(workloads.Waiting, 65_536 // scale)
     yield compare("5 ms wait, `io_threads=64`", waiting, 1.5, (32, 64), 16_384 // scale, io_threads=64)
     once, tenfold = task_peak_mib(small // 4), task_peak_mib(10 * small // 4)

@@ -1,8 +1,11 @@
 """Streams with CPU work per sample: `rts.from_torch` against `ray.data.from_torch`.
 
-Each side is consumed in the way that is fastest for it, and sums both fields of every row.
+Each side is consumed in the way that is fastest for it, and sums both fields of every row. A bare pool
+of processes does the same work beside them, to show how much this machine's cores can gain.
 """
 
+import multiprocessing
+import os
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -37,16 +40,30 @@ def peer(data: ray.data.Dataset) -> int:
     return sum(item["id"] + item["value"] for batch in batches for item in batch["item"])
 
 
+def work(ids: range) -> int:
+    return sum(row["id"] + row["value"] for row in map(crunch, ({"id": number} for number in ids)))
+
+
+def bare(pool: Any, length: int) -> int:
+    return sum(pool.imap_unordered(work, [range(first, length, 100) for first in range(100)]))
+
+
 def run(quick: bool) -> Iterator[Row]:
+    with multiprocessing.get_context("spawn").Pool(len(os.sched_getaffinity(0))) as pool:
+        yield from compare(pool, 400 if quick else 16_000, passes=1 if quick else 5)
+
+
+def compare(pool: Any, length: int, passes: int) -> Iterator[Row]:
     ray.init(include_dashboard=False)
     ray.data.DataContext.get_current().enable_progress_bars = False
-    length = 400 if quick else 16_000
     for name, kind in ("A stream sharded by its factory", Sharded), ("A Hugging Face stream", hugging_face):
         factory = partial(kind, length)
         sides = {
             "ours": partial(ours, rts.from_torch(factory)),
             "peer": partial(peer, ray.data.from_torch(factory())),
+            "bare": partial(bare, pool, length),
         }
-        seconds = race(sides)
-        detail = f"{length / seconds['ours']:,.0f} rows/s; Ray's {length / seconds['peer']:,.0f}"
+        seconds = race(sides, passes=passes)
+        rate = {side: f"{length / taken:,.0f}" for side, taken in seconds.items()}
+        detail = f"{rate['ours']} rows/s; Ray's {rate['peer']}; a bare pool {rate['bare']}"
         yield Row(name, seconds["peer"] / seconds["ours"], target=1.7, detail=detail)

@@ -226,7 +226,7 @@ def tokenising(folder: Path, size: int) -> Row:
     # Brings the libraries into the page cache, for every side.
     python("-c", "import datasets, ray; from transformers import AutoTokenizer")
     peers = {"num_proc": partial(peer, os.cpu_count()), "threads": partial(peer, 0)}
-    seconds = race({"ours": ours, **peers}, passes=1, warm=False)
+    seconds = race({"ours": ours, **peers}, passes=1, warm=0)
     return Row(
         f"tokenising {size / 1e6:.3g} MB of JSONL, against datasets.map",
         min(seconds[name] for name in peers) / seconds["ours"],

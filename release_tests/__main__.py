@@ -12,7 +12,7 @@ from release_tests.summary import Result, missed, summarise, table
 
 FULL = {
     # Long enough that the fraction of a second which any pass costs is small on six nodes too.
-    "waiting": "--rows 4800 --passes 1",
+    "waiting": "--rows 4800 --passes 3",
     "tensors": "--rows 1200 --passes 2",
     "images": "--rows 480 --objects 96 --passes 2",
     "prediction": "--rows 3000 --passes 1",
