@@ -70,6 +70,13 @@ class Layout:
         names += () if index is None else (index,)
         return cls(names, form, keys, (pa.null(),) * len(names))
 
+    def descriptions(self) -> dict[str, str]:
+        """Each column's type in words, for people."""
+        return {
+            name: "only nulls so far" if pa.types.is_null(type_) else describe(type_)
+            for name, type_ in zip(self.names, self.types, strict=True)
+        }
+
     def signatures(self) -> dict[str, str | None]:
         """Each column's type in words, equal wherever two columns can be joined.
 

@@ -35,12 +35,11 @@ def _fields(plan: "Plan") -> dict[str, Any]:
     advice, measured = list(plan.advice), plan.schema is not None
     if not measured and plan.length != 0:
         advice.append("No sample could be fetched. Run export to see the error, if there is one.")
-    signatures = plan.layout.signatures() if plan.layout else {}
     return {
         "name": plan.name,
         "kind": plan.split.kind,
         "length": plan.length,
-        "columns": signatures,
+        "columns": plan.layout.descriptions() if plan.layout else {},
         "split": _split(plan),
         "max_tasks": plan.split.max_shards or plan.length,
         "seconds_per_sample": plan.seconds_per_row if measured else None,
@@ -67,7 +66,7 @@ def _text(fields: dict[str, Any]) -> str:
     rows = {
         "Dataset": [f"{fields['name']} ({fields['kind']})"],
         "Length": ["unknown" if length is None else f"{length:,}"],
-        "Columns": [f"{name}: {kind or 'only nulls so far'}" for name, kind in fields["columns"].items()],
+        "Columns": [f"{name}: {kind}" for name, kind in fields["columns"].items()],
         "Split": [fields["split"]],
     }
     if seconds is not None:

@@ -47,3 +47,4 @@ def linear():
 
 in_memory = [1, 2, 3]
 empty = []
+mixed = [{"n": 1, "object": {1, 2}, "none": None, "tags": []}]

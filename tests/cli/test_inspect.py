@@ -29,6 +29,15 @@ def test_a_map_style_dataset_is_described(cli):
     assert all(part in text for part in ("Length    50", "x: float32", "into ranges of indices", " ms"))
 
 
+def test_pickled_and_open_columns_are_told_apart(cli):
+    assert json.loads(cli("inspect @mixed --json").stdout)["columns"] == {
+        "n": "int64, rank 0",
+        "object": "a Python object",
+        "none": "only nulls so far",
+        "tags": "list of (null)",
+    }
+
+
 def test_an_endless_stream_gets_advice_and_its_prints_stay_off_stdout(cli):
     result = cli("inspect @endless --json")
     fields = json.loads(result.stdout)
