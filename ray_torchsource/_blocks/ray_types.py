@@ -2,6 +2,7 @@
 
 import json
 import math
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -121,11 +122,15 @@ def to_ray(column: np.ndarray | pa.Array) -> pa.Array:
     return NestedType(storage.type).wrap_array(storage)
 
 
+# While a type's Python object lives, Arrow hands it out again and does not deserialise a new one.
+_fixed_type = lru_cache(maxsize=256)(ArrowTensorTypeV2)
+
+
 def _dense_to_ray(rows: np.ndarray) -> pa.Array:
     shape = rows.shape[1:]
     values = pa.array(np.ascontiguousarray(rows).reshape(-1))
     data = pa.LargeListArray.from_arrays(np.arange(len(rows) + 1, dtype=np.int64) * math.prod(shape), values)
-    return ArrowTensorTypeV2(shape, values.type).wrap_array(data)
+    return _fixed_type(shape, values.type).wrap_array(data)
 
 
 def _tensors_to_ray(tensors: pa.Array, *, fixed: bool) -> pa.Array:

@@ -97,7 +97,9 @@ class DenseBuffer:
         ):
             return False
         try:
-            if values[0].shape != self.shape:
+            # NumPy copies a permuted image in half of torch's time.
+            permuted_bytes = self.dtype.itemsize == 1 and not values[0].is_contiguous()
+            if permuted_bytes or values[0].shape != self.shape:
                 return False
             out = torch.from_numpy(self._array[self.rows : self.rows + len(values)])
             torch.stack(values, out=out)  # type: ignore[arg-type]

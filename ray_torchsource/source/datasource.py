@@ -6,6 +6,7 @@ import secrets
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import partial, update_wrapper
 from typing import Any
 
 import pyarrow as pa
@@ -120,7 +121,8 @@ class TorchDatasource(Datasource):
         stored = read if data_context is None else ray.put(read)
         return [
             ReadTask(
-                _task_function(stored, task),
+                # Ray wants a name. A closure has one, but pickling it scans every imported module.
+                update_wrapper(partial(_read_torch_dataset, stored, task), _read_torch_dataset),
                 # A size here would override the estimate, and with it our task count.
                 BlockMetadata(len(read.share(task)) if counted else None, None, None, None),
                 schema=schema,
@@ -196,13 +198,9 @@ def _warm(stored: list[ray.ObjectRef]) -> None:
         ray.get(stored)
 
 
-def _task_function(stored: Any, task: int) -> Any:
-    def read_torch_dataset() -> Iterator[pa.Table]:
-        with _ray_compat.errors_kept():
-            read = stored
-            if isinstance(stored, ray.ObjectRef):
-                _match_threads()
-                read = ray.get(stored)
-            yield from read.blocks(task)
-
-    return read_torch_dataset
+def _read_torch_dataset(read: Any, task: int) -> Iterator[pa.Table]:
+    with _ray_compat.errors_kept():
+        if isinstance(read, ray.ObjectRef):
+            _match_threads()
+            read = ray.get(read)
+        yield from read.blocks(task)
