@@ -4,7 +4,8 @@ A sample is 64 floats and a label, and costs almost nothing to make, so any over
 64. Workers are persistent on both sides. The bare stream shards itself by `get_worker_info()`, and ours
 gets the same dataset with `sharding="worker_info"`. One more row leaves `sharding` out, so that each worker
 runs the whole stream; it has no target. The sides alternate over many short epochs, and the sum of the
-labels must agree. A figure is the bare loader's median time over ours.
+labels must agree. Each of several rounds makes new loaders, so that no figure rests on one set of worker
+processes. A figure is the bare loader's median time over ours, each averaged over the rounds.
 
 Resuming is the time from `load_state_dict` to the tenth batch of a shuffled epoch, at 90% over at 0%. The
 two do the same work, so the target allows 5% for noise.
@@ -13,6 +14,7 @@ two do the same work, so the target allows 5% for noise.
 from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import islice
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -40,14 +42,18 @@ def label_sum(loader: Iterable[Any]) -> int:
 
 
 def throughput(
-    name: str, dataset: Any, workers: int, passes: int, sharding: str, target: float | None
+    name: str, dataset: Any, workers: int, rounds: int, passes: int, sharding: str, target: float | None
 ) -> Row:
     def bare() -> DataLoader:
         shuffle = not isinstance(dataset, IterableDataset)
         return DataLoader(dataset, BATCH_SIZE, shuffle, num_workers=workers, persistent_workers=workers > 0)
 
-    loaders = {"bare": bare(), "ours": rts.setup_dataloader(bare(), device=None, sharding=sharding)}
-    seconds = race({side: partial(label_sum, loader) for side, loader in loaders.items()}, passes=passes)
+    def one_round() -> dict[str, float]:
+        loaders = {"bare": bare(), "ours": rts.setup_dataloader(bare(), device=None, sharding=sharding)}
+        return race({side: partial(label_sum, loader) for side, loader in loaders.items()}, passes=passes)
+
+    results = [one_round() for _ in range(rounds)]
+    seconds = {side: fmean(result[side] for result in results) for side in results[0]}
     detail = f"{seconds['ours'] * 1e3:.1f} ms an epoch, against {seconds['bare'] * 1e3:.1f} ms"
     return Row(f"{name}, {workers} workers", seconds["bare"] / seconds["ours"], target=target, detail=detail)
 
@@ -74,12 +80,12 @@ def resuming(passes: int) -> Row:
 
 def run(quick: bool) -> Iterable[Row]:
     torch.set_num_threads(1)
-    length, passes = (512, 2) if quick else (16_384, 61)
+    length, rounds, passes = (512, 1, 2) if quick else (16_384, 8, 11)
     features = torch.randn(length, 64)
     indexed, stream = TensorDataset(features, torch.arange(length)), Stream(features)
     for workers in (0, 2):
-        count = passes if workers else 2 * passes
-        yield throughput("map-style, shuffled", indexed, workers, count, "auto", 0.97)
-        yield throughput("stream", stream, workers, count, "worker_info", 0.97)
-    yield throughput("stream that every worker runs whole", stream, 2, passes // 2, "auto", None)
-    yield resuming(5 * passes)
+        count = passes if workers else 4 * passes
+        yield throughput("map-style, shuffled", indexed, workers, rounds, count, "auto", 0.97)
+        yield throughput("stream", stream, workers, rounds, count, "worker_info", 0.97)
+    yield throughput("stream that every worker runs whole", stream, 2, rounds, passes // 2, "auto", None)
+    yield resuming(30 * passes)

@@ -71,6 +71,7 @@ class Job:
     rows: int
     rows_for_ray: int
     batch_size: int
+    passes: int
 
 
 def scale(images):
@@ -228,8 +229,8 @@ def jobs(quick):
     mlp = torch.nn.Sequential(torch.nn.Linear(784, 256), torch.nn.ReLU(), torch.nn.Linear(256, 10)).eval()
     photos, vectors, few = (8, 2048, 256) if quick else (384 * cpus(), 524_288 * cpus(), 2048)
     return [
-        Job("ResNet-18", resnet, Photos, photos, photos, 16),
-        Job("MLP", mlp, Vectors, vectors, few, 1024),
+        Job("ResNet-18", resnet, Photos, photos, photos, 16, passes=3),
+        Job("MLP", mlp, Vectors, vectors, few, 1024, passes=9),
     ]
 
 
@@ -241,7 +242,7 @@ def run(quick: bool) -> Iterable[Row]:
         resnet, mlp = jobs(quick)
         warm_up(mlp)
         for job in [mlp] if quick else [resnet, mlp]:
-            yield over_typed_data(job, passes=1 if quick else 3)
+            yield over_typed_data(job, passes=1 if quick else job.passes)
             yield from end_to_end(job)
         yield from memory([256] if quick else [1024, 256, 16], batch_size=1024)
     finally:
