@@ -35,6 +35,7 @@ CASES = {
     "float16": same(lambda i: grid(i, 2, dtype=torch.float16)),
     "uint16": same(lambda i: np.full((2, 2), 65535 - i, np.uint16)),
     "transposed": same(lambda i: grid(i, 2, 3).T),
+    "permuted_image": same(lambda i: grid(i, 2, 4, 3, dtype=torch.uint8).permute(2, 0, 1)),
     "big_endian": (lambda i: np.array([i, 258], ">i4"), lambda i: np.array([i, 258], np.int32)),
     "with_grad": (lambda i: grid(i, 2).requires_grad_(), lambda i: grid(i, 2)),
     "bfloat16": (lambda i: grid(i % 9, 2, dtype=torch.bfloat16), lambda i: grid(i % 9, 2)),
