@@ -162,13 +162,13 @@ def warm_up(job):
     ours(job, read(job, 2 * cpus()))
 
 
-def over_typed_data(job, passes):
+def over_typed_data(job):
     data = read(job, job.rows, override_num_blocks=4 * cpus(), preserve_order=False).materialize()
     actors = ray.data.ActorPoolStrategy(size=cpus())
     # Ray makes actors of idle workers, and those that read the data have imported torch already.
     by_hand(job, data.limit(cpus()).repartition(cpus()).materialize(), actors)
     sides = {"ours": partial(ours, job, data), "peer": partial(by_hand, job, data, actors)}
-    seconds = race(sides, passes=passes, warm=0, same=same)
+    seconds = race(sides, passes=job.passes, warm=0, same=same)
     return ratio(f"{job.name}, typed data, against a hand-tuned actor class", job.rows, seconds, "peer", 1.0)
 
 
@@ -229,8 +229,8 @@ def jobs(quick):
     mlp = torch.nn.Sequential(torch.nn.Linear(784, 256), torch.nn.ReLU(), torch.nn.Linear(256, 10)).eval()
     photos, vectors, few = (8, 2048, 256) if quick else (384 * cpus(), 524_288 * cpus(), 2048)
     return [
-        Job("ResNet-18", resnet, Photos, photos, photos, 16, passes=3),
-        Job("MLP", mlp, Vectors, vectors, few, 1024, passes=9),
+        Job("ResNet-18", resnet, Photos, photos, photos, 16, passes=1 if quick else 3),
+        Job("MLP", mlp, Vectors, vectors, few, 1024, passes=1 if quick else 9),
     ]
 
 
@@ -242,7 +242,7 @@ def run(quick: bool) -> Iterable[Row]:
         resnet, mlp = jobs(quick)
         warm_up(mlp)
         for job in [mlp] if quick else [resnet, mlp]:
-            yield over_typed_data(job, passes=1 if quick else job.passes)
+            yield over_typed_data(job)
             yield from end_to_end(job)
         yield from memory([256] if quick else [1024, 256, 16], batch_size=1024)
     finally:

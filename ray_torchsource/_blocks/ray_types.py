@@ -137,7 +137,7 @@ def _tensors_to_ray(tensors: pa.Array, *, fixed: bool) -> pa.Array:
     type_, storage = tensors.type, tensors.storage
     values = storage.type.field("data").type.value_type
     if fixed:
-        return ArrowTensorTypeV2(type_.shape, values).wrap_array(storage.flatten()[0])
+        return _fixed_type(type_.shape, values).wrap_array(storage.flatten()[0])
     return ArrowVariableShapedTensorType(values, type_.rank + (type_.dtype.kind == "c")).wrap_array(storage)
 
 
