@@ -1,17 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile
+OLDEST_RAY := 2.58
+ON_EVERY_RAY := tests/_ray tests/test_contract.py
 
 # Modules are compiled when first imported. Without that cache, every Ray worker would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint release bench
+.PHONY: demo test lint release bench models
 
 demo: .venv/.demo
 	$(BIN)/python -m examples.demo
 
-test: .venv/.models
-	$(BIN)/python -m pytest -q --durations=15
+test: models
+	$(BIN)/python -m pytest -q -rfEs --durations=15 --numprocesses 2 --dist loadgroup
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -19,11 +21,12 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-release: .venv/.models
+release: models .venv/oldest-ray
 	$(BIN)/python -m pytest -q -m release
+	PYTHONPATH=$(CURDIR)/.venv/oldest-ray $(BIN)/python -m pytest -q $(ON_EVERY_RAY)
 	$(BIN)/python -m release_tests
 
-bench: .venv/.models
+bench: models
 	$(BIN)/python -m benchmarks $(SUITES)
 
 $(BIN)/python:
@@ -39,6 +42,9 @@ $(BIN)/python:
 	$(INSTALL) --no-deps datatrove==0.10.1 megatron-core==0.16.1
 	touch $@
 
-.venv/.models: devtools/models.py .venv/.dev
+models: .venv/.dev
 	$(BIN)/python -m devtools.models
-	touch $@
+
+.venv/oldest-ray: .venv/.dev
+	rm -rf $@
+	$(INSTALL) --no-deps --target $@ 'ray==$(OLDEST_RAY).*'

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 
 from benchmarks.harness import Row, race
-from ray_torchsource._device import resolve_device
-from ray_torchsource._inference import run_batches
+from ray_torchsource._core.device import resolve_device
+from ray_torchsource._scoring.running import run_batches
 
 
 def ours(model, batches, device, precision):

@@ -20,17 +20,14 @@ def main() -> None:
     names, rows = zip(*named, strict=True)
     pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "speed", "font.size": 9})
     figure, axes = pyplot.subplots(figsize=(10, 1 + 0.27 * len(rows)), layout="constrained")
-    for missed, label, colour in (False, "measured", "#2a6fb0"), (True, "measured, below target", "#c8501e"):
-        places = [at for at, row in enumerate(rows) if row.missed == missed]
-        axes.scatter([rows[at].value for at in places], places, color=colour, label=label, zorder=3)
-    axes.scatter([row.target for row in rows], range(len(rows)), marker="|", s=120, color="k", label="target")
+    axes.scatter([row.value for row in rows], range(len(rows)), color="#2a6fb0", zorder=3)
+    axes.axvline(1, color="k", linewidth=0.8)
     axes.set_yticks(range(len(rows)), names)
     axes.set(xscale="log", xlabel="Speed as a ratio to the peer", ylim=(len(rows) - 0.5, -0.5))
     axes.xaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
     axes.xaxis.set_major_formatter("{x:g}x")
     axes.xaxis.set_minor_locator(ticker.NullLocator())
     axes.grid(color="#e4e4e4")
-    figure.legend(loc="outside upper right", ncols=3, frameon=False)
     figure.savefig(ROOT / "docs" / "speed.svg", metadata={"Date": None})
 
 

@@ -7,64 +7,51 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ray_torchsource._nested import to_device
-    from ray_torchsource.batches import iter_torch_batches
-    from ray_torchsource.checkpoint import TorchCheckpoint
-    from ray_torchsource.errors import SampleError
-    from ray_torchsource.loading import Loader, setup_dataloader
-    from ray_torchsource.monitor import JobServer, Monitor
-    from ray_torchsource.parquet import ParquetDataset
-    from ray_torchsource.predict import BatchPredictor, Predictor, TorchPredictor
-    from ray_torchsource.preprocess import BatchMapper, Chain, Preprocessor
-    from ray_torchsource.source import TorchDatasource, from_torch
-    from ray_torchsource.tokens import Nanoset
-    from ray_torchsource.train import DatasetConfig, TorchTrainer
+    from ray_torchsource._core.errors import SampleError as SampleError
+    from ray_torchsource._core.tree import to_device as to_device
+    from ray_torchsource._datasets.parquet.dataset import ParquetDataset as ParquetDataset
+    from ray_torchsource._datasets.tokens.nanoset import Nanoset as Nanoset
+    from ray_torchsource._loader.loader import Loader as Loader
+    from ray_torchsource._loader.loader import setup_dataloader as setup_dataloader
+    from ray_torchsource._ray.batches import iter_torch_batches as iter_torch_batches
+    from ray_torchsource._ray.checkpoint.torch_checkpoint import TorchCheckpoint as TorchCheckpoint
+    from ray_torchsource._ray.monitor.host import JobServer as JobServer
+    from ray_torchsource._ray.monitor.monitor import Monitor as Monitor
+    from ray_torchsource._ray.predict.batch_predictor import BatchPredictor as BatchPredictor
+    from ray_torchsource._ray.predict.predictor import Predictor as Predictor
+    from ray_torchsource._ray.predict.torch_predictor import TorchPredictor as TorchPredictor
+    from ray_torchsource._ray.preprocess.base import Preprocessor as Preprocessor
+    from ray_torchsource._ray.preprocess.chain import Chain as Chain
+    from ray_torchsource._ray.preprocess.mapper import BatchMapper as BatchMapper
+    from ray_torchsource._ray.read.datasource import TorchDatasource as TorchDatasource
+    from ray_torchsource._ray.read.from_torch import from_torch as from_torch
+    from ray_torchsource._ray.train.config import DatasetConfig as DatasetConfig
+    from ray_torchsource._ray.train.trainer import TorchTrainer as TorchTrainer
 
 _HOMES = {
-    "BatchMapper": "preprocess",
-    "BatchPredictor": "predict",
-    "Chain": "preprocess",
-    "DatasetConfig": "train",
-    "JobServer": "monitor",
-    "Loader": "loading",
-    "Monitor": "monitor",
-    "Nanoset": "tokens",
-    "ParquetDataset": "parquet",
-    "Predictor": "predict",
-    "Preprocessor": "preprocess",
-    "SampleError": "errors",
-    "TorchCheckpoint": "checkpoint",
-    "TorchDatasource": "source",
-    "TorchPredictor": "predict",
-    "TorchTrainer": "train",
-    "from_torch": "source",
-    "iter_torch_batches": "batches",
-    "setup_dataloader": "loading",
-    "to_device": "_nested",
+    "BatchMapper": "_ray.preprocess.mapper",
+    "BatchPredictor": "_ray.predict.batch_predictor",
+    "Chain": "_ray.preprocess.chain",
+    "DatasetConfig": "_ray.train.config",
+    "JobServer": "_ray.monitor.host",
+    "Loader": "_loader.loader",
+    "Monitor": "_ray.monitor.monitor",
+    "Nanoset": "_datasets.tokens.nanoset",
+    "ParquetDataset": "_datasets.parquet.dataset",
+    "Predictor": "_ray.predict.predictor",
+    "Preprocessor": "_ray.preprocess.base",
+    "SampleError": "_core.errors",
+    "TorchCheckpoint": "_ray.checkpoint.torch_checkpoint",
+    "TorchDatasource": "_ray.read.datasource",
+    "TorchPredictor": "_ray.predict.torch_predictor",
+    "TorchTrainer": "_ray.train.trainer",
+    "from_torch": "_ray.read.from_torch",
+    "iter_torch_batches": "_ray.batches",
+    "setup_dataloader": "_loader.loader",
+    "to_device": "_core.tree",
 }
 
-__all__ = [
-    "BatchMapper",
-    "BatchPredictor",
-    "Chain",
-    "DatasetConfig",
-    "JobServer",
-    "Loader",
-    "Monitor",
-    "Nanoset",
-    "ParquetDataset",
-    "Predictor",
-    "Preprocessor",
-    "SampleError",
-    "TorchCheckpoint",
-    "TorchDatasource",
-    "TorchPredictor",
-    "TorchTrainer",
-    "from_torch",
-    "iter_torch_batches",
-    "setup_dataloader",
-    "to_device",
-]
+__all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:

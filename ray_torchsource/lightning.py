@@ -3,8 +3,9 @@
 import os
 from typing import TYPE_CHECKING, Any
 
-from ray_torchsource._checks import require
-from ray_torchsource.loading import Loader, setup_dataloader
+from ray_torchsource._core.checks import require
+from ray_torchsource._core.torch_compat import check_launched
+from ray_torchsource._loader.loader import Loader, setup_dataloader
 
 if TYPE_CHECKING:
     from lightning.fabric import Fabric as _Fabric
@@ -15,10 +16,19 @@ __all__ = ["Fabric"]
 
 
 class Fabric(_Fabric):
-    """A `lightning.Fabric` whose loaders shard streams too, and resume in mid-epoch."""
+    """A `lightning.Fabric` whose loaders shard streams too, and resume in mid-epoch.
+
+    Args:
+        *args, **kwargs: Those of `lightning.Fabric`.
+    """
 
     def setup_dataloaders(self, *dataloaders: Any, **options: Any) -> Loader | list[Loader]:
-        """Calls `setup_dataloader` on each. As in Lightning, one loader is returned without a list."""
+        """Calls `setup_dataloader` on each. As in Lightning, one loader is returned without a list.
+
+        Args:
+            *dataloaders: The `DataLoader`s or `DataLoader2`s.
+            **options: As for `setup_dataloader`.
+        """
         if not dataloaders:
             raise ValueError("setup_dataloaders() needs at least one DataLoader.")
         loaders = [self.setup_dataloader(dataloader, **options) for dataloader in dataloaders]
@@ -32,8 +42,15 @@ class Fabric(_Fabric):
         move_to_device: bool = True,
         **options: Any,
     ) -> Loader:
-        """`rts.setup_dataloader` with `options`, by default on Fabric's device, ranks and seed."""
-        self._validate_launched()
+        """`rts.setup_dataloader` with `options`, by default on Fabric's device, ranks and seed.
+
+        Args:
+            dataloader: A `DataLoader` or a `DataLoader2`.
+            use_distributed_sampler: False says that the data is already split, and is not to be evened out.
+            move_to_device: Whether batches go to Fabric's device.
+            **options: The arguments of `rts.setup_dataloader`.
+        """
+        check_launched(self)
         defaults: dict[str, Any] = {
             "device": self.device if move_to_device else None,
             "seed": int(os.environ.get("PL_GLOBAL_SEED", 0)),

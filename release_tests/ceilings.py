@@ -15,7 +15,7 @@ import torch
 from torch.utils.data import TensorDataset
 
 import ray_torchsource as rts
-from ray_torchsource.source.sizing import BLOCK_SECONDS
+from ray_torchsource._ray.read.sizing import BLOCK_SECONDS
 from release_tests import job
 
 FLAGS = job.flags(__doc__, rows=8_000_000)

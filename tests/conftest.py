@@ -33,6 +33,19 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA device")
+    for marker in item.iter_markers("model"):
+        from devtools.models import missing_files
+
+        if missing := missing_files(name := marker.args[0]):
+            pytest.skip(f"{name} lacks {missing}, since its download failed; run python -m devtools.models")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """`make test` runs two processes: one holds the cluster, and the other takes the tests that need none."""
+    if config.pluginmanager.hasplugin("xdist"):
+        for item in items:
+            item.add_marker(pytest.mark.xdist_group("ray" if "_ray" in item.fixturenames else "no_ray"))
 
 
 @pytest.fixture(scope="session")

@@ -8,7 +8,7 @@ import pytest
 from torch.utils.data import DataLoader
 
 import ray_torchsource as rts
-from tests.loading.data import ShuffledIds, SizedIds, batches, ids, setup
+from tests._loader.data import ShuffledIds, SizedIds, batches, ids, setup
 
 LOADERS = {
     "map": lambda: setup(range(6), batch_size=2, shuffle=True),
@@ -69,7 +69,7 @@ def test_fabric_must_be_launched_first():
 def test_the_trainer_resumes_from_every_step_and_from_an_epochs_end(name, tmp_path):
     from lightning.pytorch.callbacks import ModelCheckpoint
 
-    from tests.loading.trainer import fit
+    from tests._loader.trainer import fit
 
     reference = LOADERS[name]()
     expected = batches(reference) + batches(reference)

@@ -1,13 +1,18 @@
+import inspect
+import pkgutil
+import re
 import subprocess
 import sys
 
+import pytest
+
 import ray_torchsource as rts
 from devtools.loopback import ROOT
+from ray_torchsource.lightning import Fabric
 
 
 def test_every_public_name_loads_and_is_in_the_reference():
     reference = (ROOT / "docs" / "reference.md").read_text()
-    assert sorted(rts._HOMES) == sorted(rts.__all__)
     for name in rts.__all__:
         assert getattr(rts, name).__name__ == name
         assert f"| `{name}` |" in reference
@@ -17,3 +22,30 @@ def test_the_loader_and_our_datasets_import_no_ray():
     names = "Nanoset, ParquetDataset, SampleError, setup_dataloader, to_device"
     script = f"import sys; from ray_torchsource import {names}; print('ray' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "False"
+
+
+def test_the_front_doors_are_the_only_public_modules():
+    names = {module.name for module in pkgutil.iter_modules(rts.__path__)}
+    assert {name for name in names if not name.startswith("_")} == {"cli", "lightning"}
+
+
+def test_the_command_imports_neither_torch_nor_ray_to_start():
+    script = "import sys, ray_torchsource.cli; print({'ray', 'torch'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "set()"
+
+
+@pytest.mark.parametrize("name", [*rts.__all__, "Fabric"])
+def test_help_explains_each_argument_and_an_object_has_a_repr(name):
+    public = Fabric if name == "Fabric" else getattr(rts, name)
+    members = [name for name in vars(public) if not name.startswith("_")] if inspect.isclass(public) else []
+    for target in [public, *filter(inspect.isroutine, (getattr(public, member) for member in members))]:
+        # What overrides a method of Ray's is explained there, and so is Lightning's constructor.
+        bases = [base for base in getattr(public, "__mro__", ()) if base.__module__.startswith("ray.")]
+        if target is Fabric or any(hasattr(base, target.__name__) for base in bases):
+            continue
+        function = target.__init__ if inspect.isclass(target) else target
+        arguments = set(inspect.signature(function).parameters) - {"self", "args", "kwargs"}
+        explained = re.findall(r"(?m)^ +([*\w, ]+):", (inspect.getdoc(target) or "").partition("Args:")[2])
+        assert arguments <= set(re.findall(r"\w+", " ".join(explained))), target
+    if inspect.isclass(public) and public is not Fabric:
+        assert public.__repr__ is not object.__repr__

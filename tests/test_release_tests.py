@@ -8,6 +8,7 @@ from devtools.loopback import ROOT
 from release_tests.summary import missed, summarise, table
 
 
+@pytest.mark.release
 def test_every_job_runs_on_two_nodes_and_marks_what_is_simulated(tmp_path):
     command = [sys.executable, "-m", "release_tests", "--small", "--out", tmp_path]
     done = subprocess.run(command, cwd=ROOT, stdin=subprocess.DEVNULL, capture_output=True, text=True)

@@ -13,6 +13,7 @@ from ray_torchsource._columns.encode import MAX_TUPLE
 from ray_torchsource._columns.layout import Indices, Layout
 from ray_torchsource._columns.tensors import as_array, dense_to_arrow
 from ray_torchsource._columns.types import PickledType, tuple_fields
+from ray_torchsource._core.tree import is_dense
 
 Columns = dict[str, Part]
 
@@ -84,7 +85,7 @@ class BlockBuilder:
         layout = self._layout or self._start(first)
         if self._unpack:
             layout.check(first, indices[0])
-        if len(fields) > MAX_TUPLE or self._is_pickled() or not all(map(_is_plain, fields)):
+        if len(fields) > MAX_TUPLE or self._is_pickled() or not all(map(is_dense, fields)):
             self.add(list(zip(*fields, strict=True)), indices)
             return
         count = len(fields) if self._unpack else 1
@@ -124,10 +125,6 @@ class BlockBuilder:
         for commit in commits:
             commit()
         self.rows += rows
-
-
-def _is_plain(tensor: torch.Tensor) -> bool:
-    return tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_nested or tensor.is_meta)
 
 
 def _as_tuples(fields: Sequence[torch.Tensor]) -> pa.Array:

@@ -12,12 +12,11 @@ from ray_torchsource._columns.decode import decode
 from ray_torchsource._columns.dense import MEMORY, DenseBuffer, as_arrays
 from ray_torchsource._columns.encode import MAX_DEPTH, TooDeep, encode
 from ray_torchsource._columns.layout import Indices
-from ray_torchsource._columns.nesting import is_list
 from ray_torchsource._columns.pickling import pickle_values, warn_of_pickling
 from ray_torchsource._columns.tensors import dense_to_arrow, dense_type
-from ray_torchsource._columns.types import PickledType, TensorType, describe, is_marked
+from ray_torchsource._columns.types import PickledType, TensorType, is_list, is_marked, type_name
 from ray_torchsource._columns.unify import Irregular, Mismatch, conform, unify
-from ray_torchsource.errors import SampleError
+from ray_torchsource._core.errors import SampleError
 
 Part: TypeAlias = np.ndarray | pa.Array
 Commit = Callable[[], None]
@@ -68,7 +67,7 @@ class Column:
         column = self._join()
         if pa.types.is_null(self._first_type):
             self._first_type = self.type
-        if is_marked(self.type) and describe(self.type) != describe(self._first_type):
+        if is_marked(self.type) and type_name(self.type) != type_name(self._first_type):
             # Ray cannot join two nested types that differ inside, but it can join either to a pickled one.
             warn_of_pickling(self.name, _CHANGED)
             return pickle_values(decode(column))

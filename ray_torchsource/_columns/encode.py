@@ -13,9 +13,8 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from ray_torchsource._columns.nesting import offsets_from
 from ray_torchsource._columns.tensors import as_array, is_image_class, is_numeric, pack, stack_scalars
-from ray_torchsource._columns.types import EMPTY_DICT_FIELD, is_reserved, tuple_fields
+from ray_torchsource._columns.types import EMPTY_DICT_FIELD, is_reserved, offsets_from, tuple_fields
 from ray_torchsource._columns.unify import Irregular, Mismatch, conform, decimal_type, merge
 
 # Arrow and Parquet stop at 64 levels of their own, and one of ours can take three.

@@ -8,8 +8,8 @@ from typing import Any, Literal
 import numpy as np
 import pyarrow as pa
 
-from ray_torchsource._columns.types import PickledType, describe, is_known
-from ray_torchsource.errors import SampleError
+from ray_torchsource._columns.types import PickledType, is_known, type_name
+from ray_torchsource._core.errors import SampleError
 
 Indices = Sequence[int] | np.ndarray
 Form = Literal["whole", "positions", "keys", "attributes"]
@@ -73,7 +73,7 @@ class Layout:
     def descriptions(self) -> dict[str, str]:
         """Each column's type in words, for people."""
         return {
-            name: "only nulls so far" if pa.types.is_null(type_) else describe(type_)
+            name: "only nulls so far" if pa.types.is_null(type_) else type_name(type_)
             for name, type_ in zip(self.names, self.types, strict=True)
         }
 
@@ -83,7 +83,7 @@ class Layout:
         None stands for a type that is not fully known, and for a pickled column, which can hold anything.
         """
         return {
-            name: describe(type_, loosely=True)
+            name: type_name(type_, loosely=True)
             if is_known(type_) and not isinstance(type_, PickledType)
             else None
             for name, type_ in zip(self.names, self.types, strict=True)

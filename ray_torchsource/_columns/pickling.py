@@ -9,9 +9,9 @@ from collections.abc import Iterable
 from typing import Any
 
 import pyarrow as pa
-import torch
 
 from ray_torchsource._columns.types import PICKLED
+from ray_torchsource._core.tree import is_dense
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ def _pickler_class(base: Any) -> Any:
     class Pickler(base):
         def reducer_override(self, value: Any) -> Any:
             # A view would take the whole of its storage along, in every row.
-            if type(value) is torch.Tensor and value.layout == torch.strided and not value.is_nested:
+            if is_dense(value):
                 return value.detach().clone().__reduce_ex__(5)
             inherited = getattr(super(), "reducer_override", None)
             return inherited(value) if inherited else NotImplemented

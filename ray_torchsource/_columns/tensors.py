@@ -10,8 +10,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from ray_torchsource._columns.nesting import offsets_from
-from ray_torchsource._columns.types import TensorType
+from ray_torchsource._columns.types import TensorType, is_number, offsets_from
 
 _NUMPY_FLOATS = (torch.float16, torch.float32, torch.float64)
 
@@ -29,9 +28,7 @@ def is_numeric(dtype: np.dtype) -> bool:
 
 def value_dtype(type_: pa.DataType) -> np.dtype | None:
     """The NumPy dtype of an Arrow number or boolean, and None for any other type."""
-    if pa.types.is_integer(type_) or pa.types.is_floating(type_) or pa.types.is_boolean(type_):
-        return np.dtype(type_.to_pandas_dtype())
-    return None
+    return np.dtype(type_.to_pandas_dtype()) if is_number(type_) else None
 
 
 def as_array(value: Any) -> np.ndarray:
@@ -43,6 +40,14 @@ def as_array(value: Any) -> np.ndarray:
         return _from_tensor(value)
     array = _from_image(value) if is_image_class(type(value)) else np.asarray(value)
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def as_tensor(value: Any) -> Any:
+    """A numeric array as a tensor, with no copy where torch can write to it. Any other value as it is."""
+    if not (type(value) is np.ndarray and is_numeric(value.dtype)):
+        return value
+    usable = value.flags.carray and value.dtype.isnative
+    return torch.from_numpy(value if usable else np.array(value, value.dtype.name, order="C"))
 
 
 def _from_tensor(tensor: torch.Tensor) -> np.ndarray:

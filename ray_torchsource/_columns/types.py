@@ -1,16 +1,16 @@
-"""The Arrow types of columns, before they become Ray's.
+"""The Arrow types of columns, before they become Ray's, and taking their lists and structs apart.
 
 The two extension types here are never registered, so no file can claim to hold a pickle. Tuples, empty
 dicts and complex numbers, which Arrow or Parquet lack, are structs with reserved field names.
 """
 
 import json
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-
-from ray_torchsource._columns.nesting import is_list
+import pyarrow.compute as pc
 
 EMPTY_DICT_FIELD = "__empty__"
 COMPLEX_FIELD = "__complex__"
@@ -101,23 +101,56 @@ def is_known(type_: pa.DataType) -> bool:
     return is_known(type_.value_type) if is_list(type_) else not pa.types.is_null(type_)
 
 
-def describe(type_: pa.DataType, *, loosely: bool = False) -> str:
+def type_name(type_: pa.DataType, *, loosely: bool = False) -> str:
     """The type in words. With `loosely`, types that can share a column get the same words."""
     if isinstance(type_, TensorType):
         if type_.rank == 0 and type_.dtype.kind != "c":
-            return describe(pa.from_numpy_dtype(type_.dtype), loosely=loosely)
+            return type_name(pa.from_numpy_dtype(type_.dtype), loosely=loosely)
         return f"{type_.dtype.name}, rank {type_.rank}"
     if isinstance(type_, PickledType):
         return "a Python object"
     if is_list(type_):
-        return f"list of ({describe(type_.value_type, loosely=loosely)})"
+        return f"list of ({type_name(type_.value_type, loosely=loosely)})"
     if is_tuple(type_):
-        return f"tuple of ({'; '.join(describe(field.type, loosely=loosely) for field in type_)})"
+        return f"tuple of ({'; '.join(type_name(field.type, loosely=loosely) for field in type_)})"
     if pa.types.is_struct(type_):
-        fields = sorted(f"{field.name}: {describe(field.type, loosely=loosely)}" for field in type_)
+        fields = sorted(f"{field.name}: {type_name(field.type, loosely=loosely)}" for field in type_)
         return f"dict of ({'; '.join(fields)})"
     if loosely and type_ in NUMBERS:
         return "64-bit number, rank 0"
-    if pa.types.is_integer(type_) or pa.types.is_floating(type_) or pa.types.is_boolean(type_):
+    if is_number(type_):
         return f"{np.dtype(type_.to_pandas_dtype()).name}, rank 0"
     return "decimal" if loosely and pa.types.is_decimal(type_) else str(type_)
+
+
+def is_list(type_: pa.DataType) -> bool:
+    return pa.types.is_list(type_) or pa.types.is_large_list(type_)
+
+
+def null_mask(array: pa.Array) -> pa.Array | None:
+    return array.is_null() if array.null_count else None
+
+
+def offsets_from(lengths: np.ndarray) -> np.ndarray:
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=offsets[1:])
+    return offsets
+
+
+def offsets_of(lists: pa.Array) -> np.ndarray:
+    """Where each row starts in `lists.flatten()`, which leaves out null rows and other slices."""
+    return offsets_from(pc.list_value_length(lists).fill_null(0).to_numpy())
+
+
+def map_children(array: pa.Array, change: Callable[[pa.Array], pa.Array]) -> pa.Array:
+    """The same list or struct around changed children. Any other array comes back as it is."""
+    if is_list(array.type):
+        return type(array).from_arrays(offsets_of(array), change(array.flatten()), mask=null_mask(array))
+    if pa.types.is_struct(array.type) and array.type.num_fields:
+        children = [change(child) for child in array.flatten()]
+        return pa.StructArray.from_arrays(children, array.type.names, mask=null_mask(array))
+    return array
+
+
+def is_number(type_: pa.DataType) -> bool:
+    return pa.types.is_integer(type_) or pa.types.is_floating(type_) or pa.types.is_boolean(type_)

@@ -3,9 +3,18 @@
 import pyarrow as pa
 
 from ray_torchsource._columns.decode import decode
-from ray_torchsource._columns.nesting import is_list, map_children, null_mask
 from ray_torchsource._columns.pickling import pickle_values
-from ray_torchsource._columns.types import NUMBERS, PICKLED, PickledType, TensorType, describe, is_tuple
+from ray_torchsource._columns.types import (
+    NUMBERS,
+    PICKLED,
+    PickledType,
+    TensorType,
+    is_list,
+    is_tuple,
+    map_children,
+    null_mask,
+    type_name,
+)
 
 _LARGER = {pa.string(): pa.large_string(), pa.binary(): pa.large_binary()}
 
@@ -63,9 +72,9 @@ def _merge_tensors(known: pa.DataType, new: pa.DataType) -> pa.DataType:
     if isinstance(known, TensorType) and isinstance(new, TensorType):
         if (known.dtype, known.rank) == (new.dtype, new.rank):
             return TensorType(known.dtype, (None,) * known.rank)
-    elif describe(known) == describe(new):  # A number beside a tensor of rank 0.
+    elif type_name(known) == type_name(new):  # A number beside a tensor of rank 0.
         return new if isinstance(known, TensorType) else known
-    raise Mismatch(describe(new), describe(known), of_tensors=True)
+    raise Mismatch(type_name(new), type_name(known), of_tensors=True)
 
 
 def _merge_structs(known: pa.DataType, new: pa.DataType) -> pa.DataType:
@@ -94,7 +103,7 @@ def _merge_scalars(known: pa.DataType, new: pa.DataType) -> pa.DataType:
     for small, large in _LARGER.items():
         if known in (small, large) and new in (small, large):
             return large
-    raise Mismatch(describe(new), describe(known))
+    raise Mismatch(type_name(new), type_name(known))
 
 
 def decimal_type(whole_digits: int, scale: int) -> pa.DataType:
@@ -126,4 +135,4 @@ def conform(array: pa.Array, type_: pa.DataType) -> pa.Array:
     try:
         return array.cast(type_)
     except pa.ArrowInvalid as error:
-        raise Mismatch(describe(type_), f"a value that this type would alter ({error})") from None
+        raise Mismatch(type_name(type_), f"a value that this type would alter ({error})") from None

@@ -3,9 +3,8 @@
 import click
 
 from ray_torchsource.cli.console import Commands
-from ray_torchsource.cli.export import export
 from ray_torchsource.cli.inspect import inspect
-from ray_torchsource.cli.predict import predict
+from ray_torchsource.cli.jobs import export, predict
 from ray_torchsource.cli.tokenize import tokenize
 
 __all__ = ["main"]

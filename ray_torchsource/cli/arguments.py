@@ -1,5 +1,6 @@
 """The arguments that several commands take."""
 
+import dataclasses
 import functools
 import importlib
 import os
@@ -9,9 +10,10 @@ from typing import Any
 
 import click
 
+from ray_torchsource._datasets.options import SHARDINGS, ReadOptions
+
 Command = Callable[..., Any]
 POSITIVE = click.IntRange(min=1)
-NOT_NEGATIVE = click.IntRange(min=0)
 
 
 def load(name: str, argument: str) -> Any:
@@ -65,28 +67,24 @@ def options(*decorators: Callable[[Command], Command]) -> Callable[[Command], Co
     return lambda command: functools.reduce(lambda inner, add: add(inner), reversed(decorators), command)
 
 
-# Each has the name of the argument of from_torch that it sets.
-dataset_options = options(
-    columns_option("--column-names", "Names for the fields of a tuple sample."),
-    click.option("--unpack/--no-unpack", default=True, help="Make a column of each field of a sample."),
-    click.option("--index-column", metavar="NAME", help="Add each sample's index under this name."),
-    click.option(
-        "--sharding",
-        type=click.Choice(["auto", "worker_info", "none"]),
-        default="auto",
-        help="How a stream is split.",
-    ),
-    click.option("--num-shards", type=POSITIVE, help="Tasks that read a stream."),
-    click.option("--io-threads", type=POSITIVE, default=1, help="Threads that fetch samples in each task."),
-)
+def _flag(option: dataclasses.Field[Any]) -> Callable[[Command], Command]:
+    """The flag that sets an argument of from_torch."""
+    flag, text, minimum = f"--{option.name.replace('_', '-')}", *option.metadata.values()
+    if option.name == "column_names":
+        return columns_option(flag, text)
+    if isinstance(option.default, bool):
+        flag += f"/--no-{flag[2:]}" * option.default
+        return click.option(flag, is_flag=True, default=option.default, help=text)
+    kind: Any = click.Choice(SHARDINGS) if option.name == "sharding" else str
+    kind = kind if minimum is None else click.IntRange(min=minimum)
+    return click.option(flag, type=kind, default=option.default, help=text)
+
+
+_FLAGS = {option.name: _flag(option) for option in dataclasses.fields(ReadOptions)}
+_INSPECTED = "column_names", "unpack", "index_column", "sharding", "num_shards", "io_threads"
+dataset_options = options(*(_FLAGS[name] for name in _INSPECTED))
 read_options = options(
-    dataset_options,
-    click.option("--shuffle", is_flag=True, help="Read a map-style dataset in a random order."),
-    click.option("--seed", type=NOT_NEGATIVE, help="Fixes the order and the samples' random draws."),
-    click.option("--epoch", type=NOT_NEGATIVE, help="The epoch whose order and draws to use."),
-    click.option("--retries", type=NOT_NEGATIVE, default=0, help="Further tries of a failing sample."),
-    click.option("--max-errors", type=NOT_NEGATIVE, default=0, help="Bad samples that may be skipped."),
-    click.option("--verify/--no-verify", default=True, help="Check that all workers build the same dataset."),
+    *_FLAGS.values(),
     click.option("--override-num-blocks", type=POSITIVE, help="The number of read tasks."),
     click.option("--limit", type=POSITIVE, help="Stop after this many rows."),
 )

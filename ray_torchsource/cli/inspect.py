@@ -8,7 +8,7 @@ from ray_torchsource.cli.arguments import dataset_options, load
 from ray_torchsource.cli.console import Result, reporting
 
 if TYPE_CHECKING:
-    from ray_torchsource.source.planning import Plan
+    from ray_torchsource._ray.read.planning import Plan
 
 
 @click.command()
@@ -22,9 +22,9 @@ def inspect(factory: str, **options: Any) -> Result:
     """
     source = load(factory, "MODULE:FACTORY")
 
-    from ray_torchsource.source.building import is_factory
-    from ray_torchsource.source.options import ReadOptions
-    from ray_torchsource.source.planning import make_plan
+    from ray_torchsource._datasets.kinds import is_factory
+    from ray_torchsource._datasets.options import ReadOptions
+    from ray_torchsource._ray.read.planning import make_plan
 
     plan = make_plan(source if is_factory(source) else lambda: source, ReadOptions(**options))
     fields = _fields(plan)

@@ -70,14 +70,15 @@ def tokenize(
     It runs on Ray (the cluster at RAY_ADDRESS, or one of its own), or on the ranks of torchrun.
     After an interruption, the same command goes on from the last finished file.
     """
-    from ray_torchsource.tokenizing.corpus import Corpus
-    from ray_torchsource.tokenizing.job import tokenize_corpus
-    from ray_torchsource.tokenizing.workers import Workers, on_ray
+    from ray_torchsource._jobs.tokenize.corpus import Corpus
+    from ray_torchsource._jobs.tokenize.encoder import Workers
+    from ray_torchsource._jobs.tokenize.job import tokenize_corpus
+    from ray_torchsource._jobs.tokenize.on_ray import on_ray
 
     with ExitStack() as stack:
         workers: Workers = partial(on_ray, num_workers=num_workers)
         if "TORCHELASTIC_RUN_ID" in os.environ:
-            from ray_torchsource.tokenizing import ranks
+            from ray_torchsource._jobs.tokenize import on_ranks as ranks
 
             if os.environ["RANK"] != "0":
                 ranks.serve()

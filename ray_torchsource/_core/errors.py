@@ -1,0 +1,24 @@
+"""The exception that users catch, and the kinds of others' that we tell apart."""
+
+
+class SampleError(RuntimeError):
+    """A sample could not be read, or does not fit beside the others.
+
+    Args:
+        message: What went wrong, and the fix.
+        index: The sample's index in a map-style dataset, or its position in a stream's shard.
+    """
+
+    __module__ = "ray_torchsource"  # As a traceback shows it.
+
+    def __init__(self, message: str, index: int | None = None) -> None:
+        super().__init__(message)
+        self.index = index
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    # Torch's CPU allocator raises a plain RuntimeError, so only the text tells.
+    said = isinstance(error, RuntimeError) and any(
+        words in str(error) for words in ("out of memory", "can't allocate")
+    )
+    return said or isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"

@@ -1,0 +1,125 @@
+"""Fingerprints of samples, by which two builds, two ranks or two attempts are compared."""
+
+import datetime
+import decimal
+import os
+import zlib
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from ray_torchsource._core.tree import children, is_dense, leaves
+
+_MAX_DEPTH = 8
+_MAX_ITEMS = 64
+_MAX_LEAVES = 4096
+# Other processors round differently, so floats need only be this close, relative to the largest.
+_TOLERANCE = 1e-4
+_COMPARED_AS_TEXT = (type(None), int, complex, os.PathLike, decimal.Decimal, datetime.date, datetime.time)
+
+
+class Leaf(NamedTuple):
+    """`floats` stand for a float value where rounding may differ, and `bits` where it may not."""
+
+    exact: object
+    floats: tuple[float, ...] = ()
+    bits: int = 0
+
+
+Fingerprint = dict[str, Leaf]  # By the path of each field in the sample.
+
+
+def fingerprint(sample: Any) -> Fingerprint:
+    """Of a sample's fields, up to `_MAX_ITEMS` at each level."""
+    return dict(islice(_walk(sample, "sample", _MAX_DEPTH, _MAX_ITEMS), _MAX_LEAVES))
+
+
+def differences(expected: Fingerprint, found: Fingerprint) -> set[str]:
+    """The fields of `expected` that `found` lacks, or holds otherwise."""
+    return {path for path, leaf in expected.items() if path not in found or not _close(leaf, found[path])}
+
+
+def checksum(value: Any) -> int:
+    """Of all of a value, exactly. A pickle will not do, since it holds addresses and the order of sets."""
+    found = _walk(value, type(value).__name__, _MAX_DEPTH, None)
+    return zlib.crc32(ascii(sorted((path, str(leaf.exact), leaf.bits) for path, leaf in found)).encode())
+
+
+def stored_checksum(samples: list[Any]) -> int:
+    """A positive checksum of the text, numbers and arrays alone. Loader states hold it, so it is fixed."""
+    total = 0
+    for leaf in leaves(samples):
+        if isinstance(leaf, bytes):
+            total = zlib.crc32(leaf, total)
+        elif isinstance(leaf, str | int | float):
+            total = zlib.crc32(f"{leaf},".encode(errors="replace"), total)
+        elif is_dense(leaf):
+            flat = torch.empty(leaf.numel(), dtype=leaf.dtype, device="cpu").copy_(leaf.detach().reshape(-1))
+            total = _crc(flat.view(torch.uint8).numpy(), total)
+        elif _is_array(leaf):
+            total = _crc(np.asarray(leaf), total)
+        elif callable(getattr(type(leaf), "items", None)):  # A tokenizer's output, or a graph.
+            total = zlib.crc32(stored_checksum(list(leaf.items())).to_bytes(8), total)
+    return total + 1
+
+
+def _close(a: Leaf, b: Leaf) -> bool:
+    if a.exact != b.exact:
+        return False
+    scale = max(map(abs, a.floats), default=0.0)
+    return all(abs(x - y) <= _TOLERANCE * scale for x, y in zip(a.floats, b.floats, strict=True))
+
+
+def _walk(value: Any, path: str, depth: int, most: int | None) -> Iterator[tuple[str, Leaf]]:
+    if (fields := children(value)) is None and (leaf := _leaf(value)) is not None:
+        yield path, leaf
+        return
+    if isinstance(value, set | frozenset):
+        yield path, Leaf(sorted(map(checksum, value)))
+        return
+    if fields is None:
+        # An object's text may hold an address, so its type and its attributes stand for it.
+        yield path, Leaf(type(value).__name__)
+        fields = () if callable(value) else getattr(value, "__dict__", {}).items()
+    if most is not None and not isinstance(value, list | tuple):  # Keys may have come out of a set.
+        fields = sorted(fields, key=lambda field: str(field[0]))
+    for key, child in islice(fields, most if depth else 0):
+        yield from _walk(child, f"{path}[{key!r}]", depth - 1, most)
+
+
+def _leaf(value: Any) -> Leaf | None:
+    if isinstance(value, torch.Tensor):
+        if value.layout != torch.strided or value.is_quantized or value.is_nested or value.is_meta:
+            return Leaf(type(value).__name__)
+        narrow = value.is_floating_point() and value.itemsize < 4
+        value = (value.float() if narrow else value).numpy(force=True)
+    if isinstance(value, float) or _is_array(value):
+        return _array_leaf(value)
+    if isinstance(value, str):
+        value = value.encode(errors="surrogatepass")
+    if isinstance(value, bytes):
+        return Leaf(zlib.crc32(value))
+    return Leaf(str(value)) if isinstance(value, _COMPARED_AS_TEXT) else None
+
+
+def _is_array(value: object) -> bool:
+    return hasattr(type(value), "__array_interface__")  # PIL's images have it too.
+
+
+def _array_leaf(value: Any) -> Leaf:
+    try:
+        array = np.asarray(value)
+    except OSError:  # An image decodes only now; the read will name it if it is damaged.
+        return Leaf("undecodable")
+    if array.dtype.kind not in "fc" or not array.size:
+        return Leaf((array.shape, _crc(array)))
+    flat = np.nan_to_num(array.real.ravel().astype(np.float64), posinf=0, neginf=0)
+    picked = flat[np.linspace(0, flat.size - 1, min(flat.size, _MAX_ITEMS)).astype(np.int64)]
+    return Leaf(array.shape, (*picked.tolist(), float(np.abs(flat).mean())), _crc(array))
+
+
+def _crc(array: np.ndarray, start: int = 0) -> int:
+    return start if array.dtype.hasobject else zlib.crc32(array.tobytes(), start)

@@ -1,0 +1,205 @@
+"""Every use of an internal of torch, Lightning, Hugging Face or WebDataset. A test pins each."""
+
+import copy
+import inspect
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from types import ModuleType
+from typing import Any
+
+from torch import nn
+from torch.utils.data import IterDataPipe, get_worker_info
+from torch.utils.data._utils import worker as _worker
+from torch.utils.data._utils.collate import default_collate_fn_map
+from torch.utils.data.datapipes.iter.sharding import SHARDING_PRIORITIES
+from torch.utils.data.graph import traverse_dps
+from torch.utils.data.graph_settings import apply_sharding
+
+from ray_torchsource._core.checks import is_instance
+
+# The child under which torch.compile's wrapper holds the model, and so a part of each state dict key.
+COMPILED_CHILD = "_orig_mod"
+# Lightning's Trainer is this many calls away at the most, through its fetcher and its combined loader.
+_TRAINER_DEPTH = 12
+
+
+class EmulatedWorker:
+    """What `get_worker_info()` returns in a worker. `asked` tells whether anything has read its id."""
+
+    def __init__(self, index: int, count: int, seed: int, dataset: object) -> None:
+        self._index = index
+        self.num_workers = count
+        self.seed = seed
+        self.dataset = dataset
+        self.asked = False
+
+    @property
+    def id(self) -> int:
+        self.asked = True
+        return self._index
+
+
+def iterate_with(samples: Iterable[Any], module: ModuleType, name: str, value: object) -> Iterator[Any]:
+    """Iterates with `module.name` set to `value` while a sample is being made, and only then."""
+    names, iterator = vars(module), None
+    while True:
+        outside, names[name] = names[name], value
+        try:
+            if iterator is None:
+                iterator = iter(samples)
+            sample = next(iterator)
+        except StopIteration:
+            return
+        finally:
+            names[name] = outside
+        yield sample
+
+
+def iterate_as_worker(samples: Iterable[Any], worker: EmulatedWorker | None) -> Iterator[Any]:
+    """Iterates while `get_worker_info()` gives `worker`; the consumer still sees the real answer."""
+    return iterate_with(samples, _worker, "_worker_info", worker)
+
+
+def datapipe_branches(pipe: IterDataPipe) -> list[list[Any]]:
+    """Returns each path through the graph, from `pipe` back to a source."""
+
+    def paths(graph: dict[int, Any]) -> list[list[Any]]:
+        return [[step, *rest] for step, inputs in graph.values() for rest in paths(inputs) or [[]]]
+
+    return paths(traverse_dps(pipe))
+
+
+def is_sharding_filter(step: object) -> bool:
+    return callable(getattr(type(step), "apply_sharding", None))
+
+
+def is_set_by_hand(sharding_filter: object) -> bool:
+    """Whether the filter already keeps a share, or listens to a sharding group other than the default."""
+    groups = {
+        *getattr(sharding_filter, "groups", ()),
+        getattr(sharding_filter, "sharding_group_filter", None),
+    }
+    in_other_group = bool(groups - {None, SHARDING_PRIORITIES.DEFAULT})
+    return in_other_group or getattr(sharding_filter, "num_of_instances", 1) > 1
+
+
+def register_collate(sample_type: type, collate: Any) -> None:
+    """Makes torch's default collate hand batches of `sample_type` to `collate`."""
+    default_collate_fn_map[sample_type] = collate
+
+
+def shard_across_ranks(pipe: IterDataPipe, index: int, count: int) -> None:
+    """Sets the pipe's filters to one rank's share, which a DataLoader2's workers can divide again."""
+    apply_sharding(pipe, count, index, SHARDING_PRIORITIES.DISTRIBUTED)
+
+
+def uncompiled(model: nn.Module) -> nn.Module:
+    return dict(model.named_children()).get(COMPILED_CHILD, model)
+
+
+def layer_versions(state: Mapping[str, Any]) -> dict[str, Any]:
+    """Where a state dict keeps the version that each layer was saved with."""
+    return getattr(state, "__dict__", {}).setdefault("_metadata", {})
+
+
+def check_launched(fabric: Any) -> None:
+    fabric._validate_launched()
+
+
+def prefetching_trainer_epoch() -> int | None:
+    """If a Trainer that will stay one batch ahead is asking for the first batch, the least epoch it is in.
+
+    It reads ahead in data of unknown length. It then saves the loader's state as if that batch had been
+    trained on, and after a resume it sets the epoch only once the first batch is gone. Its only sign of
+    this is that it asks from within its fetcher's `__iter__`.
+    """
+    frame, epoch = inspect.currentframe(), None
+    for _ in range(_TRAINER_DEPTH):
+        if frame is None:
+            break
+        if frame.f_code.co_qualname == "_PrefetchDataFetcher.__iter__":
+            epoch = 0
+        elif epoch is not None and frame.f_code.co_qualname == "_FitLoop.setup_data":
+            return frame.f_locals["self"].epoch_progress.current.processed
+        frame = frame.f_back
+    return epoch
+
+
+# Hugging Face streams.
+# Steps are known by exact class name, so that one from a later release stops the split.
+_SOURCES = {"ExamplesIterable", "ArrowExamplesIterable"}
+_PLUMBING = {"FormattedExamplesIterable", "RebatchedArrowExamplesIterable", "SelectColumnsIterable"}
+_FUNCTIONS = {"MappedExamplesIterable": "map", "FilteredExamplesIterable": "filter"}
+_OTHERS = {
+    "BufferShuffledExamplesIterable": "shuffle",
+    "CyclingMultiSourcesExamplesIterable": "interleave_datasets",
+    "HorizontallyConcatenatedMultiSourcesExamplesIterable": "concatenate_datasets",
+    "RandomlyCyclingMultiSourcesExamplesIterable": "interleave_datasets",
+    "RepeatExamplesIterable": "repeat",
+    "SkipExamplesIterable": "skip",
+    "TakeExamplesIterable": "take",
+    "VerticallyConcatenatedMultiSourcesExamplesIterable": "concatenate_datasets",
+}
+
+
+def is_split_by_node(stream: Any) -> bool:
+    return bool(stream._distributed)
+
+
+def stream_at_epoch(stream: Any, epoch: int) -> Any:
+    """A copy at `epoch`. set_epoch() writes, unlocked, to memory that all DataLoader workers share."""
+    if epoch == stream.epoch:
+        return stream
+    twin = object.__new__(type(stream))
+    vars(twin).update(vars(stream), _epoch=epoch)
+    return twin
+
+
+def unsplittable_step(stream: Any) -> str | None:
+    """Names a step whose rows can depend on their neighbours or their position, if there is one."""
+    if is_split_by_node(stream):
+        return "split_dataset_by_node"
+    if stream._starting_state_dict:
+        return "load_state_dict"
+    step = stream._ex_iterable
+    while (name := type(step).__name__) not in _SOURCES:
+        if name in _FUNCTIONS:
+            for option in ("with_indices", "batched"):
+                if getattr(step, option):
+                    return f"{_FUNCTIONS[name]}({option}=True)"
+        elif name not in _PLUMBING or getattr(step, "drop_last_batch", False):
+            return _OTHERS.get(name, name)
+        step = step.ex_iterable
+    return None
+
+
+# WebDataset.
+_NODE_SPLITTERS = ("single_node_only", "split_by_node")
+
+
+def on_one_node(samples: Iterable[Any]) -> Iterable[Any]:
+    """Makes any WebDataset inside `samples` go by `get_worker_info()` alone.
+
+    Our shards already count the ranks. Left alone, it would also look at torch.distributed and at
+    RANK, WORLD_SIZE, WORKER and NUM_WORKERS, and then refuse to run or split a second time.
+    """
+    utils = sys.modules.get("webdataset.utils")
+    return samples if utils is None else iterate_with(samples, utils, "pytorch_worker_info", _worker_only)
+
+
+def _worker_only(group: object = None) -> tuple[int, int, int, int]:
+    worker = get_worker_info()
+    # The node splitters ask too, but ignore the id, so they must not pass for sharding by it.
+    if worker is None or sys._getframe(1).f_code.co_name in _NODE_SPLITTERS:
+        return 0, 1, 0, 1
+    return 0, 1, worker.id, worker.num_workers
+
+
+def allowed_to_be_empty(dataset: Any) -> Any:
+    """Returns `dataset` without its `empty_check`, which fails wherever shards outnumber the tar files."""
+    if not is_instance(dataset, "webdataset", "DataPipeline"):
+        return dataset
+    check = sys.modules["webdataset.compat"].check_empty
+    relaxed = copy.copy(dataset)
+    relaxed.pipeline = [allowed_to_be_empty(stage) for stage in dataset.pipeline if stage is not check]
+    return relaxed

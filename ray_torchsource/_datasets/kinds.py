@@ -1,0 +1,44 @@
+"""The kinds of dataset: map-style, a stream, or a factory of either."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Protocol, TypeAlias, TypeGuard
+
+from torch.utils.data import DataLoader, IterableDataset
+
+from ray_torchsource._core.checks import is_instance
+
+
+class MapStyle(Protocol):
+    """A dataset that is read by index."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int, /) -> Any: ...
+
+
+AnyDataset: TypeAlias = MapStyle | Iterable[Any]
+
+
+def is_map_style(dataset: object) -> bool:
+    """Whether `dataset` is read by index. Streams can have `__len__` and `__getitem__` too."""
+    if isinstance(dataset, IterableDataset) or is_instance(dataset, "datasets", "IterableDataset"):
+        return False
+    return hasattr(type(dataset), "__len__") and hasattr(type(dataset), "__getitem__")
+
+
+def is_factory(value: object) -> TypeGuard[Callable[..., AnyDataset]]:
+    """A dataset may be callable too, and is then still a dataset."""
+    return callable(value) and not (is_map_style(value) or isinstance(value, Iterable))
+
+
+def check_dataset(dataset: object, origin: str) -> None:
+    """Refuses what is no dataset. `origin` begins the message, as in "The factory returned"."""
+    if isinstance(dataset, DataLoader):
+        fix = "Give its `.dataset` instead."
+    elif isinstance(dataset, Mapping):
+        fix = f"Give one of its values instead; its keys begin with {list(dataset)[:5]}."
+    elif isinstance(dataset, str | bytes) or not (is_map_style(dataset) or isinstance(dataset, Iterable)):
+        fix = "A dataset has __len__ and __getitem__, or __iter__."
+    else:
+        return
+    raise TypeError(f"{origin} a {type(dataset).__name__}, which is not a dataset. {fix}")

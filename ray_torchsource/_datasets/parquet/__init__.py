@@ -1,0 +1,1 @@
+"""Parquet files and Petastorm stores, as a torch dataset."""

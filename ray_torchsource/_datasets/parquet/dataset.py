@@ -1,0 +1,109 @@
+"""The dataset: row groups, cut into runs, decoded and perhaps shuffled."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import pyarrow as pa
+import torch
+from torch.utils.data import IterableDataset, get_worker_info
+
+from ray_torchsource._core.checks import whole_number
+from ray_torchsource._core.permutation import mix
+from ray_torchsource._core.storage import StrPath
+from ray_torchsource._datasets.parquet.files import reading
+from ray_torchsource._datasets.parquet.order import order, pieces_of_shard, shuffle_in_window
+from ray_torchsource._datasets.parquet.rows import Row, RowDecoder
+from ray_torchsource._datasets.parquet.store import Filters, Store
+from ray_torchsource._datasets.streams import Shard
+
+_MAX_THREADS = 4
+_RUNS_AHEAD_PER_THREAD = 4
+
+
+class ParquetDataset(IterableDataset[dict[str, Any]]):
+    """The rows of a Parquet file, a folder of them or a Petastorm store, as dicts.
+
+    Args:
+        path_or_uri: A local path, or a URI that PyArrow opens, such as `s3://bucket/key`.
+        columns: The columns to read, in this order. All by default.
+        filters: The rows to keep: a `pyarrow.compute.Expression`, a list of `(column, op, value)`
+            that must all hold, or a list of such lists of which one must.
+        shuffle: Whether to shuffle the row groups, and then the rows within a window.
+        seed: With the epoch, it fixes the shuffled order.
+    """
+
+    def __init__(
+        self,
+        path_or_uri: StrPath,
+        *,
+        columns: Sequence[str] | None = None,
+        filters: Filters = None,
+        shuffle: bool = False,
+        seed: int = 0,
+    ) -> None:
+        self._shuffle = shuffle
+        self._seed = whole_number("seed", seed, minimum=0)
+        self._epoch = 0
+        self._store = Store(path_or_uri, columns, filters)
+        self._decoder = RowDecoder(self._store.columns, self._store.fields)
+
+    def __repr__(self) -> str:
+        return f"ParquetDataset({self._store.root!r}, {len(self):,} rows, columns={self._store.columns})"
+
+    def __len__(self) -> int:
+        return int(self._store.rows.sum())
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        worker = get_worker_info()
+        return self._read_shard(Shard(0, 1) if worker is None else Shard(worker.id, worker.num_workers))
+
+    def set_epoch(self, epoch: int) -> None:
+        """Picks the order of later passes. `setup_dataloader` and `from_torch` need no call.
+
+        Args:
+            epoch: A whole number, from 0.
+        """
+        self._epoch = whole_number("epoch", epoch, minimum=0)
+
+    def _read_shard(self, shard: Shard) -> Iterator[Row]:
+        if not self._shuffle:
+            return (row for rows, _ in self._decoded(shard, None) for row in rows)
+        key = mix(self._seed, self._epoch if shard.epoch is None else shard.epoch)
+        return shuffle_in_window(self._decoded(shard, key), mix(key, shard.index))
+
+    def _decoded(self, shard: Shard, key: int | None) -> Iterator[tuple[list[Row], int]]:
+        """Yields lists of rows, each with its size in bytes."""
+        # Only OpenCV lets go of the interpreter for long enough to gain from threads.
+        # DataLoader workers and one-CPU Ray tasks set torch's thread count to 1.
+        threads = min(_MAX_THREADS, torch.get_num_threads()) if self._decoder.has_images else 1
+        runs = self._runs(shard, key)
+        return map(self._decode, runs) if threads == 1 else _map_ahead(self._decode, runs, threads)
+
+    def _runs(self, shard: Shard, key: int | None) -> Iterator[tuple[str, pa.Table]]:
+        read = self._store.reader()
+        for group, start, stop in pieces_of_shard(self._store.rows, shard, key):
+            path, table = read(group)
+            table = table.slice(start, stop - start)
+            length = self._decoder.run_length(table)
+            # A row group can be far larger than the window, so its runs are shuffled too.
+            for run in order(-(-len(table) // length), None if key is None else mix(key, group)):
+                yield path, table.slice(run * length, length)
+
+    def _decode(self, run: tuple[str, pa.Table]) -> tuple[list[Row], int]:
+        path, table = run
+        with reading(path):
+            return self._decoder.decode(table)
+
+
+def _map_ahead(function: Callable[[Any], Any], items: Iterable[Any], threads: int) -> Iterator[Any]:
+    """As `Executor.map`, which would take all of `items` at once."""
+    pending: deque[Future[Any]] = deque()
+    with ThreadPoolExecutor(threads) as pool:
+        for item in items:
+            pending.append(pool.submit(function, item))
+            if len(pending) > threads * _RUNS_AHEAD_PER_THREAD:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()

@@ -1,0 +1,62 @@
+"""Finding a dataset's files, and the columns that their folders' names hold."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import PurePosixPath
+from urllib.parse import unquote
+
+import pyarrow as pa
+import pyarrow.dataset as ds
+from pyarrow import fs
+
+_NOT_DATA = (".crc", ".json", ".md", ".txt", ".yaml", ".yml", "$folder$")
+_KEY = re.compile(r"/([^/=]*)=[^/]*(?=/)")
+# Only what reads back as it was written. PyArrow's own inference makes 7 of "007", and fails on nulls alone.
+_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
+
+
+@contextmanager
+def reading(path: str) -> Iterator[None]:
+    """Puts the file's name on whatever goes wrong with its contents."""
+    try:
+        yield
+    except MemoryError:
+        raise
+    except (OSError, ValueError, pa.ArrowException) as error:
+        raise OSError(
+            f"{path} could not be read ({str(error).strip()}). "
+            "If it is damaged or is no Parquet file, write it again or move it away."
+        ) from error
+
+
+def list_files(filesystem: fs.FileSystem, root: str) -> list[str]:
+    """Every file at or under `root`, in one order on every machine."""
+    kind = filesystem.get_file_info(root).type
+    if kind == fs.FileType.NotFound:
+        raise FileNotFoundError(f"{root} does not exist. Pass a Parquet file or a folder, without wildcards.")
+    if kind == fs.FileType.File:
+        return [root]
+    found = filesystem.get_file_info(fs.FileSelector(root, recursive=True))
+    return sorted(info.path for info in found if info.type != fs.FileType.Directory)
+
+
+def is_data(root: str, path: str) -> bool:
+    """False for the markers, checksums and notes that writers and people leave beside the data."""
+    parts = PurePosixPath(path).relative_to(root).parts
+    if any(part.startswith(".") or (part.startswith("_") and "=" not in part) for part in parts):
+        return False
+    return path == root or not path.lower().endswith(_NOT_DATA)
+
+
+def partition_values(root: str, path: str) -> dict[str, str | None]:
+    """The `key=value` folders between `root` and the file, as text."""
+    folders = path.removeprefix(root)
+    names = dict.fromkeys(map(unquote, _KEY.findall(folders)), pa.string())
+    values = ds.get_partition_keys(ds.HivePartitioning(pa.schema(names)).parse(folders))
+    return {name: values[name] for name in names}
+
+
+def partition_type(values: list[str | None]) -> pa.DataType:
+    whole = all(value is None or _INTEGER.fullmatch(value) for value in values)
+    return pa.int64() if whole else pa.large_string()

@@ -1,0 +1,1 @@
+"""Token files, blended by weight into one map-style dataset."""

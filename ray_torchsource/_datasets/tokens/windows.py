@@ -1,0 +1,69 @@
+"""Reading windows of tokens from many files, of which few are open at a time."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ray_torchsource._datasets.tokens.files import TokenFile
+
+# Each map holds a file descriptor, and a process often has only 1,024.
+_OPEN_FILES = 128
+
+
+class Windows:
+    """Each source's samples: `width` tokens from every `stride`-th token of each of its files."""
+
+    def __init__(self, sources: Sequence[Sequence[TokenFile]], strides: Sequence[int], width: int) -> None:
+        counts = [
+            [max(0, (file.tokens - width) // stride + 1) for file in files]
+            for files, stride in zip(sources, strides, strict=True)
+        ]
+        self.lengths = [sum(row) for row in counts]
+        for files, length in zip(sources, self.lengths, strict=True):
+            if not length:
+                raise _too_short(files, width)
+        self._width = width
+        self._files = [file for files in sources for file in files]
+        self._strides = np.array(strides, dtype=np.int64)
+        self._source_starts = np.array([0, *accumulate(self.lengths)], dtype=np.int64)
+        self._file_starts = np.array([0, *accumulate(n for row in counts for n in row)], dtype=np.int64)
+        self._start_cache()
+
+    def read(self, sources: NDArray[np.int64], samples: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Returns one row of tokens for each (source, sample)."""
+        numbers = self._source_starts[sources] + samples
+        files = self._file_starts.searchsorted(numbers, "right") - 1
+        starts = (numbers - self._file_starts[files]) * self._strides[sources]
+        width, tokens_of = self._width, self._tokens_of
+        rows = np.empty((len(numbers), width), dtype=np.int64)
+        places = list(zip(files.tolist(), starts.tolist(), strict=True))
+        # A view keeps its file open, so a large batch is copied in runs.
+        for first in range(0, len(places), _OPEN_FILES):
+            run = slice(first, first + _OPEN_FILES)
+            views = [tokens_of(file)[start : start + width] for file, start in places[run]]
+            np.concatenate(views, out=rows[run].reshape(-1))
+        return rows
+
+    def _start_cache(self) -> None:
+        files = self._files  # Closing over `self` would make a cycle, and keep the maps open.
+        self._tokens_of = lru_cache(_OPEN_FILES)(lambda number: files[number].map())
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_tokens_of"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._start_cache()
+
+
+def _too_short(files: Sequence[TokenFile], width: int) -> ValueError:
+    longest = max(files, key=lambda file: file.tokens)
+    among = f", the longest of {len(files)} files," if len(files) > 1 else ""
+    return ValueError(
+        f"{longest.path}{among} is too short for one sample: it has {longest.tokens:,} tokens, and a sample "
+        f"takes sequence_length + 1 = {width:,}. Lower sequence_length, or leave this source out."
+    )

@@ -1,0 +1,110 @@
+"""Shards in datatrove's format, each whole or absent, and the record that lets a run go on."""
+
+import hashlib
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+from filelock import FileLock, Timeout
+
+from ray_torchsource._core.storage import partial_path, write_whole
+from ray_torchsource._datasets.tokens.manifest import SUFFIX, Manifest, ShardRecord, shard_path
+from ray_torchsource._jobs.tokenize.encoder import Encoded, Encoder
+
+
+@contextmanager
+def locked(prefix: str) -> Iterator[None]:
+    path = Path(prefix)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(path.with_name(f".{path.name}.lock")).acquire(blocking=False)
+    except Timeout:
+        raise ValueError(
+            f"Another tokenize is writing {prefix}. Wait for it, or use another prefix."
+        ) from None
+    with lock:
+        yield
+
+
+class Output:
+    """The files under one prefix. It refuses to mix them with the work of another tokenizer or text."""
+
+    def __init__(self, prefix: str, tokenizer: str, encoder: Encoder, shard_size: int) -> None:
+        self.prefix = prefix
+        digest = hashlib.sha256(f"{encoder.eos_id} {encoder.definition}".encode()).hexdigest()
+        if os.path.exists(prefix + SUFFIX):
+            self.manifest = Manifest.load(prefix)
+        elif shard_path(prefix, 0).exists():
+            raise self._refusal(f"has files, but no {SUFFIX} that says what they hold")
+        else:
+            self.manifest = Manifest(tokenizer, digest, encoder.token_bytes, shard_size)
+        if self.manifest.tokenizer_digest != digest:
+            raise self._refusal(f"was made with another tokenizer or --eos-token ({self.manifest.tokenizer})")
+        if self.manifest.shard_size != shard_size:
+            raise self._refusal(f"was made with --shard-size {self.manifest.shard_size}")
+
+    def has(self, number: int) -> bool:
+        """Whether this shard was finished, and its files are still whole."""
+        if number >= len(self.manifest.shards):
+            return False
+        record, path = self.manifest.shards[number], shard_path(self.prefix, number)
+        sizes = {
+            path: record.tokens * self.manifest.token_bytes,
+            Path(f"{path}.index"): record.documents * 8,
+            Path(f"{path}.metadata"): len(self._metadata(record.tokens)),
+        }
+        return all(file.is_file() and file.stat().st_size == size for file, size in sizes.items())
+
+    def check_text(self, number: int, digest: str) -> None:
+        """Refuses text for this shard that differs from an earlier run's."""
+        shards = self.manifest.shards
+        if shards[number].text_digest != digest if number < len(shards) else self.manifest.complete:
+            raise self._refusal(f"was made from other input (the text differs in shard {number})")
+
+    def write(self, number: int, parts: Iterable[tuple[Encoded, str | None]]) -> None:
+        """Writes a shard from its parts. The last comes with the digest of the shard's text."""
+        path = shard_path(self.prefix, number)
+        try:
+            ends, digest = _write_tokens(partial_path(path), parts)
+            if not self.manifest.shards:
+                # Readers must learn that the folder is unfinished before they can see a shard in it.
+                self.manifest.save(self.prefix)
+            write_whole(Path(f"{path}.index"), ends.tobytes())
+            write_whole(Path(f"{path}.metadata"), self._metadata(int(ends[-1])))
+            partial_path(path).replace(path)
+        finally:
+            partial_path(path).unlink(missing_ok=True)
+        self.manifest.shards[number : number + 1] = [ShardRecord(len(ends), int(ends[-1]), digest)]
+        self.manifest.save(self.prefix)
+
+    def finish(self, shards: int) -> None:
+        if shards < len(self.manifest.shards):
+            raise self._refusal("was made from other input, which was longer")
+        if not self.manifest.complete:
+            self.manifest.complete = True
+            self.manifest.save(self.prefix)
+
+    def _metadata(self, tokens: int) -> bytes:
+        name = " ".join(self.manifest.tokenizer.splitlines())
+        return f"{name}|{self.manifest.token_bytes}\n{tokens}\n{tokens:,} T".encode()
+
+    def _refusal(self, cause: str) -> ValueError:
+        return ValueError(
+            f"{self.prefix} {cause}. Use another --output-prefix, "
+            f"or delete {self.prefix}{SUFFIX} and its numbered .ds files to start again."
+        )
+
+
+def _write_tokens(path: Path, parts: Iterable[tuple[Encoded, str | None]]) -> tuple[np.ndarray, str]:
+    lengths = []
+    with path.open("wb") as file:
+        for encoded, digest in parts:
+            file.write(encoded.tokens.data)
+            lengths.append(encoded.lengths.copy())  # A view would pin the tokens in Ray's object store.
+            if digest is not None:
+                file.flush()
+                os.fsync(file.fileno())
+                return np.concatenate(lengths).cumsum().astype("<u8"), digest
+    raise RuntimeError(f"The tokens of {path} ended early.")

@@ -1,0 +1,1 @@
+"""The training loader: one data set-up for every launcher, sharded and resumable."""

@@ -1,0 +1,115 @@
+"""The fast consumer: a Ray dataset as batches of torch tensors."""
+
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+from ray.data import DataIterator, Dataset
+
+from ray_torchsource._core.checks import whole_number
+from ray_torchsource._core.device import prefetch_to_device, resolve_device
+from ray_torchsource._core.tree import Dtypes, cast, check_dtypes, to_device
+from ray_torchsource._ray.blocks.exporting import to_numpy, to_torch
+from ray_torchsource._ray.blocks.joining import align
+from ray_torchsource._ray.blocks.ray_types import dense_view
+from ray_torchsource._ray.compat import records_rows_seen
+
+
+def iter_torch_batches(
+    data: Dataset | DataIterator,
+    *,
+    batch_size: int | None = 256,
+    dtypes: Dtypes = None,
+    device: str | torch.device | None = "auto",
+    drop_last: bool = False,
+    collate_fn: Callable[[dict[str, np.ndarray]], Any] | None = None,
+) -> Iterable[Any]:
+    """Batches of a Ray `Dataset` or `DataIterator`, as dicts of tensors that are safe to write to.
+
+    Ragged columns, text and columns with nulls come as lists. Each loop over the result is a new pass.
+
+    Args:
+        data: The rows, from any source.
+        batch_size: Rows in each batch but the last. None gives each block whole.
+        dtypes: A dtype for all tensors, or for the columns that it names.
+        device: Where the tensors go. "auto" is this process's CUDA device if it has one, and else the CPU.
+        drop_last: Whether to leave out a short last batch.
+        collate_fn: Makes the batch instead, from a dict of NumPy arrays.
+    """
+    if not hasattr(data, "iter_batches"):
+        raise TypeError(
+            f"data must be a Ray Dataset or DataIterator, but got {type(data).__name__}. "
+            "Pass a PyTorch dataset through from_torch first."
+        )
+    size = None if batch_size is None else whole_number("batch_size", batch_size)
+    _check_conversion(dtypes, collate_fn)
+    return _Batches(data, size, dtypes, resolve_device(device), drop_last, collate_fn)
+
+
+def _check_conversion(dtypes: Dtypes, collate_fn: object) -> None:
+    if collate_fn is not None and not callable(collate_fn):
+        raise TypeError(f"collate_fn must be a function of a dict of NumPy arrays, but got {collate_fn!r}.")
+    if dtypes is None:
+        return
+    if collate_fn is not None:
+        raise ValueError("dtypes cannot be combined with collate_fn. Convert the tensors inside collate_fn.")
+    check_dtypes("dtypes", dtypes)
+
+
+@dataclass(frozen=True)
+class _Batches:
+    data: Dataset | DataIterator
+    size: int | None
+    dtypes: Dtypes
+    device: torch.device
+    drop_last: bool
+    collate_fn: Callable[[dict[str, np.ndarray]], Any] | None
+
+    def __iter__(self) -> Iterator[Any]:
+        batches = self._on_cpu()
+        if self.device.type == "cpu":
+            return batches
+        if records_rows_seen(self.data):  # A batch that was read ahead would count as seen too.
+            return (to_device(batch, self.device) for batch in batches)
+        return prefetch_to_device(batches, self.device)
+
+    def _on_cpu(self) -> Iterator[Any]:
+        # Ray Train's mid-epoch checkpoints count whatever Ray has handed over as seen, so there Ray cuts.
+        size = self.size if records_rows_seen(self.data) else None
+        tables = self.data.iter_batches(batch_size=size, batch_format="pyarrow")
+        for table in align(tables, self.size):
+            step = self.size or table.num_rows
+            if self.drop_last and table.num_rows < step:
+                return
+            slicers = {name: _slicer(table[name], self.collate_fn is None) for name in table.column_names}
+            for start in range(0, table.num_rows, step):
+                batch = {name: take(start, start + step) for name, take in slicers.items()}
+                yield (
+                    cast(batch, self.dtypes, "dtypes") if self.collate_fn is None else self.collate_fn(batch)
+                )
+
+
+def _slicer(column: pa.ChunkedArray, as_tensors: bool) -> Callable[[int, int], Any]:
+    """A function that copies a range of the column's rows."""
+    convert = to_torch if as_tensors else to_numpy
+    views: list[Any] = [dense_view(chunk) for chunk in column.chunks]
+    if any(view is None for view in views):
+        return lambda start, stop: convert(column.slice(start, stop - start))
+    ends = list(accumulate(map(len, views)))
+
+    # Blocks are read-only shared memory. A copy of the whole block would fault in fresh pages, while
+    # copies of a batch's size reuse the memory of the batches before.
+    def take(start: int, stop: int) -> Any:
+        chunk = bisect_right(ends, start)
+        if stop > ends[chunk]:
+            return convert(column.slice(start, stop - start))
+        first = ends[chunk] - len(views[chunk])
+        rows = views[chunk][start - first : stop - first].copy()
+        return torch.from_numpy(rows) if as_tensors else rows
+
+    return take

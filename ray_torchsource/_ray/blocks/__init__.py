@@ -1,0 +1,1 @@
+"""Ray's blocks: to and from its column types, to and from batches, and re-batching."""

@@ -1,0 +1,1 @@
+"""A model and its preprocessor, in memory or in a folder."""

@@ -1,0 +1,192 @@
+"""The public checkpoint class."""
+
+import copy
+import os
+import shutil
+import tempfile
+import threading
+import weakref
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, Self
+
+from pyarrow import fs
+from ray.data.preprocessor import Preprocessor
+from ray.train import Checkpoint
+from torch import nn
+
+from ray_torchsource._core.storage import StrPath
+from ray_torchsource._ray.checkpoint import layout, models
+from ray_torchsource._ray.checkpoint.files import Folder
+from ray_torchsource._ray.checkpoint.layout import Contents
+from ray_torchsource._ray.checkpoint.preprocessors import StoredPreprocessor
+from ray_torchsource._ray.preprocess.steps import check_preprocessor
+
+# Ray Train asks for `path` from its upload threads too.
+_STAGING = threading.Lock()
+
+
+class TorchCheckpoint(Checkpoint):
+    """A `ray.train.Checkpoint` that holds a PyTorch model and its preprocessor.
+
+    `TorchCheckpoint(other.path, other.filesystem)` opens any Ray checkpoint, and reads nothing yet.
+
+    Args:
+        path: A local folder, a URI, or a folder on `filesystem`.
+        filesystem: A PyArrow file system.
+    """
+
+    _folder: Folder | None = None  # None for a checkpoint in memory.
+    _contents: Contents | None = None
+    _preprocessor: Preprocessor | None = None
+    _has_live_preprocessor = False
+    _metadata: Mapping[str, Any] = {}
+    _scratch: Folder | None = None
+    _staged: object = None
+
+    def __init__(self, path: StrPath, filesystem: fs.FileSystem | None = None) -> None:
+        folder = Folder.at(path, filesystem)
+        super().__init__(folder.path, folder.filesystem)
+        self._folder = folder
+
+    @classmethod
+    def from_model(
+        cls, model_or_factory: models.ModelOrFactory, *, preprocessor: Preprocessor | None = None
+    ) -> Self:
+        """Takes a copy of a model as it is now, or keeps a function that `get_model()` will call.
+
+        Args:
+            model_or_factory: A module, or a function that returns one.
+            preprocessor: What its inputs go through first.
+        """
+        checkpoint = cls._of(models.pack_model(model_or_factory))
+        checkpoint.set_preprocessor(preprocessor)
+        return checkpoint
+
+    @classmethod
+    def from_state_dict(cls, state: Mapping[str, Any], *, preprocessor: Preprocessor | None = None) -> Self:
+        """Takes a copy of the weights as they are now.
+
+        Args:
+            state: A `state_dict()`, of tensors and plain Python values.
+            preprocessor: What the model's inputs go through first.
+        """
+        checkpoint = cls._of(models.pack_state_dict(state))
+        checkpoint.set_preprocessor(preprocessor)
+        return checkpoint
+
+    @classmethod
+    def from_uri(cls, uri: StrPath) -> Self:
+        """Opens a stored checkpoint, and checks that it is complete.
+
+        Args:
+            uri: A local folder, or a URI such as s3://bucket/model.
+        """
+        checkpoint = cls(uri)
+        checkpoint._loaded()
+        return checkpoint
+
+    def to_uri(self, uri: StrPath) -> str:
+        """Saves the checkpoint, with the preprocessor as it is now, and returns `uri`.
+
+        Args:
+            uri: A local folder, or a URI such as s3://bucket/model.
+        """
+        self._save(self._current(), Folder.at(uri))
+        return os.fspath(uri)
+
+    def get_model(self, model: models.ModelOrFactory | None = None) -> nn.Module:
+        """A new copy of the model, on the CPU.
+
+        Args:
+            model: For a state dict, the module that it is loaded into, or a function that returns one.
+        """
+        return models.unpack_model(self._loaded(), model)
+
+    def get_preprocessor(self) -> Preprocessor | None:
+        """The preprocessor: the same object each time, so changes to it take effect."""
+        if not self._has_live_preprocessor:
+            stored = self._loaded().preprocessor
+            self.set_preprocessor(stored and stored.load())
+        return self._preprocessor
+
+    def set_preprocessor(self, preprocessor: Preprocessor | None) -> None:
+        """Replaces the preprocessor. Stored files change only by `to_uri`.
+
+        Args:
+            preprocessor: One of ours or of Ray's, or None for none.
+        """
+        if preprocessor is not None:
+            check_preprocessor(preprocessor)
+        self._preprocessor, self._has_live_preprocessor = preprocessor, True
+
+    def get_metadata(self) -> dict[str, Any]:
+        return super().get_metadata() if self._folder else copy.deepcopy(dict(self._metadata))
+
+    def set_metadata(self, metadata: dict[str, Any]) -> None:
+        if self._folder:
+            super().set_metadata(metadata)
+        else:
+            self._metadata = copy.deepcopy(metadata)
+
+    @property
+    def path(self) -> str:
+        """The folder. A checkpoint in memory gets a temporary one, which lasts as long as it does."""
+        return (self._folder or self._stage()).path
+
+    @path.setter
+    def path(self, path: str) -> None:
+        self._folder = self._folder and replace(self._folder, path=path)
+
+    def __repr__(self) -> str:
+        return f"TorchCheckpoint({repr(self._folder.path) if self._folder else 'in memory'})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        local = ("_preprocessor", "_has_live_preprocessor", "_scratch", "_staged")
+        state = {name: value for name, value in vars(self).items() if name not in local}
+        return state | {"_contents": self._current()} if self._has_live_preprocessor else state
+
+    def _portable(self) -> Self:
+        """A copy whose pickle carries every file and the current preprocessor, so it loads on any node."""
+        portable = self._of(self._current().in_memory())
+        portable.set_metadata(self.get_metadata())
+        return portable
+
+    @classmethod
+    def _of(cls, contents: Contents) -> Self:
+        checkpoint = cls.__new__(cls)
+        Checkpoint.__init__(checkpoint, "", fs.LocalFileSystem())
+        checkpoint._contents = contents
+        return checkpoint
+
+    def _loaded(self) -> Contents:
+        if self._contents is None:
+            assert self._folder is not None
+            self._contents = layout.load(self._folder)
+        return self._contents
+
+    def _current(self) -> Contents:
+        if not self._has_live_preprocessor:
+            return self._loaded()
+        live = self._preprocessor
+        return replace(self._loaded(), preprocessor=None if live is None else StoredPreprocessor.of(live))
+
+    def _save(self, contents: Contents, folder: Folder) -> None:
+        metadata = self.get_metadata()
+        layout.save(contents, folder)
+        saved = Checkpoint(folder.path, folder.filesystem)
+        if metadata != saved.get_metadata():
+            saved.set_metadata(metadata)
+
+    def _stage(self) -> Folder:
+        with _STAGING:
+            if self._scratch is None:
+                self._scratch = Folder.at(tempfile.mkdtemp(prefix="torch-checkpoint-"))
+                weakref.finalize(self, shutil.rmtree, self._scratch.path, ignore_errors=True)
+            contents = self._current()
+            wanted = (contents.preprocessor, self._metadata)
+            # Ray Train deletes the folder after an upload in the background.
+            if wanted != self._staged or self._scratch.size(layout.MANIFEST) is None:
+                self._save(contents, self._scratch)
+                self._staged = wanted
+            return self._scratch

@@ -1,0 +1,89 @@
+"""A read's server: its replay records, its error budget and its skipped samples."""
+
+import logging
+from collections import Counter, OrderedDict
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+from ray_torchsource._ray.monitor.totals import TotalsServer
+
+logger = logging.getLogger(__name__)
+
+# Nobody reports that a pass has ended, and a silent one may only be paused, as a training epoch is during
+# validation. So the pass that has been silent the longest goes only once there are this many records.
+MAX_OTHER_RECORDS = 1_000_000
+
+
+@dataclass(frozen=True)
+class Agree:
+    """Is answered with the first value that was sent for (pass_id, key)."""
+
+    pass_id: str
+    key: Hashable
+    value: Any
+
+
+@dataclass(frozen=True)
+class Skip:
+    """Asks to skip a sample. Is answered False once the pass has more distinct keys than `budget`."""
+
+    pass_id: str
+    key: Hashable
+    index: int
+    cause: str
+    budget: int
+
+
+@dataclass(frozen=True)
+class GetSkipped:
+    """Is answered with the skipped indices, sorted. One that several passes skipped comes once."""
+
+
+@dataclass
+class _Records:
+    agreed: dict[Hashable, Any] = field(default_factory=dict)
+    skipped: set[Hashable] = field(default_factory=set)
+    indices: Counter[int] = field(default_factory=Counter)
+    messages: int = 0
+
+
+class ReadServer(TotalsServer):
+    """What a read's tasks must share, and their totals."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._passes: OrderedDict[str, _Records] = OrderedDict()
+        self._messages = 0
+        self._skipped: Counter[int] = Counter()
+        self.register(Agree, self._agree)
+        self.register(Skip, self._skip)
+        self.register(GetSkipped, self._get_skipped)
+
+    def _records(self, pass_id: str) -> _Records:
+        records = self._passes.setdefault(pass_id, _Records())
+        self._passes.move_to_end(pass_id)
+        records.messages, self._messages = records.messages + 1, self._messages + 1
+        while self._messages - records.messages > MAX_OTHER_RECORDS:
+            self._messages -= self._passes.popitem(last=False)[1].messages
+        return records
+
+    def _agree(self, message: Agree) -> Any:
+        return self._records(message.pass_id).agreed.setdefault(message.key, message.value)
+
+    def _skip(self, message: Skip) -> bool:
+        records, index = self._records(message.pass_id), message.index
+        is_new = message.key not in records.skipped
+        records.skipped.add(message.key)
+        if len(records.skipped) > message.budget:
+            return False
+        if is_new:
+            # A stream counts positions per shard, so one pass can skip two samples at one index.
+            records.indices[index] += 1
+            self._skipped[index] = max(self._skipped[index], records.indices[index])
+            used = f"{len(records.skipped)} of max_errors={message.budget}"
+            logger.warning("Skipped sample %d (%s): %s", index, used, message.cause)
+        return True
+
+    def _get_skipped(self, _: GetSkipped) -> list[int]:
+        return sorted(self._skipped.elements())

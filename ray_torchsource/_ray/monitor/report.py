@@ -1,0 +1,88 @@
+"""What a monitored job did, and what holds it back."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+from ray_torchsource._ray.monitor.totals import Totals
+
+PHASES = ("factory", "waiting", "decoding", "conversion", "preprocessing", "copies", "model")
+LABELS = {"waiting": "__getitem__, waiting", "decoding": "__getitem__, decoding"}
+ADVICE = {
+    "factory": "Each worker builds the dataset once, and that outweighs reading it. "
+    "Make the factory cheaper, for instance with a stored file list, or lower override_num_blocks.",
+    "waiting": "__getitem__ mostly waits, as for a disk or a network. "
+    "Raise io_threads if the dataset is thread-safe, or num_shards for a stream.",
+    "decoding": "__getitem__ is busy on the CPU. Add CPUs or nodes, raise override_num_blocks if "
+    "some are idle, or store the samples decoded.",
+    "conversion": "Copying samples into columns outweighs reading them. Return tensors or arrays of "
+    "a small dtype, not Python lists or objects, and drop unused columns with select_columns.",
+    "preprocessing": "The preprocessor takes the most time. "
+    "Raise preprocess_batch_size, or give it more workers with its own concurrency.",
+    "copies": "Moving batches to and from the model takes the most time. "
+    "Raise batch_size, send a smaller dtype, and name only what the model needs in feature_columns.",
+    "model": "The model takes the most time. Raise batch_size, "
+    "set num_gpus_per_worker, or add workers with max_scoring_workers.",
+}
+NOTHING_YET = "No block has been reported. Datasets are lazy: consume this one first."
+
+
+@dataclass(frozen=True)
+class Report:
+    """A job's totals so far. `seconds` is summed over workers, and `workers` is the most at one time."""
+
+    rows_read: int
+    rows_predicted: int
+    skipped: list[int]
+    seconds: dict[str, float]
+    workers: dict[str, int]
+
+    @property
+    def rows(self) -> int:
+        """The rows that left the job's last stage."""
+        return self.rows_predicted if self.seconds["model"] else self.rows_predicted or self.rows_read
+
+    @property
+    def bottleneck(self) -> str | None:
+        """The phase with the most seconds per worker: stages run side by side, on pools of any size."""
+        busy = [phase for phase in PHASES if self.seconds[phase] > 0]
+        return max(busy, key=lambda phase: self.seconds[phase] / self.workers[phase], default=None)
+
+    @property
+    def advice(self) -> str:
+        return ADVICE[self.bottleneck] if self.bottleneck else NOTHING_YET
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain values, ready for `json.dumps`."""
+        verdict = {"bottleneck": self.bottleneck, "advice": self.advice}
+        return {"rows": self.rows, **dataclasses.asdict(self), **verdict}
+
+    def __str__(self) -> str:
+        lines = [f"{self.rows_read:,} rows read, {self.rows_predicted:,} predicted, {self._skips()}", ""]
+        if self.bottleneck is None:
+            return "\n".join([*lines, self.advice])
+        lines.append(f"{'phase':<22}{'seconds':>10}{'workers':>9}{'per worker':>12}")
+        for phase in PHASES:
+            if seconds := self.seconds[phase]:
+                label, workers = LABELS.get(phase, phase), self.workers[phase]
+                lines.append(f"{label:<22}{seconds:>10,.2f}{workers:>9}{seconds / workers:>12,.2f}")
+        return "\n".join([*lines, "", f"Bottleneck: {self.bottleneck}. {self.advice}"])
+
+    def _skips(self) -> str:
+        shown = ", ".join(map(str, self.skipped[:10])) + ", ..." * (len(self.skipped) > 10)
+        return f"{len(self.skipped):,} skipped" + (f" ({shown})" if shown else "")
+
+
+def make_report(read: Totals, predict: Totals, skipped: list[int]) -> Report:
+    def seconds_in(phase: str) -> float:
+        return read.seconds.get(phase, 0.0) + predict.seconds.get(phase, 0.0)
+
+    def workers_in(phase: str) -> int:
+        return max(read.workers.get(phase, 0), predict.workers.get(phase, 0))
+
+    seconds = {phase: seconds_in(phase) for phase in PHASES}
+    workers = {phase: workers_in("getitem" if phase in LABELS else phase) for phase in PHASES}
+    # CPU time passes the clock's where a dataset decodes on several threads.
+    seconds["decoding"] = min(seconds_in("getitem"), seconds_in("getitem_cpu") + seconds_in("getitem_queued"))
+    seconds["waiting"] = seconds_in("getitem") - seconds["decoding"]
+    return Report(read.rows, predict.rows, skipped, seconds, workers)

@@ -1,0 +1,239 @@
+"""Scoring a Ray dataset on a pool of actors."""
+
+import inspect
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import ray
+import ray.data
+from ray.data.preprocessor import Preprocessor
+from ray.train import Checkpoint
+
+from ray_torchsource._core.checks import whole_number
+from ray_torchsource._ray import compat
+from ray_torchsource._ray.checkpoint.torch_checkpoint import TorchCheckpoint
+from ray_torchsource._ray.monitor.monitor import Monitor
+from ray_torchsource._ray.pools import Pool, current_cluster, size_pool
+from ray_torchsource._ray.predict import arguments
+from ray_torchsource._ray.predict.actor import Predict
+from ray_torchsource._ray.predict.predictor import FunctionPredictor, Predictor
+from ray_torchsource._ray.predict.scorer import Scoring
+from ray_torchsource._ray.predict.torch_predictor import TorchPredictor, as_torch_checkpoint
+from ray_torchsource._ray.preprocess.options import DEFAULT_BATCH_SIZE, BatchSize
+from ray_torchsource._ray.preprocess.stages import Stage, plan_stages
+
+logger = logging.getLogger(__name__)
+
+# A GPU actor gets several batches in one call, so that it can copy one while it computes another.
+GPU_BATCHES_PER_CALL = 4
+_FROM_CHECKPOINT: Any = object()
+
+
+class BatchPredictor:
+    """Scores a Ray dataset. Each worker builds its predictor once.
+
+    Args:
+        checkpoint: The model and its preprocessor.
+        predictor_cls: A subclass of `Predictor`.
+        **predictor_kwargs: For `predictor_cls.from_checkpoint`, such as `model`, `collate_fn` or `autocast`.
+    """
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint | None,
+        predictor_cls: type[Predictor] = TorchPredictor,
+        **predictor_kwargs: Any,
+    ) -> None:
+        arguments.check_predictor(predictor_cls, predictor_kwargs)
+        is_torch = issubclass(predictor_cls, TorchPredictor)
+        self._checkpoint = as_torch_checkpoint(checkpoint) if is_torch else checkpoint
+        self._predictor_cls = predictor_cls
+        self._predictor_kwargs = predictor_kwargs
+        self._preprocessor = _FROM_CHECKPOINT
+
+    @classmethod
+    def from_checkpoint(
+        cls,
+        checkpoint: Checkpoint | None,
+        predictor_cls: type[Predictor] = TorchPredictor,
+        **predictor_kwargs: Any,
+    ) -> "BatchPredictor":
+        """The constructor, under Ray AIR's name.
+
+        Args:
+            checkpoint, predictor_cls, **predictor_kwargs: As for `BatchPredictor`.
+        """
+        return cls(checkpoint, predictor_cls, **predictor_kwargs)
+
+    @classmethod
+    def from_pandas_udf(cls, pandas_udf: Callable[..., Any]) -> "BatchPredictor":
+        """Scores with a plain function.
+
+        Args:
+            pandas_udf: From a DataFrame of features to a DataFrame of outputs.
+        """
+        if not callable(pandas_udf):
+            raise TypeError(f"from_pandas_udf takes a function of a DataFrame, but got {pandas_udf!r}.")
+        return cls(None, FunctionPredictor, pandas_udf=pandas_udf)
+
+    def __repr__(self) -> str:
+        return f"BatchPredictor({self._checkpoint!r}, {self._predictor_cls.__name__})"
+
+    def get_preprocessor(self) -> Preprocessor | None:
+        if self._preprocessor is not _FROM_CHECKPOINT:
+            return self._preprocessor
+        return getattr(self._checkpoint, "get_preprocessor", lambda: None)()
+
+    def set_preprocessor(self, preprocessor: Preprocessor | None) -> None:
+        """Replaces the checkpoint's preprocessor. The checkpoint stays as it is.
+
+        Args:
+            preprocessor: One of ours or of Ray's, or None for none.
+        """
+        self._preprocessor = preprocessor
+
+    def predict(
+        self,
+        data: ray.data.Dataset,
+        *,
+        feature_columns: Sequence[str] | None = None,
+        keep_columns: Sequence[str] | None = None,
+        batch_size: int | None = None,
+        preprocess_batch_size: BatchSize | None = None,
+        min_scoring_workers: int = 1,
+        max_scoring_workers: int | None = None,
+        num_cpus_per_worker: float | None = None,
+        num_gpus_per_worker: float | None = None,
+        separate_gpu_stage: bool = True,
+        ray_remote_args: Mapping[str, Any] | None = None,
+        monitor: Monitor | None = None,
+        **predict_kwargs: Any,
+    ) -> ray.data.Dataset:
+        """Returns a lazy dataset of the model's outputs and `keep_columns`.
+
+        Args:
+            data: A Ray dataset.
+            feature_columns: The model's inputs, after preprocessing. All by default.
+            keep_columns: Columns to copy into the result.
+            batch_size: The most rows in one call of the model; 256 by default.
+            preprocess_batch_size: The most rows in one call of the preprocessor, or "block".
+            min_scoring_workers: The fewest workers.
+            max_scoring_workers: The most workers.
+            num_cpus_per_worker: 1 by default, or 0 with GPUs.
+            num_gpus_per_worker: A fraction shares one.
+            separate_gpu_stage: With GPUs, whether preprocessing is a stage of its own.
+            ray_remote_args: More of Ray's options, such as `memory`.
+            monitor: Collects the rows and the time per phase.
+            **predict_kwargs: For the predictor's `predict`, such as `dtype`.
+        """
+        if not isinstance(data, ray.data.Dataset):
+            raise TypeError(
+                f"data must be a ray.data.Dataset, but got a {type(data).__name__}. "
+                "Use from_torch(data) for a PyTorch dataset, or TorchPredictor for one batch."
+            )
+        if monitor is not None and not isinstance(monitor, Monitor):
+            raise TypeError(f"monitor must be a Monitor, but got {monitor!r}.")
+        arguments.check_predict_kwargs(self._predictor_cls, predict_kwargs)
+        pool = arguments.asked_pool(
+            min_scoring_workers, max_scoring_workers, num_cpus_per_worker, num_gpus_per_worker
+        )
+        scoring = Scoring(
+            batch_size=DEFAULT_BATCH_SIZE if batch_size is None else whole_number("batch_size", batch_size),
+            feature_columns=arguments.column_list("feature_columns", feature_columns),
+            keep_columns=arguments.column_list("keep_columns", keep_columns) or (),
+            predict_kwargs=predict_kwargs,
+        )
+        if scoring.feature_columns == ():
+            raise ValueError("feature_columns is empty. Name a column, or leave it out to use them all.")
+        stages = plan_stages(
+            self.get_preprocessor(), caller_size=preprocess_batch_size, fallback_size=batch_size, warn=True
+        )
+        if not stages and (schema := data.schema(fetch_if_missing=False)) and schema.names:
+            scoring.check_columns(schema.names)
+
+        reporter = None if monitor is None else monitor._reporter("predict")
+        apart = len(stages) if pool.gpus and separate_gpu_stage else _count_apart(stages)
+        for stage in stages[:apart]:
+            data = stage.apply(data, reporter=reporter)
+        scoring = replace(scoring, stages=stages[apart:])
+        constructor_args = (
+            ray.put((*self._predictor_parts(use_gpu=pool.gpus > 0), scoring)),
+            pool.cpus,
+            reporter,
+        )
+        remote_args = _without_resources(ray_remote_args or {})
+        compat.watch_passes(data.context)
+
+        def score_on(pool: Pool) -> ray.data.Dataset:
+            return compat.map_tables(
+                data,
+                type(_stage_name(scoring), (Predict,), {}),
+                fn_constructor_args=constructor_args,
+                # Whole blocks let a read fuse into the actors. With a number, Ray joins blocks to reach it.
+                batch_size=_rows_per_gpu_call(scoring) if pool.gpus else None,
+                compute=_strategy(pool, remote_args),
+                num_cpus=pool.cpus,
+                num_gpus=pool.gpus,
+                **remote_args,
+            )
+
+        return score_on(size_pool(pool, current_cluster(), _room(score_on(pool))))
+
+    def _predictor_parts(self, *, use_gpu: bool) -> tuple[type[Predictor], Any, dict[str, Any]]:
+        """What an actor on any node needs to build the predictor."""
+        kwargs = dict(self._predictor_kwargs)
+        if use_gpu and "use_gpu" in inspect.signature(self._predictor_cls.from_checkpoint).parameters:
+            kwargs.setdefault("use_gpu", True)
+        checkpoint = self._checkpoint
+        if isinstance(checkpoint, TorchCheckpoint):
+            checkpoint = checkpoint._portable()
+        return self._predictor_cls, checkpoint, kwargs
+
+
+def _count_apart(stages: Sequence[Stage]) -> int:
+    """Only what follows the last stage with resources of its own can run in the scoring actors."""
+    return max((number + 1 for number, stage in enumerate(stages) if stage.standalone), default=0)
+
+
+def _stage_name(scoring: Scoring) -> str:
+    """When Ray kills an actor for its memory, this name is all that its error can say."""
+    sizes = "/".join(dict.fromkeys(str(step.size) for stage in scoring.stages for step in stage.steps))
+    return f"Predict, batch_size={scoring.batch_size}" + (f", preprocess_batch_size={sizes}" if sizes else "")
+
+
+def _rows_per_gpu_call(scoring: Scoring) -> int | None:
+    """A whole number of model batches that holds the largest preprocessing batch. None is a block."""
+    sizes = [step.size for stage in scoring.stages for step in stage.steps]
+    if "block" in sizes:
+        return None
+    batches = [-(-size // scoring.batch_size) for size in sizes if isinstance(size, int)]
+    return max([GPU_BATCHES_PER_CALL, *batches]) * scoring.batch_size
+
+
+def _without_resources(remote_args: Mapping[str, Any]) -> dict[str, Any]:
+    for name in {"num_cpus", "num_gpus"} & remote_args.keys():
+        logger.warning("ray_remote_args[%r] is ignored. Pass %s_per_worker instead.", name, name)
+    return {name: value for name, value in remote_args.items() if name not in ("num_cpus", "num_gpus")}
+
+
+def _strategy(pool: Pool, remote_args: Mapping[str, Any]) -> ray.data.ActorPoolStrategy:
+    return ray.data.ActorPoolStrategy(
+        min_size=pool.least,
+        max_size=pool.most,
+        initial_size=max(pool.first, pool.least),
+        # With one call at a time this only keeps Ray from moving the model off the main thread, whose
+        # heap is the one that `keep_freed_memory` tunes.
+        enable_true_multi_threading="max_concurrency" not in remote_args,
+    )
+
+
+def _room(scores: ray.data.Dataset) -> Mapping[str, float]:
+    """What the stages around the scoring actors need at the least."""
+    held, per_task = compat.upstream_needs(scores)
+    if scores.context.checkpoint_config is not None:
+        # Progress is saved only by a write that can run, and a resumed job adds an actor after the read.
+        held["CPU"] += 1
+        per_task["CPU"] = max(per_task["CPU"], 1)
+    return {name: held[name] + per_task[name] for name in ("CPU", "GPU")}

@@ -1,0 +1,101 @@
+"""One block in, one block of predictions out. Nothing here needs an actor."""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import chain
+from typing import Any
+
+import pyarrow as pa
+
+from ray_torchsource._core.errors import is_out_of_memory
+from ray_torchsource._core.timing import Stopwatch
+from ray_torchsource._ray.blocks.joining import concat, rebatch
+from ray_torchsource._ray.predict.outputs import checked, to_table
+from ray_torchsource._ray.predict.predictor import Predictor
+from ray_torchsource._ray.preprocess.stages import Stage
+from ray_torchsource._scoring.running import Scorer
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """What to do with each block. `stages` are the preprocessing that runs beside the model."""
+
+    batch_size: int
+    feature_columns: Sequence[str] | None = None
+    keep_columns: Sequence[str] = ()
+    stages: Sequence[Stage] = ()
+    predict_kwargs: Mapping[str, Any] = field(default_factory=dict)
+
+    def check_columns(self, present: Sequence[str]) -> None:
+        for argument in ("feature_columns", "keep_columns"):
+            if missing := [name for name in getattr(self, argument) or () if name not in present]:
+                raise ValueError(
+                    f"{argument} names {missing}, but the columns after preprocessing are {list(present)}."
+                )
+
+
+class BlockScorer:
+    def __init__(self, predictor: Predictor, scoring: Scoring) -> None:
+        self._model: Scorer = partial(predictor._score, **scoring.predict_kwargs)
+        self._scoring = scoring
+        self._transforms = [stage.start() for stage in scoring.stages]
+
+    def score(self, block: pa.Table) -> tuple[pa.Table | None, Mapping[str, float]]:
+        """Returns the predictions, or None where no row is left to score, and the seconds per phase."""
+        scoring, watch = self._scoring, Stopwatch()
+        kept: list[pa.Table] = []
+        rows: list[int] = []
+
+        def features() -> Iterator[pa.Table]:
+            for table in watch.timed("preprocessing", self._preprocess(block)):
+                if table.num_rows:
+                    scoring.check_columns(table.column_names)
+                    kept.append(table.select(scoring.keep_columns))
+                    yield table.select(scoring.feature_columns or table.column_names)
+
+        def batches() -> Iterator[pa.Table]:
+            for table in rebatch(features(), scoring.batch_size):
+                rows.append(table.num_rows)
+                yield table
+
+        with watch.phase("conversion"), _naming_memory(scoring.batch_size):
+            answers = self._model(batches(), watch)
+            # Checked as they come, so that a wrong model fails on its first batch, not after a block.
+            outputs = [checked(output, rows[number]) for number, output in enumerate(answers)]
+            scores = self._with_kept(to_table(outputs, rows), kept) if rows else None
+        return scores, watch.seconds
+
+    def _preprocess(self, block: pa.Table) -> Iterable[pa.Table]:
+        tables: Iterable[pa.Table] = [block]
+        for transform in self._transforms:
+            tables = chain.from_iterable(map(transform, tables))
+        return tables
+
+    def _with_kept(self, table: pa.Table, kept: list[pa.Table]) -> pa.Table:
+        names = self._scoring.keep_columns
+        if clashes := [name for name in names if name in table.column_names]:
+            raise ValueError(
+                f"keep_columns names {clashes}, which the model's output has too. "
+                "Rename the input column, or leave it out of keep_columns."
+            )
+        if names:
+            columns = concat(kept)
+            for name in names:
+                table = table.append_column(columns.field(name), columns[name])
+        # A DataFrame's schema metadata describes the columns that it had before.
+        return table.replace_schema_metadata()
+
+
+@contextlib.contextmanager
+def _naming_memory(batch_size: int) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        # The preprocessing stage names its own argument.
+        if not is_out_of_memory(error) or "preprocess_batch_size" in str(error):
+            raise
+        raise MemoryError(
+            f"Scoring ran out of memory. Lower batch_size (now {batch_size}). The cause: {error!r}"
+        ) from error

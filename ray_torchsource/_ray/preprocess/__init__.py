@@ -1,0 +1,1 @@
+"""Preprocessors that keep a batch size and resources of their own."""

@@ -1,0 +1,1 @@
+"""PyTorch datasets as Ray datasets."""

@@ -1,0 +1,185 @@
+"""`TorchDatasource`: a plan, turned into Ray's read tasks."""
+
+import copy
+import logging
+import secrets
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial, update_wrapper
+from typing import Any
+
+import pyarrow as pa
+import ray
+import torch
+from ray.data import DataContext, Datasource, ReadTask
+from ray.data.block import BlockMetadata
+
+from ray_torchsource._datasets.factory import Factory
+from ray_torchsource._datasets.kinds import AnyDataset, check_dataset, is_factory
+from ray_torchsource._datasets.options import ReadOptions, takes_read_options
+from ray_torchsource._ray import compat
+from ray_torchsource._ray.monitor.host import Client, start_host
+from ray_torchsource._ray.monitor.monitor import Monitor
+from ray_torchsource._ray.monitor.reads import ReadServer
+from ray_torchsource._ray.monitor.totals import Reporter
+from ray_torchsource._ray.read import sizing
+from ray_torchsource._ray.read.cache import Build, keep
+from ray_torchsource._ray.read.ledger import open_columns, replay_may_differ
+from ray_torchsource._ray.read.planning import Plan, plan_and_build
+from ray_torchsource._ray.read.shipping import ShippedDataset
+from ray_torchsource._ray.read.task import ReadPass
+from ray_torchsource._ray.session import cluster_cpus
+
+logger = logging.getLogger(__name__)
+
+_WARMED_WORKERS = 32
+_WARMING_SECONDS = 5
+
+
+@takes_read_options
+class TorchDatasource(Datasource):
+    """Reads a PyTorch dataset in parallel, into typed columns. Pass it to `ray.data.read_datasource`.
+
+    Args:
+        factory: A function or class that builds the dataset on each worker, or the dataset itself.
+        monitor: Collects the rows, the skipped samples and the times.
+    """
+
+    def __init__(
+        self,
+        factory: Callable[..., AnyDataset] | AnyDataset,
+        *,
+        monitor: Monitor | None = None,
+        **read_options: Any,
+    ) -> None:
+        super().__init__()
+        self._options = options = ReadOptions(**read_options)
+        if not isinstance(monitor, Monitor | None):
+            raise TypeError(f"monitor must be a ray_torchsource.Monitor(), but got {monitor!r}.")
+        if is_factory(factory):
+            self._factory = Factory(factory)
+        else:
+            check_dataset(factory, "Expected a dataset, or a function that returns one, but got")
+            self._factory = Factory(ShippedDataset(factory))
+        self._seed = secrets.randbits(64) if options.seed is None else options.seed
+        self._monitor = monitor
+        compat.select_columns(self, ())
+        self._plan: Plan | None = None
+        self._server: Client | None = None
+        self._reporter: Reporter | None = None
+        # A datasource never sees its dataset's context in time, so this goes on the one that it will copy.
+        compat.watch_passes(DataContext.get_current())
+
+    def __repr__(self) -> str:
+        return f"TorchDatasource({self._plan.name if self._plan else 'not planned yet'})"
+
+    def estimate_inmemory_data_size(self) -> int:
+        """Not the data's size: Ray uses the answer only to count tasks, so it is the one that gives ours."""
+        return compat.size_for_task_count(sizing.task_count(self._prepare(), self._options, cluster_cpus()))
+
+    def get_read_tasks(
+        self, parallelism: int, per_task_row_limit: int | None = None, data_context: DataContext | None = None
+    ) -> list[ReadTask]:
+        plan, options = self._prepare(), self._options
+        epoch = compat.passes_done(data_context) if options.epoch is None else options.epoch
+        read = ReadPass(
+            factory=self._factory,
+            plan=plan,
+            options=options,
+            pass_id=uuid.uuid4().hex,
+            seed=self._seed,
+            epoch=epoch,
+            tasks=sizing.limit_tasks(plan, options, parallelism),
+            columns=compat.selected_columns(self) or None,
+            limit=per_task_row_limit,
+            server=self._server,
+            reporter=self._reporter,
+        )
+        schema = plan.schema
+        if schema is not None and read.columns:
+            schema = pa.schema([schema.field(name) for name in read.columns])
+        counted = plan.length is not None and not options.max_errors
+        # Ray also asks for tasks that it only counts. Those that run share one stored copy of the pass.
+        stored = read if data_context is None else ray.put(read)
+        return [
+            ReadTask(
+                # Ray wants a name. A closure has one, but pickling it scans every imported module.
+                update_wrapper(partial(_read_torch_dataset, stored, task), _read_torch_dataset),
+                # A size here would override the estimate, and with it our task count.
+                BlockMetadata(len(read.share(task)) if counted else None, None, None, None),
+                schema=schema,
+                per_task_row_limit=per_task_row_limit,
+            )
+            for task in range(read.tasks)
+        ]
+
+    def supports_projection_pushdown(self) -> bool:
+        return self._prepare().layout is not None
+
+    def apply_projection(self, projection_map: dict[str, str] | None) -> "TorchDatasource":
+        schema = self._prepare().schema
+        present = compat.selected_columns(self) or (schema.names if schema else [])
+        if missing := [name for name in projection_map or () if name not in present]:
+            raise ValueError(f"The dataset has no column {missing[0]!r}. Its columns are {present}.")
+        clone = copy.copy(self)
+        if projection_map is not None:
+            # A count asks for no column, but a block needs one to have rows.
+            compat.select_columns(clone, list(projection_map) or present[-1:])
+        return clone
+
+    def _prepare(self, slots: int | None = None, **task_options: Any) -> Plan:
+        """Plans once, in a task with `task_options`, and starts the job server if the read needs one."""
+        if self._plan is not None:
+            return self._plan
+        planning = _plan.options(**task_options).remote(
+            self._factory, self._options, 2 * (slots or cluster_cpus())
+        )
+        warming = [] if task_options else _warm_workers(self._factory)
+        plan: Plan = ray.get(planning)
+        # A pool of actors that is sized next would take their CPUs for occupied.
+        ray.wait(warming, num_returns=len(warming), timeout=_WARMING_SECONDS)
+        for line in plan.advice:
+            logger.warning(line)
+        if self._monitor:
+            self._server, self._reporter = self._monitor._read_client(), self._monitor._reporter("read")
+        elif plan.length != 0 and (replay_may_differ(plan, self._options) or open_columns(plan.layout)):
+            self._server = start_host(read=ReadServer()).client("read")
+        self._plan = plan
+        return plan
+
+
+def _match_threads() -> None:
+    """A worker outlives its tasks, so its thread count is that of whichever came first."""
+    torch.set_num_threads(max(1, int(ray.get_runtime_context().get_assigned_resources().get("CPU", 1))))
+
+
+@ray.remote
+def _plan(factory: Factory, options: ReadOptions, shards: int) -> Plan:
+    _match_threads()
+    plan, dataset = plan_and_build(factory, options, shards)
+    if plan.repeatable:
+        keep(factory, Build(dataset))
+    return plan
+
+
+def _warm_workers(factory: Factory) -> list[ray.ObjectRef]:
+    """Has idle workers import torch and the factory's modules while the plan is made, not after it."""
+    count = min(_WARMED_WORKERS, int(ray.available_resources().get("CPU", 0)) - 1)
+    stored = [ray.put(factory)] if count > 0 else []
+    return [_warm.remote(stored) for _ in range(count)]
+
+
+@ray.remote
+def _warm(stored: list[ray.ObjectRef]) -> None:
+    _match_threads()
+    with suppress(Exception):  # Planning meets the same error, and reports it.
+        ray.get(stored)
+
+
+def _read_torch_dataset(read: Any, task: int) -> Iterator[pa.Table]:
+    with compat.errors_kept():
+        if isinstance(read, ray.ObjectRef):
+            _match_threads()
+            read = ray.get(read)
+        yield from read.blocks(task)

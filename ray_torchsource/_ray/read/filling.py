@@ -1,0 +1,124 @@
+"""Filling blocks from chunks of samples, and weeding out the bad ones."""
+
+import zlib
+from collections.abc import Callable, Iterator
+from types import NoneType
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import torch
+from numpy.typing import NDArray
+
+from ray_torchsource._columns.builder import BlockBuilder
+from ray_torchsource._columns.layout import is_structured
+from ray_torchsource._core.timing import Stopwatch
+from ray_torchsource._datasets.indexed import Chunk, Failure
+from ray_torchsource._ray.blocks.ray_types import to_block
+from ray_torchsource._ray.read.ledger import Ledger
+
+_SUSPECT = {NoneType, Failure}
+
+
+class Stack(NamedTuple):
+    """A chunk whose fields are stacked already."""
+
+    indices: NDArray[np.int64]
+    fields: list[torch.Tensor]
+
+
+class Filled(NamedTuple):
+    block: pa.Table
+    extent: tuple[int, int]  # The samples fetched so far, and a checksum of the indices skipped.
+    seconds: dict[str, float]
+
+
+class Filler:
+    def __init__(
+        self,
+        builder: BlockBuilder,
+        ledger: Ledger,
+        chunks: Iterator[Chunk | Stack],
+        fetch_again: Callable[[int], Any] | None = None,
+    ) -> None:
+        self._builder, self._ledger, self._chunks, self._fetch_again = builder, ledger, chunks, fetch_again
+        self._structured = ledger.plan.structured
+        self._early_nones: list[int] = []  # Seen before any sample showed whether None is a value.
+        self._skipped = 0
+        self.fetched = 0
+
+    def fill(self, max_rows: int, max_bytes: int, room: int, watch: Stopwatch) -> Filled | None:
+        """The next block, or None at the end. `room` is the most rows that it can come to."""
+        builder, first_index = self._builder, None
+        if self._ledger.plan.layout is not None:  # Otherwise `room` rests on no measured row.
+            builder.reserve(room)
+        with watch.phase("getitem"):
+            for chunk in self._chunks:
+                self.fetched += len(chunk.indices)
+                first_index = int(chunk.indices[0]) if first_index is None else first_index
+                if isinstance(chunk, Chunk) and (
+                    self._structured is None or not _SUSPECT.isdisjoint(map(type, chunk.samples))
+                ):
+                    chunk = self._screen(chunk)
+                with watch.phase("conversion"):
+                    self._add(chunk)
+                if builder.rows >= max_rows or builder.nbytes >= max_bytes:
+                    break
+            else:
+                self._add(self._release_nones())
+        if not builder.rows:
+            return None
+        with watch.phase("conversion"):
+            block = to_block(builder.finish())
+            assert builder.layout is not None
+            self._ledger.settle_columns(builder.layout, first_index or 0)
+        seconds = {**watch.seconds, "getitem_cpu": watch.cpu_seconds["getitem"]}
+        return Filled(block, (self.fetched, self._skipped), seconds)
+
+    def close(self) -> None:
+        getattr(self._chunks, "close", lambda: None)()
+
+    def _add(self, chunk: Chunk | Stack) -> None:
+        if isinstance(chunk, Stack):
+            self._builder.add_stacked(chunk.fields, chunk.indices)
+        elif chunk.samples:
+            self._builder.add(chunk.samples, chunk.indices)
+
+    def _screen(self, chunk: Chunk) -> Chunk:
+        """Retries, skips or raises for each bad sample, and returns the rest."""
+        good = Chunk([], [])
+        for index, sample in zip(*chunk, strict=True):
+            sample = self._retried(index, sample)
+            if sample is None and self._structured is None:
+                self._early_nones.append(index)
+            elif self._is_bad(sample):
+                self._skip(index, sample)
+            else:
+                if self._structured is None:
+                    self._structured = is_structured(sample)
+                    good = self._release_nones()
+                good.indices.append(index)
+                good.samples.append(sample)
+        return good
+
+    def _is_bad(self, sample: Any) -> bool:
+        return isinstance(sample, Failure) or (sample is None and bool(self._structured))
+
+    def _retried(self, index: int, sample: Any) -> Any:
+        for _ in range(self._ledger.options.retries):
+            if self._fetch_again is None or not self._is_bad(sample):
+                break
+            sample = self._fetch_again(index)
+        return sample
+
+    def _release_nones(self) -> Chunk:
+        indices, self._early_nones = self._early_nones, []
+        if not self._structured:
+            return Chunk(indices, [None] * len(indices))
+        for index in indices:
+            self._skip(index, None)
+        return Chunk([], [])
+
+    def _skip(self, index: int, sample: Failure | None) -> None:
+        self._ledger.fail(index, sample)
+        self._skipped = zlib.crc32(index.to_bytes(8), self._skipped)

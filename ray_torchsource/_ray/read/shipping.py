@@ -1,0 +1,65 @@
+"""Sending a dataset object through the object store, once."""
+
+import io
+import pickle
+import warnings
+from typing import Any
+
+import numpy as np
+import ray
+import torch
+from ray.cloudpickle import CloudPickler
+
+from ray_torchsource._datasets.stacked import find_gather
+
+
+class UnpicklableError(TypeError):
+    """The dataset cannot leave this process."""
+
+
+class ShippedDataset:
+    """A factory that gives a new copy of `dataset` on any node."""
+
+    def __init__(self, dataset: Any) -> None:
+        file, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
+        try:
+            _Pickler(file, protocol=5, buffer_callback=buffers.append).dump(dataset)
+        except Exception as error:
+            raise UnpicklableError(
+                f"This {type(dataset).__name__} cannot be pickled ({error}). To read it on the workers, "
+                "pass a function that builds it, as in from_torch(lambda: MyDataset(...))."
+            ) from error
+        self._parts = ray.put(
+            [np.frombuffer(raw, np.uint8) for raw in [file.getbuffer(), *(b.raw() for b in buffers)]]
+        )
+        # A user's __getitem__ may write to its data, so only plain tensors are read in shared memory.
+        self._shared = find_gather(dataset) is not None
+
+    def __call__(self) -> Any:
+        payload, *buffers = ray.get(self._parts)
+        return pickle.loads(payload, buffers=buffers if self._shared else [part.copy() for part in buffers])
+
+
+class _Pickler(CloudPickler):
+    """Torch pickles a view with its whole storage, and as bytes that every reader must copy."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if not isinstance(value, torch.Tensor) or value.layout != torch.strided or value.is_quantized:
+            return super().reducer_override(value)
+        if type(value) is torch.Tensor and value.is_cpu and not value.requires_grad and not vars(value):
+            flat = value.resolve_conj().resolve_neg().reshape(-1)
+            flat = flat if flat.stride(0) == 1 else flat.clone(memory_format=torch.contiguous_format)
+            return _tensor, (flat.view(torch.uint8).numpy(), value.dtype, value.shape)
+        if value.untyped_storage().nbytes() > value.nbytes:
+            compact = value.detach().clone()
+            vars(compact).update(vars(value))
+            return compact.__reduce_ex__(5)
+        return NotImplemented
+
+
+def _tensor(data: np.ndarray, dtype: torch.dtype, shape: torch.Size) -> torch.Tensor:
+    if not data.size:
+        return torch.empty(shape, dtype=dtype)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+        return torch.from_numpy(data).view(dtype).reshape(shape)

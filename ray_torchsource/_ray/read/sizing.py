@@ -1,0 +1,75 @@
+"""How many tasks, blocks and chunks a read is cut into. All follow from the plan, never from the clock."""
+
+import math
+
+from ray_torchsource._datasets.options import ReadOptions
+from ray_torchsource._ray.read.planning import Plan
+
+# Each task boundary idles a core for about 0.1 s.
+TASK_SECONDS = 5.0
+BLOCK_SECONDS = 1.0
+BLOCK_BYTES = 32 * 2**20
+# Ray stores every task before it runs the first.
+_MAX_TASKS = 1000
+# In order, all but the oldest task's output waits in the object store.
+_ORDERED_TASK_BYTES = 256 * 2**20
+_CHUNK_ROWS = 256
+_CHUNK_BYTES = 2**20
+_TURN_SECONDS = 0.025
+_THREAD_HANDOVER_SECONDS = 5e-5
+
+
+def seconds_per_row(plan: Plan, options: ReadOptions) -> float:
+    if options.io_threads == 1 or plan.sliced:
+        return max(plan.seconds_per_row, 1e-9)
+    return max(plan.seconds_per_row / options.io_threads, plan.cpu_seconds_per_row + _THREAD_HANDOVER_SECONDS)
+
+
+def task_count(plan: Plan, options: ReadOptions, slots: int, *, ordered: bool = False) -> int:
+    """The tasks that suit `slots` running at once: whole waves, so that all slots end together."""
+    if plan.length is None:
+        return limit_tasks(plan, options, slots * (2 if plan.split.max_shards is None else 4))
+    wanted = plan.length * seconds_per_row(plan, options) / TASK_SECONDS
+    if ordered:
+        wanted = max(wanted, plan.length * plan.bytes_per_row / _ORDERED_TASK_BYTES)
+    waves = max(2, min(round(wanted / slots), max(8, _MAX_TASKS // slots)))
+    return limit_tasks(plan, options, waves * slots)
+
+
+def limit_tasks(plan: Plan, options: ReadOptions, asked: int) -> int:
+    """The tasks that there are when `asked` are asked for."""
+    count = options.num_shards or asked
+    return max(1, min(count, plan.split.max_shards or count, count if plan.length is None else plan.length))
+
+
+def chunk_rows(plan: Plan, options: ReadOptions) -> int:
+    """Samples fetched before they are copied: few enough to still be in the processor's cache."""
+    if plan.sliced:
+        return block_rows(plan, options)
+    if plan.reuses_samples:
+        return 1
+    return max(1, min(_CHUNK_ROWS, int(_CHUNK_BYTES / plan.bytes_per_row), block_rows(plan, options)))
+
+
+def turn_rows(plan: Plan, options: ReadOptions) -> int:
+    """Samples that one of `io_threads` fetches in a row. Handing over each alone costs more than it."""
+    by_time = _TURN_SECONDS / max(plan.seconds_per_row, 1e-6)
+    return max(1, int(min(by_time, BLOCK_BYTES / plan.bytes_per_row / options.io_threads)))
+
+
+def block_rows(plan: Plan, options: ReadOptions) -> int:
+    """A block ends at this many rows or at BLOCK_BYTES, whichever comes first."""
+    return math.ceil(min(BLOCK_SECONDS / seconds_per_row(plan, options), BLOCK_BYTES / plan.bytes_per_row))
+
+
+def ray_block_bytes(plan: Plan, options: ReadOptions, tasks: int) -> int:
+    """The size at which Ray should pass on what a task has yielded, rather than wait for more.
+
+    Later stages share the setting, so it is small only where a task's end would come too late.
+    """
+    brief = (
+        plan.length is not None and plan.length * seconds_per_row(plan, options) < 2 * TASK_SECONDS * tasks
+    )
+    block_bytes = BLOCK_BYTES if brief else block_rows(plan, options) * plan.bytes_per_row
+    # Ray passes on a block over this size, and cuts one over 1.5 times it.
+    return max(1, int(0.8 * block_bytes))

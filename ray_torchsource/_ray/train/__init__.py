@@ -1,0 +1,1 @@
+"""Ray Train, with a preprocessor and a configuration for each dataset."""

@@ -1,1 +1,0 @@
-"""Order as arithmetic: permutations, shares, blends and random streams."""

@@ -1,0 +1,1 @@
+"""Running a model on a device: calling it, and naming its outputs."""

@@ -1,0 +1,39 @@
+"""Runs a read's tasks in this process, with the real job server's logic but no cluster."""
+
+import uuid
+from dataclasses import replace
+
+from ray_torchsource._datasets.factory import Factory
+from ray_torchsource._datasets.options import ReadOptions
+from ray_torchsource._ray.blocks.exporting import to_batch
+from ray_torchsource._ray.monitor.reads import ReadServer
+from ray_torchsource._ray.read.planning import plan_and_build
+from ray_torchsource._ray.read.task import ReadPass
+
+
+class InProcess:
+    def __init__(self):
+        self.ask = ReadServer().handle
+
+
+def read_pass(factory, tasks=1, *, limit=None, block_rows=None, **options):
+    options, factory = ReadOptions(**options), Factory(factory)
+    plan, _ = plan_and_build(factory, options, tasks)
+    if block_rows:
+        plan = replace(plan, seconds_per_row=1 / block_rows, cpu_seconds_per_row=1 / block_rows)
+    return ReadPass(
+        factory=factory,
+        plan=plan,
+        options=options,
+        pass_id=uuid.uuid4().hex,
+        seed=options.seed or 0,
+        epoch=options.epoch or 0,
+        tasks=tasks,
+        limit=limit,
+        server=InProcess(),
+    )
+
+
+def column(read, name="item"):
+    blocks = [block for task in range(read.tasks) for block in read.blocks(task)]
+    return [value for block in blocks for value in to_batch(block, "numpy")[name].tolist()]

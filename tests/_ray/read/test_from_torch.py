@@ -1,0 +1,268 @@
+import itertools
+import logging
+import os
+import threading
+import time
+
+import numpy as np
+import pytest
+import ray
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.utils.data import TensorDataset, get_worker_info, random_split
+
+import ray_torchsource as rts
+from ray_torchsource._ray.read.shipping import ShippedDataset
+from tests._ray.read.datasets import Calls, Halving, Stream, draws, wait_for
+
+pytestmark = pytest.mark.usefixtures("cluster")
+
+
+def values(data, name="item"):
+    return [row[name] for row in data.iter_rows()]
+
+
+def log_call(path):
+    with open(path, "a") as log:
+        log.write(f"{os.getpid()}\n")
+
+
+def test_each_sample_arrives_once_when_tasks_do_not_divide_the_length():
+    assert values(rts.from_torch(lambda: Calls(103), override_num_blocks=4)) == list(range(103))
+
+
+def test_no_samples_and_fewer_samples_than_tasks():
+    empty = rts.from_torch(lambda: Calls(0))
+    assert (empty.count(), empty.take_all()) == (0, [])
+    assert values(rts.from_torch(lambda: Calls(1), override_num_blocks=8)) == [0]
+
+
+@settings(max_examples=10)
+@given(st.integers(1, 200), st.none() | st.integers(1, 9), st.booleans(), st.integers(1, 220), st.booleans())
+def test_rows_under_a_limit_equal_a_plain_loops(length, tasks, shuffle, limit, mapped):
+    data = rts.from_torch(lambda: Calls(length), shuffle=shuffle, seed=1, epoch=0, override_num_blocks=tasks)
+    whole = values(data) if shuffle else list(range(length))
+    assert sorted(whole) == list(range(length))
+    assert values((data.map(lambda row: row) if mapped else data).limit(limit)) == whole[:limit]
+
+
+def test_plain_read_datasource_uses_few_tasks_fuses_and_builds_once_per_worker(tmp_path):
+    def factory():
+        log_call(tmp_path / "builds")
+        return Calls(500, lambda i: (np.full((300, 300), i), i))  # Ray alone would choose 200 tasks.
+
+    data = ray.data.read_datasource(rts.TorchDatasource(factory, column_names=("x", "y")))
+    assert (data.count(), data.schema().names) == (500, ["x", "y"])
+    assert len((tmp_path / "builds").read_text().split()) == 1
+
+    done = data.map_batches(lambda batch: {"y": batch["y"]}, batch_size=None).materialize()
+    assert sorted(values(done, "y")) == list(range(500))
+    assert "ReadTorch->MapBatches(<lambda>): 8 tasks" in done.stats()
+    builders = (tmp_path / "builds").read_text().split()
+    assert len(builders) == len(set(builders))
+    assert str(os.getpid()) not in builders
+
+
+def test_an_actor_pool_reads_with_threads_to_match_its_cpus():
+    data = rts.from_torch(
+        lambda: Calls(20, lambda i: (i, torch.get_num_threads())),
+        compute=ray.data.ActorPoolStrategy(size=1),
+        num_cpus=2,
+    )
+    assert [tuple(row.values()) for row in data.take_all()] == [(i, 2) for i in range(20)]
+
+
+def test_each_iteration_is_the_next_epoch_unless_one_is_pinned():
+    data = rts.from_torch(lambda: Calls(40), shuffle=True, seed=7)
+    stored, first, second = values(data.materialize()), values(data), values(data)
+    assert stored == first != second
+    pinned = rts.from_torch(lambda: Calls(40), shuffle=True, seed=7, epoch=1, override_num_blocks=3)
+    assert values(pinned) == values(pinned) == second
+
+
+def test_tasks_draw_differently_and_a_seed_repeats_them():
+    def drawn(**options):
+        return values(rts.from_torch(lambda: Calls(10, draws), override_num_blocks=2, **options), "numpy")
+
+    assert len({*drawn(), *drawn()}) == 20
+    assert drawn(seed=1) == drawn(seed=1)
+
+
+def read_by_two_processes(folder, build):
+    """The worker that planned would otherwise read all of so cheap a dataset, from its one build."""
+
+    def factory():
+        (folder / str(os.getpid())).touch()
+        dataset = build()
+
+        def sample(index):
+            if index in (1501, 3301):  # One in each task, and past all that planning looks at.
+                wait_for(lambda: len(os.listdir(folder)) > 1)
+            return dataset[index]
+
+        return Calls(4000, sample)
+
+    return values(rts.from_torch(factory, override_num_blocks=2))
+
+
+def test_an_unseeded_random_split_is_one_split(tmp_path):
+    rows = read_by_two_processes(tmp_path, lambda: random_split(Calls(5000), [4000, 1000])[0])
+    assert len(rows) == len(set(rows)) == 4000
+
+
+def test_files_listed_through_a_set_fail_or_arrive_once(tmp_path):
+    with pytest.raises(ValueError, match="The workers built different Calls datasets"):
+        read_by_two_processes(tmp_path, lambda: list({f"file{i}" for i in range(4000)}))
+
+
+@pytest.mark.parametrize("dataset", [Halving, Halving()], ids=["factory", "object"])
+def test_a_store_altered_by_reading_gives_the_same_rows_each_pass(dataset):
+    data = rts.from_torch(dataset)
+    assert values(data) == values(data) == [4] * 12
+
+
+def test_a_factorys_own_error_reaches_the_user():
+    with pytest.raises(FileNotFoundError, match=r"(?s)no-such-folder.*dataset factory raised"):
+        rts.from_torch(lambda: os.listdir("no-such-folder"))
+
+
+def test_a_sample_error_keeps_its_index_and_the_users_traceback():
+    def decode_sample(index):
+        return 1 // (index - 13)
+
+    with pytest.raises(rts.SampleError, match="decode_sample") as caught:
+        rts.from_torch(lambda: Calls(30, decode_sample)).take_all()
+    assert caught.value.index == 13
+
+
+def test_leading_nones_are_skipped_and_listed():
+    monitor = rts.Monitor()
+    data = rts.from_torch([None, None, *({"i": i} for i in range(4))], max_errors=2, monitor=monitor)
+    assert values(data, "i") == [0, 1, 2, 3]
+    assert sorted(monitor.skipped) == [0, 1]
+    assert data.count() == 4
+
+
+def test_select_columns_converts_no_others():
+    def sample(index):
+        return {"a": index, "misfit": np.zeros((1,) * (1 + (index == 1501))), "b": -index}
+
+    data = rts.from_torch(lambda: Calls(2001, sample))
+    rows = data.select_columns(["b", "a"]).take_all()
+    assert [list(row.items()) for row in rows] == [[("b", -i), ("a", i)] for i in range(2001)]
+    with pytest.raises(ValueError, match="no column 'c'"):
+        data.select_columns(["c"]).take_all()
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_a_billion_samples_are_counted_and_peeked_at(shuffle):
+    data = rts.from_torch(lambda: Calls(10**9), shuffle=shuffle)
+    rows = [row["item"] for row in data.take(10)]
+    assert data.count() == 10**9
+    assert len(set(rows)) == 10
+    assert (rows == list(range(10))) != shuffle
+
+
+def test_unpack_false_gives_the_rows_of_rays_from_torch():
+    dataset = Calls(5, lambda i: {"i": i, "text": str(i)})
+    assert rts.from_torch(dataset, unpack=False).take_all() == ray.data.from_torch(dataset).take_all()
+
+
+def test_a_view_is_shipped_without_its_storage():
+    storage = torch.arange(4_000_000)
+    dataset = TensorDataset(storage[10:20], storage[::400_000], torch.ones(10, dtype=torch.bfloat16))
+    shipped = ShippedDataset(dataset)
+    assert sum(part.nbytes for part in ray.get(shipped._parts)) < 10_000
+    assert [t.tolist() for t in shipped().tensors] == [t.tolist() for t in dataset.tensors]
+    assert values(rts.from_torch(dataset, local_read=True), "item_0") == list(range(10, 20))
+
+
+def test_what_cannot_be_pickled_is_read_on_the_driver(caplog):
+    locked = Halving()
+    locked.lock = threading.Lock()
+    with caplog.at_level(logging.WARNING, "ray_torchsource"):
+        assert values(rts.from_torch(locked)) == [4] * 12
+        assert values(rts.from_torch(i * i for i in range(4))) == [0, 1, 4, 9]
+    assert caplog.text.count("from_torch(lambda:") == 2
+
+
+def test_a_factory_that_takes_a_shard_reads_in_parallel():
+    def lines(shard_index, num_shards):
+        yield from ({"i": i, "of": num_shards} for i in range(shard_index, 50, num_shards))
+
+    rows = rts.from_torch(lines, num_shards=3).take_all()
+    assert sorted(row["i"] for row in rows) == list(range(50))
+    assert {row["of"] for row in rows} == {3}
+
+
+def test_an_endless_slow_stream_gives_rows_and_says_why_it_is_one_task(caplog):
+    with caplog.at_level(logging.WARNING, "ray_torchsource"):
+        data = rts.from_torch(lambda: (time.sleep(0.01) or i for i in itertools.count()))
+    assert values(data.limit(5)) == [0, 1, 2, 3, 4]
+    assert caplog.text.count("is read in one task") == 1
+
+
+def test_worker_info_sharding_is_checked():
+    def own_share():
+        info = get_worker_info()
+        return range(info.id, 20, info.num_workers) if info else range(20)
+
+    data = rts.from_torch(lambda: Stream(own_share), sharding="worker_info", num_shards=3)
+    assert sorted(values(data)) == list(range(20))
+    with pytest.raises(Exception, match="get_worker_info"):
+        rts.from_torch(lambda: Stream(lambda: range(20)), sharding="worker_info").take_all()
+
+
+def test_a_datapipe_is_split_only_with_a_filter():
+    from torch.utils.data.datapipes.iter import IterableWrapper
+
+    assert values(rts.from_torch(IterableWrapper(range(30)))) == list(range(30))
+    rows = values(rts.from_torch(IterableWrapper(range(30)).shuffle().sharding_filter(), num_shards=4))
+    assert sorted(rows) == list(range(30)) != rows
+
+
+def test_a_hugging_face_stream_gives_each_row_once():
+    def stream():
+        import datasets
+
+        return datasets.Dataset.from_dict({"i": range(100)}).to_iterable_dataset(num_shards=4)
+
+    for tasks in 2, 4, 8:
+        assert sorted(values(rts.from_torch(stream, override_num_blocks=tasks), "i")) == list(range(100))
+    assert values(rts.from_torch(lambda: stream().skip(30)), "i") == list(range(30, 100))
+
+
+def test_a_webdataset_is_split_by_its_tar_files(tmp_path):
+    import webdataset
+
+    with webdataset.ShardWriter(str(tmp_path / "%d.tar"), maxcount=5, verbose=0) as writer:
+        for i in range(15):
+            writer.write({"__key__": str(i), "cls": i})
+
+    def factory():
+        return (
+            webdataset.WebDataset(str(tmp_path / "{0..2}.tar"), shardshuffle=False).decode().to_tuple("cls")
+        )
+
+    data = rts.from_torch(factory, sharding="worker_info", num_shards=4)
+    assert sorted(values(data, "item_0")) == list(range(15))
+
+
+def test_a_slow_download_happens_once(tmp_path):
+    """Planning builds first, and alone. So each task here stands on a machine that planning never saw."""
+
+    def factory(shard_index, num_shards):
+        if not (tmp_path / "data").exists():
+            log_call(tmp_path / "downloads")
+            time.sleep(1 if (tmp_path / "planned").exists() else 0)
+            (tmp_path / "data").write_text("a b c d")
+        return (tmp_path / "data").read_text().split()[shard_index::num_shards]
+
+    source = rts.TorchDatasource(factory, num_shards=4)
+    data = ray.data.read_datasource(source, override_num_blocks=4)
+    for planned in tmp_path / "data", tmp_path / "downloads", source._factory.marker:
+        planned.unlink()
+    (tmp_path / "planned").touch()
+    assert sorted(values(data)) == list("abcd")
+    assert len((tmp_path / "downloads").read_text().split()) == 1

@@ -1,0 +1,91 @@
+import os
+
+import pytest
+import ray
+from ray.data._internal.execution.execution_callback import ExecutionCallback
+from ray.data._internal.util import _autodetect_parallelism
+
+from ray_torchsource._ray import compat
+
+
+def test_iterating_counts_as_a_pass_and_materializing_does_not(cluster):
+    data = ray.data.range(1)
+    data.materialize()
+    assert compat.passes_done(data.context) == 0
+    data.take_all()
+    assert compat.passes_done(data.context) == 1
+
+
+@pytest.mark.parametrize("tasks", [4, 37, 200, 201, 1000])
+def test_the_size_estimate_gives_the_task_count(cluster, tasks):
+    context, size = ray.data.DataContext.get_current(), compat.size_for_task_count(tasks)
+    chosen = _autodetect_parallelism(-1, context.target_max_block_size, context, mem_size=size, avail_cpus=2)
+    assert chosen[0] == tasks
+
+
+def test_a_pass_knows_its_resources_before_its_first_task(cluster, monkeypatch):
+    seen = []
+
+    class Watch(ExecutionCallback):
+        def before_execution_starts(self, executor):
+            seen.append(executor._resource_manager.get_global_limits().cpu)
+
+    monkeypatch.setattr(compat, "_LIMITS_WAIT_SECONDS", 120)
+    data = ray.data.range(1)
+    compat.watch_passes(data.context)
+    data.context.custom_execution_callback_classes.append(Watch)
+    data.take_all()
+    assert seen[0] > 0
+
+
+def test_known_count_answers_only_from_the_plan(cluster):
+    from ray_torchsource._ray.compat import known_count
+
+    numbers = cluster.data.range(7)
+    assert (known_count(numbers), known_count(numbers.filter(lambda row: 1 / 0))) == (7, None)
+
+
+def test_an_embedded_ray_counts_as_started_here(cluster):
+    assert compat.started_by_this_process()
+
+
+def test_upstream_needs_count_only_stages_that_do_not_fuse(cluster):
+    class Same:
+        def __call__(self, batch):
+            return batch
+
+    def on_actors(data, size=1, **options):
+        return data.map_batches(Same, compute=ray.data.ActorPoolStrategy(size=size), **options)
+
+    read, nothing = ray.data.range(8, override_num_blocks=4), {"CPU": 0, "GPU": 0}
+    assert compat.upstream_needs(on_actors(read)) == (nothing, nothing)
+    assert compat.upstream_needs(on_actors(read, batch_size=2)) == (nothing, {"CPU": 1, "GPU": 0})
+    held = on_actors(read, size=2, batch_size=2, num_cpus=0.5, num_gpus=1)
+    assert compat.upstream_needs(on_actors(held)) == ({"CPU": 1, "GPU": 2}, {"CPU": 1, "GPU": 0})
+
+
+def test_a_dataset_with_its_own_context_leaves_its_parent_alone(cluster):
+    from ray_torchsource._ray.compat import with_own_context
+
+    parent = cluster.data.range(3)
+    child = with_own_context(parent)
+    child.context.execution_options = cluster.data.ExecutionOptions(preserve_order=True)
+    assert not parent.context.execution_options.preserve_order
+    assert child.count() == 3
+
+
+def test_an_error_in_a_retry_is_raised_though_ray_drops_it(cluster, tmp_path):
+    def stage(batch):
+        with compat.errors_kept():
+            if (tmp_path / "died").exists():
+                raise KeyError("only in the retry")
+            # Ray lets a task run two blocks ahead, so the first of these have been taken.
+            yield from [batch] * 8
+            (tmp_path / "died").touch()
+            os._exit(1)
+
+    data = ray.data.range(1, override_num_blocks=1).map_batches(stage, batch_size=None)
+    data.context.target_max_block_size = 1
+    compat.watch_passes(data.context)
+    with pytest.raises(KeyError, match="only in the retry"):
+        data.materialize()

@@ -1,8 +1,0 @@
-import pytest
-
-from ray_torchsource.loading._source import say_once
-
-
-@pytest.fixture(autouse=True)
-def _nothing_said_yet():
-    say_once.cache_clear()
