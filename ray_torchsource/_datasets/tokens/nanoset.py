@@ -16,8 +16,7 @@ from ray_torchsource._core.storage import StrPath
 from ray_torchsource._datasets.blend import LazyBlend, NanotronBlend
 from ray_torchsource._datasets.tokens.config import read_config
 from ray_torchsource._datasets.tokens.files import TokenFile, read_header
-from ray_torchsource._datasets.tokens.sources import find_files, is_datatrove_folder
-from ray_torchsource._datasets.tokens.weights import exact_weights
+from ray_torchsource._datasets.tokens.sources import exact_weights, find_files, is_datatrove_folder
 from ray_torchsource._datasets.tokens.windows import Windows
 
 logger = logging.getLogger(__name__)

@@ -11,7 +11,7 @@ from pyarrow import fs
 from torch.utils.data import DataLoader
 
 from ray_torchsource import ParquetDataset
-from ray_torchsource._datasets.parquet import order
+from ray_torchsource._datasets.parquet import dataset as dataset_module
 from ray_torchsource._datasets.streams import Shard, find_split, read_shard
 
 
@@ -80,7 +80,7 @@ def test_the_shuffled_order_is_pinned_since_saved_states_replay_it(uneven):
 
 @pytest.mark.parametrize(("limit", "value"), [("WINDOW_ROWS", 1000), ("WINDOW_BYTES", 8000)])
 def test_a_row_group_larger_than_the_window_is_mixed_throughout(tmp_path, monkeypatch, limit, value):
-    monkeypatch.setattr(order, limit, value)
+    monkeypatch.setattr(dataset_module, limit, value)
     pq.write_table(pa.table({"id": range(20_000)}), tmp_path / "one.parquet")
     rows = ids(ParquetDataset(tmp_path, shuffle=True))
     assert sorted(rows) == list(range(20_000))

@@ -93,17 +93,20 @@ def read_by_two_processes(folder, build):
     """The worker that planned would otherwise read all of so cheap a dataset, from its one build."""
 
     def factory():
-        (folder / str(os.getpid())).touch()
         dataset = build()
 
         def sample(index):
             if index in (1501, 3301):  # One in each task, and past all that planning looks at.
+                (folder / str(os.getpid())).touch()
                 wait_for(lambda: len(os.listdir(folder)) > 1)
             return dataset[index]
 
         return Calls(4000, sample)
 
-    return values(rts.from_torch(factory, override_num_blocks=2))
+    try:
+        return values(rts.from_torch(factory, override_num_blocks=2))
+    finally:
+        (folder / "ended").touch()
 
 
 def test_an_unseeded_random_split_is_one_split(tmp_path):
