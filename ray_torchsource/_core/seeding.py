@@ -1,18 +1,23 @@
-"""The global generators of `random`, NumPy and torch: seeding them, watching them and setting them aside.
+"""The global generators and those that a dataset holds: seeding them, watching them, setting them aside.
 
 Saved loader states replay what was drawn under these seeds, so a seed's numbers never change.
 """
 
+import pickle
 import random
-from collections.abc import Callable, Iterable
+import zlib
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from numpy.random import get_bit_generator, set_bit_generator  # type: ignore[attr-defined]
 
+from ray_torchsource._core.held import held
+from ray_torchsource._core.permutation import mix
 
-class GlobalGenerator(NamedTuple):
+
+class Generator(NamedTuple):
     seed: Callable[[int], object]
     mark: Callable[[], object]  # Gives an equal value until something draws.
 
@@ -28,28 +33,72 @@ def _numpy_mark() -> object:
 
 
 GENERATORS = {
-    "random": GlobalGenerator(random.seed, random.getstate),
-    "numpy": GlobalGenerator(lambda seed: np.random.seed(_numpy_key(seed)), _numpy_mark),
-    "torch": GlobalGenerator(
-        torch.default_generator.manual_seed, lambda: torch.get_rng_state().numpy().tobytes()
-    ),
+    "random": Generator(random.seed, random.getstate),
+    "numpy": Generator(lambda seed: np.random.seed(_numpy_key(seed)), _numpy_mark),
+    "torch": Generator(torch.default_generator.manual_seed, lambda: torch.get_rng_state().numpy().tobytes()),
 }
 
 
-def seed_all(seed: int) -> None:
-    """Seeds the three CPU generators from a 64-bit number."""
-    for generator in GENERATORS.values():
+_GLOBAL_METHODS: Any = random.random, np.random.rand
+Generators = Mapping[str, Generator]
+# These seed their own generators, so that their shuffles agree between shards.
+_SEED_THEMSELVES = ("torch.utils.data.datapipes.", "torchdata.", "datasets.", "webdataset.", "tempfile")
+
+
+def held_generators(dataset: object) -> dict[str, Generator]:
+    """The generators in a dataset or its transforms, by their paths. Each makes its own of one seed."""
+    found = {}
+    for path, value, holder in held(dataset):
+        generator = _wrapped(value, zlib.crc32(path.encode()))
+        if generator and not type(holder).__module__.startswith(_SEED_THEMSELVES):
+            found[path] = generator
+    return found
+
+
+def all_generators(dataset: object) -> dict[str, Generator]:
+    return GENERATORS | held_generators(dataset)
+
+
+def _wrapped(value: Any, salt: int) -> Generator | None:
+    kind = type(value)
+    if value is torch.default_generator or any(value is f.__self__ for f in _GLOBAL_METHODS):
+        return None
+    if issubclass(kind, random.Random) and not issubclass(kind, random.SystemRandom):
+        return Generator(lambda seed: value.seed(mix(seed, salt)), value.getstate)
+    if issubclass(kind, torch.Generator):
+        return Generator(
+            lambda seed: value.manual_seed(mix(seed, salt)), lambda: value.get_state().numpy().tobytes()
+        )
+    if (
+        issubclass(kind, np.random.RandomState)
+        and value.get_state(legacy=False)["bit_generator"] == "MT19937"
+    ):
+        return Generator(
+            lambda seed: value.seed(_numpy_key(mix(seed, salt))), lambda: pickle.dumps(value.get_state())
+        )
+    if issubclass(kind, np.random.Generator):
+        bits = value.bit_generator
+        return Generator(
+            lambda seed: setattr(bits, "state", type(bits)(mix(seed, salt)).state),
+            lambda: pickle.dumps(bits.state),
+        )
+    return None
+
+
+def seed_all(seed: int, generators: Generators = GENERATORS) -> None:
+    """Seeds the three CPU generators, or those given, from a 64-bit number."""
+    for generator in generators.values():
         generator.seed(seed)
 
 
 class DrawWatch:
-    """Tells which of the named generators were drawn from since it was made."""
+    """Tells which of the generators were drawn from since it was made."""
 
-    def __init__(self, names: Iterable[str] = GENERATORS) -> None:
-        self._marks = {name: GENERATORS[name].mark() for name in names}
+    def __init__(self, generators: Generators = GENERATORS) -> None:
+        self._marks = {name: (generator.mark, generator.mark()) for name, generator in generators.items()}
 
     def drawn(self) -> frozenset[str]:
-        return frozenset(name for name, mark in self._marks.items() if GENERATORS[name].mark() != mark)
+        return frozenset(name for name, (mark, before) in self._marks.items() if mark() != before)
 
 
 class RandomStream:

@@ -11,7 +11,14 @@ from torch.utils.data import Subset
 
 from ray_torchsource._core.fingerprint import Fingerprint, fingerprint
 from ray_torchsource._core.permutation import mix
-from ray_torchsource._core.seeding import GENERATORS, DrawWatch, RandomStream
+from ray_torchsource._core.seeding import (
+    GENERATORS,
+    DrawWatch,
+    Generators,
+    RandomStream,
+    all_generators,
+    seed_all,
+)
 from ray_torchsource._datasets.kinds import MapStyle
 
 
@@ -72,11 +79,11 @@ class Fetcher:
 
 
 class SeededFetcher(Fetcher):
-    """Makes each sample's draws a function of (key, index).
+    """Makes each sample's draws a function of (key, index), from the global generators and the dataset's own.
 
-    Seeding costs more than a cheap sample does, so only the generators known to be drawn from are
-    seeded. When a chunk draws from another, that one joins them and the chunk is fetched again, from
-    the dataset that `unread` gives.
+    Seeding costs more than a cheap sample does, so only the generators in `draws` are seeded. When a chunk
+    draws from another, that one joins them and the chunk is fetched again, from the dataset that `unread`
+    gives.
     """
 
     def __init__(
@@ -87,29 +94,30 @@ class SeededFetcher(Fetcher):
         key: int,
         draws: frozenset[str],
         unread: Callable[[], MapStyle],
+        generators: Generators | None = None,
     ) -> None:
         super().__init__(dataset, batched=batched)
-        self._key, self._draws, self._unread = key, draws, unread
+        self.key, self.draws, self._unread = key, draws, unread
+        self._generators = generators or all_generators(dataset)
 
     def one(self, index: int) -> Any:
-        return self._seeded(index, GENERATORS)
+        return self._seeded(index, self._generators)
 
     def many(self, indices: list[int]) -> list[Any]:
         while True:
-            watch = DrawWatch(GENERATORS.keys() - self._draws)
-            if self._draws:
-                samples = [self._seeded(index, self._draws) for index in indices]
+            watch = DrawWatch({n: g for n, g in self._generators.items() if n not in self.draws})
+            if seeded := {n: g for n, g in self._generators.items() if n in self.draws}:
+                samples = [self._seeded(index, seeded) for index in indices]
             else:
                 samples = super().many(indices)
             if not (drawn := watch.drawn()):
                 return samples
-            self._draws |= drawn
-            self._dataset = self._unread()
+            self.draws |= drawn
+            if (dataset := self._unread()) is not self._dataset:
+                self._dataset, self._generators = dataset, all_generators(dataset)
 
-    def _seeded(self, index: int, generators: Iterable[str]) -> Any:
-        seed = mix(self._key, index)
-        for name in generators:
-            GENERATORS[name].seed(seed)
+    def _seeded(self, index: int, generators: Generators) -> Any:
+        seed_all(mix(self.key, index), generators)
         return super().one(index)
 
 
@@ -168,10 +176,11 @@ class Probe(NamedTuple):
     draws: frozenset[str]
 
 
-def probe(dataset: MapStyle, index: int) -> Probe:
-    """Fetches a sample under seeds that are the same in every process."""
+def probe(dataset: MapStyle, index: int, own: Generators) -> Probe:
+    """Fetches a sample under seeds that are the same in every process. It reseeds `own`, the dataset's."""
     with RandomStream(mix(index)):
-        watch = DrawWatch()
+        seed_all(mix(index), own)
+        watch = DrawWatch({**GENERATORS, **own})
         sample = Fetcher(dataset).one(index)
         failed = sample is None or isinstance(sample, Failure)
         return Probe(sample, None if failed else fingerprint(sample), watch.drawn())

@@ -6,6 +6,9 @@ from typing import Any, Protocol, TypeAlias, TypeGuard
 from torch.utils.data import DataLoader, IterableDataset
 
 from ray_torchsource._core.checks import is_instance
+from ray_torchsource._core.held import held
+
+_OURS = "ray_torchsource"
 
 
 class MapStyle(Protocol):
@@ -42,3 +45,13 @@ def check_dataset(dataset: object, origin: str) -> None:
     else:
         return
     raise TypeError(f"{origin} a {type(dataset).__name__}, which is not a dataset. {fix}")
+
+
+def pass_on_epoch(dataset: object, seed: int | None, epoch: int) -> None:
+    """Tells each of our datasets in `dataset`, through any wrappers, which pass is about to start.
+
+    Ours are those with a method `_follow(seed, epoch)`. A `seed` of None leaves the order to their own.
+    """
+    for value in dataset, *(value for _, value, _ in held(dataset)):
+        if callable(follow := getattr(type(value), "_follow", None)) and follow.__module__.startswith(_OURS):
+            follow(value, seed, epoch)

@@ -1,10 +1,12 @@
 import random
+from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
-from ray_torchsource._core.seeding import RandomStream, seed_all
+from ray_torchsource._core.seeding import DrawWatch, RandomStream, held_generators, seed_all
 
 
 def draw():
@@ -33,3 +35,39 @@ def test_the_numbers_that_saved_states_replay_never_change(per_batch, numpy):
     expected = random.Random(5).random(), numpy.randn(), torch.rand((), generator=torch.manual_seed(5)).item()
     with RandomStream(5, per_batch=per_batch):
         assert draw() == expected
+
+
+MODULE_LEVEL = np.random.default_rng(0)
+
+
+class Jitter:
+    __slots__ = ("generator",)
+    shared = random.Random(0)
+
+    def __init__(self):
+        self.generator = torch.Generator()
+
+    def __call__(self):
+        return self.shared.random(), torch.rand((), generator=self.generator).item(), MODULE_LEVEL.random()
+
+
+def test_generators_are_found_wherever_a_dataset_holds_them_and_each_draws_its_own():
+    legacy, unseeded = np.random.RandomState(0), np.random.default_rng()
+    steps = {
+        "a": Jitter(),
+        "b": lambda: (legacy.rand(),),
+        "c": partial(lambda rng: (rng.random(),), unseeded),
+    }
+    dataset = SimpleNamespace(transform=[steps], files=[("a.jpg", 0)] * 10**5, others=(random, random.random))
+    generators = held_generators(dataset)
+
+    def drawn(seed):
+        seed_all(seed, generators)
+        return [number for step in steps.values() for number in step()]
+
+    assert len(generators) == len(set(drawn(1))) == 5
+    assert drawn(1) == drawn(1)
+    assert not set(drawn(1)) & set(drawn(2))
+    watch = DrawWatch(generators)
+    steps["b"]()
+    assert watch.drawn() == {".transform.0.b.legacy"}

@@ -51,6 +51,7 @@ class ParquetDataset(IterableDataset[dict[str, Any]]):
         self._shuffle = shuffle
         self._seed = whole_number("seed", seed, minimum=0)
         self._epoch = 0
+        self._seed_of_pass: tuple[int, ...] = ()
         self._store = Store(path_or_uri, columns, filters)
         self._decoder = RowDecoder(self._store.columns, self._store.fields)
 
@@ -72,10 +73,13 @@ class ParquetDataset(IterableDataset[dict[str, Any]]):
         """
         self._epoch = whole_number("epoch", epoch, minimum=0)
 
+    def _follow(self, seed: int | None, epoch: int) -> None:
+        self._seed_of_pass, self._epoch = () if seed is None else (seed,), epoch
+
     def _read_shard(self, shard: Shard) -> Iterator[Row]:
         if not self._shuffle:
             return (row for rows, _ in self._decoded(shard, None) for row in rows)
-        key = mix(self._seed, self._epoch if shard.epoch is None else shard.epoch)
+        key = mix(self._seed, self._epoch if shard.epoch is None else shard.epoch, *self._seed_of_pass)
         return shuffle_in_window(self._decoded(shard, key), mix(key, shard.index))
 
     def _decoded(self, shard: Shard, key: int | None) -> Iterator[tuple[list[Row], int]]:

@@ -72,12 +72,12 @@ def _checked_build(factory: Factory, plan: Plan, verify: bool) -> MapStyle:
 
 def _check_probe(dataset: MapStyle, plan: Plan, index: int, expected: Fingerprint) -> bool:
     """Raises if the sample is steadily another than the plan's. Returns whether it matched at once."""
-    first = probe(dataset, index).fingerprint
+    first = probe(dataset, index, {}).fingerprint
     if first is None or not (differing := differences(expected, first)):
         return True  # A sample that fails here is the read's to retry or skip.
     # A rare augmentation, from a generator of the dataset's own, can have repeated by chance in planning.
     for _ in range(_SECOND_LOOKS):
-        again = probe(dataset, index).fingerprint or first
+        again = probe(dataset, index, {}).fingerprint or first
         differing -= differences(first, again) | differences(again, first)
         if not differing:
             return False

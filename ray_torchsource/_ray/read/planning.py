@@ -162,13 +162,13 @@ def _take_probes(plan: Plan, dataset: Any, trial: _Trial) -> Plan:
     for number, index in enumerate(dict.fromkeys(spread)):
         if number >= 3 and time.perf_counter() > deadline:
             break
-        first = probe(dataset, index)
+        first = probe(dataset, index, {})
         if first.fingerprint is None:
             continue
         if before is not None:
             reuses |= bool(differences(before.fingerprint or {}, fingerprint(before.sample)))
         trial.add(Chunk([index], [first.sample]))
-        before = probe(dataset, index)
+        before = probe(dataset, index, {})
         unstable |= differences(first.fingerprint, before.fingerprint or {})
         probes[index], draws = first.fingerprint, draws | first.draws
     stable = {i: {path: leaf for path, leaf in p.items() if path not in unstable} for i, p in probes.items()}

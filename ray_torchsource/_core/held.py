@@ -1,0 +1,122 @@
+"""What a dataset holds: the objects in its attributes, its transforms, its closures and its code."""
+
+import functools
+import logging
+import site
+import sysconfig
+from collections import deque
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from pathlib import Path
+from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+
+_MAX_DEPTH = 12
+_MAX_OBJECTS = 50_000
+_MAX_ITEMS = 4096
+_DATA = (str, bytes, int, float, type(None), Path, np.generic, np.ndarray, torch.Tensor)
+_ENTRY_POINTS = ("__getitem__", "__getitems__", "__iter__", "__call__", "forward")
+_INSTALLED = tuple(
+    f"{folder}/"
+    for folder in (
+        *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
+        *site.getsitepackages(),
+        site.getusersitepackages(),
+        Path(__file__).parents[1],
+    )
+)
+
+
+def is_users_file(path: str) -> bool:
+    """Whether a source file belongs neither to Python, to an installed package, nor to us."""
+    return not path.startswith((*_INSTALLED, "<frozen"))
+
+
+def held(root: object) -> Iterator[tuple[str, Any, Any]]:
+    """Yields (path, object, its holder), nearest first. A path is the same in every process.
+
+    It runs no code of the objects', and does not look into lists of data.
+    """
+    seen, queue = {id(root): root}, deque([("", root, 0)])
+    while queue and len(seen) < _MAX_OBJECTS:
+        path, holder, depth = queue.popleft()
+        for name, value in _contents(holder):
+            if id(value) not in seen and not issubclass(type(value), str | int | float | ModuleType):
+                seen[id(value)] = value
+                yield f"{path}.{name}", value, holder
+                if depth < _MAX_DEPTH and not issubclass(type(value), (*_DATA, logging.Logger)):
+                    queue.append((f"{path}.{name}", value, depth + 1))
+
+
+def _contents(value: Any) -> Iterable[tuple[object, Any]]:
+    kind = type(value)
+    if issubclass(kind, type):
+        return _class_contents(value)
+    if kind is FunctionType:
+        return _function_contents(value)
+    if kind is MethodType:
+        return [("self", value.__self__), ("function", value.__func__)]
+    if issubclass(kind, functools.partial):
+        return [("function", value.func), *enumerate(value.args), *value.keywords.items()]
+    found: list[tuple[object, Any]] = [*_attributes(value), ("class", kind)]
+    if issubclass(kind, dict):
+        items = [item for item in islice(dict.items(value), _MAX_ITEMS) if type(item[0]) in (str, int)]
+        found += [] if _are_records([child for _, child in items]) else items
+    elif kind in (list, tuple) and not _are_records(value):
+        found += enumerate(value[:_MAX_ITEMS])
+    return found
+
+
+def _are_records(values: list[Any] | tuple[Any, ...]) -> bool:
+    return len(values) > 64 and all(
+        issubclass(type(values[at]), (*_DATA, tuple, list, dict)) for at in (0, len(values) // 2, -1)
+    )
+
+
+def _attributes(value: Any) -> Iterator[tuple[str, Any]]:
+    try:
+        yield from list(object.__getattribute__(value, "__dict__").items())
+    except AttributeError:
+        for cls in type(value).__mro__:
+            for name, slot in vars(cls).items() if "__slots__" in vars(cls) else ():
+                if type(slot) is MemberDescriptorType and hasattr(value, name):
+                    yield name, slot.__get__(value)
+
+
+def _class_contents(cls: type) -> Iterator[tuple[str, Any]]:
+    for base in cls.__mro__:
+        members = {
+            name: member.__func__ if type(member) in (staticmethod, classmethod) else member
+            for name, member in vars(base).items()
+        }
+        functions = [member for member in members.values() if type(member) is FunctionType]
+        is_users = any(is_users_file(function.__code__.co_filename) for function in functions)
+        for name, member in members.items():
+            if name in _ENTRY_POINTS or (is_users and not name.startswith(("__", "_abc"))):
+                yield name, member
+
+
+def _function_contents(function: FunctionType) -> Iterator[tuple[object, Any]]:
+    code = function.__code__
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        try:
+            yield name, cell.cell_contents
+        except ValueError:  # Not assigned yet.
+            continue
+    yield from enumerate(function.__defaults__ or ())
+    is_users = is_users_file(code.co_filename)
+    for name in _names(code):
+        value = function.__globals__.get(name)
+        # Of a library's globals only a generator counts: through the rest, everything can be reached.
+        if is_users or type(value).__name__ in ("Generator", "RandomState", "Random"):
+            yield name, value
+
+
+def _names(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for inner in code.co_consts:
+        if type(inner) is CodeType:
+            yield from _names(inner)
