@@ -8,7 +8,6 @@ import subprocess
 import sys
 
 from benchmarks.harness import Row
-from devtools.forks import protect_ray_from_forks
 from devtools.loopback import ROOT, confine
 
 # Each is a module here with `run(quick: bool) -> Iterable[Row]`.
@@ -24,7 +23,6 @@ def line(row: Row) -> str:
 
 def run(suite: str, quick: bool) -> None:
     confine()
-    protect_ray_from_forks()
     rows = list(importlib.import_module(f"benchmarks.{suite}").run(quick))
     print(f"\n### {suite}\n\n| workload | measured | target | detail |\n|---|---|---|---|")
     print(*map(line, rows), sep="\n", flush=True)

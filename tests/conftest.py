@@ -2,13 +2,11 @@ import os
 
 import pytest
 
-from devtools.forks import protect_ray_from_forks
 from devtools.loopback import confine
 
 # The tests kill workers and count CPUs, so they never join a cluster that is already running.
 os.environ["RAY_ADDRESS"] = "local"
 confine()
-protect_ray_from_forks()
 
 
 def pytest_configure():
@@ -51,6 +49,8 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(scope="session")
 def _ray():
     import ray
+
+    import ray_torchsource._ray.session  # noqa: F401 (it protects the driver from its forks)
 
     # Each new worker spends seconds importing torch, so idle ones are kept, at normal priority.
     ray.init(

@@ -1,4 +1,4 @@
-"""Builds blocks of typed columns from runs of samples."""
+"""Builds blocks of typed columns from chunks of samples."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ import torch
 from ray_torchsource._columns.column import Column, Commit, Part
 from ray_torchsource._columns.encode import MAX_TUPLE
 from ray_torchsource._columns.layout import Indices, Layout
-from ray_torchsource._columns.tensors import as_array, dense_to_arrow
+from ray_torchsource._columns.tensors import KEEP_IMAGES, as_array, dense_to_arrow
 from ray_torchsource._columns.types import PickledType, tuple_fields
 from ray_torchsource._core.tree import is_dense
 
@@ -19,7 +19,7 @@ Columns = dict[str, Part]
 
 
 class BlockBuilder:
-    """Samples go in, in runs; `finish` gives the block's columns and starts the next block.
+    """Samples go in, in chunks; `finish` gives the block's columns and starts the next block.
 
     A call that raises adds nothing. Only the columns in `select` are converted, and come in its order.
     """
@@ -40,6 +40,7 @@ class BlockBuilder:
         self._layout: Layout | None = None
         self._columns: dict[int, Column] = {}
         self._expected_rows = 0
+        self._may_widen = layout is None  # Until a block has shown its columns to others.
         self.rows = 0
         if layout is not None:
             self._adopt(layout)
@@ -62,19 +63,25 @@ class BlockBuilder:
         self._expected_rows = rows
 
     def add(self, samples: Sequence[Any], indices: Indices) -> None:
-        """Copies a run of samples. Raises SampleError for one with other keys, another dtype or rank."""
+        """Copies a chunk of samples. Raises SampleError for one with a new key, another dtype or rank."""
         if not len(samples):
             return
         layout = self._layout or self._start(next((s for s in samples if s is not None), None))
+        if self._may_widen and (wider := layout.with_keys_of(samples, self._index_column)) is not layout:
+            layout = self._widen(wider)
         fields = layout.split(samples, indices, self._unpack)
         # Past the hint, each new buffer doubles the block's room.
         room = self._expected_rows - self.rows if self._expected_rows > self.rows else self.rows
-        commits = [
-            column.prepare(fields[position], indices, room)
-            if position < len(fields)
-            else _prepare_indices(column, indices)
-            for position, column in self._columns.items()
-        ]
+        before = KEEP_IMAGES.set(not self._unpack)
+        try:
+            commits = [
+                column.prepare(fields[position], indices, room)
+                if position < len(fields)
+                else _prepare_indices(column, indices)
+                for position, column in self._columns.items()
+            ]
+        finally:
+            KEEP_IMAGES.reset(before)
         self._commit(commits, len(samples))
 
     def add_stacked(self, fields: Sequence[torch.Tensor], indices: Indices) -> None:
@@ -101,7 +108,7 @@ class BlockBuilder:
 
     def finish(self) -> Columns:
         self._expected_rows = self._expected_rows or self.rows
-        self.rows = 0
+        self.rows, self._may_widen = 0, False
         return {column.name: column.finish() for column in self._columns.values()}
 
     def _start(self, sample: Any) -> Layout:
@@ -116,6 +123,15 @@ class BlockBuilder:
         positions = map(layout.names.index, names)
         self._columns = {at: Column(layout.names[at], layout.types[at]) for at in positions}
         self._layout = layout
+        return layout
+
+    def _widen(self, layout: Layout) -> Layout:
+        filled = {column.name: column for column in self._columns.values()}
+        self._adopt(layout)
+        for position, column in self._columns.items():
+            self._columns[position] = filled.get(column.name, column)
+            if self.rows and column.name not in filled:
+                column.prepare([None] * self.rows, range(self.rows), self.rows)()
         return layout
 
     def _is_pickled(self) -> bool:

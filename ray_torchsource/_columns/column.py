@@ -13,10 +13,11 @@ from ray_torchsource._columns.dense import MEMORY, DenseBuffer, as_arrays
 from ray_torchsource._columns.encode import MAX_DEPTH, TooDeep, encode
 from ray_torchsource._columns.layout import Indices
 from ray_torchsource._columns.pickling import pickle_values, warn_of_pickling
-from ray_torchsource._columns.tensors import dense_to_arrow, dense_type
+from ray_torchsource._columns.tensors import dense_to_arrow, dense_type, is_image_class
 from ray_torchsource._columns.types import PickledType, TensorType, is_list, is_marked, type_name
 from ray_torchsource._columns.unify import Irregular, Mismatch, conform, unify
 from ray_torchsource._core.errors import SampleError
+from ray_torchsource._core.tree import leaves
 
 Part: TypeAlias = np.ndarray | pa.Array
 Commit = Callable[[], None]
@@ -132,7 +133,7 @@ class Column:
                     array = pickle_values([value])
                 trial._prepare_arrow(array)()
             except Exception as error:
-                raise self._error(error, index) from (
+                raise self._error(error, index, value) from (
                     None if isinstance(error, Mismatch | TooDeep) else error
                 )
         count = len(self._parts)
@@ -160,13 +161,15 @@ class Column:
             self._parts.append(self._buffer.filled())
             self._buffer = None
 
-    def _error(self, cause: Exception, index: int) -> SampleError:
+    def _error(self, cause: Exception, index: int, value: object = None) -> SampleError:
         if isinstance(cause, Mismatch):
             problem = (
                 f"has {cause.found} in column {self.name!r}{cause.path}, but other samples have "
                 f"{cause.expected}. A column has one dtype and one rank: make the dataset return the same "
                 "for every sample."
             )
+            if images := [leaf for leaf in leaves(value) if is_image_class(type(leaf))]:
+                problem += f' This image has the mode {images[0].mode}: call .convert("RGB") on each.'
         elif isinstance(cause, TooDeep):
             problem = (
                 f"nests more than {MAX_DEPTH} levels deep in column {self.name!r}, or contains itself. "

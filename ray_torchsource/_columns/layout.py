@@ -90,7 +90,7 @@ class Layout:
         }
 
     def split(self, samples: Sequence[Any], indices: Indices, unpack: bool) -> list[Sequence[Any]]:
-        """The values of each field. Raises SampleError for a sample that has other fields."""
+        """The values of each field. Raises SampleError for a sample that has a field too many."""
         if not unpack:
             return [samples]
         classes = set(map(type, samples))
@@ -101,11 +101,32 @@ class Layout:
                 pass
         for sample, index in zip(samples, indices, strict=True):
             self.check(sample, index)
+        if self.form == "keys":
+            # A defaultdict would invent a missing key.
+            return [[sample[key] if key in sample else None for sample in samples] for key in self.keys]  # noqa: SIM401
         return self._fields(samples, classes)
+
+    def with_keys_of(self, samples: Sequence[Any], index: str | None) -> "Layout":
+        """With a column for each key that only some of the mappings have."""
+        known, count = set(self.keys), len(self.keys)
+        new = [key for s in samples if isinstance(s, Mapping) for key in s if key not in known]
+        if self.form != "keys" or not new:
+            return self
+        wider = Layout.of(dict.fromkeys([*self.keys, *new]), True, None, index)
+        types = *self.types[:count], *wider.types[count : len(wider.keys)], *self.types[count:]
+        return dataclasses.replace(wider, types=types)
 
     def check(self, sample: Any, index: int) -> None:
         form, keys = _form(type(sample)), _keys(sample)
-        if form != self.form or set(keys) != set(self.keys):
+        if form == self.form == "keys":
+            if new := [key for key in keys if key not in self.keys]:
+                raise SampleError(
+                    f"sample {index} has the keys {new}, which the first samples lack, and so there is no "
+                    f"column for them beside {list(self.keys)}. Give the first sample every key, with None "
+                    "where it has no value.",
+                    int(index),
+                )
+        elif form != self.form or set(keys) != set(self.keys):
             found = "is None" if sample is None else f"has {_in_words(form, keys)}"
             raise SampleError(
                 f"sample {index} {found}, but other samples have {_in_words(self.form, self.keys)}. Return "

@@ -3,6 +3,7 @@
 import math
 import sys
 from collections.abc import Sequence
+from contextvars import ContextVar
 from operator import attrgetter
 from typing import Any
 
@@ -13,6 +14,8 @@ import torch
 from ray_torchsource._columns.types import TensorType, is_number, offsets_from
 
 _NUMPY_FLOATS = (torch.float16, torch.float32, torch.float64)
+# While it is set, images are no arrays, and so their column is pickled.
+KEEP_IMAGES = ContextVar("keep_images", default=False)
 
 
 def is_image_class(cls: type) -> bool:
@@ -61,8 +64,8 @@ def _from_tensor(tensor: torch.Tensor) -> np.ndarray:
 
 
 def _from_image(image: Any) -> np.ndarray:
-    if image.mode in ("P", "PA"):
-        return np.asarray(image.convert("RGBA" if image.has_transparency_data else "RGB"))
+    if KEEP_IMAGES.get():
+        raise TypeError("This image is to stay an image.")
     if image.mode == "1":
         # Pillow's own booleans are bytes of 255, which torch and Arrow do not expect.
         return np.asarray(image.convert("L")) != 0

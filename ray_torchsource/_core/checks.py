@@ -3,6 +3,7 @@
 import math
 import sys
 from collections.abc import Collection
+from enum import Enum
 from importlib import import_module
 from numbers import Integral, Real
 from types import ModuleType
@@ -19,6 +20,7 @@ def whole_number(name: str, value: object, *, minimum: int = 1) -> int:
 
 def one_of(name: str, value: str, choices: Collection[str]) -> str:
     """Returns `value`, or raises an error that lists the choices."""
+    value = value.value if isinstance(value, Enum) else value  # Ray has one for its batch formats.
     if value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, but got {value!r}.")
     return value

@@ -9,6 +9,8 @@ import torch
 from ray_torchsource._core.tree import is_dense, map_leaves, to_device
 
 T = TypeVar("T")
+_LAUNCHERS_DEVICE = "ACCELERATE_TORCH_DEVICE"
+_we_started_cuda = False
 
 
 def resolve_device(device: str | torch.device | None) -> torch.device:
@@ -16,7 +18,9 @@ def resolve_device(device: str | torch.device | None) -> torch.device:
     if device is None:
         return torch.device("cpu")
     if device == "auto":
-        return _own_cuda_device() if torch.cuda.is_available() else torch.device("cpu")
+        # Ray Train names each worker's device there. A worker that holds no GPU still sees all of them.
+        has_gpu = torch.cuda.is_available() and os.environ.get(_LAUNCHERS_DEVICE) != "cpu"
+        return _own_cuda_device() if has_gpu else torch.device("cpu")
     try:
         resolved = torch.device(device)
     except (RuntimeError, TypeError) as error:
@@ -34,16 +38,23 @@ def resolve_device(device: str | torch.device | None) -> torch.device:
 
 
 def _own_cuda_device() -> torch.device:
-    # Device 0 is also what a process has before it chooses, so only another one proves a choice.
-    if current := torch.cuda.current_device():
-        return torch.device("cuda", current)
-    # Ray Train names each worker's device here. Its LOCAL_RANK need not be that device's index.
-    named = os.environ.get("ACCELERATE_TORCH_DEVICE", "")
-    if named.startswith("cuda:"):
-        return torch.device(named)
+    global _we_started_cuda
+    was_started = torch.cuda.is_initialized()
+    current, given = torch.cuda.current_device(), _launchers_index()
+    _we_started_cuda |= torch.cuda.is_initialized() and not was_started
+    # Device 0 is also what a process has before it chooses. It has chosen if it started CUDA or has
+    # memory there, unless it has memory on the launcher's device too.
+    chose_zero = (was_started and not _we_started_cuda) or torch.cuda.memory_reserved(0)
+    chose = current or (chose_zero and not torch.cuda.memory_reserved(given))
+    return torch.device("cuda", current if chose else given)
+
+
+def _launchers_index() -> int:
+    # Ray Train's LOCAL_RANK need not be its device's index.
+    if (named := os.environ.get(_LAUNCHERS_DEVICE, "")).startswith("cuda:"):
+        return torch.device(named).index
     # A launcher that shows each process one GPU still counts LOCAL_RANK up. -1 means no launcher.
-    local_rank = max(int(os.environ.get("LOCAL_RANK") or 0), 0)
-    return torch.device("cuda", local_rank % torch.cuda.device_count())
+    return max(int(os.environ.get("LOCAL_RANK") or 0), 0) % torch.cuda.device_count()
 
 
 def prefetch_to_device(batches: Iterable[T], device: torch.device) -> Iterator[T]:

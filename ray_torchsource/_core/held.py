@@ -12,12 +12,11 @@ from types import CodeType, FunctionType, MemberDescriptorType, MethodType, Modu
 from typing import Any
 
 import numpy as np
-import torch
 
 _MAX_DEPTH = 12
 _MAX_OBJECTS = 50_000
 _MAX_ITEMS = 4096
-_DATA = (str, bytes, int, float, type(None), Path, np.generic, np.ndarray, torch.Tensor)
+_DATA = (str, bytes, int, float, type(None), Path, np.generic, np.ndarray)
 _ENTRY_POINTS = ("__getitem__", "__getitems__", "__iter__", "__call__", "forward")
 _INSTALLED = tuple(
     f"{folder}/"
@@ -47,7 +46,7 @@ def held(root: object) -> Iterator[tuple[str, Any, Any]]:
             if id(value) not in seen and not issubclass(type(value), str | int | float | ModuleType):
                 seen[id(value)] = value
                 yield f"{path}.{name}", value, holder
-                if depth < _MAX_DEPTH and not issubclass(type(value), (*_DATA, logging.Logger)):
+                if depth < _MAX_DEPTH and not (_is_data(value) or issubclass(type(value), logging.Logger)):
                     queue.append((f"{path}.{name}", value, depth + 1))
 
 
@@ -70,9 +69,14 @@ def _contents(value: Any) -> Iterable[tuple[object, Any]]:
     return found
 
 
+def _is_data(value: object) -> bool:
+    return issubclass(type(value), _DATA) or hasattr(type(value), "__torch_function__")
+
+
 def _are_records(values: list[Any] | tuple[Any, ...]) -> bool:
     return len(values) > 64 and all(
-        issubclass(type(values[at]), (*_DATA, tuple, list, dict)) for at in (0, len(values) // 2, -1)
+        _is_data(values[at]) or issubclass(type(values[at]), tuple | list | dict)
+        for at in (0, len(values) // 2, -1)
     )
 
 

@@ -6,7 +6,7 @@ Saved loader states replay what was drawn under these seeds, so a seed's numbers
 import pickle
 import random
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -40,7 +40,7 @@ GENERATORS = {
 
 
 _GLOBAL_METHODS: Any = random.random, np.random.rand
-Generators = Mapping[str, Generator]
+Generators = dict[str, Generator]
 # These seed their own generators, so that their shuffles agree between shards.
 _SEED_THEMSELVES = ("torch.utils.data.datapipes.", "torchdata.", "datasets.", "webdataset.", "tempfile")
 
@@ -89,6 +89,28 @@ def seed_all(seed: int, generators: Generators = GENERATORS) -> None:
     """Seeds the three CPU generators, or those given, from a 64-bit number."""
     for generator in generators.values():
         generator.seed(seed)
+
+
+def seeded_by_others(seed: int, names: Iterable[str]) -> set[str]:
+    """Which of these global generators no longer follow `seed`, since some code has seeded them again."""
+    others = {"torch"} if torch.initial_seed() != seed else set()
+    states: dict[str, Any] = {
+        "random": (random.Random(seed).getstate()[1][:-1], random.getstate()[1][:-1]),
+        "numpy": (np.random.RandomState(_numpy_key(seed)).get_state()[1], np.random.get_state()[1]),  # type: ignore[index]
+    }
+    for name in states.keys() & names:
+        # Both are Mersenne Twisters, so the next words of theirs are looked for among ours, nearby first.
+        start, (first, second) = states[name][0], _twister_words(states[name][1], 2)
+        stretches = (_twister_words(start, count) for count in (2**13, 2**23))
+        if not any(np.any(ours[1:][ours[:-1] == first] == second) for ours in stretches):
+            others.add(name)
+    return others & set(names)
+
+
+def _twister_words(key: Any, count: int) -> np.ndarray:
+    twister = np.random.MT19937(0)
+    twister.state = {"bit_generator": "MT19937", "state": {"key": np.array(key, np.uint32), "pos": 624}}
+    return twister.random_raw(count)
 
 
 class DrawWatch:

@@ -1,25 +1,46 @@
 """Opening a path or a URI, and writing a local file whole or not at all."""
 
 import os
+import re
 from pathlib import Path
 
 from pyarrow import fs
 
 StrPath = str | os.PathLike[str]
+# An AWS secret may hold a slash, which users often leave unescaped.
+_PASSWORD = re.compile(r"(://)[^/\s:@]*:\S*@")
+_QUERY_SECRET = re.compile(r"([?&][\w-]*(?:secret|token|password|key|sig)[\w-]*=)[^&\s'\"]+", re.IGNORECASE)
 
 
 def is_uri(location: str) -> bool:
     return "://" in location
 
 
+def redact(text: str) -> str:
+    """`text` without the credentials of any URI in it."""
+    return _QUERY_SECRET.sub(r"\1***", _PASSWORD.sub(r"\1***@", text))
+
+
 def locate(location: StrPath, filesystem: fs.FileSystem | None = None) -> tuple[fs.FileSystem, str]:
     """The file system of a local path or a URI, and the full path on it."""
     path = os.fspath(location)
     if filesystem is None:
-        filesystem, path = fs.FileSystem.from_uri(path) if is_uri(path) else (fs.LocalFileSystem(), path)
+        filesystem, path = _from_uri(path) if is_uri(path) else (fs.LocalFileSystem(), path)
     if isinstance(filesystem, fs.LocalFileSystem):
         return filesystem, os.path.abspath(os.path.expanduser(path))
     return filesystem, path.rstrip("/")
+
+
+def _from_uri(uri: str) -> tuple[fs.FileSystem, str]:
+    try:
+        filesystem, path = fs.FileSystem.from_uri(uri)
+        if "@" not in path or not _PASSWORD.search(uri) or uri.split("/")[2].count("@"):
+            return filesystem, path
+        kind, cause = ValueError, "its password holds a slash"
+    except (OSError, ValueError) as error:
+        kind, cause = type(error), redact(str(error).replace(uri, redact(uri)))  # type: ignore[assignment]
+    # Raised out here, so that not even its context holds the URI.
+    raise kind(f"{redact(uri)} cannot be opened ({cause}). In a password, write / as %2F and @ as %40.")
 
 
 def partial_path(path: Path) -> Path:

@@ -146,6 +146,32 @@ def is_split_by_node(stream: Any) -> bool:
     return bool(stream._distributed)
 
 
+def reshuffles_safely(stream: Any) -> bool:
+    """Whether a new epoch gives the stream's rows in a new order, which its user has asked for.
+
+    A new epoch reorders the sources of any stream, and so changes the rows that are picked by position.
+    """
+
+    def paths(step: Any) -> Iterator[list[Any]]:
+        inputs = getattr(step, "ex_iterables", None) or [getattr(step, "ex_iterable", None)]
+        for source in inputs:
+            yield from ([step, *path] for path in ([[]] if source is None else paths(source)))
+
+    is_shuffled = False
+    for path in paths(stream._ex_iterable):
+        picks_by_position = False
+        for step in path:
+            name = _OTHERS.get(type(step).__name__)
+            shuffles = name == "shuffle" or type(step).__name__.startswith("RandomlyCycling")
+            if getattr(step, "with_indices", False) or (shuffles and picks_by_position):
+                return False
+            is_shuffled, picks_by_position = (
+                is_shuffled or shuffles,
+                picks_by_position or name in ("take", "skip"),
+            )
+    return is_shuffled
+
+
 def stream_at_epoch(stream: Any, epoch: int) -> Any:
     """A copy at `epoch`. set_epoch() writes, unlocked, to memory that all DataLoader workers share."""
     if epoch == stream.epoch:
@@ -193,6 +219,40 @@ def _worker_only(group: object = None) -> tuple[int, int, int, int]:
     if worker is None or sys._getframe(1).f_code.co_name in _NODE_SPLITTERS:
         return 0, 1, 0, 1
     return 0, 1, worker.id, worker.num_workers
+
+
+def _stages(dataset: Any) -> Iterator[Any]:
+    """The pipelines and the stages of a WebDataset, in the order in which samples pass them."""
+    if is_instance(dataset, "webdataset", "DataPipeline"):
+        for stage in dataset.pipeline:
+            yield from _stages(stage)
+    yield dataset
+
+
+def shard_urls(dataset: object) -> list[str] | None:
+    """The tar files of a WebDataset, or None for any other dataset."""
+    is_web_dataset = is_instance(dataset, "webdataset", "DataPipeline")
+    return getattr(next(_stages(dataset)), "urls", None) if is_web_dataset else None
+
+
+def is_resampled(dataset: object) -> bool:
+    """Whether a WebDataset draws its tar files with replacement, and so promises no sample once."""
+    return any(is_instance(stage, "webdataset", "ResampledShards") for stage in _stages(dataset))
+
+
+def counts_per_worker(dataset: object) -> bool:
+    """Whether a WebDataset has `with_epoch(n)`, under which each worker gives n samples."""
+    return any(is_instance(s, "webdataset", "DataPipeline") and s.nsamples > 0 for s in _stages(dataset))
+
+
+def shuffles_before_it_splits(dataset: object) -> bool:
+    """Whether the workers of a WebDataset would each deal out another order of its tar files."""
+    stages = list(_stages(dataset))
+    names = [getattr(getattr(stage, "f", stage), "__name__", "") for stage in stages]
+    before = names.index("split_by_worker") if "split_by_worker" in names else 0
+    # `seed=True` becomes the time, as a float.
+    by_clock = any(isinstance(getattr(stage, "seed", None), float) for stage in stages[:before])
+    return by_clock or any("shuffle" in name for name in names[:before])
 
 
 def allowed_to_be_empty(dataset: Any) -> Any:

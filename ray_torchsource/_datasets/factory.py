@@ -1,14 +1,9 @@
 """Calling a user's factory, so that every worker gets the same dataset."""
 
-import getpass
 import inspect
-import tempfile
 import uuid
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
-
-from filelock import FileLock
 
 from ray_torchsource._core.seeding import RandomStream
 from ray_torchsource._datasets.kinds import AnyDataset, check_dataset
@@ -23,31 +18,15 @@ class Factory:
     def __init__(self, function: Callable[..., AnyDataset]) -> None:
         self.id = uuid.uuid4().hex
         self._function = function
-        self.takes_shard = _takes_shard(function)
+        self._takes = _parameters_to_fill(function)
+        self.takes_shard, self.takes_epoch = "shard_index" in self._takes, "epoch" in self._takes
 
-    @property
-    def marker(self) -> Path:
-        """A file that exists once this machine has built the dataset."""
-        return Path(tempfile.gettempdir(), f"ray-torchsource-{getpass.getuser()}", f"{self.id}.built")
-
-    def build(self, shard: Shard | None = None) -> Any:
-        """The first build on a machine runs alone, since it may download or unpack files."""
-        if not self.marker.exists():
-            with FileLock(self.marker.with_suffix(".lock")):
-                if not self.marker.exists():
-                    dataset = self._call(shard)
-                    self.marker.touch()
-                    return dataset
-        return self._call(shard)
-
-    def _call(self, shard: Shard | None) -> Any:
-        arguments = {}
-        if self.takes_shard and shard:
-            arguments = {"shard_index": shard.index, "num_shards": shard.count}
+    def build(self, shard: Shard) -> Any:
+        offered = {"shard_index": shard.index, "num_shards": shard.count, "epoch": shard.epoch or 0}
         # Constant whatever the read's seed is, so that an unseeded random_split agrees between reads too.
         with RandomStream(0):
             try:
-                dataset = self._function(**arguments)
+                dataset = self._function(**{name: offered[name] for name in self._takes})
             except Exception as error:
                 error.add_note("The dataset factory raised this. It must be able to run on every worker.")
                 raise
@@ -55,24 +34,22 @@ class Factory:
         return dataset
 
 
-def _takes_shard(factory: Callable[..., AnyDataset]) -> bool:
+def _parameters_to_fill(function: Callable[..., AnyDataset]) -> set[str]:
     try:
-        parameters = inspect.signature(factory).parameters.values()
+        parameters = inspect.signature(function).parameters.values()
     except ValueError:  # Built-in callables, and partials of them, may have no signature.
-        return False
+        return set()
     # A partial that fixes the shard asks for that one shard.
-    offered = {p.name for p in parameters} - set(getattr(factory, "keywords", ()))
-    takes_shard = offered >= _SHARD_PARAMETERS
+    offered = {p.name for p in parameters} - set(getattr(function, "keywords", ()))
+    filled = (_SHARD_PARAMETERS if offered >= _SHARD_PARAMETERS else set()) | (offered & {"epoch"})
     required = [
         p.name
         for p in parameters
-        if p.default is p.empty
-        and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
-        and not (takes_shard and p.name in _SHARD_PARAMETERS)
+        if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD) and p.name not in filled
     ]
     if required:
         raise TypeError(
-            f"A factory takes no arguments, or (shard_index, num_shards), but this one requires {required}. "
-            "Give them with functools.partial or a lambda."
+            "A factory may take (shard_index, num_shards) and epoch, but this one requires "
+            f"{required}. Give them with functools.partial or a lambda."
         )
-    return takes_shard
+    return filled

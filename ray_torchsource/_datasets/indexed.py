@@ -1,15 +1,21 @@
 """Fetching a map-style dataset's samples, a chunk at a time."""
 
+import os
+import re
+import reprlib
+from bisect import bisect_right
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import islice
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
-from torch.utils.data import Subset
+from torch.utils.data import ConcatDataset, Subset
 
 from ray_torchsource._core.fingerprint import Fingerprint, fingerprint
+from ray_torchsource._core.hangs import named_if_stuck
 from ray_torchsource._core.permutation import mix
 from ray_torchsource._core.seeding import (
     GENERATORS,
@@ -19,7 +25,10 @@ from ray_torchsource._core.seeding import (
     all_generators,
     seed_all,
 )
+from ray_torchsource._core.storage import redact
 from ray_torchsource._datasets.kinds import MapStyle
+
+_FILE_NAME = re.compile(r"[^\n]{1,4096}\.[A-Za-z][A-Za-z0-9]{0,7}")
 
 
 @dataclass(frozen=True)
@@ -27,6 +36,7 @@ class Failure:
     """Stands where a sample could not be read."""
 
     error: Exception
+    in_conversion: bool = False  # It was fetched, so even a stream can go on.
 
 
 class Chunk(NamedTuple):
@@ -44,20 +54,51 @@ def has_getitems(dataset: Any) -> bool:
     return False
 
 
+def file_of(dataset: Any, index: int) -> str | None:
+    """The file behind a sample, where the dataset keeps a list with one for each."""
+    if isinstance(dataset, Subset):
+        return file_of(dataset.dataset, dataset.indices[index])
+    if isinstance(dataset, ConcatDataset):
+        part = bisect_right(dataset.cumulative_sizes, index)
+        return file_of(dataset.datasets[part], index - (dataset.cumulative_sizes[part - 1] if part else 0))
+    for listed in getattr(dataset, "__dict__", {}).values():
+        if isinstance(listed, list | tuple) and len(listed) == len(dataset):
+            entry = listed[index]
+            entry = entry[0] if isinstance(entry, list | tuple) and entry else entry
+            if isinstance(entry, os.PathLike) or (isinstance(entry, str) and _FILE_NAME.fullmatch(entry)):
+                return str(entry)
+    return None
+
+
+def _sample_in_hand(variables: dict[str, Any]) -> str:
+    dataset = variables["self"]._dataset
+    name = type(dataset).__name__
+    if "index" not in variables:
+        return f"One of the samples {reprlib.repr(variables['indices'])} of {name}"
+    file = file_of(dataset, variables["index"])
+    return f"Sample {variables['index']} of {name}" + (f" ({redact(file)})" if file else "")
+
+
 class Fetcher:
-    """Fetches in this thread, under whatever random state it finds."""
+    """Fetches in this thread, under whatever random state it finds. The samples in `fatal` fail unfetched."""
+
+    fatal: Mapping[int, Exception] = MappingProxyType({})
 
     def __init__(self, dataset: MapStyle, *, batched: bool = False) -> None:
         self._dataset = dataset
         self._batched = batched
 
+    @named_if_stuck(_sample_in_hand)
     def one(self, index: int) -> Any:
         try:
-            return self._dataset[index]
+            return Failure(self.fatal[index]) if index in self.fatal else self._dataset[index]
         except Exception as error:
             return Failure(error)
 
+    @named_if_stuck(_sample_in_hand)
     def many(self, indices: list[int]) -> list[Any]:
+        if self.fatal and not self.fatal.keys().isdisjoint(indices):
+            return [Fetcher.one(self, index) for index in indices]
         if self._batched:
             try:
                 samples = self._dataset.__getitems__(indices)  # type: ignore[attr-defined]
@@ -76,6 +117,9 @@ class Fetcher:
 
     def chunks(self, index_chunks: Iterable[list[int]]) -> Iterator[Chunk]:
         return (Chunk(indices, self.many(indices)) for indices in index_chunks)
+
+    def chunks_in_flight(self, size: int) -> int:
+        return 1
 
 
 class SeededFetcher(Fetcher):
@@ -131,6 +175,9 @@ class ThreadedFetcher(Fetcher):
         super().__init__(dataset, batched=batched)
         self._threads, self._turn = threads, turn
 
+    def chunks_in_flight(self, size: int) -> int:
+        return 3 * self._threads * min(self._turn, size) // size + 2
+
     def chunks(self, index_chunks: Iterable[list[int]]) -> Iterator[Chunk]:
         pool = ThreadPoolExecutor(self._threads, thread_name_prefix="rts-io")
         try:
@@ -151,23 +198,6 @@ class ThreadedFetcher(Fetcher):
                     samples = []
         finally:
             pool.shutdown(cancel_futures=True)
-
-
-def stream_chunks(samples: Iterable[Any], size: int) -> Iterator[Chunk]:
-    """Cuts a stream into chunks, numbered by position. A stream that raises ends in a `Failure`."""
-    iterator, position = iter(samples), 0
-    while True:
-        chunk: list[Any] = []
-        try:
-            chunk.extend(islice(iterator, size))
-        except Exception as error:
-            yield Chunk(list(range(position, position + len(chunk) + 1)), [*chunk, Failure(error)])
-            return
-        if chunk:
-            yield Chunk(list(range(position, position + len(chunk))), chunk)
-        if len(chunk) < size:
-            return
-        position += size
 
 
 class Probe(NamedTuple):

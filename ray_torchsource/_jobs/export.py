@@ -20,6 +20,7 @@ def run(
     source: Any, read: dict[str, Any], out: str, score: "Callable[[Dataset, Monitor], Dataset] | None" = None
 ) -> tuple[str, dict[str, Any]]:
     """`read` holds from_torch's options, and `limit`. Returns the result as text and as fields."""
+    from ray_torchsource._core.storage import redact
     from ray_torchsource._jobs.folder import new_folder, write_parquet
     from ray_torchsource._ray.session import ray_for_a_command
 
@@ -39,6 +40,7 @@ def run(
         with contextlib.closing(_with_progress(ds, total)) as tables:
             rows, files = write_parquet(tables, folder)
         report, seconds = monitor.report(), time.perf_counter() - started
+    out = redact(out)
     return (
         f"Wrote {rows:,} rows in {files:,} file(s) to {out} in {seconds:,.1f} s."
         + f"\n\n{report}" * (rows > 0),

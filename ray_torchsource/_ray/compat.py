@@ -3,20 +3,32 @@
 import logging
 import time
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
+from itertools import chain, islice
 from typing import Any
 
 import ray
-from ray.data import DataContext, Dataset, Datasource
+from ray._private import auto_init_hook
+from ray.data import DataContext, Dataset, Datasource, ReadTask
 from ray.data._internal.execution.execution_callback import ExecutionCallback
 from ray.data._internal.execution.interfaces.physical_operator import DataOpTask
+from ray.data._internal.execution.operators.actor_pool_map_operator import ActorPoolMapOperator
+from ray.data._internal.execution.operators.map_transformer import MapTransformer
+from ray.data._internal.logical.operators import Read
 from ray.data.preprocessor import Preprocessor
 from ray.data.preprocessors import Chain
-from ray.exceptions import RayError, RayTaskError
+from ray.exceptions import RayError, RayTaskError, UserCodeException
 from ray.experimental import internal_kv
 
-_ERRORS = "ray_torchsource_errors"
+from ray_torchsource._core.errors import SampleError
+from ray_torchsource._core.held import is_users_file
+from ray_torchsource._core.storage import redact
+
+_NOTES = "ray_torchsource"
+_SPLIT_BY_POSITION = "ray_torchsource_split_by_position"
+_FRAMES = 3
 _LIMITS_WAIT_SECONDS = 0.1
 
 
@@ -34,21 +46,131 @@ def size_for_task_count(tasks: int) -> int:
 
 
 def watch_passes(context: DataContext) -> None:
-    """Mends two faults of Ray's executor, for the datasets that have or copy `context`."""
+    """Mends faults of Ray's executor, for the datasets that have or copy `context`."""
     callbacks = context.custom_execution_callback_classes
-    callbacks += [callback for callback in (_RefreshLimits, _RaiseLostErrors) if callback not in callbacks]
+    ours = _RefreshLimits, _RaiseLostErrors, _FindRandomSplits
+    callbacks += [callback for callback in ours if callback not in callbacks]
+
+
+def when_ray_starts_itself(start: Callable[[], object]) -> None:
+    """Replaces the bare `ray.init()` of `read_datasource`, and lets a user call `ray.init` first."""
+
+    def auto_init() -> None:
+        if auto_init_hook.enable_auto_connect and not ray.is_initialized():
+            with auto_init_hook.auto_init_lock:
+                start()
+
+    auto_init_hook.auto_init_ray = auto_init
+
+
+def in_worker() -> bool:
+    return ray.is_initialized() and ray.get_runtime_context().worker.mode == ray.WORKER_MODE
+
+
+def task_attempt() -> tuple[str, int]:
+    """The running task's id, which a retry keeps, and how many attempts came before this one."""
+    if not in_worker():
+        return "", 0
+    context = ray.get_runtime_context()
+    return context.get_task_id() or "", context.worker.core_worker.get_current_task_attempt_number()
+
+
+@cache
+def process_start_time() -> float:
+    import psutil  # Ray bundles it.
+
+    return psutil.Process().create_time()
+
+
+def recall(key: str) -> bytes | None:
+    """A note in the cluster's store. One named `task:ID:...` goes when that Ray Data task ends."""
+    return internal_kv._internal_kv_get(key, namespace=_NOTES) if ray.is_initialized() else None
+
+
+def note(key: str, value: bytes | None) -> None:
+    if ray.is_initialized() and value is None:
+        internal_kv._internal_kv_del(key, namespace=_NOTES)
+    elif ray.is_initialized():
+        internal_kv._internal_kv_put(key, value, namespace=_NOTES)
+
+
+def _users_error(text: str, error: Exception) -> Exception:
+    """`error` as one of the user's. Ray logs any other as a fault of its own, twice and at full length."""
+    try:
+        kind: Any = type(type(error).__name__, (type(error), UserCodeException), {"__reduce__": _reduce})
+        marked = kind.__new__(kind)
+    except TypeError:  # Some classes cannot be derived from.
+        return error
+    marked.args = error.args
+    vars(marked).update(vars(error), _brief=(text, error))
+    return marked
+
+
+def _reduce(marked: Any) -> tuple[Any, ...]:
+    return _users_error, marked._brief
 
 
 @contextmanager
-def errors_kept() -> Iterator[None]:
-    """Goes around our work in a Ray Data task, and leaves its error where `_RaiseLostErrors` looks."""
+def blaming_the_data() -> Iterator[None]:
+    """Goes around a read, so that Ray reports its error once, and with the user's frames alone."""
     try:
         yield
     except Exception as error:
-        if ray.is_initialized() and (context := ray.get_runtime_context()).worker.mode == ray.WORKER_MODE:
-            kept = RayTaskError("retried task", traceback.format_exc(), error)
-            internal_kv._internal_kv_put(context.get_task_id(), kept.to_bytes(), namespace=_ERRORS)
+        if not in_worker() or isinstance(error, RayError):
+            raise
+        raise _as_users(error) from error
+
+
+def _as_users(error: Exception) -> Exception:
+    origin = error.__cause__ if isinstance(error, SampleError) and error.__cause__ else error
+    frames = traceback.extract_tb(origin.__traceback__)
+    own = traceback.format_list([frame for frame in frames if is_users_file(frame.filename)][-_FRAMES:])
+    text = "".join([*own, *traceback.format_exception_only(error)])
+    return _users_error(redact(text).rstrip(), error)
+
+
+def made_brief(error: Exception) -> Exception:
+    """Gives an error from `blaming_the_data` its short text, in place of the worker's whole traceback."""
+    if isinstance(error, RayTaskError) and (brief := getattr(error.cause, "_brief", None)):
+        error.traceback_str = brief[0]
+        if type(error) is not RayTaskError:  # Ray made this class for this one error.
+            kind: Any = type(error)
+            kind.__str__, error.__notes__ = lambda _: f"\n{brief[0]}", []
+    return error
+
+
+def delivering_at_once(tasks: list[ReadTask]) -> list[ReadTask]:
+    """Ray would hold a slow stream's blocks back until there are 128 MiB of them."""
+    for task in tasks:
+        task.delivers_at_once = True
+    return tasks
+
+
+def _apply_transform(self: MapTransformer, blocks: Iterable[Any], *args: Any, **kwargs: Any) -> Any:
+    """Stands around all that one task of a watched dataset does, whichever stages are fused into it."""
+    if _RaiseLostErrors not in DataContext.get_current().custom_execution_callback_classes:
+        return _rays_apply_transform(self, blocks, *args, **kwargs)
+    first = list(islice(blocks := iter(blocks), 1))
+    if first and getattr(first[0], "delivers_at_once", False):
+        for step in self.get_transform_fns():
+            step._disable_block_shaping = True
+    outputs = _rays_apply_transform(self, chain(first, blocks), *args, **kwargs)
+    task, attempt = task_attempt()
+    return _errors_kept(outputs, task) if attempt else outputs
+
+
+def _errors_kept(outputs: Iterable[Any], task: str) -> Iterator[Any]:
+    note(f"task:{task}:error", None)  # `retried_map_errors` runs a task again within one attempt.
+    try:
+        yield from outputs
+    except Exception as error:
+        note(f"task:{task}:error", RayTaskError("retried task", traceback.format_exc(), error).to_bytes())
         raise
+
+
+# A worker imports this module as it loads a watched dataset's context, and so before it runs the task.
+_rays_apply_transform = MapTransformer.apply_transform
+MapTransformer.apply_transform = _apply_transform
 
 
 class _RaiseLostErrors(ExecutionCallback):
@@ -57,23 +179,51 @@ class _RaiseLostErrors(ExecutionCallback):
     """
 
     def __init__(self) -> None:
-        self._running: dict[bytes, DataOpTask] = {}
+        self._running: dict[str, DataOpTask] = {}
 
     def on_execution_step(self, executor: Any) -> None:
         tasks = (task for op in executor._topology for task in op.get_active_tasks())
         before = self._running
-        self._running = {t.get_task_id().hex().encode(): t for t in tasks if isinstance(t, DataOpTask)}
+        self._running = {task.get_task_id().hex(): task for task in tasks if isinstance(task, DataOpTask)}
         if ended := before.keys() - self._running.keys():
-            for key in ended.intersection(internal_kv._internal_kv_list("", namespace=_ERRORS)):
-                kept = internal_kv._internal_kv_get(key, namespace=_ERRORS)
-                internal_kv._internal_kv_del(key, namespace=_ERRORS)
-                if before[key].task_error is None:
+            for task, kept in _take_notes(ended):
+                if getattr(before[task], "task_error", None) is None:
                     raise RayError.from_bytes(kept).as_instanceof_cause()
 
     def after_execution_fails(self, executor: Any, error: Exception) -> None:
         if ray.is_initialized():
-            for key in self._running.keys() & internal_kv._internal_kv_list("", namespace=_ERRORS):
-                internal_kv._internal_kv_del(key, namespace=_ERRORS)
+            _take_notes(self._running.keys())
+        made_brief(error)
+
+
+def _take_notes(tasks: Collection[str]) -> list[tuple[str, bytes]]:
+    """Deletes these tasks' notes, and returns the errors among them."""
+    errors = []
+    for key in map(bytes.decode, internal_kv._internal_kv_list("task:", namespace=_NOTES)):
+        if (task := key.split(":")[1]) in tasks:
+            if key.endswith(":error") and (kept := recall(key)):
+                errors.append((task, kept))
+            note(key, None)
+    return errors
+
+
+class _FindRandomSplits(ExecutionCallback):
+    """`streaming_train_test_split` deals rows by their position, anew in each pass."""
+
+    def before_execution_starts(self, executor: Any) -> None:
+        steps = [step for op in executor._topology for step in op._logical_operators]
+        names = [getattr(getattr(step, "fn", None), "__qualname__", "") for step in steps]
+        is_split = "Dataset.streaming_train_test_split.<locals>.random_split" in names
+        for op in executor._topology:
+            op.data_context.set_config(_SPLIT_BY_POSITION, is_split)
+            for step in op._logical_operators if is_split else ():
+                if callback := getattr(getattr(step, "datasource", None), "_on_split_by_position", None):
+                    callback(on_actors=isinstance(op, ActorPoolMapOperator))
+
+
+def is_split_by_position() -> bool:
+    """Whether a later stage of this task's pass deals rows by their position."""
+    return in_worker() and DataContext.get_current().get_config(_SPLIT_BY_POSITION, False)
 
 
 class _RefreshLimits(ExecutionCallback):
@@ -104,6 +254,14 @@ def known_count(data: Dataset) -> int | None:
     return data._meta_count()
 
 
+def has_blocks_of(data: Dataset, rows: int) -> bool:
+    """Whether a dataset's blocks are known to hold `rows` rows each, or come straight from a read."""
+    count, plan = known_count(data), data._logical_plan
+    if count is None:
+        return isinstance(plan.dag, Read)
+    return count >= rows * (plan.initial_num_blocks() or 1)
+
+
 def started_by_this_process() -> bool:
     """Whether `ray.init` here started the cluster, rather than joining one that could grow."""
     from ray._private import worker
@@ -117,7 +275,6 @@ def upstream_needs(dataset: Dataset) -> tuple[dict[str, float], dict[str, float]
     Returns what their actors hold at the least, and the most that one of their tasks asks for.
     It plans as `Dataset.explain` does, and runs nothing.
     """
-    from ray.data._internal.execution.operators.actor_pool_map_operator import ActorPoolMapOperator
     from ray.data._internal.execution.operators.input_data_buffer import InputDataBuffer
     from ray.data._internal.execution.operators.task_pool_map_operator import TaskPoolMapOperator
     from ray.data._internal.logical.interfaces import LogicalPlan
@@ -166,9 +323,9 @@ def select_columns(source: Datasource, names: Sequence[str]) -> None:
     source._projection_map = {name: name for name in names} or None
 
 
-def chain_members(chain: Chain) -> Sequence[Preprocessor]:
-    chain.__getstate__()  # It may put off computing its members' statistics until its state is asked for.
-    return chain.preprocessors
+def chain_members(members: Chain) -> Sequence[Preprocessor]:
+    members.__getstate__()  # It may put off computing its members' statistics until its state is asked for.
+    return members.preprocessors
 
 
 def be_quiet() -> None:

@@ -1,10 +1,11 @@
-"""How many actors to start, so that the stages before them can still run."""
+"""How many actors to start, so that the stages around them can still run."""
 
 import logging
 import math
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import ray
 
@@ -14,6 +15,18 @@ logger = logging.getLogger(__name__)
 
 Resources = Mapping[str, float]
 _SETTLING_SECONDS = 1
+
+
+class Names(NamedTuple):
+    """A stage and its arguments, as its user knows them."""
+
+    stage: str
+    least: str = "concurrency"
+    cpus: str = "num_cpus"
+    gpus: str = "num_gpus"
+
+
+SCORING = Names("predict", "min_scoring_workers", "num_cpus_per_worker", "num_gpus_per_worker")
 
 
 @dataclass(frozen=True)
@@ -38,9 +51,11 @@ class Cluster:
         return sum(node.get(resource, 0) for node in self.nodes)
 
 
-def current_cluster() -> Cluster:
+def current_cluster(*, settled: bool = True) -> Cluster:
+    """Without `settled` it does not wait for tasks that are ending, and takes everything for free."""
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    return Cluster(nodes, _free_resources(), local=compat.started_by_this_process())
+    free = _free_resources() if settled else ray.cluster_resources()
+    return Cluster(nodes, free, local=compat.started_by_this_process())
 
 
 def _free_resources() -> Mapping[str, float]:
@@ -51,54 +66,49 @@ def _free_resources() -> Mapping[str, float]:
     return free
 
 
-def fit_beside_its_input(asked: Pool, name: str) -> Pool:
-    """A preprocessor's pool. Actors that hold every CPU would wait for ever for the tasks that feed them."""
-    total = ray.cluster_resources() if asked.least > 1 or asked.gpus else {}
-    least = int(max(1, min(asked.least, _count(total.get("CPU", 0) - 1, asked.cpus))))
-    if least < asked.least:
-        logger.warning("%s starts %d actors, not %d, to leave a CPU for its input.", name, least, asked.least)
-    if least * asked.gpus > total.get("GPU", 0):
-        logger.warning(
-            "%s needs %g GPUs and the cluster has %g, so it will wait. Add GPUs or lower num_gpus.",
-            name,
-            least * asked.gpus,
-            total.get("GPU", 0),
-        )
-    return replace(asked, least=least)
+def size_pool(asked: Pool, cluster: Cluster, room: Resources, names: Names = SCORING) -> Pool:
+    """Fits the pool to the cluster. `room` is what the stages before it need to make progress.
 
-
-def size_pool(asked: Pool, cluster: Cluster, room: Resources) -> Pool:
-    """Fits the pool to the cluster. `room` is what the job's other stages need to make progress.
-
-    An actor keeps its resources while it waits for input, so a pool that takes that room waits forever.
+    An actor keeps its resources while it waits, so a pool that takes that room waits forever, and one that
+    takes the last CPU starves the stages after it.
     """
-    _check_possible(asked, cluster, room)
+    check_possible(asked, cluster, room, names)
+    total, free, before = cluster.total("CPU"), cluster.free.get("CPU", 0), room.get("CPU", 0)
     if not asked.cpus and not asked.gpus:
         # Nothing else would bound a pool of actors that ask for nothing.
-        most = asked.most or max(asked.least, int(cluster.total("CPU")))
-        return replace(asked, most=most, first=asked.least)
+        return replace(asked, most=asked.most or max(asked.least, int(total)), first=asked.least)
 
-    pool = _without_cpus(asked, cluster) if _starves(asked.cpus, cluster, room.get("CPU", 0)) else asked
-    by_cpus = _count(cluster.free.get("CPU", 0) - room.get("CPU", 0), pool.cpus)
+    pool, around = asked, max(before, 1)
+    fits_only_without_later_stages = (
+        _count(free - around, pool.cpus) < pool.least <= _count(free - before, pool.cpus)
+    )
+    if _starves(pool.cpus, cluster, around) or (fits_only_without_later_stages and len(cluster.nodes) == 1):
+        pool = _without_cpus(pool, cluster, names, logging.WARNING if before else logging.INFO)
+    by_cpus = _count(free - around, pool.cpus)
     by_gpus = _count(cluster.free.get("GPU", 0) - room.get("GPU", 0), pool.gpus)
     if by_gpus < pool.least:
         logger.warning(
-            "predict needs %g GPUs, but only %g are free now. Scoring waits until an actor has its share.",
+            "%s needs %g GPUs, but only %g are free now. It waits until an actor has its share.",
+            names.stage,
             pool.least * pool.gpus + room.get("GPU", 0),
             cluster.free.get("GPU", 0),
         )
     least = int(max(1, min(pool.least, by_cpus, by_gpus if room.get("GPU") else math.inf)))
     if least < pool.least:
         logger.warning(
-            "min_scoring_workers is lowered from %d to %d: more actors do not fit now beside the %g CPUs "
-            "and %g GPUs that the job's other stages need.",
+            "%s is lowered from %d to %d: more actors do not fit now beside the %g CPUs and %g GPUs that the "
+            "job's other stages need.",
+            names.least,
             pool.least,
             least,
-            room.get("CPU", 0),
+            around,
             room.get("GPU", 0),
         )
-    first = int(max(least, min(by_cpus, by_gpus, pool.most or math.inf)))
-    return replace(pool, least=least, first=first)
+    most = pool.most or math.inf
+    if pool.cpus and (cluster.local or pool.most is None):  # Ray would grow the pool into that room.
+        most = min(most, max(least, _count(total - around, pool.cpus)))
+    first = int(max(least, min(by_cpus, by_gpus, most)))
+    return replace(pool, least=least, most=None if most == math.inf else int(most), first=first)
 
 
 def _count(amount: float, each: float) -> float:
@@ -113,31 +123,27 @@ def _starves(cpus: float, cluster: Cluster, room: float) -> bool:
     )
 
 
-def _without_cpus(pool: Pool, cluster: Cluster) -> Pool:
-    logger.warning(
-        "A scoring actor with %g CPUs would leave none for the job's other stages, so it reserves no CPU "
-        "and shares theirs.",
-        pool.cpus,
-    )
+def _without_cpus(pool: Pool, cluster: Cluster, names: Names, level: int) -> Pool:
+    message = "%s would leave no CPU for the job's other stages, so it reserves no CPU and shares theirs."
+    logger.log(level, message, names.stage)
     most = int(min(_count(cluster.total("CPU"), pool.cpus), pool.most or math.inf))
     return replace(pool, cpus=0, least=min(pool.least, most), most=most)
 
 
-def _check_possible(pool: Pool, cluster: Cluster, room: Resources) -> None:
+def check_possible(pool: Pool, cluster: Cluster, room: Resources, names: Names = SCORING) -> None:
     gpus = pool.least * pool.gpus + room.get("GPU", 0)
     if pool.gpus and gpus > cluster.total("GPU") + 1e-6:
         problem = (
-            f"num_gpus_per_worker={pool.gpus:g} and min_scoring_workers={pool.least} make this job need "
-            f"{gpus:g} GPUs, but the cluster has {cluster.total('GPU'):g}. "
-            "Lower them, or leave num_gpus_per_worker out to score on CPUs."
+            f"{names.gpus}={pool.gpus:g} and {names.least}={pool.least} make {names.stage} need {gpus:g} "
+            f"GPUs, but the cluster has {cluster.total('GPU'):g}. Lower them, or leave {names.gpus} out."
         )
     elif not any(n.get("CPU", 0) >= pool.cpus and n.get("GPU", 0) >= pool.gpus for n in cluster.nodes):
         problem = (
-            f"No node has the {pool.cpus:g} CPUs and {pool.gpus:g} GPUs that one scoring actor asks for. "
-            "Lower num_cpus_per_worker or num_gpus_per_worker."
+            f"No node has the {pool.cpus:g} CPUs and {pool.gpus:g} GPUs that one worker of {names.stage} "
+            f"asks for. Lower {names.cpus} or {names.gpus}."
         )
     else:
         return
     if cluster.local:
         raise ValueError(problem)
-    logger.warning("%s Scoring waits for nodes to join.", problem)
+    logger.warning("%s It waits for nodes to join.", problem)

@@ -1,5 +1,6 @@
 """Starting or joining Ray, and plain tasks on it. Nothing here imports `ray.data`, which takes seconds."""
 
+import gc
 import logging
 import os
 from collections import deque
@@ -13,25 +14,36 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
-def ensure_ray() -> None:
-    if not ray.is_initialized():
-        ray.init(ignore_reinit_error=True)
+# A forked DataLoader worker that collects its parent's garbage frees Ray objects through the parent's
+# socket, after which the parent can hang. So no child looks at what it inherited.
+os.register_at_fork(after_in_child=lambda: gc.freeze() if ray.is_initialized() else None)
+
+
+def ensure_ray(**options: Any) -> bool:
+    """Joins the cluster at RAY_ADDRESS or starts a local Ray, unless Ray is running. Says if it did."""
+    if ray.is_initialized():
+        return False
+    # Workers inherit it, and then all list a set of file names in one order.
+    is_unset = "PYTHONHASHSEED" not in os.environ
+    os.environ.setdefault("PYTHONHASHSEED", "0")
+    try:
+        # With no address, Ray would join whichever cluster last ran on this machine.
+        address = os.environ.get("RAY_ADDRESS") or "local"
+        ray.init(address, include_dashboard=False, ignore_reinit_error=True, **options)
+    finally:
+        if is_unset:
+            del os.environ["PYTHONHASHSEED"]
+    return True
 
 
 @contextmanager
 def ray_for_a_command(**options: Any) -> Iterator[bool]:
-    """Joins the cluster at RAY_ADDRESS or starts a local Ray, unless Ray is running. Yields if it did."""
-    if ray.is_initialized():
-        yield False
-        return
-    # With no address, Ray would join whichever cluster last ran on this machine.
-    address = os.environ.get("RAY_ADDRESS") or "local"
-    ray.init(address, include_dashboard=False, logging_level=logging.WARNING, **options)
+    is_ours = ensure_ray(logging_level=logging.WARNING, **options)
     try:
-        yield True
+        yield is_ours
     finally:
-        # Now, since Ray relays its workers' output to stdout until it stops.
-        ray.shutdown()
+        if is_ours:  # Now, since Ray relays its workers' output to stdout until it stops.
+            ray.shutdown()
 
 
 def cluster_cpus() -> int:

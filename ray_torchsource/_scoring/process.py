@@ -1,4 +1,4 @@
-"""Settings for a process that does nothing but score."""
+"""Settings for a process while it scores."""
 
 import contextlib
 import ctypes
@@ -20,17 +20,13 @@ def collector_paused() -> Iterator[None]:
         gc.enable()
 
 
-def set_threads(cpus: float) -> None:
-    import torch
-
-    torch.set_num_threads(max(1, int(cpus)))
-
-
-def keep_freed_memory() -> None:
+def keep_freed_memory(keep: bool = True) -> None:
     """By default glibc hands each large activation back to the system when it is freed, and the next
     layer takes a page fault for every 4 KiB of it.
     """
     if platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_MAX, 0)
-        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0 if keep else 65536)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1 if keep else 2**25)
+        if not keep:
+            libc.malloc_trim(0)

@@ -1,21 +1,19 @@
-"""Running a model over batches on one device, and naming its outputs as columns."""
+"""Running a model over batches on one device."""
 
 import contextlib
 import inspect
-import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol
 
 import numpy as np
 import torch
 
 from ray_torchsource._core.device import one_ahead, prefetch_to_device
+from ray_torchsource._core.hangs import named_if_stuck
 from ray_torchsource._core.timing import Stopwatch
 from ray_torchsource._core.torch_compat import uncompiled
-from ray_torchsource._core.tree import children, map_leaves, summary
-
-# Per column, an array with one entry per row, or a list of rows that may differ in shape.
-Outputs = dict[str, Any]
+from ray_torchsource._core.tree import map_leaves, summary
+from ray_torchsource._scoring.outputs import Outputs, name_outputs
 
 
 class Scorer(Protocol):
@@ -39,6 +37,7 @@ def run_batches(
     """
     watch = watch or Stopwatch()
 
+    @named_if_stuck(lambda names: f"The model, on {summary(names['inputs'])},")
     def launch(inputs: Any) -> _Download:
         # Entered for each batch: held across a yield, these modes would leak into the consumer.
         with watch.phase("model"), torch.inference_mode(), _precision(device, autocast):
@@ -46,7 +45,8 @@ def run_batches(
         with watch.phase("copies"):
             return _Download(name_outputs(output), widen_half=bool(autocast))
 
-    downloads: Iterator[_Download] = map(launch, watch.timed("copies", prefetch_to_device(batches, device)))
+    # Under `map`, a StopIteration from the model would pass for the end of the batches.
+    downloads = (launch(batch) for batch in watch.timed("copies", prefetch_to_device(batches, device)))
     for download in one_ahead(downloads) if device.type == "cuda" else downloads:
         with watch.phase("model"):
             download.wait()
@@ -96,49 +96,6 @@ class _Download:
             return leaf.numpy().copy() if self._devices else leaf.numpy()
 
         return map_leaves(to_numpy, self._outputs)
-
-
-def name_outputs(output: Any) -> Outputs:
-    """Gives each part of a model's output its column name."""
-    if isinstance(output, list) and output and all(isinstance(row, Mapping) for row in output):
-        return _per_row_columns(output)
-    columns: Outputs = {}
-    is_unnamed = isinstance(output, list | tuple) or children(output) is None
-    for name, value in _parts("predictions" if is_unnamed else "", output):
-        if name in columns:
-            raise ValueError(f"Two of the model's outputs would both be the column {name!r}. Rename one.")
-        columns[name] = value
-    if not columns:
-        raise ValueError(
-            f"The model returned {summary(output)}, which holds nothing with one entry per row. "
-            "Keep the batch dimension: a squeeze() or a mean() may have removed it."
-        )
-    return columns
-
-
-def _parts(name: str, value: Any) -> Iterator[tuple[str, Any]]:
-    if not isinstance(value, list) and (fields := children(value)) is not None:
-        for key, field in fields:
-            yield from _parts(f"{name}_{key}" if name else str(key), field)
-    elif isinstance(value, list) or (isinstance(value, torch.Tensor | np.ndarray) and value.ndim):
-        yield name, value
-    elif isinstance(value, torch.Tensor | np.ndarray | np.number | int | float):
-        warnings.warn(f"The output {name!r} is one value for a whole batch, so it is left out.", stacklevel=1)
-    elif value is not None:
-        raise ValueError(
-            f"The model's output {name!r} is a {type(value).__name__}, which cannot become a column. "
-            "Override TorchPredictor.call_model to return tensors, alone or in a mapping, tuple or list."
-        )
-
-
-def _per_row_columns(rows: list[Mapping[str, Any]]) -> Outputs:
-    for row in rows:
-        if row.keys() != rows[0].keys():
-            raise ValueError(
-                f"The model returned the keys {list(rows[0])} for one row and {list(row)} for another. "
-                "Every row needs the same keys."
-            )
-    return {f"pred_{key}": [row[key] for row in rows] for key in rows[0]}
 
 
 def argument_names(model: torch.nn.Module) -> frozenset[str]:

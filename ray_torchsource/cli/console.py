@@ -33,11 +33,14 @@ class Commands(click.Group):
         except (click.exceptions.Exit, click.Abort):
             raise
         except Exception as error:
+            from ray_torchsource._core.storage import redact
+
             if ctx.params["show_traceback"]:
-                traceback.print_exception(error)
+                click.echo(redact("".join(traceback.format_exception(error))), err=True)
             if isinstance(error, click.ClickException):
+                error.message = redact(error.message)  # type: ignore[misc]
                 raise
-            raise click.ClickException(_explain(error)) from error
+            raise click.ClickException(redact(_explain(error))) from error
 
 
 def reporting(command: Callable[..., Result]) -> Callable[..., None]:

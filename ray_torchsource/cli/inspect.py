@@ -8,7 +8,7 @@ from ray_torchsource.cli.arguments import dataset_options, load
 from ray_torchsource.cli.console import Result, reporting
 
 if TYPE_CHECKING:
-    from ray_torchsource._ray.read.planning import Plan
+    from ray_torchsource._ray.read.plan import Plan
 
 
 @click.command()
@@ -32,7 +32,7 @@ def inspect(factory: str, **options: Any) -> Result:
 
 
 def _fields(plan: "Plan") -> dict[str, Any]:
-    advice, measured = list(plan.advice), plan.schema is not None
+    advice, measured = plan.lines_of_advice(), plan.schema is not None
     if not measured and plan.length != 0:
         advice.append("No sample could be fetched. Run export to see the error, if there is one.")
     return {

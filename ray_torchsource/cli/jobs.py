@@ -51,13 +51,14 @@ def export(factory: str, out: str, **read: Any) -> Result:
 @columns_option("--keep-columns", "Columns to write beside the predictions.")
 @click.option("--batch-size", type=POSITIVE, help="Rows in one call of the model.")
 @click.option("--preprocess-batch-size", callback=_size, metavar="N|block", help="Rows preprocessed at once.")
-@click.option("--min-scoring-workers", type=POSITIVE, default=1, help="The fewest scoring actors.")
-@click.option("--max-scoring-workers", type=POSITIVE, help="The most scoring actors.")
-@click.option("--num-cpus-per-worker", type=_AMOUNT, help="CPUs for each scoring actor.")
-@click.option("--num-gpus-per-worker", type=_AMOUNT, help="GPUs for each scoring actor.")
+@click.option("--min-scoring-workers", type=POSITIVE, help="Score on at least this many actors.")
+@click.option("--max-scoring-workers", type=POSITIVE, help="The most scoring workers.")
+@click.option("--num-cpus-per-worker", type=_AMOUNT, help="CPUs for each scoring worker.")
+@click.option("--num-gpus-per-worker", type=_AMOUNT, help="GPUs for each scoring worker.")
 @click.option(
     "--separate-gpu-stage/--no-separate-gpu-stage", default=True, help="With GPUs, preprocess in CPU tasks."
 )
+@click.option("--trust", is_flag=True, help="Let the checkpoint's pickles load, which runs their code.")
 @click.option("--model", metavar="MODULE:NAME", help="Builds the model, for a checkpoint of weights alone.")
 @click.option("--collate-fn", metavar="MODULE:NAME", help="Turns a batch into the model's input.")
 @click.option(
@@ -74,6 +75,7 @@ def predict(
     checkpoint: str,
     factory: str,
     out: str,
+    trust: bool,
     model: str | None,
     collate_fn: str | None,
     autocast: str | None,
@@ -101,7 +103,8 @@ def predict(
     if dtype:
         scoring["dtype"] = getattr(torch, dtype)
     try:
-        opened = TorchCheckpoint.from_uri(checkpoint)
+        opened = TorchCheckpoint.from_uri(checkpoint, trust=trust)
+        opened._check_trust()
     except (OSError, ValueError) as error:
         raise click.BadParameter(str(error), param_hint="CHECKPOINT") from error
     predictor = BatchPredictor.from_checkpoint(opened, **{k: v for k, v in given.items() if v is not None})

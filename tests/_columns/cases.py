@@ -53,7 +53,7 @@ CASES = {
         lambda i: Image.new("RGB", (3, 2), (i % 9, 2, 3)),
         lambda i: np.full((2, 3, 3), (i % 9, 2, 3), "u1"),
     ),
-    "palette": (palette_image, lambda i: np.full((2, 3, 3), (40, 50, 60) if i % 2 else (10, 20, 30), "u1")),
+    "palette": (palette_image, lambda i: np.full((2, 3), i % 2, "u1")),
     "bitmap": (lambda i: Image.new("1", (3, 2), i % 2), lambda i: np.full((2, 3), bool(i % 2))),
     "flag": same(lambda i: i % 2 == 0),
     "text": same(lambda i: f"naïve {i} \0 文"),

@@ -100,9 +100,6 @@ def test_names_that_do_not_fit_are_refused(sample, options, message):
 @pytest.mark.parametrize(
     ("usual", "odd", "message"),
     [
-        ({"a": 1}, {"b": 1}, r"the keys \['b'\], but other samples have the keys \['a'\]"),
-        ({"a": 1}, {"a": 1, "b": 1}, "the keys"),
-        ({"a": 1}, defaultdict(int, b=1), "the keys"),
         ({"a": 1}, None, "is None"),
         ((1, 2), (1, 2, 3), "3 fields, but other samples have 2 fields"),
         ((1, 2), "ab", "a single value"),
@@ -137,6 +134,19 @@ def test_a_sample_that_does_not_fit_is_named(usual, odd, message, run):
     assert caught.value.index == 1006
     assert builder.rows == 6 // run * run
     assert {len(values) for values in builder.finish().values()} == {6 // run * run}
+
+
+@pytest.mark.parametrize("run", [1, 4, 100])
+def test_a_key_that_a_sample_lacks_is_null_until_a_block_has_shown_the_columns(run):
+    samples = [{"a": grid(0, 2)}] * 4 + [{"b": 1}, defaultdict(int, c="x"), {"b": 2, "a": grid(0, 2)}]
+    builder = fill(BlockBuilder(index_column="i"), samples, run)
+    block = builder.finish()
+    assert list(block) == ["a", "b", "c", "i"]
+    assert block["a"].is_valid().to_pylist() == [True] * 4 + [False, False, True]
+    assert block["b"].to_pylist() == [None] * 4 + [1, None, 2]
+    assert block["c"].to_pylist() == [None] * 5 + ["x", None]
+    with pytest.raises(SampleError, match=r"sample 8 has the keys \['d'\], which the first samples lack"):
+        fill(builder, [{"b": 1}, {"d": 1}], run, first=7)
 
 
 def test_the_layout_holds_across_blocks_and_builders():

@@ -9,6 +9,8 @@ def four_gpus(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda index: 0)
     monkeypatch.delenv("LOCAL_RANK", raising=False)
     monkeypatch.delenv("ACCELERATE_TORCH_DEVICE", raising=False)
 
@@ -43,6 +45,20 @@ def test_a_device_that_the_process_chose_wins(four_gpus, monkeypatch):
     monkeypatch.setenv("LOCAL_RANK", "1")
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 3)
     assert resolve_device("auto") == torch.device("cuda", 3)
+
+
+def test_choosing_device_0_counts_unless_the_model_is_on_the_launchers_device(four_gpus, monkeypatch):
+    monkeypatch.setenv("LOCAL_RANK", "1")
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda index: 0)
+    assert resolve_device("auto") == torch.device("cuda", 0)
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda index: index == 1)
+    assert resolve_device("auto") == torch.device("cuda", 1)
+
+
+def test_a_ray_train_worker_without_a_gpu_stays_on_the_cpu(four_gpus, monkeypatch):
+    monkeypatch.setenv("ACCELERATE_TORCH_DEVICE", "cpu")
+    assert resolve_device("auto") == torch.device("cpu")
 
 
 def test_other_devices_get_each_batch_without_reading_ahead():

@@ -76,13 +76,12 @@ def test_a_dataset_with_its_own_context_leaves_its_parent_alone(cluster):
 
 def test_an_error_in_a_retry_is_raised_though_ray_drops_it(cluster, tmp_path):
     def stage(batch):
-        with compat.errors_kept():
-            if (tmp_path / "died").exists():
-                raise KeyError("only in the retry")
-            # Ray lets a task run two blocks ahead, so the first of these have been taken.
-            yield from [batch] * 8
-            (tmp_path / "died").touch()
-            os._exit(1)
+        if (tmp_path / "died").exists():
+            raise KeyError("only in the retry")
+        # Ray lets a task run two blocks ahead, so the first of these have been taken.
+        yield from [batch] * 8
+        (tmp_path / "died").touch()
+        os._exit(1)
 
     data = ray.data.range(1, override_num_blocks=1).map_batches(stage, batch_size=None)
     data.context.target_max_block_size = 1

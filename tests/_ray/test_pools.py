@@ -10,19 +10,19 @@ def machine(cpus, gpus=0, *, free=None, local=True):
     return Cluster([resources], resources | (free or {}), local)
 
 
-def test_as_many_actors_start_as_fit_now():
-    assert size_pool(Pool(1, None, 1, 0), machine(8), {}) == Pool(1, None, 1, 0, first=8)
+def test_as_many_actors_start_as_fit_now_beside_a_cpu_for_later_stages():
+    assert size_pool(Pool(1, None, 1, 0), machine(8), {}) == Pool(1, 7, 1, 0, first=7)
     assert size_pool(Pool(1, 3, 1, 0), machine(8), {}).first == 3
     assert size_pool(Pool(1, None, 2, 0), machine(8), {"CPU": 1}).first == 3
-    assert size_pool(Pool(1, None, 1, 0), machine(8, free={"CPU": 5}), {}).first == 5
+    assert size_pool(Pool(1, None, 1, 0), machine(8, free={"CPU": 5}), {}).first == 4
     assert size_pool(Pool(1, None, 0, 0.5), machine(8, 2), {"CPU": 1}).first == 4
     assert size_pool(Pool(1, None, 0, 1), machine(8, 2), {"GPU": 1}).first == 1
 
 
 def test_the_minimum_is_lowered_only_for_an_unfused_stage(caplog):
-    assert size_pool(Pool(4, 4, 1, 0), machine(4), {}).least == 4
+    assert size_pool(Pool(4, 4, 1, 0), machine(4), {}) == Pool(4, 4, 0, 0, first=4)
     assert not caplog.text
-    assert size_pool(Pool(4, 4, 1, 0), machine(4), {"CPU": 1}) == Pool(3, 4, 1, 0, first=3)
+    assert size_pool(Pool(4, 4, 1, 0), machine(4), {"CPU": 1}) == Pool(3, 3, 1, 0, first=3)
     assert "min_scoring_workers is lowered from 4 to 3" in caplog.text
 
 

@@ -9,7 +9,8 @@ import torch
 from ray_torchsource._core import timing
 from ray_torchsource._core.device import resolve_device
 from ray_torchsource._core.timing import Stopwatch
-from ray_torchsource._scoring.running import argument_names, name_outputs, run_batches
+from ray_torchsource._scoring.outputs import name_outputs
+from ray_torchsource._scoring.running import argument_names, run_batches
 
 X = torch.ones(2, 3)
 

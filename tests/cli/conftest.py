@@ -13,7 +13,7 @@ def cli(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
 
     def run(line, exit_code=0):
-        result = CliRunner().invoke(main, line.replace("@", "tests.cli.factories:", 2).split())
+        result = CliRunner().invoke(main, line.replace(" @", " tests.cli.factories:").split())
         assert result.exit_code == exit_code, result.stderr
         if exit_code and "--traceback" not in line:
             assert (result.stdout, "Traceback" in result.stderr) == ("", False), result.stderr

@@ -91,3 +91,20 @@ def test_rays_own_log_shows_no_traceback_either(tmp_path, monkeypatch):
     done = run_on_its_own_ray(tmp_path, "export", "photos:Photos", "out")
     assert (done.returncode, done.stdout, "Traceback" in done.stderr) == (1, "", False), done.stderr
     assert done.stderr.rstrip().endswith("It came from photos.py, line 11."), done.stderr
+
+
+def test_a_secret_in_a_uri_is_never_printed(cli, cluster, s3):
+    out = s3.uri("secrets/out").replace("test:test@", "test:hunter2@")
+    done = cli(f"export tests.cli.factories:Numbers {out} --json")
+    refused = cli(f"--traceback export tests.cli.factories:Numbers {out}", 2)
+    assert json.loads(done.stdout)["out"].startswith("s3://***@bucket/secrets/out")
+    assert "already exists" in refused.stderr
+    assert "hunter2" not in done.stdout + done.stderr + refused.stderr
+
+
+def test_predict_unpickles_a_model_only_with_trust(cli, cluster):
+    import torch
+
+    rts.TorchCheckpoint.from_model(torch.nn.Identity()).to_uri("model")
+    assert "--trust" in cli("predict model @Numbers out", 2).stderr
+    assert "Wrote 50 rows" in cli("predict model @Numbers out --feature-columns item_0 --trust").stdout

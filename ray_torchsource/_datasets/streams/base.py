@@ -18,6 +18,7 @@ class Shard:
     count: int
     seed: int = 0
     epoch: int | None = None
+    always_reshuffles: bool = False  # As the epoch did that a loader state of version 1 lies in.
 
     def __post_init__(self) -> None:
         if not 0 <= self.index < self.count:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ray_torchsource._core.checks import is_instance
-from ray_torchsource._core.torch_compat import stream_at_epoch, unsplittable_step
+from ray_torchsource._core.torch_compat import reshuffles_safely, stream_at_epoch, unsplittable_step
 from ray_torchsource._datasets.streams.base import USE_A_FACTORY, Adapter, Shard, Split
 from ray_torchsource._datasets.streams.plain import read_whole
 
@@ -29,7 +29,9 @@ class HuggingFaceStream(Adapter):
         return Split(_KIND, dataset.num_shards)
 
     def read(self, dataset: Any, shard: Shard, sharding: str) -> Iterator[Any]:
-        stream = stream_at_epoch(dataset, dataset.epoch if shard.epoch is None else shard.epoch)
+        stream = dataset
+        if shard.epoch is not None and (shard.always_reshuffles or reshuffles_safely(dataset)):
+            stream = stream_at_epoch(dataset, shard.epoch)
         if shard.count > 1:
             count = min(shard.count, stream.num_shards)
             if shard.index >= count:

@@ -11,10 +11,15 @@ from ray_torchsource._core.permutation import mix
 from ray_torchsource._core.torch_compat import (
     EmulatedWorker,
     allowed_to_be_empty,
+    counts_per_worker,
+    is_resampled,
     iterate_as_worker,
     on_one_node,
+    shuffles_before_it_splits,
 )
 from ray_torchsource._datasets.streams.base import USE_A_FACTORY, Adapter, Shard, Split
+
+WITH_EPOCH = "with_epoch(n) would give n samples in each shard. Leave it out, and use limit(n) if need be."
 
 
 class OwnDataset(Adapter):
@@ -54,6 +59,13 @@ class SelfSharding(Adapter):
         return sharding == "worker_info"
 
     def split(self, dataset: Any, sharding: str) -> Split:
+        if counts_per_worker(dataset) and not is_resampled(dataset):
+            return Split(_kind(dataset), 1, WITH_EPOCH)
+        if shuffles_before_it_splits(dataset):
+            fix = "Shuffle after it, or with detshuffle."
+            return Split(
+                _kind(dataset), 1, f"it shuffles before split_by_worker, so shards would overlap. {fix}"
+            )
         return Split(_kind(dataset), None)
 
     def read(self, dataset: Any, shard: Shard, sharding: str) -> Iterator[Any]:

@@ -81,7 +81,7 @@ class NestedArray(pa.ExtensionArray):
 
 class NestedScalar(pa.ExtensionScalar):
     def as_py(self, **options: Any) -> Any:
-        return None if self.value is None else decode(to_plain(pa.repeat(self.value, 1)))[0]
+        return None if self.value is None else decode(_nested_to_plain(pa.repeat(self.value, 1)))[0]
 
 
 pa.register_extension_type(NestedType(pa.null()))
@@ -141,8 +141,6 @@ def _tensors_to_ray(tensors: pa.Array, *, fixed: bool) -> pa.Array:
 
 
 def _nested_to_ray(array: pa.Array) -> pa.Array:
-    if isinstance(array.type, PickledType):
-        return to_ray(array)
     if not isinstance(array.type, TensorType):
         return map_children(array, _nested_to_ray)
     # Always ragged, since Ray cannot join blocks whose extension types differ on the inside.
@@ -156,7 +154,7 @@ def to_plain(array: pa.Array) -> pa.Array:
     """An array of a block, in the types of `_columns`."""
     type_ = array.type
     if isinstance(type_, NestedType):
-        return to_plain(array.storage)
+        return _nested_to_plain(array.storage)
     if isinstance(type_, ArrowPythonObjectType):
         return PICKLED.wrap_array(array.storage)
     if isinstance(type_, (*FIXED_TYPES, ArrowVariableShapedTensorType)):
@@ -166,6 +164,19 @@ def to_plain(array: pa.Array) -> pa.Array:
         dtype = np.result_type(pairs.type.dtype, np.complex64)
         return TensorType(dtype, pairs.type.shape[:-1]).wrap_array(pairs.storage)
     return map_children(array, to_plain) if has_extension(type_) else array
+
+
+def _nested_to_plain(storage: pa.Array) -> pa.Array:
+    # We pickle only whole columns. One in here would have passed Ray's check of a Parquet file unseen.
+    if _holds_pickles(storage.type):
+        raise ValueError("A nested column holds pickled objects, and loading those could run code. Drop it.")
+    return to_plain(storage)
+
+
+def _holds_pickles(type_: pa.DataType) -> bool:
+    if isinstance(type_, pa.BaseExtensionType):
+        return isinstance(type_, ArrowPythonObjectType) or _holds_pickles(type_.storage_type)
+    return any(_holds_pickles(type_.field(number).type) for number in range(type_.num_fields))
 
 
 def has_extension(type_: pa.DataType) -> bool:

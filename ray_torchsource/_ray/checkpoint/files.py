@@ -2,8 +2,10 @@
 
 import hashlib
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 from pyarrow import fs
@@ -54,8 +56,13 @@ class Folder:
             stream.write(data.data)
         if isinstance(self.filesystem, fs.LocalFileSystem):
             # Or a power cut could keep the manifest and lose the files that it lists.
-            with open(path, "rb+") as file:
+            with suppress(OSError), open(path, "rb+") as file:  # A mounted object store opens no file twice.
                 os.fsync(file.fileno())
+
+    def leads_outside(self, name: str) -> bool:
+        """Whether the file is reached through a symbolic link that leaves this folder."""
+        is_local = isinstance(self.filesystem, fs.LocalFileSystem)
+        return is_local and not Path(self.join(name)).resolve().is_relative_to(Path(self.path).resolve())
 
     def delete(self, name: str) -> None:
         if self.size(name) is not None:

@@ -1,6 +1,7 @@
 """The layout of a checkpoint's folder: files named by their content, and a manifest written last."""
 
 import json
+import logging
 import uuid
 from collections.abc import Mapping
 from contextlib import suppress
@@ -13,10 +14,12 @@ from pyarrow import fs
 from ray_torchsource._ray.checkpoint.files import File, Folder, MemoryFile, StoredFile
 from ray_torchsource._ray.checkpoint.preprocessors import StoredPreprocessor
 
+logger = logging.getLogger(__name__)
+
 VERSION = 1
 MANIFEST = "torchsource.json"
 _OURS = "torchsource-"
-_RAY_METADATA = ".metadata.json"
+RAY_METADATA = ".metadata.json"
 _KINDS = ("module", "factory", "state_dict")
 
 
@@ -68,6 +71,25 @@ def save(contents: Contents, folder: Folder) -> None:
             folder.delete(name)
 
 
+def without_links_out(contents: Contents) -> Contents:
+    """What a copy may hold. A stranger's folder could otherwise link to any file of its reader's."""
+
+    def is_outside(file: File | None) -> bool:
+        return isinstance(file, StoredFile) and file.folder.leads_outside(file.name)
+
+    if outside := [name for name, file in contents.others.items() if is_outside(file)]:
+        logger.warning("%s link(s) to files outside the checkpoint, and are not copied.", outside)
+    others = {name: file for name, file in contents.others.items() if name not in outside}
+    # A model whose checksum is listed is the file that its author meant, wherever a cache keeps it.
+    if isinstance(model := contents.model, StoredFile) and is_outside(model) and model.checksum is None:
+        raise model.folder.damaged(f"{model.name} has no checksum, and is a link that leaves the folder")
+    if outside and contents.model is None and not others:
+        raise ValueError(
+            f"Every file of this checkpoint is a link that leaves its folder: {outside}. Copy them in."
+        )
+    return replace(contents, others=others)
+
+
 def add_preprocessor(folder: Folder, preprocessor: StoredPreprocessor) -> None:
     """Gives a checkpoint that Ray Train has just stored a preprocessor, unless it has one."""
     sizes = folder.sizes()
@@ -86,17 +108,25 @@ def add_preprocessor(folder: Folder, preprocessor: StoredPreprocessor) -> None:
 def _write(folder: Folder, manifest: dict[str, Any], files: Mapping[str, File]) -> None:
     # The draft goes first: it marks a folder without a manifest as an interrupted save.
     draft = f"{_OURS}{uuid.uuid4().hex}.draft"
+    text = np.frombuffer(json.dumps(manifest, indent=2).encode() + b"\n", np.uint8)
     folder.filesystem.create_dir(folder.path)
     try:
-        folder.write(draft, np.frombuffer(json.dumps(manifest, indent=2).encode() + b"\n", np.uint8))
+        folder.write(draft, text)
         for name, file in files.items():
             folder.write(name, file.read())
+        try:
+            folder.filesystem.move(folder.join(draft), folder.join(MANIFEST))
+        except (OSError, NotImplementedError):
+            # A store that cannot rename shows an object only once all of it is written.
+            folder.write(MANIFEST, text)
     except BaseException:
-        with suppress(OSError):
-            for name in [*files, draft]:
-                folder.delete(name)
+        with suppress(OSError, NotImplementedError):
+            if not _holds(folder, MANIFEST, MemoryFile(text)):  # Ctrl-C can come just after the move.
+                for name in [*files, draft]:
+                    folder.delete(name)
         raise
-    folder.filesystem.move(folder.join(draft), folder.join(MANIFEST))
+    with suppress(OSError, NotImplementedError):
+        folder.delete(draft)
 
 
 def _holds(folder: Folder, name: str, file: File) -> bool:
@@ -157,6 +187,8 @@ def _contents(folder: Folder, manifest: dict[str, Any], files: Mapping[str, Stor
         recipe, pickled = (described["recipe"], others.pop(described["file"])) if described else ({}, None)
     except (KeyError, TypeError) as error:
         raise folder.damaged(f"{MANIFEST} lacks an entry ({error!r})") from error
+    if pickled and pickled.checksum is None:
+        raise folder.damaged(f"{MANIFEST} gives no checksum for {pickled.name}")
     if weights and kind not in _KINDS:
         raise folder.damaged(f"{MANIFEST} names an unknown kind of model, {kind!r}")
     preprocessor = StoredPreprocessor(recipe, pickled.read().tobytes()) if pickled else None
@@ -183,5 +215,5 @@ def _others(folder: Folder, sizes: Mapping[str, int]) -> dict[str, StoredFile]:
     return {
         name: StoredFile(folder, name, size)
         for name, size in sorted(sizes.items())
-        if name not in (MANIFEST, _RAY_METADATA) and not name.startswith(_OURS)
+        if name not in (MANIFEST, RAY_METADATA) and not name.startswith(_OURS)
     }

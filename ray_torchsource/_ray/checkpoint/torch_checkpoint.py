@@ -1,6 +1,7 @@
 """The public checkpoint class."""
 
 import copy
+import math
 import os
 import shutil
 import tempfile
@@ -34,6 +35,7 @@ class TorchCheckpoint(Checkpoint):
     Args:
         path: A local folder, a URI, or a folder on `filesystem`.
         filesystem: A PyArrow file system.
+        trust: As for `from_uri`.
     """
 
     _folder: Folder | None = None  # None for a checkpoint in memory.
@@ -43,11 +45,17 @@ class TorchCheckpoint(Checkpoint):
     _metadata: Mapping[str, Any] = {}
     _scratch: Folder | None = None
     _staged: object = None
+    _trusted = True  # What was made in this process.
+    _preprocessor_is_ours = False  # Set here, perhaps on a stranger's weights.
 
-    def __init__(self, path: StrPath, filesystem: fs.FileSystem | None = None) -> None:
+    def __init__(
+        self, path: StrPath, filesystem: fs.FileSystem | None = None, *, trust: bool = False
+    ) -> None:
         folder = Folder.at(path, filesystem)
         super().__init__(folder.path, folder.filesystem)
-        self._folder = folder
+        if not isinstance(trust, bool):
+            raise TypeError(f"trust must be True or False, but got {trust!r}.")
+        self._folder, self._trusted = folder, trust
 
     @classmethod
     def from_model(
@@ -76,13 +84,15 @@ class TorchCheckpoint(Checkpoint):
         return checkpoint
 
     @classmethod
-    def from_uri(cls, uri: StrPath) -> Self:
+    def from_uri(cls, uri: StrPath, trust: bool = False) -> Self:
         """Opens a stored checkpoint, and checks that it is complete.
 
         Args:
             uri: A local folder, or a URI such as s3://bucket/model.
+            trust: Whether a stored model, factory or preprocessor may be unpickled, which runs whatever
+                code its author chose. Weights alone need no trust.
         """
-        checkpoint = cls(uri)
+        checkpoint = cls(uri, trust=trust)
         checkpoint._loaded()
         return checkpoint
 
@@ -92,7 +102,7 @@ class TorchCheckpoint(Checkpoint):
         Args:
             uri: A local folder, or a URI such as s3://bucket/model.
         """
-        self._save(self._current(), Folder.at(uri))
+        self._save(layout.without_links_out(self._current()), Folder.at(uri))
         return os.fspath(uri)
 
     def get_model(self, model: models.ModelOrFactory | None = None) -> nn.Module:
@@ -101,11 +111,13 @@ class TorchCheckpoint(Checkpoint):
         Args:
             model: For a state dict, the module that it is loaded into, or a function that returns one.
         """
+        self._check_trust(preprocessor=False)
         return models.unpack_model(self._loaded(), model)
 
     def get_preprocessor(self) -> Preprocessor | None:
         """The preprocessor: the same object each time, so changes to it take effect."""
         if not self._has_live_preprocessor:
+            self._check_trust(model=False)
             stored = self._loaded().preprocessor
             self.set_preprocessor(stored and stored.load())
         return self._preprocessor
@@ -119,9 +131,12 @@ class TorchCheckpoint(Checkpoint):
         if preprocessor is not None:
             check_preprocessor(preprocessor)
         self._preprocessor, self._has_live_preprocessor = preprocessor, True
+        self._preprocessor_is_ours = True
 
     def get_metadata(self) -> dict[str, Any]:
-        return super().get_metadata() if self._folder else copy.deepcopy(dict(self._metadata))
+        if self._folder is None:
+            return copy.deepcopy(dict(self._metadata))
+        return {} if self._folder.leads_outside(layout.RAY_METADATA) else super().get_metadata()
 
     def set_metadata(self, metadata: dict[str, Any]) -> None:
         if self._folder:
@@ -146,11 +161,34 @@ class TorchCheckpoint(Checkpoint):
         state = {name: value for name, value in vars(self).items() if name not in local}
         return state | {"_contents": self._current()} if self._has_live_preprocessor else state
 
-    def _portable(self) -> Self:
+    def _check_trust(self, *, model: bool = True, preprocessor: bool = True) -> None:
+        """Refuses if loading these parts would unpickle what nobody has vouched for."""
+        if self._trusted:
+            return
+        contents = self._loaded()
+        if model and contents.model is not None and contents.kind != "state_dict":
+            part = "a whole model" if contents.kind == "module" else "a function that builds the model"
+        elif preprocessor and contents.preprocessor is not None and not self._preprocessor_is_ours:
+            part = "a preprocessor"
+        else:
+            return
+        raise ValueError(
+            f"{self!r} holds {part} as a pickle, and loading that runs whatever code its author chose. "
+            "If you trust the author, open the checkpoint with trust=True, or pass the command --trust."
+        )
+
+    def _portable(self, *, with_preprocessor: bool = True) -> Self:
         """A copy whose pickle carries every file and the current preprocessor, so it loads on any node."""
-        portable = self._of(self._current().in_memory())
+        contents = self._current() if with_preprocessor else replace(self._loaded(), preprocessor=None)
+        portable = self._of(contents.in_memory())
         portable.set_metadata(self.get_metadata())
+        portable._trusted, portable._preprocessor_is_ours = self._trusted, self._preprocessor_is_ours
         return portable
+
+    def _weights_bytes(self) -> float:
+        contents = self._loaded()
+        files = [contents.model] if contents.model else contents.others.values()
+        return math.inf if contents.kind == "factory" else sum(file.size for file in files)
 
     @classmethod
     def _of(cls, contents: Contents) -> Self:

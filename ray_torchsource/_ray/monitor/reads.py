@@ -17,7 +17,7 @@ MAX_OTHER_RECORDS = 1_000_000
 
 @dataclass(frozen=True)
 class Agree:
-    """Is answered with the first value that was sent for (pass_id, key)."""
+    """Is answered with the first value that was sent for (pass_id, key). A value of None only asks."""
 
     pass_id: str
     key: Hashable
@@ -69,7 +69,12 @@ class ReadServer(TotalsServer):
         return records
 
     def _agree(self, message: Agree) -> Any:
-        return self._records(message.pass_id).agreed.setdefault(message.key, message.value)
+        agreed = self._records(message.pass_id).agreed
+        return (
+            agreed.get(message.key)
+            if message.value is None
+            else agreed.setdefault(message.key, message.value)
+        )
 
     def _skip(self, message: Skip) -> bool:
         records, index = self._records(message.pass_id), message.index

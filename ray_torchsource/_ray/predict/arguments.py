@@ -1,4 +1,4 @@
-"""Checks of `predict`'s arguments, made on the driver before any actor starts."""
+"""Checks of `predict`'s arguments, made on the driver before any worker starts."""
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping
@@ -6,7 +6,7 @@ from typing import Any
 
 from ray_torchsource._core.checks import amount, whole_number
 from ray_torchsource._ray.pools import Pool
-from ray_torchsource._ray.predict.predictor import Predictor
+from ray_torchsource._ray.predict.predictor import FunctionPredictor, Predictor
 from ray_torchsource._ray.predict.torch_predictor import TorchPredictor, check_options
 
 
@@ -22,7 +22,7 @@ def column_list(argument: str, names: Any) -> tuple[str, ...] | None:
 
 
 def asked_pool(least: Any, most: Any, cpus: Any, gpus: Any) -> Pool:
-    least = whole_number("min_scoring_workers", least)
+    least = 1 if least is None else whole_number("min_scoring_workers", least)
     if most is not None and whole_number("max_scoring_workers", most) < least:
         raise ValueError(f"max_scoring_workers={most} is below min_scoring_workers={least}.")
     gpus = _amount("num_gpus_per_worker", gpus, default=0)
@@ -57,6 +57,12 @@ def check_predict_kwargs(cls: type[Predictor], kwargs: Mapping[str, Any]) -> Non
     _check_call(getattr(cls, method), 2, kwargs, f"BatchPredictor.predict with a {cls.__name__}")
     if issubclass(cls, TorchPredictor):
         check_options(dtype=kwargs.get("dtype"))
+
+
+def builds_plainly(cls: type[Predictor]) -> bool:
+    """Whether it is built by our code alone, from the checkpoint."""
+    base = TorchPredictor if issubclass(cls, TorchPredictor) else FunctionPredictor
+    return cls.__init__ is base.__init__ and _function(cls.from_checkpoint) is _function(base.from_checkpoint)
 
 
 def _function(method: Any) -> Any:

@@ -1,11 +1,13 @@
-"""Scoring a Ray dataset on a pool of actors."""
+"""Scoring a Ray dataset, in tasks or on a pool of actors."""
 
 import inspect
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+import pyarrow as pa
 import ray
 import ray.data
 from ray.data.preprocessor import Preprocessor
@@ -15,19 +17,21 @@ from ray_torchsource._core.checks import whole_number
 from ray_torchsource._ray import compat
 from ray_torchsource._ray.checkpoint.torch_checkpoint import TorchCheckpoint
 from ray_torchsource._ray.monitor.monitor import Monitor
-from ray_torchsource._ray.pools import Pool, current_cluster, size_pool
+from ray_torchsource._ray.pools import Pool, check_possible, current_cluster, size_pool
 from ray_torchsource._ray.predict import arguments
-from ray_torchsource._ray.predict.actor import Predict
 from ray_torchsource._ray.predict.predictor import FunctionPredictor, Predictor
-from ray_torchsource._ray.predict.scorer import Scoring
+from ray_torchsource._ray.predict.scorer import Scoring, ScoringJob
 from ray_torchsource._ray.predict.torch_predictor import TorchPredictor, as_torch_checkpoint
+from ray_torchsource._ray.predict.workers import Job, Predict, score_in_task
 from ray_torchsource._ray.preprocess.options import DEFAULT_BATCH_SIZE, BatchSize
-from ray_torchsource._ray.preprocess.stages import Stage, plan_stages
+from ray_torchsource._ray.preprocess.stages import Stage, plan_stages, rows_to_join
 
 logger = logging.getLogger(__name__)
 
 # A GPU actor gets several batches in one call, so that it can copy one while it computes another.
 GPU_BATCHES_PER_CALL = 4
+_SMALL_MODEL_BYTES = 128 * 2**20
+_ACTOR_OPTIONS = {"max_restarts", "max_task_retries", "max_concurrency", "max_pending_calls", "lifetime"}
 _FROM_CHECKPOINT: Any = object()
 
 
@@ -102,7 +106,7 @@ class BatchPredictor:
         keep_columns: Sequence[str] | None = None,
         batch_size: int | None = None,
         preprocess_batch_size: BatchSize | None = None,
-        min_scoring_workers: int = 1,
+        min_scoring_workers: int | None = None,
         max_scoring_workers: int | None = None,
         num_cpus_per_worker: float | None = None,
         num_gpus_per_worker: float | None = None,
@@ -119,7 +123,7 @@ class BatchPredictor:
             keep_columns: Columns to copy into the result.
             batch_size: The most rows in one call of the model; 256 by default.
             preprocess_batch_size: The most rows in one call of the preprocessor, or "block".
-            min_scoring_workers: The fewest workers.
+            min_scoring_workers: Score on a pool of at least this many actors, not in tasks.
             max_scoring_workers: The most workers.
             num_cpus_per_worker: 1 by default, or 0 with GPUs.
             num_gpus_per_worker: A fraction shares one.
@@ -147,10 +151,11 @@ class BatchPredictor:
         )
         if scoring.feature_columns == ():
             raise ValueError("feature_columns is empty. Name a column, or leave it out to use them all.")
-        stages = plan_stages(
-            self.get_preprocessor(), caller_size=preprocess_batch_size, fallback_size=batch_size, warn=True
-        )
-        if not stages and (schema := data.schema(fetch_if_missing=False)) and schema.names:
+        plan = partial(plan_stages, caller_size=preprocess_batch_size, fallback_size=batch_size)
+        stages = plan(self.get_preprocessor(), warn=True)
+        # Any other predictor may set a preprocessor of its own, which adds columns.
+        is_plain = arguments.builds_plainly(self._predictor_cls)
+        if is_plain and not stages and (schema := data.schema(fetch_if_missing=False)) and schema.names:
             scoring.check_columns(schema.names)
 
         reporter = None if monitor is None else monitor._reporter("predict")
@@ -158,47 +163,79 @@ class BatchPredictor:
         for stage in stages[:apart]:
             data = stage.apply(data, reporter=reporter)
         scoring = replace(scoring, stages=stages[apart:])
-        constructor_args = (
-            ray.put((*self._predictor_parts(use_gpu=pool.gpus > 0), scoring)),
+        plan_own = plan if self._preprocessor is _FROM_CHECKPOINT else None
+        parts = self._predictor_parts(use_gpu=pool.gpus > 0)
+        job = Job(
+            ray.put(ScoringJob(*parts, scoring, plan_own, apart > 0)),
+            _stage_name(scoring),
             pool.cpus,
             reporter,
         )
-        remote_args = _without_resources(ray_remote_args or {})
+        options = _without_resources(ray_remote_args or {})
+        # Whole blocks let a read fuse with the scoring. With a number, Ray joins blocks to reach it.
+        options["batch_size"] = (
+            _rows_per_gpu_call(scoring) if pool.gpus else rows_to_join(data, scoring.stages)
+        )
         compat.watch_passes(data.context)
+        # Any worker may take a task, and then holds the model for a while.
+        is_bounded_for_memory = pool.most is not None and not _is_small(parts[0], parts[1])
+        needs_actors = pool.gpus or not pool.cpus or options.keys() & _ACTOR_OPTIONS
+        if min_scoring_workers is not None or is_bounded_for_memory or needs_actors:
+            return _on_actors(data, job, pool, options)
+        check_possible(pool, current_cluster(settled=False), {})
 
-        def score_on(pool: Pool) -> ray.data.Dataset:
-            return compat.map_tables(
-                data,
-                type(_stage_name(scoring), (Predict,), {}),
-                fn_constructor_args=constructor_args,
-                # Whole blocks let a read fuse into the actors. With a number, Ray joins blocks to reach it.
-                batch_size=_rows_per_gpu_call(scoring) if pool.gpus else None,
-                compute=_strategy(pool, remote_args),
-                num_cpus=pool.cpus,
-                num_gpus=pool.gpus,
-                **remote_args,
-            )
+        def run(block: pa.Table) -> Iterator[pa.Table]:
+            yield from score_in_task(job, block)
 
-        return score_on(size_pool(pool, current_cluster(), _room(score_on(pool))))
+        run.__name__ = job.name
+        compute = ray.data.TaskPoolStrategy(size=pool.most)
+        return compat.map_tables(data, run, compute=compute, num_cpus=pool.cpus, **options)
 
     def _predictor_parts(self, *, use_gpu: bool) -> tuple[type[Predictor], Any, dict[str, Any]]:
-        """What an actor on any node needs to build the predictor."""
+        """What a worker on any node needs to build the predictor."""
         kwargs = dict(self._predictor_kwargs)
         if use_gpu and "use_gpu" in inspect.signature(self._predictor_cls.from_checkpoint).parameters:
             kwargs.setdefault("use_gpu", True)
         checkpoint = self._checkpoint
         if isinstance(checkpoint, TorchCheckpoint):
-            checkpoint = checkpoint._portable()
+            checkpoint._check_trust(model=issubclass(self._predictor_cls, TorchPredictor), preprocessor=False)
+            checkpoint = checkpoint._portable(with_preprocessor=self._preprocessor is _FROM_CHECKPOINT)
         return self._predictor_cls, checkpoint, kwargs
 
 
+def _is_small(predictor_cls: type[Predictor], checkpoint: Any) -> bool:
+    if not (issubclass(predictor_cls, TorchPredictor) and arguments.builds_plainly(predictor_cls)):
+        return predictor_cls is FunctionPredictor
+    return checkpoint._weights_bytes() <= _SMALL_MODEL_BYTES
+
+
+def _on_actors(data: ray.data.Dataset, job: Job, asked: Pool, options: dict[str, Any]) -> ray.data.Dataset:
+    cluster = current_cluster()
+    if asked.most is not None and asked.most * asked.cpus < cluster.total("CPU"):
+        # A read that fused with so few actors would leave CPUs idle. Unlike resources keep them apart.
+        options.setdefault("memory", 1)
+
+    def score_on(pool: Pool) -> ray.data.Dataset:
+        return compat.map_tables(
+            data,
+            type(job.name, (Predict,), {}),
+            fn_constructor_args=(job,),
+            compute=_strategy(pool, options),
+            num_cpus=pool.cpus,
+            num_gpus=pool.gpus,
+            **options,
+        )
+
+    return score_on(size_pool(asked, cluster, _room(score_on(asked))))
+
+
 def _count_apart(stages: Sequence[Stage]) -> int:
-    """Only what follows the last stage with resources of its own can run in the scoring actors."""
+    """Only what follows the last stage with resources of its own can run in the scoring workers."""
     return max((number + 1 for number, stage in enumerate(stages) if stage.standalone), default=0)
 
 
 def _stage_name(scoring: Scoring) -> str:
-    """When Ray kills an actor for its memory, this name is all that its error can say."""
+    """When Ray kills a worker for its memory, this name is all that its error can say."""
     sizes = "/".join(dict.fromkeys(str(step.size) for stage in scoring.stages for step in stage.steps))
     return f"Predict, batch_size={scoring.batch_size}" + (f", preprocess_batch_size={sizes}" if sizes else "")
 

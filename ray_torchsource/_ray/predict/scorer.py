@@ -1,13 +1,14 @@
-"""One block in, one block of predictions out. Nothing here needs an actor."""
+"""One block in, one block of predictions out. Nothing here needs a cluster."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain
 from typing import Any
 
 import pyarrow as pa
+from ray.data.preprocessor import Preprocessor
 
 from ray_torchsource._core.errors import is_out_of_memory
 from ray_torchsource._core.timing import Stopwatch
@@ -34,6 +35,37 @@ class Scoring:
                 raise ValueError(
                     f"{argument} names {missing}, but the columns after preprocessing are {list(present)}."
                 )
+
+
+@dataclass(frozen=True)
+class ScoringJob:
+    """What a worker on any node needs to build its scorer."""
+
+    predictor_cls: type[Predictor]
+    checkpoint: Any
+    kwargs: Mapping[str, Any]
+    scoring: Scoring
+    # For a preprocessor that the predictor sets itself. None if the user has set the job's.
+    plan_own: Callable[[Any], list[Stage]] | None
+    has_stages_apart: bool
+
+    def scorer(self) -> "BlockScorer":
+        predictor, scoring = self.predictor_cls.from_checkpoint(self.checkpoint, **self.kwargs), self.scoring
+        own = predictor.get_preprocessor()
+        # The job runs the preprocessor itself, at its own batch size.
+        predictor.set_preprocessor(None)
+        stored = getattr(self.checkpoint, "get_preprocessor", lambda: None)
+        if own is None or self.plan_own is None or own is stored():
+            return BlockScorer(predictor, scoring)
+        if self.has_stages_apart:
+            raise ValueError(
+                f"{self.predictor_cls.__name__} sets a preprocessor of its own, but the checkpoint's has run "
+                "already, in a stage of its own. Choose one, with BatchPredictor.set_preprocessor."
+            )
+        if not isinstance(own, Preprocessor):  # It has only `transform_batch`, which the predictor calls.
+            predictor.set_preprocessor(own)
+            return BlockScorer(predictor, replace(scoring, stages=()))
+        return BlockScorer(predictor, replace(scoring, stages=self.plan_own(own)))
 
 
 class BlockScorer:

@@ -1,6 +1,7 @@
 """The predictor for PyTorch models."""
 
 import logging
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -19,7 +20,8 @@ from ray_torchsource._ray.checkpoint.models import ModelOrFactory
 from ray_torchsource._ray.checkpoint.torch_checkpoint import TorchCheckpoint
 from ray_torchsource._ray.predict.outputs import to_table
 from ray_torchsource._ray.predict.predictor import Predictor
-from ray_torchsource._scoring.running import Outputs, argument_names, run_batches
+from ray_torchsource._scoring.outputs import Outputs, name_outputs
+from ray_torchsource._scoring.running import argument_names, run_batches
 
 logger = logging.getLogger(__name__)
 
@@ -59,6 +61,7 @@ class TorchPredictor(Predictor):
         self._argument_names = argument_names(model)
         self._collate_fn = collate_fn
         self._autocast = autocast
+        self._left_out: set[str] = set()
 
     @classmethod
     def from_checkpoint(
@@ -109,14 +112,24 @@ class TorchPredictor(Predictor):
 
     def _score(self, tables: Iterable[pa.Table], watch: Stopwatch, **kwargs: Any) -> Iterator[Any]:
         steps = ("predict", "_predict_numpy", "_predict_pandas")
-        if any(self._overrides(step, TorchPredictor) for step in steps):
+        if self._preprocessor is not None or any(self._overrides(step, TorchPredictor) for step in steps):
             return super()._score(tables, watch, **kwargs)
         return self._run(tables, watch, **kwargs)
 
     def _run(self, tables: Iterable[pa.Table], watch: Stopwatch, dtype: Dtypes = None) -> Iterator[Outputs]:
         check_options(dtype=dtype)
-        inputs = watch.timed("conversion", (self._inputs(table, dtype) for table in tables))
-        return run_batches(self._call, inputs, self.device, autocast=self._autocast, watch=watch)
+        rows: deque[int] = deque()
+
+        def inputs() -> Iterator[Any]:
+            for table in tables:
+                rows.append(table.num_rows)
+                yield self._inputs(table, dtype)
+
+        def call(batch: Any) -> Outputs:
+            return name_outputs(self._call(batch), left_out=self._left_out, one_row=rows.popleft() == 1)
+
+        batches = watch.timed("conversion", inputs())
+        return run_batches(call, batches, self.device, autocast=self._autocast, watch=watch)
 
     def _call(self, inputs: Any) -> Any:
         try:

@@ -4,18 +4,21 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
+from typing import Any
 
 import pyarrow as pa
 from ray.data import ActorPoolStrategy, Dataset, TaskPoolStrategy
 from ray.data.preprocessor import Preprocessor as RayPreprocessor
 from ray.data.preprocessor import PreprocessorNotFittedException
 
+from ray_torchsource._core.hangs import watch_for_hangs
 from ray_torchsource._core.timing import Stopwatch
 from ray_torchsource._ray import compat
+from ray_torchsource._ray.attempts import Attempt
 from ray_torchsource._ray.blocks.joining import concat, rebatch
 from ray_torchsource._ray.blocks.ray_types import as_table
 from ray_torchsource._ray.monitor.totals import Reporter
-from ray_torchsource._ray.pools import Pool, fit_beside_its_input
+from ray_torchsource._ray.pools import Names, Pool, current_cluster, size_pool
 from ray_torchsource._ray.preprocess.options import DEFAULT_BATCH_SIZE, BatchSize, Resources, checked_size
 from ray_torchsource._ray.preprocess.steps import Step, steps_of
 
@@ -60,35 +63,27 @@ class Stage:
         """Adds the stage to `ds`, lazily."""
         compat.watch_passes(ds.context)
         resources = self._resources
+        sizes = [step.size for step in self.steps if isinstance(step.size, int)]
+        largest = max(sizes) if len(sizes) == len(self.steps) else None
+        options: dict[str, Any] = {"batch_size": rows_to_join(ds, [self]), "memory": resources.memory}
         if self.pool is None:
 
             def run(block: pa.Table) -> Iterator[pa.Table]:
-                with compat.errors_kept():  # Around the start too, which a retry runs again.
-                    worker = _Worker(self, reporter)
-                yield from worker(block)
+                yield from _Worker(self, reporter)(block)
 
             run.__name__ = self._name
             compute = TaskPoolStrategy(size=self._bounds[1])
-            return compat.map_tables(
-                ds,
-                run,
-                batch_size=None,
-                compute=compute,
-                num_cpus=resources.num_cpus,
-                memory=resources.memory,
-            )
+            return compat.map_tables(ds, run, compute=compute, num_cpus=resources.num_cpus, **options)
 
-        sizes = [step.size for step in self.steps if isinstance(step.size, int)]
-        pool = fit_beside_its_input(self.pool, self._name)
+        pool = size_pool(self.pool, current_cluster(settled=False), {"CPU": 1}, Names(self._name))
         return compat.map_tables(
             ds,
             type(self._name, (_Worker,), {}),
             fn_constructor_args=(self, reporter),
-            batch_size=max(sizes) if pool.gpus and len(sizes) == len(self.steps) else None,
             compute=ActorPoolStrategy(min_size=pool.least, max_size=pool.most),
             num_cpus=pool.cpus,
             num_gpus=resources.num_gpus,
-            memory=resources.memory,
+            **options | ({"batch_size": largest} if pool.gpus else {}),
         )
 
     @property
@@ -107,17 +102,40 @@ class Stage:
         return concurrency if isinstance(concurrency, tuple) else (concurrency or 1, concurrency)
 
 
+def rows_to_join(ds: Dataset, stages: Sequence[Stage]) -> int | None:
+    """The rows up to which Ray should join blocks, so that a size that the user chose is reached.
+
+    Joining stops a read from fusing with the stage, so blocks that are large enough are taken whole.
+    """
+    steps = [step for stage in stages for step in stage.steps]
+    chosen = [step.size for step in steps if step.is_chosen and isinstance(step.size, int)]
+    if not chosen or any(step.size == "block" for step in steps) or compat.has_blocks_of(ds, max(chosen)):
+        return None
+    return max(chosen)
+
+
 class _Worker:
     """Ray's view of a stage: a whole block in, and one block out unless that is very large."""
 
     def __init__(self, stage: Stage, reporter: Reporter | None) -> None:
-        self._run = stage.start()
-        self._reporter = reporter
+        self._stage, self._reporter = stage, reporter
+        self._run: Callable[[pa.Table], Iterator[pa.Table]] | None = None
+        watch_for_hangs()
 
     def __call__(self, block: pa.Table) -> Iterator[pa.Table]:
-        watch = Stopwatch()
-        with compat.errors_kept():
-            yield from watch.timed("preprocessing", _joined(self._run(as_table(block))))
+        watch, name = Stopwatch(), self._stage._name
+        with (
+            compat.blaming_the_data(),
+            Attempt.current().on_block(name, f"Lower {self._stage.argument}.") as draws,
+        ):
+            self._run = self._run or self._stage.start()
+            tables = watch.timed("preprocessing", _joined(self._run(as_table(block))))
+            while True:
+                with draws:
+                    table = next(tables, None)
+                if table is None:
+                    break
+                yield table
         if self._reporter is not None:
             self._reporter.send(0, watch.seconds)
             self._reporter.flush()
@@ -203,5 +221,12 @@ def apply_stages(stages: Iterable[Stage], ds: Dataset) -> Dataset:
 def _grouped(
     steps: Sequence[Step], caller_size: BatchSize | None, fallback_size: BatchSize | None, argument: str
 ) -> list[Stage]:
-    sized = [replace(s, size=caller_size or s.size or fallback_size or DEFAULT_BATCH_SIZE) for s in steps]
+    sized = [
+        replace(
+            s,
+            size=caller_size or s.size or fallback_size or DEFAULT_BATCH_SIZE,
+            is_chosen=bool(caller_size or s.size),
+        )
+        for s in steps
+    ]
     return [Stage(tuple(group), argument) for _, group in groupby(sized, key=lambda step: step.owner)]

@@ -9,6 +9,7 @@ from ray.data.preprocessor import Preprocessor as RayPreprocessor
 from ray.data.preprocessors import Chain as RayChain
 
 from ray_torchsource._core.errors import is_out_of_memory
+from ray_torchsource._core.hangs import named_if_stuck
 from ray_torchsource._ray.blocks.exporting import to_batch
 from ray_torchsource._ray.blocks.importing import from_batch
 from ray_torchsource._ray.compat import chain_members
@@ -49,6 +50,7 @@ class Step:
     resources: Resources = Resources()  # noqa: RUF009 (it is frozen)
     # The position, in the tree of chains, of the nearest preprocessor that asked for resources.
     owner: tuple[int, ...] | None = None
+    is_chosen: bool = False  # Its size is the user's own for preprocessing, and no fallback.
 
     @property
     def name(self) -> str:
@@ -66,9 +68,12 @@ class Step:
             member._stage_function() if isinstance(member, StagedPreprocessor) else _hook(member)
         )
 
+        @named_if_stuck(lambda names: f"The preprocessor {names['self'].name}, on one batch,")
         def transform(table: pa.Table) -> pa.Table:
             try:
                 return self._to_table(function(to_batch(table, batch_format)), table)
+            except StopIteration as error:  # It would pass for the end of the batches.
+                raise RuntimeError(f"The preprocessor {self.name} raised StopIteration.") from error
             except Exception as error:
                 if is_out_of_memory(error):
                     raise MemoryError(

@@ -6,12 +6,11 @@ import secrets
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import partial, update_wrapper
+from functools import cache, partial, update_wrapper
 from typing import Any
 
 import pyarrow as pa
 import ray
-import torch
 from ray.data import DataContext, Datasource, ReadTask
 from ray.data.block import BlockMetadata
 
@@ -19,22 +18,27 @@ from ray_torchsource._datasets.factory import Factory
 from ray_torchsource._datasets.kinds import AnyDataset, check_dataset, is_factory
 from ray_torchsource._datasets.options import ReadOptions, takes_read_options
 from ray_torchsource._ray import compat
+from ray_torchsource._ray.attempts import Attempt
 from ray_torchsource._ray.monitor.host import Client, start_host
 from ray_torchsource._ray.monitor.monitor import Monitor
 from ray_torchsource._ray.monitor.reads import ReadServer
 from ray_torchsource._ray.monitor.totals import Reporter
 from ray_torchsource._ray.read import sizing
-from ray_torchsource._ray.read.cache import Build, keep
+from ray_torchsource._ray.read.building import cached
 from ray_torchsource._ray.read.ledger import open_columns, replay_may_differ
-from ray_torchsource._ray.read.planning import Plan, plan_and_build
+from ray_torchsource._ray.read.plan import Plan
+from ray_torchsource._ray.read.planning import plan_and_build
 from ray_torchsource._ray.read.shipping import ShippedDataset
-from ray_torchsource._ray.read.task import ReadPass
-from ray_torchsource._ray.session import cluster_cpus
+from ray_torchsource._ray.read.task import ReadPass, build_key
+from ray_torchsource._ray.session import cluster_cpus, ensure_ray
+from ray_torchsource._ray.worker import load_job
 
 logger = logging.getLogger(__name__)
 
 _WARMED_WORKERS = 32
 _WARMING_SECONDS = 5
+_PLANNING_ATTEMPTS = 20
+_say_once = cache(logger.warning)
 
 
 @takes_read_options
@@ -54,6 +58,7 @@ class TorchDatasource(Datasource):
         **read_options: Any,
     ) -> None:
         super().__init__()
+        compat.when_ray_starts_itself(ensure_ray)
         self._options = options = ReadOptions(**read_options)
         if not isinstance(monitor, Monitor | None):
             raise TypeError(f"monitor must be a ray_torchsource.Monitor(), but got {monitor!r}.")
@@ -102,7 +107,7 @@ class TorchDatasource(Datasource):
         counted = plan.length is not None and not options.max_errors
         # Ray also asks for tasks that it only counts. Those that run share one stored copy of the pass.
         stored = read if data_context is None else ray.put(read)
-        return [
+        tasks = [
             ReadTask(
                 # Ray wants a name. A closure has one, but pickling it scans every imported module.
                 update_wrapper(partial(_read_torch_dataset, stored, task), _read_torch_dataset),
@@ -113,6 +118,7 @@ class TorchDatasource(Datasource):
             )
             for task in range(read.tasks)
         ]
+        return compat.delivering_at_once(tasks) if plan.length is None else tasks
 
     def supports_projection_pushdown(self) -> bool:
         return self._prepare().layout is not None
@@ -128,58 +134,74 @@ class TorchDatasource(Datasource):
             compat.select_columns(clone, list(projection_map) or present[-1:])
         return clone
 
+    def _on_split_by_position(self, *, on_actors: bool) -> None:
+        """Called before a pass in which `streaming_train_test_split` follows this read."""
+        plan, options = self._prepare(), self._options
+        if options.epoch is not None or not (
+            options.shuffle or plan.length is None or self._factory.takes_epoch
+        ):
+            return
+        fix = "Split the dataset itself, or pass split_type='hash'."
+        if on_actors:  # They have their settings before we can learn of the split.
+            raise ValueError(
+                f"streaming_train_test_split needs the same order in each pass. {fix} Or pass epoch=0."
+            )
+        if options.shuffle:
+            _say_once(
+                f"{plan.name} keeps one order in all epochs, as streaming_train_test_split needs. {fix}"
+            )
+
     def _prepare(self, slots: int | None = None, **task_options: Any) -> Plan:
         """Plans once, in a task with `task_options`, and starts the job server if the read needs one."""
         if self._plan is not None:
             return self._plan
-        planning = _plan.options(**task_options).remote(
-            self._factory, self._options, 2 * (slots or cluster_cpus())
-        )
-        warming = [] if task_options else _warm_workers(self._factory)
-        plan: Plan = ray.get(planning)
+        stored = [ray.put(self._factory)]  # In a list, so that the worker decides when to load it.
+        planning = _plan.options(**task_options).remote(stored, self._options, 2 * (slots or cluster_cpus()))
+        warming = [] if task_options else _warm_workers(stored)
+        try:
+            plan: Plan = ray.get(planning)
+        except Exception as error:
+            raise compat.made_brief(error) from None
         # A pool of actors that is sized next would take their CPUs for occupied.
         ray.wait(warming, num_returns=len(warming), timeout=_WARMING_SECONDS)
-        for line in plan.advice:
+        for line in plan.lines_of_advice():
             logger.warning(line)
         if self._monitor:
             self._server, self._reporter = self._monitor._read_client(), self._monitor._reporter("read")
-        elif plan.length != 0 and (replay_may_differ(plan, self._options) or open_columns(plan.layout)):
+        elif plan.length != 0 and (
+            replay_may_differ(plan, self._options) or open_columns(plan.layout) or self._factory.takes_epoch
+        ):
             self._server = start_host(read=ReadServer()).client("read")
         self._plan = plan
         return plan
 
 
-def _match_threads() -> None:
-    """A worker outlives its tasks, so its thread count is that of whichever came first."""
-    torch.set_num_threads(max(1, int(ray.get_runtime_context().get_assigned_resources().get("CPU", 1))))
-
-
-@ray.remote
-def _plan(factory: Factory, options: ReadOptions, shards: int) -> Plan:
-    _match_threads()
-    plan, dataset = plan_and_build(factory, options, shards)
-    if plan.repeatable:
-        keep(factory, Build(dataset))
+# Each sample that ends the process costs one attempt.
+@ray.remote(max_retries=_PLANNING_ATTEMPTS)
+def _plan(stored: list[ray.ObjectRef], options: ReadOptions, shards: int) -> Plan:
+    factory = load_job(*stored)
+    try:
+        with compat.blaming_the_data():
+            plan, built = plan_and_build(factory, options, shards)
+    finally:
+        Attempt.current().forget()
+    if plan.repeatable and not factory.takes_epoch:
+        cached(build_key(factory, None), None, lambda: built, lasting=True)
     return plan
 
 
-def _warm_workers(factory: Factory) -> list[ray.ObjectRef]:
+def _warm_workers(stored: list[ray.ObjectRef]) -> list[ray.ObjectRef]:
     """Has idle workers import torch and the factory's modules while the plan is made, not after it."""
     count = min(_WARMED_WORKERS, int(ray.available_resources().get("CPU", 0)) - 1)
-    stored = [ray.put(factory)] if count > 0 else []
     return [_warm.remote(stored) for _ in range(count)]
 
 
 @ray.remote
 def _warm(stored: list[ray.ObjectRef]) -> None:
-    _match_threads()
     with suppress(Exception):  # Planning meets the same error, and reports it.
-        ray.get(stored)
+        load_job(*stored)
 
 
-def _read_torch_dataset(read: Any, task: int) -> Iterator[pa.Table]:
-    with compat.errors_kept():
-        if isinstance(read, ray.ObjectRef):
-            _match_threads()
-            read = ray.get(read)
-        yield from read.blocks(task)
+def _read_torch_dataset(read: ReadPass | ray.ObjectRef, task: int) -> Iterator[pa.Table]:
+    with compat.blaming_the_data():
+        yield from (load_job(read) if isinstance(read, ray.ObjectRef) else read).blocks(task)

@@ -12,10 +12,12 @@ from numpy.typing import NDArray
 
 from ray_torchsource._columns.builder import BlockBuilder
 from ray_torchsource._columns.layout import is_structured
+from ray_torchsource._core.errors import SampleError
 from ray_torchsource._core.timing import Stopwatch
 from ray_torchsource._datasets.indexed import Chunk, Failure
 from ray_torchsource._ray.blocks.ray_types import to_block
 from ray_torchsource._ray.read.ledger import Ledger
+from ray_torchsource._ray.read.plan import undecodable
 
 _SUSPECT = {NoneType, Failure}
 
@@ -47,7 +49,7 @@ class Filler:
         self._skipped = 0
         self.fetched = 0
 
-    def fill(self, max_rows: int, max_bytes: int, room: int, watch: Stopwatch) -> Filled | None:
+    def fill(self, is_full: Callable[[BlockBuilder], bool], room: int, watch: Stopwatch) -> Filled | None:
         """The next block, or None at the end. `room` is the most rows that it can come to."""
         builder, first_index = self._builder, None
         if self._ledger.plan.layout is not None:  # Otherwise `room` rests on no measured row.
@@ -62,7 +64,7 @@ class Filler:
                     chunk = self._screen(chunk)
                 with watch.phase("conversion"):
                     self._add(chunk)
-                if builder.rows >= max_rows or builder.nbytes >= max_bytes:
+                if builder.rows and is_full(builder):
                     break
             else:
                 self._add(self._release_nones())
@@ -81,8 +83,16 @@ class Filler:
     def _add(self, chunk: Chunk | Stack) -> None:
         if isinstance(chunk, Stack):
             self._builder.add_stacked(chunk.fields, chunk.indices)
-        elif chunk.samples:
-            self._builder.add(chunk.samples, chunk.indices)
+            return
+        while chunk.samples:
+            try:
+                return self._builder.add(chunk.samples, chunk.indices)
+            except SampleError as error:
+                if error.index is None or not undecodable(error):
+                    raise
+                at = chunk.indices.index(error.index)
+                del chunk.samples[at]
+                self._skip(chunk.indices.pop(at), Failure(error.__cause__, in_conversion=True))  # type: ignore[arg-type]
 
     def _screen(self, chunk: Chunk) -> Chunk:
         """Retries, skips or raises for each bad sample, and returns the rest."""

@@ -12,7 +12,7 @@ import ray
 from ray.data import ActorPoolStrategy, Dataset, TaskPoolStrategy
 
 from ray_torchsource._core.checks import whole_number
-from ray_torchsource._core.seeding import GENERATORS
+from ray_torchsource._core.seeding import all_generators
 from ray_torchsource._datasets.factory import Factory
 from ray_torchsource._datasets.kinds import AnyDataset
 from ray_torchsource._datasets.options import ReadOptions, takes_read_options
@@ -20,11 +20,11 @@ from ray_torchsource._ray.monitor.host import start_host
 from ray_torchsource._ray.monitor.monitor import Monitor
 from ray_torchsource._ray.monitor.reads import ReadServer
 from ray_torchsource._ray.read import sizing
-from ray_torchsource._ray.read.cache import forget
+from ray_torchsource._ray.read.building import forget
 from ray_torchsource._ray.read.datasource import TorchDatasource
 from ray_torchsource._ray.read.planning import outline
 from ray_torchsource._ray.read.shipping import UnpicklableError
-from ray_torchsource._ray.read.task import ReadPass
+from ray_torchsource._ray.read.task import ReadPass, build_key
 from ray_torchsource._ray.session import cluster_cpus, ensure_ray
 
 logger = logging.getLogger(__name__)
@@ -82,12 +82,14 @@ def from_torch(
 
     tasks = sizing.task_count(plan, options, slots, ordered=preserve_order)
     blocks = override_num_blocks or tasks
-    if override_num_blocks is None and plan.split.max_shards == 1:
-        blocks = 2  # More blocks than tasks stops fusion, so later stages are not tied to the one task.
+    if plan.split.max_shards == 1 and (override_num_blocks is None or plan.live):
+        blocks = max(
+            blocks, 2
+        )  # More blocks than tasks stops fusion, so later stages are not tied to the one task.
     data = ray.data.read_datasource(source, override_num_blocks=blocks, compute=compute, **resources)
     context = data.context
     context.execution_options.preserve_order = preserve_order
-    if context.target_max_block_size is not None:
+    if context.target_max_block_size is not None and not plan.live:
         block_bytes = sizing.ray_block_bytes(plan, options, sizing.limit_tasks(plan, options, blocks))
         context.target_max_block_size = min(context.target_max_block_size, block_bytes)
     return data
@@ -115,7 +117,7 @@ def _read_on_driver(dataset: Any, options: ReadOptions, monitor: Monitor | None)
         server = start_host(read=ReadServer()).client("read")
     read = ReadPass(
         factory=Factory(lambda: dataset),
-        plan=replace(outline(dataset, options), draws=frozenset(GENERATORS)),
+        plan=replace(outline(dataset, options), draws=frozenset(all_generators(dataset))),
         options=options,
         pass_id=uuid.uuid4().hex,
         seed=secrets.randbits(64) if options.seed is None else options.seed,
@@ -127,5 +129,5 @@ def _read_on_driver(dataset: Any, options: ReadOptions, monitor: Monitor | None)
     try:
         blocks = [ray.put(block) for block in read.blocks(0)]
     finally:
-        forget(read.factory)
+        forget(build_key(read.factory, None))
     return ray.data.from_arrow_refs(blocks or [ray.put(pa.table({}))])

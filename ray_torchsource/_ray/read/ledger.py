@@ -1,15 +1,18 @@
 """What one read task settles with the others: skipped samples, column types, and its own replays."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 
 from ray_torchsource._columns.layout import Layout
 from ray_torchsource._core.errors import SampleError
+from ray_torchsource._core.storage import redact
 from ray_torchsource._datasets.indexed import Failure
 from ray_torchsource._datasets.options import ReadOptions
+from ray_torchsource._ray import compat
 from ray_torchsource._ray.monitor.host import Client
 from ray_torchsource._ray.monitor.reads import Agree, Skip
-from ray_torchsource._ray.read.planning import Plan
+from ray_torchsource._ray.read.crashes import ProcessDied
+from ray_torchsource._ray.read.plan import Plan
 
 
 def replay_may_differ(plan: Plan, options: ReadOptions) -> bool:
@@ -30,14 +33,21 @@ class Ledger:
     server: Client | None
     pass_id: str
     task: int
+    cuts_of: str
+    file_of: Callable[[int], str | None] = lambda index: None
     _settled: set[str] = field(default_factory=set)
 
     def fail(self, index: int, sample: Failure | None) -> None:
         """Skips a bad sample, if the whole read's budget allows it, or raises."""
         error = sample.error if sample else None
         cause = f"{type(error).__name__}: {error}" if sample else "it is None, unlike the other samples"
+        if (file := self.file_of(index)) and file not in cause:
+            cause = f"{file}: {cause}"
+        cause = redact(cause)
         stream, budget = self.plan.length is None, self.options.max_errors
-        if stream and sample:
+        if isinstance(error, ProcessDied) and stream:
+            fix = "A stream cannot go on after that. Leave the sample out in the stream itself."
+        elif stream and sample and not sample.in_conversion:
             fix = (
                 "A stream cannot go on after an exception. Catch it there and yield None, with max_errors=N."
             )
@@ -60,6 +70,13 @@ class Ledger:
                 "samples each time: take its order and its random sizes from fixed seeds, or from the global "
                 "generators of random, NumPy or torch, and not from a clock, a queue or threads."
             )
+
+    def cut(self, number: int, fetched: int | None = None) -> int | None:
+        """Where a block that was cut by the clock ends, for a replay to cut there too. None only asks."""
+        # A later stage that deals rows by position needs the same blocks in every pass.
+        scope = "every pass" if compat.is_split_by_position() else self.pass_id
+        message = Agree(scope, (self.cuts_of, self.task, number), fetched)
+        return self.server.ask(message) if self.server else None
 
     def settle_columns(self, layout: Layout, first_index: int) -> None:
         """Ray would pad or cast a column that two tasks typed differently."""

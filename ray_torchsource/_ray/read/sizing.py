@@ -1,9 +1,12 @@
-"""How many tasks, blocks and chunks a read is cut into. All follow from the plan, never from the clock."""
+"""How many tasks, blocks and chunks a read is cut into. All follow from the plan, if there is one."""
 
 import math
+import time
 
+from ray_torchsource._columns.builder import BlockBuilder
 from ray_torchsource._datasets.options import ReadOptions
-from ray_torchsource._ray.read.planning import Plan
+from ray_torchsource._ray.read.plan import PROBES, TRIAL_SECONDS, Plan
+from ray_torchsource._ray.read.streams import ReuseWatch
 
 # Each task boundary idles a core for about 0.1 s.
 TASK_SECONDS = 5.0
@@ -15,6 +18,7 @@ _MAX_TASKS = 1000
 _ORDERED_TASK_BYTES = 256 * 2**20
 _CHUNK_ROWS = 256
 _CHUNK_BYTES = 2**20
+_LIVE_CHUNK_SECONDS = 0.1
 _TURN_SECONDS = 0.025
 _THREAD_HANDOVER_SECONDS = 5e-5
 
@@ -73,3 +77,38 @@ def ray_block_bytes(plan: Plan, options: ReadOptions, tasks: int) -> int:
     block_bytes = BLOCK_BYTES if brief else block_rows(plan, options) * plan.bytes_per_row
     # Ray passes on a block over this size, and cuts one over 1.5 times it.
     return max(1, int(0.8 * block_bytes))
+
+
+class LiveSizes:
+    """Chunks and blocks for a stream that was not planned, from its rate so far.
+
+    `end` is where an earlier attempt cut the block that is being filled.
+    """
+
+    def __init__(self, builder: BlockBuilder, limit: int | None) -> None:
+        self.watch = ReuseWatch()
+        self._builder, self._limit = builder, limit or math.inf
+        self._asked = self._size = 0
+        self._row_bytes = 1.0
+        self._chunk_began = time.monotonic()
+        self.begin_block(None)
+
+    def begin_block(self, end: int | None) -> None:
+        self._end, self._deadline = end, time.monotonic() + (BLOCK_SECONDS if self._asked else TRIAL_SECONDS)
+
+    def next_chunk(self) -> int:
+        now, builder = time.monotonic(), self._builder
+        self._row_bytes = max(1.0, builder.nbytes / builder.rows) if builder.rows else self._row_bytes
+        by_time = self._size * min(2.0, _LIVE_CHUNK_SECONDS / max(now - self._chunk_began, 1e-6))
+        most = min(_CHUNK_ROWS, _CHUNK_BYTES / self._row_bytes, by_time, self._limit - self._asked)
+        most = 1 if self.watch.seen < PROBES or self.watch.reuses else most
+        self._size = max(1, int(min(most, math.inf if self._end is None else self._end - self._asked)))
+        self._asked, self._chunk_began = self._asked + self._size, now
+        return self._size
+
+    def is_full(self, builder: BlockBuilder) -> bool:
+        if self._end is not None:
+            return self._asked >= self._end
+        return (
+            builder.nbytes >= BLOCK_BYTES or self._asked == self._limit or time.monotonic() > self._deadline
+        )

@@ -1,8 +1,10 @@
 """One read task: its share of the samples, as blocks."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -11,23 +13,36 @@ from numpy.typing import NDArray
 
 from ray_torchsource._columns.builder import BlockBuilder
 from ray_torchsource._core.permutation import contiguous_share, mix, permute
-from ray_torchsource._core.seeding import RandomStream
+from ray_torchsource._core.seeding import GENERATORS, RandomStream, all_generators, seed_all
 from ray_torchsource._core.timing import Stopwatch
 from ray_torchsource._datasets.factory import Factory
-from ray_torchsource._datasets.indexed import Fetcher, SeededFetcher, ThreadedFetcher, stream_chunks
+from ray_torchsource._datasets.indexed import Fetcher, SeededFetcher, ThreadedFetcher, file_of
+from ray_torchsource._datasets.kinds import is_map_style, pass_on_epoch
 from ray_torchsource._datasets.options import ReadOptions
-from ray_torchsource._datasets.streams import Shard, read_shard
+from ray_torchsource._datasets.streams import Shard
+from ray_torchsource._datasets.streams.seeded import seeded_stream, stream_chunks
+from ray_torchsource._ray import compat
+from ray_torchsource._ray.attempts import Attempt
 from ray_torchsource._ray.blocks.digests import digest
 from ray_torchsource._ray.monitor.host import Client
+from ray_torchsource._ray.monitor.reads import Agree
 from ray_torchsource._ray.monitor.totals import Reporter
 from ray_torchsource._ray.read import sizing
-from ray_torchsource._ray.read.cache import get_build
+from ray_torchsource._ray.read.building import Build, build, cached
+from ray_torchsource._ray.read.crashes import fatal_samples, noted_chunks, noted_stream
 from ray_torchsource._ray.read.filling import Filled, Filler, Stack
+from ray_torchsource._ray.read.indexed import checked_build, listings_of, take_probes
 from ray_torchsource._ray.read.ledger import Ledger, replay_may_differ
-from ray_torchsource._ray.read.planning import Plan, whole_stream
+from ray_torchsource._ray.read.plan import Plan
+from ray_torchsource._ray.read.streams import check_worker, open_shard
 
-_ORDER, _TASK_DRAWS, _SAMPLE_DRAWS, _STREAM_SHUFFLE = range(4)
+_ORDER, _TASK_DRAWS, _SAMPLE_DRAWS, _STREAM_SHUFFLE, _SET_UP = range(5)
+_LATER_STAGE = "Lower its batch size, or run its function alone on those rows."
 _PERMUTED_AT_ONCE = 16384
+
+
+def build_key(factory: Factory, epoch: int | None) -> Hashable:
+    return factory.id, (epoch or 0) * factory.takes_epoch
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,49 +65,27 @@ class ReadPass:
         return contiguous_share(self.plan.length or 0, task, self.tasks)
 
     def blocks(self, task: int) -> Iterator[pa.Table]:
-        ledger = Ledger(self.plan, self.options, self.server, self.pass_id, task)
-        recorded = replay_may_differ(self.plan, self.options)
+        ledger = Ledger(self.plan, self.options, self.server, self.pass_id, task, self.factory.id)
+        recorded, attempt = replay_may_differ(self.plan, self.options), Attempt.current()
         number = 0
         for block, extent, seconds in self._filled(task, ledger):
             if recorded:
                 # Ray cuts by bytes and rows alone, and a map-style extent names its samples.
                 content = digest(block) if self.plan.length is None else extent
-                ledger.record(number, (block.num_rows, block.nbytes, content))
+                ledger.record(number, (block.num_rows, 0 if self.plan.live else block.nbytes, content))
             if self.reporter:
                 self.reporter.send(block.num_rows, seconds, key=(self.pass_id, task, number))
-            yield block
+            with attempt.doing(f"A stage after the read, on block {number} of task {task},", _LATER_STAGE):
+                yield block
             number += 1
         if recorded:
             ledger.record(number, "end")
         if self.reporter:
             self.reporter.flush()
+        # Ray holds blocks back, so later stages may get to them only now.
+        attempt.enter(f"A stage after the read, on the last blocks of task {task},", _LATER_STAGE)
 
     def _filled(self, task: int, ledger: Ledger) -> Iterator[Filled]:
-        rows = self._limited(sizing.block_rows(self.plan, self.options))
-        # A block ends with a whole chunk, and one that outgrew its room would be copied again.
-        room = rows + self._limited(sizing.chunk_rows(self.plan, self.options))
-        draws = RandomStream(self._key(_TASK_DRAWS, task))
-        watch = Stopwatch()
-        with watch.phase("factory"), draws:  # A stream may draw as soon as its iterator is made.
-            filler = self._open(task, ledger)
-        with closing(filler):
-            while True:
-                left = room if self.plan.length is None else len(self.share(task)) - filler.fetched
-                # Left before each yield, so that a fused stage neither sees nor moves the task's draws.
-                with draws:
-                    filled = filler.fill(rows, sizing.BLOCK_BYTES, min(room, left), watch)
-                if filled is None:
-                    return
-                yield filled
-                watch = Stopwatch()
-
-    def _limited(self, rows: int) -> int:
-        return min(rows, self.limit or rows)
-
-    def _key(self, purpose: int, *more: int) -> int:
-        return mix(self.seed, self.epoch, purpose, *more)
-
-    def _open(self, task: int, ledger: Ledger) -> Filler:
         options, plan = self.options, self.plan
         builder = BlockBuilder(
             column_names=options.column_names,
@@ -101,34 +94,117 @@ class ReadPass:
             select=self.columns,
             layout=plan.layout,
         )
-        size = self._limited(sizing.chunk_rows(plan, options))
-        if plan.length is None:
-            return Filler(builder, ledger, stream_chunks(self._stream(task), size))
-        build = get_build(self.factory, plan, self.pass_id, verify=options.verify)
-        if plan.sliced and (gather := build.gather):
-            return Filler(builder, ledger, (Stack(at, gather(at)) for at in self._indices(task, size)))
-        fetcher = self._fetcher(build.dataset)
-        chunks = fetcher.chunks(at.tolist() for at in self._indices(task, size))
-        return Filler(builder, ledger, chunks, fetch_again=fetcher.one)
+        rows, size = (self._limited(cut(plan, options)) for cut in (sizing.block_rows, sizing.chunk_rows))
+        live = sizing.LiveSizes(builder, self.limit) if plan.live else None
+
+        def is_full(builder: BlockBuilder) -> bool:
+            return builder.rows >= rows or builder.nbytes >= sizing.BLOCK_BYTES
+
+        draws, watch = RandomStream(self._key(_TASK_DRAWS, task)), Stopwatch()
+        with watch.phase("factory"), draws:
+            if plan.length is not None:
+                filler = self._open_indexed(task, size, builder, ledger)
+            else:
+                chunks = stream_chunks(self._stream(task), live.next_chunk if live else lambda: size)
+                filler = Filler(builder, ledger, map(live.watch.look, chunks) if live else chunks)
+        with closing(filler):
+            for number in count():
+                # A block ends with a whole chunk, and one that outgrew its room would be copied again.
+                left = rows + size if plan.length is None else len(self.share(task)) - filler.fetched
+                if live:
+                    live.begin_block(ledger.cut(number))
+                # Left before each yield, so that a fused stage neither sees nor moves the task's draws.
+                with draws:
+                    filled = filler.fill(live.is_full if live else is_full, min(rows + size, left), watch)
+                if filled is None:
+                    return
+                if live:
+                    ledger.cut(number, filler.fetched)
+                yield filled
+                watch = Stopwatch()
+
+    def _limited(self, rows: int) -> int:
+        return min(rows, self.limit or rows)
+
+    def _key(self, purpose: int, *more: int) -> int:
+        epoch = self._order_epoch if purpose in (_ORDER, _STREAM_SHUFFLE) else self.epoch
+        return mix(self.seed, epoch, purpose, *more)
+
+    @property
+    def _order_epoch(self) -> int:
+        return self.options.epoch or 0 if compat.is_split_by_position() else self.epoch
+
+    def _shard(self, index: int = 0, count: int = 1) -> Shard:
+        # Epoch 0 leaves alone whatever epoch the factory set.
+        return Shard(index, count, self._key(_STREAM_SHUFFLE), self._order_epoch or self.options.epoch)
 
     def _stream(self, task: int) -> Iterator[Any]:
-        # Epoch 0 leaves alone whatever epoch the factory set.
-        shard = Shard(task, self.tasks, self._key(_STREAM_SHUFFLE), self.epoch or self.options.epoch)
-        dataset = self.factory.build(shard)
-        if self.factory.takes_shard:
-            return whole_stream(dataset, replace(shard, index=0, count=1))
-        return read_shard(dataset, shard, self.options.sharding)
+        shard, factory, options = self._shard(task, self.tasks), self.factory, self.options
+        check_worker(self.plan, factory, options.sharding)
+        dataset = build(factory, shard).dataset
+        if shard.epoch is not None and not is_map_style(dataset):
+            pass_on_epoch(dataset, None, shard.epoch)
+        samples = seeded_stream(
+            dataset,
+            lambda: open_shard(dataset, shard, options.sharding, by_factory=factory.takes_shard),
+            all_generators(dataset),
+            self.plan.stream_draws,
+            epoch_seed=mix(options.seed or 0, self._order_epoch, _SET_UP),
+            sample_seed=lambda _: self._key(_TASK_DRAWS, task),
+        )
+        return noted_stream(attempt, samples) if (attempt := Attempt.current()).number else samples
 
-    def _fetcher(self, dataset: Any) -> Fetcher:
-        plan = self.plan
+    def _open_indexed(self, task: int, size: int, builder: BlockBuilder, ledger: Ledger) -> Filler:
+        plan, attempt, built = self.plan, Attempt.current(), self._build()
+        if plan.sliced and (gather := built.gather):
+            return Filler(builder, ledger, (Stack(at, gather(at)) for at in self._indices(task, size)))
+        ledger.file_of = partial(file_of, built.dataset)
+        fetcher = self._fetcher(built, task)
+        chunks = (at.tolist() for at in self._indices(task, size))
+        if not attempt.number:
+            return Filler(builder, ledger, fetcher.chunks(chunks), fetch_again=fetcher.one)
+        spare = (lambda: built) if plan.repeatable else partial(build, self.factory, self._shard())
+        fetcher.fatal = fatal_samples(attempt, plan.name, lambda: Fetcher(spare().dataset))
+        seed_all(self._key(_TASK_DRAWS, task), GENERATORS | built.own_generators)  # As in the first attempt.
+        noted = noted_chunks(attempt, chunks, fetcher.chunks_in_flight(size))
+        return Filler(builder, ledger, fetcher.chunks(noted), fetch_again=fetcher.one)
+
+    def _build(self) -> Build:
+        """One whose samples do not repeat may be altered by reading, and so lasts one pass."""
+        plan, shard, verify = self.plan, self._shard(), self.options.verify
+        rebuild = partial(build, self.factory, shard)
+        if plan.in_turn:
+            return rebuild()
+
+        def make() -> Build:
+            if not (self.factory.takes_epoch and verify and self.server):
+                return checked_build(plan, rebuild, verify=verify)
+            # The plan's samples are of another epoch, so the first worker's stand in for them.
+            built = rebuild()
+            ours = listings_of(built.dataset), take_probes(plan, built).probes
+            listings, probes = self.server.ask(Agree(self.pass_id, (self.factory.id, "probes"), ours))
+            return checked_build(replace(plan, listings=listings, probes=probes), rebuild, verify=True)
+
+        return cached(build_key(self.factory, shard.epoch), self.pass_id, make, lasting=plan.repeatable)
+
+    def _fetcher(self, built: Build, task: int) -> Fetcher:
+        plan, dataset, generators = self.plan, built.dataset, GENERATORS | built.own_generators
+        seed_all(self._key(_TASK_DRAWS, task), generators)
+        if plan.in_turn:
+            return Fetcher(dataset, batched=plan.batched)
         if self.options.io_threads > 1:
             threads, turn = self.options.io_threads, sizing.turn_rows(plan, self.options)
             return ThreadedFetcher(dataset, batched=plan.batched, threads=threads, turn=turn)
         if self.options.seed is None:
             return Fetcher(dataset, batched=plan.batched)
-        unread: Callable[[], Any] = (lambda: dataset) if plan.repeatable else self.factory.build
-        key = self._key(_SAMPLE_DRAWS)
-        return SeededFetcher(dataset, batched=plan.batched, key=key, draws=plan.draws, unread=unread)
+        return SeededFetcher(
+            dataset,
+            batched=plan.batched,
+            key=self._key(_SAMPLE_DRAWS),
+            draws=plan.draws,
+            unread=lambda: dataset if plan.repeatable else build(self.factory, self._shard()).dataset,
+            generators=generators,
+        )
 
     def _indices(self, task: int, size: int) -> Iterator[NDArray[np.int64]]:
         share, step = self.share(task), size * max(1, _PERMUTED_AT_ONCE // size)

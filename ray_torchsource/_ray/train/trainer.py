@@ -18,6 +18,7 @@ from ray_torchsource._ray.checkpoint.torch_checkpoint import TorchCheckpoint
 from ray_torchsource._ray.compat import with_own_context
 from ray_torchsource._ray.preprocess.stages import apply_stages, fit_steps, plan_stages, warn_of_default_size
 from ray_torchsource._ray.preprocess.steps import check_preprocessor, steps_of
+from ray_torchsource._ray.session import ensure_ray
 from ray_torchsource._ray.train.config import DatasetConfig, resolve, window_bytes
 
 logger = logging.getLogger(__name__)
@@ -74,6 +75,7 @@ class TorchTrainer(RayTorchTrainer):
 
     def fit(self) -> Result:
         """Fits the preprocessor, then trains. The result's checkpoints are `TorchCheckpoint`s."""
+        ensure_ray()
         if self.preprocessor is not None:
             self._fit_preprocessor(self.preprocessor)
             self._keeper.preprocessor = StoredPreprocessor.of(self.preprocessor)
@@ -174,4 +176,4 @@ def _shuffled(ds: Dataset, config: DatasetConfig) -> Dataset:
 
 
 def _as_ours(checkpoint: Checkpoint) -> TorchCheckpoint:
-    return TorchCheckpoint(checkpoint.path, checkpoint.filesystem)
+    return TorchCheckpoint(checkpoint.path, checkpoint.filesystem, trust=True)

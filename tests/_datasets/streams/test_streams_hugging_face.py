@@ -81,10 +81,30 @@ def test_inside_real_workers_it_does_not_split_itself_again(stream):
 
 
 def test_the_epoch_survives_sharding_and_the_users_stream_keeps_its_own(stream):
-    at_three = ids(shards(stream, 2, epoch=3))
+    stream = stream.shuffle(seed=0, max_buffer_input_shards=1)
+    at_three = ids(shards(stream, 2, "worker_info", epoch=3))
     assert stream.epoch == 0
     assert at_three != sorted(at_three) == list(range(40))
     whole = shards(stream, 1, epoch=3)
     stream.set_epoch(3)
-    assert ids(shards(stream, 2)) == at_three
+    assert ids(shards(stream, 2, "worker_info")) == at_three
     assert whole == [list(stream)]
+
+
+@pytest.mark.parametrize("stream", ["arrow"], indirect=True)
+def test_a_new_epoch_never_changes_which_rows_are_held_out(stream):
+    def later(row, position):
+        return position >= 10
+
+    kept_in_order = stream, stream.filter(later, with_indices=True)
+    picked = (
+        kept_in_order[1].shuffle(seed=0),
+        stream.shuffle(seed=0).skip(10),
+        stream.shuffle(seed=0).take(10),
+    )
+    for held in *kept_in_order, *picked:
+        assert shards(held, 1, epoch=1) == shards(held, 1, epoch=2) == [list(held)]
+    training = stream.skip(10).shuffle(seed=0)
+    first, second = (ids(shards(training, 1, epoch=epoch)) for epoch in (1, 2))
+    assert first != second
+    assert sorted(first) == sorted(second) == list(range(10, 40))

@@ -11,6 +11,7 @@ from ray.train import Checkpoint
 from torch import nn
 
 from ray_torchsource import TorchCheckpoint
+from tests._ray.checkpoint import trusted
 
 
 def network():
@@ -56,7 +57,7 @@ def test_a_local_class_tied_weights_and_bfloat16_survive(tmp_path):
             self.b.weight = self.a.weight
 
     model = Tied().bfloat16()
-    loaded = TorchCheckpoint.from_uri(TorchCheckpoint.from_model(model).to_uri(tmp_path)).get_model()
+    loaded = trusted(TorchCheckpoint.from_model(model).to_uri(tmp_path)).get_model()
     assert same_weights(loaded, model)
     assert loaded.a.weight is loaded.b.weight
 
@@ -67,7 +68,7 @@ def test_a_factory_runs_only_in_get_model(tmp_path):
         return nn.Linear(5, 6)
 
     uri = TorchCheckpoint.from_model(factory).to_uri(tmp_path / "saved")
-    checkpoint = TorchCheckpoint.from_uri(uri)._portable()
+    checkpoint = trusted(uri)._portable()
     assert not (tmp_path / "ran").exists()
     assert checkpoint.get_model().out_features == 6
 
@@ -109,7 +110,7 @@ def test_weights_saved_on_cuda_load_on_the_cpu(tmp_path):
     devices = set()
     torch.load(tmp_path / "model.pt", map_location=lambda storage, device: devices.add(device) or storage)
     assert devices == {"cuda:0"}
-    assert same_weights(TorchCheckpoint.from_uri(tmp_path).get_model(network()), model)
+    assert same_weights(trusted(tmp_path).get_model(network()), model)
 
 
 @pytest.mark.gpu
@@ -147,7 +148,7 @@ def test_a_state_dict_never_runs_pickled_code(tmp_path):
         TorchCheckpoint.from_state_dict(state)
     torch.save(state, tmp_path / "model.pt")
     with pytest.raises(ValueError, match=r"model\.pt is damaged, or holds more than tensors"):
-        TorchCheckpoint.from_uri(tmp_path).get_model(network())
+        trusted(tmp_path).get_model(network())
     assert not (tmp_path / "ran").exists()
 
 
@@ -177,4 +178,4 @@ def test_misuse_names_the_cause(tmp_path):
     for name in ("a.pt", "b.pt"):
         torch.save({}, tmp_path / name)
     with pytest.raises(ValueError, match=r"one state dict file.*\['a.pt', 'b.pt'\]"):
-        TorchCheckpoint.from_uri(tmp_path).get_model(network())
+        trusted(tmp_path).get_model(network())

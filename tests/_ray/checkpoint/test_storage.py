@@ -20,6 +20,7 @@ from ray_torchsource._ray.checkpoint.files import Folder
 from ray_torchsource._ray.checkpoint.layout import MANIFEST, add_preprocessor
 from ray_torchsource._ray.checkpoint.preprocessors import StoredPreprocessor
 from tests import SAMPLES
+from tests._ray.checkpoint import trusted
 
 SAMPLE = SAMPLES / "checkpoint-v1"
 
@@ -49,19 +50,19 @@ def place(request, tmp_path):
 
 
 def test_a_changed_batch_size_is_stored_only_by_to_uri(place):
-    checkpoint = TorchCheckpoint.from_uri(numbered(3).to_uri(place("model")))
+    checkpoint = trusted(numbered(3).to_uri(place("model")))
     assert numbers_in(checkpoint) == {3}
     assert checkpoint.get_preprocessor() is checkpoint.get_preprocessor()
     checkpoint.get_preprocessor().set_transform_batch_size(16)
-    assert numbers_in(TorchCheckpoint.from_uri(place("model"))) == {3}
+    assert numbers_in(trusted(place("model"))) == {3}
     for name in ("model", "copy"):
-        assert numbers_in(TorchCheckpoint.from_uri(checkpoint.to_uri(place(name)))) == {3, 16}
+        assert numbers_in(trusted(checkpoint.to_uri(place(name)))) == {3, 16}
 
 
 def test_a_save_leaves_no_file_of_the_one_before(place):
     for number in (1, 2):
         numbered(number).to_uri(place("model"))
-    assert numbers_in(TorchCheckpoint.from_uri(place("model"))) == {2}
+    assert numbers_in(trusted(place("model"))) == {2}
     assert len(Folder.at(place("model")).sizes()) == 3
 
 
@@ -84,13 +85,13 @@ def test_a_save_that_stops_in_any_file_harms_nothing_and_never_loads(place, monk
                 if killed:  # A killed process tidies nothing up.
                     patch.setattr(Folder, "delete", lambda *_: None)
                 numbered(2).to_uri(uri)
-        assert numbers_in(TorchCheckpoint.from_uri(kept)) == {1}
+        assert numbers_in(trusted(kept)) == {1}
         with pytest.raises(
             (ValueError, FileNotFoundError), match="interrupted" if killed else "no checkpoint"
         ):
-            TorchCheckpoint.from_uri(fresh)
+            trusted(fresh)
     for uri in (kept, fresh):
-        assert numbers_in(TorchCheckpoint.from_uri(numbered(2).to_uri(uri))) == {2}
+        assert numbers_in(trusted(numbered(2).to_uri(uri))) == {2}
 
 
 DAMAGE = {
@@ -107,8 +108,8 @@ def test_a_damaged_file_is_named(tmp_path, pattern, damage):
     (path,) = tmp_path.glob(pattern)
     DAMAGE[damage](path)
     with pytest.raises(ValueError, match=f"is damaged: {path.name}"):
-        numbers_in(TorchCheckpoint.from_uri(tmp_path))
-    assert numbers_in(TorchCheckpoint.from_uri(numbered(1).to_uri(tmp_path))) == {1}
+        numbers_in(trusted(tmp_path))
+    assert numbers_in(trusted(numbered(1).to_uri(tmp_path))) == {1}
 
 
 @pytest.mark.parametrize(
@@ -125,15 +126,15 @@ def test_a_manifest_that_we_cannot_follow_is_refused(tmp_path, change, message):
     manifest = tmp_path / MANIFEST
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | change))
     with pytest.raises(ValueError, match=message):
-        TorchCheckpoint.from_uri(tmp_path)
+        trusted(tmp_path)
 
 
 def test_a_wrong_path_says_what_is_there(tmp_path):
     numbered(1).to_uri(tmp_path / "run" / "epoch1")
     with pytest.raises(FileNotFoundError, match="missing or empty"):
-        TorchCheckpoint.from_uri(tmp_path / "absent")
+        trusted(tmp_path / "absent")
     with pytest.raises(FileNotFoundError, match=r"Pass one, such as .*epoch1"):
-        TorchCheckpoint.from_uri(tmp_path / "run")
+        trusted(tmp_path / "run")
     for use in (TorchCheckpoint.from_uri, numbered(1).to_uri):
         with pytest.raises(NotADirectoryError, match="is a file"):
             use(tmp_path / "run" / "epoch1" / MANIFEST)
@@ -141,15 +142,13 @@ def test_a_wrong_path_says_what_is_there(tmp_path):
 
 def test_relative_paths_and_file_uris_name_the_same_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    checkpoint = TorchCheckpoint.from_uri(numbered(4).to_uri("model/"))
+    checkpoint = trusted(numbered(4).to_uri("model/"))
     monkeypatch.chdir(tmp_path.parent)
-    assert (
-        numbers_in(checkpoint) == numbers_in(TorchCheckpoint.from_uri((tmp_path / "model").as_uri())) == {4}
-    )
+    assert numbers_in(checkpoint) == numbers_in(trusted((tmp_path / "model").as_uri())) == {4}
 
 
 def test_the_committed_version_1_sample_opens():
-    checkpoint = TorchCheckpoint.from_uri(SAMPLE)
+    checkpoint = trusted(SAMPLE)
     chain = checkpoint.get_preprocessor()
     assert checkpoint.get_model(nn.Linear(2, 1, bias=False)).weight.tolist() == [[2, 3]]
     assert (chain.transform_batch_size, chain.concurrency) == (8, (1, 2))
@@ -180,7 +179,7 @@ def test_an_unpicklable_preprocessor_is_named_before_anything_is_written(tmp_pat
 def test_a_portable_copy_needs_no_disk_and_its_weights_travel_as_buffers(tmp_path):
     model = nn.Linear(500, 500)
     TorchCheckpoint.from_model(model, preprocessor=BatchMapper(lambda batch: batch)).to_uri(tmp_path / "m")
-    checkpoint = TorchCheckpoint.from_uri(tmp_path / "m")
+    checkpoint = trusted(tmp_path / "m")
     checkpoint.get_preprocessor().set_transform_batch_size(16)
     buffers = []
     pickled = pickle.dumps(checkpoint._portable(), protocol=5, buffer_callback=buffers.append)
@@ -209,12 +208,12 @@ def test_other_files_are_carried_along_and_never_overwritten(tmp_path):
         (tmp_path / name / "extra").mkdir(parents=True)
         (tmp_path / name / "extra" / "notes.gz").write_text(name)
         torch.save({"weight": torch.tensor([[6.0]])}, tmp_path / name / "model.pt")
-    checkpoint = TorchCheckpoint.from_uri(tmp_path / "first")
+    checkpoint = trusted(tmp_path / "first")
     checkpoint.set_preprocessor(numbered(6).get_preprocessor())
     checkpoint._portable().to_uri(tmp_path / "copy")
     with pytest.raises(FileExistsError, match=r"a different extra/notes\.gz"):
-        TorchCheckpoint.from_uri(tmp_path / "second").to_uri(tmp_path / "copy")
-    assert numbers_in(TorchCheckpoint.from_uri(tmp_path / "copy")) == {6}
+        trusted(tmp_path / "second").to_uri(tmp_path / "copy")
+    assert numbers_in(trusted(tmp_path / "copy")) == {6}
     assert (tmp_path / "copy" / "extra" / "notes.gz").read_text() == "first"
 
 
@@ -229,15 +228,15 @@ def test_a_run_adds_its_preprocessor_only_where_there_is_none(place, tmp_path):
     numbered(8).to_uri(place("own"))
     for name in ("plain", "bare", "own", "pruned"):
         add_preprocessor(Folder.at(place(name)), ours)
-    found = [numbers_in(TorchCheckpoint.from_uri(place(name))) for name in ("plain", "bare", "own")]
+    found = [numbers_in(trusted(place(name))) for name in ("plain", "bare", "own")]
     assert found == [{5}, {5}, {8}]
     assert Folder.at(place("pruned")).sizes() == {}
-    assert isinstance(TorchCheckpoint.from_uri(place("own")), Checkpoint)
+    assert isinstance(trusted(place("own")), Checkpoint)
 
 
 def test_version_1_opens_with_subclasses_and_code_that_names_our_functions():
     """A script defined its classes, so they are pickled whole, with the modules of the names they use."""
-    checkpoint = TorchCheckpoint.from_uri(SAMPLES / "checkpoint-v1-subclasses")
+    checkpoint = trusted(SAMPLES / "checkpoint-v1-subclasses")
     pipeline, model = checkpoint.get_preprocessor(), checkpoint.get_model()
     shift, doubler, _ = pipeline.preprocessors
     assert [type(p).__base__ for p in (pipeline, shift, doubler)] == [Chain, Preprocessor, BatchMapper]

@@ -12,6 +12,7 @@ import ray.data.preprocessors
 import torch
 
 import ray_torchsource as rts
+from tests._ray.checkpoint import trusted
 from tests._ray.predict.models import Calling, DiesOnce, Witness, add_feature
 
 
@@ -31,7 +32,7 @@ def columns(scores):
     return pd.DataFrame(scores.take_all()).sort_values("id").to_dict("list")
 
 
-def test_a_read_preprocessing_and_scoring_share_one_stage_and_both_sizes_hold(cluster, tmp_path):
+def test_preprocessing_and_scoring_share_one_stage_and_both_sizes_hold(cluster, tmp_path):
     def build():
         with open(tmp_path / "builds", "a") as log:
             print(os.getpid(), file=log)
@@ -58,14 +59,14 @@ def test_a_read_preprocessing_and_scoring_share_one_stage_and_both_sizes_hold(cl
     (builder,) = (tmp_path / "builds").read_text().split()
     assert set(rows["pid"]) == set(rows["by"]) == {int(builder)} != {os.getpid()}
     assert set(rows["threads"]) == {1}
-    assert "ReadRange->MapBatches(Predict, batch_size=8, preprocess_batch_size=3)" in scores.stats()
+    assert " MapBatches(Predict, batch_size=8, preprocess_batch_size=3): 2 tasks" in scores.stats()
 
 
 def test_a_saved_chain_keeps_its_sizes_and_threads_match_the_cpus(cluster, tmp_path):
     first = rts.BatchMapper(partial(add_feature, name="a"))
     second = rts.BatchMapper(partial(add_feature, name="b"), transform_batch_size=1024)
     rts.TorchCheckpoint.from_model(Witness(), preprocessor=rts.Chain(first, second)).to_uri(tmp_path)
-    scores = rts.BatchPredictor.from_checkpoint(rts.TorchCheckpoint.from_uri(tmp_path)).predict(
+    scores = rts.BatchPredictor.from_checkpoint(trusted(tmp_path)).predict(
         ids(2048),
         feature_columns="x",
         keep_columns=["id", "a", "b"],
@@ -260,4 +261,4 @@ def test_a_bad_checkpoint_preprocessor_or_dataset_fails_before_any_actor_starts(
     weights = max(tmp_path.iterdir(), key=lambda file: file.stat().st_size)
     weights.write_bytes(weights.read_bytes()[::-1])
     with pytest.raises(ValueError, match=r"is damaged.*checksum"):
-        rts.BatchPredictor.from_checkpoint(rts.TorchCheckpoint.from_uri(tmp_path)).predict(ids(3))
+        rts.BatchPredictor.from_checkpoint(trusted(tmp_path)).predict(ids(3))

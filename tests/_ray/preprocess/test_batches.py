@@ -226,3 +226,11 @@ def test_an_unfitted_member_is_named():
 def test_bad_arguments_are_named(build, message):
     with pytest.raises((TypeError, ValueError), match=message):
         build()
+
+
+def test_stop_iteration_from_a_function_is_an_error():
+    def stops(batch):
+        return next(iter([])) if 5 in batch["id"] else batch
+
+    with pytest.raises(RuntimeError, match="stops raised StopIteration"):
+        BatchMapper(stops, batch_size=2).transform_batch({"id": np.arange(10)})

@@ -13,6 +13,9 @@ from ray.data import preprocessors as rays
 from torch import nn
 
 from ray_torchsource import BatchMapper, Chain, Preprocessor, TorchCheckpoint
+from ray_torchsource._ray.compat import with_own_context
+from tests._ray.checkpoint import trusted
+from tests._ray.read.datasets import die_once, first_time
 
 
 class Same:
@@ -97,12 +100,12 @@ def test_a_class_on_a_gpu_is_built_once_and_joins_blocks_to_fill_its_batches(clu
     assert None not in column(ds, "actor")
 
 
-def test_requests_that_the_cluster_cannot_meet_are_logged_at_once(cluster, caplog):
-    with caplog.at_level(logging.WARNING):
+def test_requests_that_the_cluster_cannot_meet_are_named_at_once(cluster, caplog):
+    with pytest.raises(ValueError, match="need 3 GPUs, but the cluster has 2"):
         BatchMapper(len, batch_size="block", num_gpus=3).transform(ray.data.range(1))
+    with caplog.at_level(logging.WARNING):
         BatchMapper(Same, concurrency=4).transform(ray.data.range(1))
-    assert "needs 3 GPUs and the cluster has 2" in caplog.text
-    assert "starts 3 actors, not 4" in caplog.text
+    assert "concurrency is lowered from 4 to 3" in caplog.text
 
 
 @pytest.mark.release
@@ -148,7 +151,7 @@ def test_a_chain_of_rays_and_ours_is_fitted_in_order_saved_and_loaded(cluster, t
     )
     fitted = chain.fit_transform(ray.data.from_pandas(FRAME), transform_batch_size=4).materialize()
     TorchCheckpoint.from_model(nn.ReLU(), preprocessor=chain).to_uri(tmp_path)
-    loaded = TorchCheckpoint.from_uri(tmp_path).get_preprocessor()
+    loaded = trusted(tmp_path).get_preprocessor()
     assert loaded.fit_status() == "FITTED"
     assert loaded.preprocessors[1].transform_batch_size == 2
     squares = FRAME["n"].to_numpy() ** 2
@@ -192,3 +195,35 @@ def test_rays_preprocessors_give_the_same_rows_in_our_chain(cluster, member):
         return [{k: np.array(np.nan if v is None else v).tolist() for k, v in row.items()} for row in rows]
 
     np.testing.assert_equal(plain(ours), plain(theirs))
+
+
+def test_blocks_of_one_row_are_joined_to_fill_a_chosen_size(cluster):
+    for source in (
+        ray.data.range(8, override_num_blocks=8),
+        ray.data.from_items([{"id": i} for i in range(8)]),
+    ):
+        assert column(recording("rows", batch_size=2).transform(source), "rows") == [2] * 8
+
+
+def test_a_passing_error_is_retried_where_the_context_says_so(cluster, tmp_path):
+    def flaky(batch):
+        if 70 in batch["id"] and first_time(tmp_path / "failed"):
+            raise OSError("busy")
+        return batch
+
+    source = with_own_context(ray.data.range(100, override_num_blocks=2))
+    source.context.retried_map_errors, source.context.max_map_retries = True, 3
+    assert column(BatchMapper(flaky, batch_size=10).transform(source), "id") == list(range(100))
+    assert (tmp_path / "failed").exists()
+
+
+def test_a_retried_function_drops_the_same_random_rows(cluster, tmp_path):
+    def thin(batch):
+        kept = batch["id"][np.random.rand(len(batch["id"])) < 0.5]
+        with open(tmp_path / "draws", "a") as log:
+            print(kept.tolist(), file=log)
+        die_once(tmp_path / "died")
+        return {"id": kept}
+
+    rows = column(BatchMapper(thin).transform(ray.data.range(100, override_num_blocks=1)), "id")
+    assert (tmp_path / "draws").read_text().splitlines() == [str(rows)] * 2

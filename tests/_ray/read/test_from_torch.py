@@ -1,8 +1,15 @@
+import getpass
+import importlib
 import itertools
 import logging
 import os
+import random
+import sys
+import tempfile
 import threading
 import time
+import uuid
+from logging.handlers import BufferingHandler
 
 import numpy as np
 import pytest
@@ -13,6 +20,10 @@ from hypothesis import strategies as st
 from torch.utils.data import TensorDataset, get_worker_info, random_split
 
 import ray_torchsource as rts
+from ray_torchsource._datasets.factory import Factory
+from ray_torchsource._datasets.streams import Shard
+from ray_torchsource._ray import compat
+from ray_torchsource._ray.read.building import build, built_here
 from ray_torchsource._ray.read.shipping import ShippedDataset
 from tests._ray.read.datasets import Calls, Halving, Stream, draws, wait_for
 
@@ -262,10 +273,62 @@ def test_a_slow_download_happens_once(tmp_path):
             (tmp_path / "data").write_text("a b c d")
         return (tmp_path / "data").read_text().split()[shard_index::num_shards]
 
-    source = rts.TorchDatasource(factory, num_shards=4)
+    source = rts.TorchDatasource(factory, num_shards=4, verify=False)
     data = ray.data.read_datasource(source, override_num_blocks=4)
-    for planned in tmp_path / "data", tmp_path / "downloads", source._factory.marker:
-        planned.unlink()
+    for planned in "data", "downloads":
+        (tmp_path / planned).unlink()
+    compat.note(built_here(source._factory), None)
     (tmp_path / "planned").touch()
     assert sorted(values(data)) == list("abcd")
     assert len((tmp_path / "downloads").read_text().split()) == 1
+
+
+@pytest.mark.parametrize("source", ["shuffled", "stream"])
+def test_a_streaming_split_holds_out_the_same_rows_in_every_pass(source):
+    stream = Stream(lambda: random.sample(range(1000), 1000))
+    data = (
+        rts.from_torch(lambda: Calls(1000), shuffle=True) if source == "shuffled" else rts.from_torch(stream)
+    )
+    train, test = data.streaming_train_test_split(0.2, seed=0)
+    held_out = values(test)
+    for _ in range(2):
+        assert sorted(values(train) + held_out) == list(range(1000))
+    assert values(data) != values(data)
+
+
+def test_a_module_that_is_edited_and_reloaded_is_read_anew(tmp_path):
+    name = f"edited_{uuid.uuid4().hex}"
+
+    def factory():
+        sys.path.insert(0, str(tmp_path))
+        try:
+            return Calls(50, importlib.import_module(name).sample)
+        finally:
+            sys.path.remove(str(tmp_path))
+
+    for factor in 1, 100:
+        (tmp_path / f"{name}.py").write_text(f"def sample(index):\n    return index * {factor}\n")
+        assert values(rts.from_torch(factory)) == [index * factor for index in range(50)]
+
+
+def test_a_bad_sample_gives_a_few_lines_that_do_not_blame_ray():
+    def sample(index):
+        return 1 // (index - 1300)
+
+    log = BufferingHandler(1000)
+    logging.getLogger("ray.data").addHandler(log)
+    try:
+        with pytest.raises(rts.SampleError, match=r"(?s)in sample.*sample 1300 .*max_errors") as caught:
+            rts.from_torch(lambda: Calls(2000, sample)).take_all()
+    finally:
+        logging.getLogger("ray.data").removeHandler(log)
+    assert len(str(caught.value).splitlines()) < 12
+    shown = [record for record in log.buffer if not getattr(record, "hide", False)]
+    assert not [record for record in shown if record.exc_info or "internal code" in record.getMessage()]
+
+
+def test_a_user_with_no_passwd_entry_reads_and_leaves_no_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setattr(getpass, "getuser", lambda: {}["getpwuid(): uid not found"])
+    assert build(Factory(lambda: [1, 2]), Shard(0, 1)).dataset == [1, 2]
+    assert list(tmp_path.iterdir()) == []

@@ -15,7 +15,9 @@ from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset, r
 from ray_torchsource import SampleError
 from ray_torchsource._datasets.factory import Factory
 from ray_torchsource._datasets.options import ReadOptions
+from ray_torchsource._datasets.streams import Shard
 from ray_torchsource._ray.read import sizing
+from ray_torchsource._ray.read.building import build
 from ray_torchsource._ray.read.planning import make_plan
 from tests._ray.read.datasets import Calls, Halving, Stream, cropped, draws
 from tests._ray.read.local import column, read_pass
@@ -226,13 +228,13 @@ def test_a_stream_that_raises_fails_whatever_the_budget():
     "odd", [{"y": torch.zeros(2)}, {"x": torch.zeros(2, dtype=torch.int32)}, {"x": torch.zeros(2, 2)}]
 )
 def test_a_sample_that_does_not_fit_names_its_index(odd):
-    with pytest.raises(SampleError, match="1500") as caught:
-        column(read_pass(lambda: Calls(2001, lambda i: odd if i == 1500 else {"x": torch.zeros(2)}), 4), "x")
-    assert caught.value.index == 1500
+    with pytest.raises(SampleError, match="1501") as caught:
+        column(read_pass(lambda: Calls(2001, lambda i: odd if i == 1501 else {"x": torch.zeros(2)}), 4), "x")
+    assert caught.value.index == 1501
 
 
 def test_tasks_cannot_type_a_late_column_differently():
-    late = {1100: np.zeros(2), 3900: np.zeros((2, 2))}
+    late = {1400: np.zeros(2), 3900: np.zeros((2, 2))}
     with pytest.raises(SampleError, match=r"column 'x' is .*rank 2, but elsewhere it is .*rank 1"):
         column(read_pass(lambda: Calls(4001, lambda i: {"x": late.get(i)}), 2), "x")
 
@@ -252,9 +254,9 @@ def test_a_stream_that_replays_otherwise_fails(replay):
         column(read)
 
 
-def test_sizes_from_a_private_generator_fail_a_replay():
-    rng = np.random.default_rng(0)
-    read = read_pass(lambda: Calls(40, lambda i: "x" * rng.integers(1, 10**4)))
+def test_sizes_from_a_generator_that_cannot_be_seeded_fail_a_replay():
+    rng = random.SystemRandom()
+    read = read_pass(lambda: Calls(40, lambda i: "x" * rng.randrange(1, 10**4)))
     assert len(column(read)) == 40
     with pytest.raises(RuntimeError, match="replay differs"):
         column(read)
@@ -301,7 +303,10 @@ def test_the_first_build_on_a_machine_runs_alone(tmp_path):
         return [1]
 
     factory = Factory(download)
-    workers = [multiprocessing.get_context("fork").Process(target=factory.build) for _ in range(4)]
+    workers = [
+        multiprocessing.get_context("fork").Process(target=build, args=(factory, Shard(0, 1)))
+        for _ in range(4)
+    ]
     for step in ("start", "join"):
         for worker in workers:
             getattr(worker, step)()

@@ -23,6 +23,7 @@ from ray_torchsource import (
     from_torch,
 )
 from tests._loader.data import assert_each_sample_once_per_epoch, two_epochs
+from tests._ray.checkpoint import trusted
 
 WINDOW_BLOCKS = 40
 
@@ -209,7 +210,7 @@ def test_a_shuffled_read_moves_on_each_epoch_and_keeps_its_order(run):
 
 def test_every_checkpoint_of_the_run_holds_the_fitted_preprocessor(run, tmp_path):
     (plain, _), (whole, _) = run.result.best_checkpoints
-    copied = TorchCheckpoint.from_uri(run.result.checkpoint.to_uri(tmp_path))
+    copied = trusted(run.result.checkpoint.to_uri(tmp_path))
     assert plain.get_model(nn.Linear(1, 1, bias=False)).weight.item() == 1
     assert whole.get_model().weight.item() == copied.get_model().weight.item() == 2
     for checkpoint in (plain, whole, copied):

@@ -1,0 +1,84 @@
+"""A stream under the rule for randomness: set-up draws agree in all shards, and a sample's own differ."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import chain, islice
+from typing import Any
+
+from ray_torchsource._core.hangs import named_if_stuck
+from ray_torchsource._core.permutation import mix
+from ray_torchsource._core.seeding import GENERATORS, DrawWatch, Generators, seed_all, seeded_by_others
+from ray_torchsource._datasets.indexed import Chunk, Failure
+from ray_torchsource._datasets.kinds import is_map_style
+
+# Not 0, so that it can be told from a seed that the stream sets itself.
+_GENERATOR_FUNCTION_SEED = mix(0, 0)
+
+
+@dataclass(frozen=True)
+class Draws:
+    """What planning saw a stream do with its generators, by their names."""
+
+    per_sample: frozenset[str] = frozenset()  # Its first sample draws just as the second does: no set-up.
+    deciding: frozenset[str] = frozenset()  # Later draws decide which samples come, so are set-up too.
+
+
+def seeded_stream(
+    dataset: Any,
+    open_stream: Callable[[], Iterator[Any]],
+    generators: Generators,
+    draws: Draws,
+    *,
+    epoch_seed: int,
+    sample_seed: Callable[[str], int],
+) -> Iterator[Any]:
+    """Seeds the generators as the samples are taken, so take them all inside one `RandomStream`.
+
+    The set-up is all that runs up to the first sample. It is constant for a generator function, and follows
+    `epoch_seed` in an `__iter__`, which is called for each epoch. Held generators enter it as built.
+    """
+
+    def seed_for_samples(names: set[str] | frozenset[str]) -> None:
+        for name in names & generators.keys() - draws.deciding:
+            generators[name].seed(sample_seed(name))
+
+    def parts() -> Iterator[Any]:
+        seed = _GENERATOR_FUNCTION_SEED if isinstance(dataset, Iterator) else epoch_seed
+        seed_all(seed)
+        early = set(generators) if is_map_style(dataset) else draws.per_sample
+        seed_for_samples(early)
+        watch = DrawWatch({name: generator for name, generator in generators.items() if name not in early})
+        samples = open_stream()
+        first = list(islice(samples, 1))
+        # A stream that seeds a generator itself may count on all its later draws, as for a held-out filter.
+        drawn = watch.drawn()
+        own = seeded_by_others(seed, drawn) | (drawn - GENERATORS.keys() if _calls_seed(dataset) else set())
+        seed_for_samples(generators.keys() - early - own)
+        yield from (first, samples)
+
+    return chain.from_iterable(parts())
+
+
+def _calls_seed(dataset: Any) -> bool:
+    code = getattr(dataset, "gi_code", None) or getattr(getattr(dataset, "__iter__", None), "__code__", None)
+    return code is not None and not {"seed", "manual_seed"}.isdisjoint(code.co_names)
+
+
+@named_if_stuck(lambda names: f"Sample {names['position'] + len(names['taken'])} of the stream's shard")
+def take_chunk(samples: Iterator[Any], position: int, size: int) -> Chunk:
+    """The next `size` samples, numbered from `position`. A stream that raises ends in a `Failure`."""
+    taken: list[Any] = []
+    try:
+        taken.extend(islice(samples, size))
+    except Exception as error:
+        taken.append(Failure(error))
+    return Chunk(list(range(position, position + len(taken))), taken)
+
+
+def stream_chunks(samples: Iterator[Any], size: Callable[[], int]) -> Iterator[Chunk]:
+    position = 0
+    while (chunk := take_chunk(samples, position, asked := size())).indices:
+        yield chunk
+        if len(chunk.indices) < asked or isinstance(chunk.samples[-1], Failure):
+            return
+        position += asked

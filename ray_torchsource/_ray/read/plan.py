@@ -1,0 +1,116 @@
+"""What a read knows of its dataset, and the trial conversion that finds its columns and their cost."""
+
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import pyarrow as pa
+
+from ray_torchsource._columns.builder import BlockBuilder
+from ray_torchsource._columns.layout import Layout, is_structured
+from ray_torchsource._core.errors import SampleError
+from ray_torchsource._core.fingerprint import Fingerprint
+from ray_torchsource._core.freshness import Sources
+from ray_torchsource._datasets.indexed import Chunk, Failure
+from ray_torchsource._datasets.options import ReadOptions
+from ray_torchsource._datasets.streams import Shard, Split
+from ray_torchsource._datasets.streams.seeded import Draws
+from ray_torchsource._ray.blocks.ray_types import to_block
+
+PROBES = 8
+TRIAL_SECONDS = 0.2
+TRIAL_ROWS = 1024
+TRIAL_BYTES = 16 * 2**20
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """The defaults are the safe assumptions about a dataset that nobody has looked at."""
+
+    name: str
+    split: Split
+    length: int | None = None  # None for a stream.
+    layout: Layout | None = None
+    schema: pa.Schema | None = None
+    structured: bool | None = None  # Whether a None is a failed sample.
+    seconds_per_row: float = 0.0
+    cpu_seconds_per_row: float = 0.0
+    bytes_per_row: float = 1.0
+    probes: dict[int, Fingerprint] = field(default_factory=dict)
+    draws: frozenset[str] = frozenset()  # The generators that the probes drew from.
+    repeatable: bool = False  # The same probe gave the same answer twice.
+    reuses_samples: bool = True  # Fetching a sample changed the one before it.
+    batched: bool = False  # __getitems__ gives a list of samples.
+    sliced: bool = False
+    in_turn: bool = False  # A sample depends on those fetched before it, so one task fetches them in order.
+    warm_index: int | None = None  # Fetching this sample makes generators that the build lacks.
+    listings: dict[str, int] = field(default_factory=dict)  # Checksums of its lists with an entry per sample.
+    sources: Sources = field(default_factory=Sources)
+    live: bool = False  # A stream that nobody has taken a sample from.
+    stream_draws: Draws = field(default_factory=Draws)
+    heads: dict[Shard, dict[int, Fingerprint]] = field(default_factory=dict)  # How some shards begin.
+    process: object = None  # Workers that share it with the planner list a set in its order.
+    advice: tuple[str, ...] = ()
+
+    def lines_of_advice(self) -> list[str]:
+        one_task = [f"{self.name} is read in one task: {self.split.reason}"] if self.split.reason else []
+        return [*one_task, *self.advice]
+
+
+def undecodable(error: SampleError) -> bool:
+    """PIL decodes an image only as it is converted, so that is where a damaged file shows."""
+    return isinstance(error.__cause__, OSError)
+
+
+class Trial:
+    """Converts a few samples as the read will, to learn their columns and their cost."""
+
+    def __init__(self, options: ReadOptions) -> None:
+        self._builder = BlockBuilder(
+            column_names=options.column_names, unpack=options.unpack, index_column=options.index_column
+        )
+        self._structured: bool | None = None
+        self._costs: list[tuple[float, float]] = []
+
+    @property
+    def bytes_per_row(self) -> int:
+        return max(1, self._builder.nbytes // max(1, self._builder.rows))
+
+    def add(self, chunk: Chunk) -> None:
+        good = [(i, s) for i, s in zip(*chunk, strict=True) if s is not None and not isinstance(s, Failure)]
+        if good:
+            self._structured = is_structured(good[0][1])
+            try:
+                self._builder.add([sample for _, sample in good], [index for index, _ in good])
+            except SampleError as error:
+                if not undecodable(error):  # The read may skip such a sample.
+                    raise
+
+    def time(self, chunks: Iterable[Chunk]) -> None:
+        deadline, fetched = time.perf_counter() + TRIAL_SECONDS, 0
+        wall, cpu = time.perf_counter(), time.process_time()
+        for chunk in chunks:
+            self.add(chunk)
+            rows, now = len(chunk.indices), time.perf_counter()
+            self._costs.append(((now - wall) / rows, (time.process_time() - cpu) / rows))
+            wall, cpu, fetched = now, time.process_time(), fetched + rows
+            # The first chunk pays for opening files, so a second is timed however late it is.
+            late = now > deadline and len(self._costs) > 1
+            if late or fetched >= TRIAL_ROWS or self._builder.nbytes > TRIAL_BYTES:
+                return
+
+    def fill(self, plan: Plan) -> Plan:
+        if self._costs:
+            wall, cpu = np.median(self._costs[1:] or self._costs, axis=0).tolist()
+            plan = replace(plan, seconds_per_row=wall, cpu_seconds_per_row=cpu)
+        if not self._builder.rows:
+            return plan
+        block = to_block(self._builder.finish())
+        return replace(
+            plan,
+            layout=self._builder.layout,
+            schema=block.schema,
+            structured=self._structured,
+            bytes_per_row=max(1.0, block.nbytes / block.num_rows),
+        )
