@@ -1,8 +1,8 @@
 """`BatchPredictor` on CPUs, against the same job written by hand.
 
 Every side normalises uint8 images, runs the same model at the same batch size, and hands all logits to
-the driver, where they are checked equal. Ray builds an actor pool for each pass, so every Ray side's time
-includes starting its actors and loading the model. The `DataLoader` side has no such cost.
+the driver, where they are checked equal. Ray builds an actor pool for each pass, so a Ray peer's time
+includes starting its actors. Ours scores in tasks, whose workers outlive a pass, and loads the model in each.
 
 - Typed data: both sides read the same blocks from the object store. The peer is an actor class with one
   actor per CPU, weights in the object store, zero-copy batches, one torch thread and `inference_mode`.
@@ -208,6 +208,7 @@ def memory(sizes, batch_size):
             ray.data.range(2 * batch_size, override_num_blocks=1),
             batch_size=batch_size,
             preprocess_batch_size=size,
+            min_scoring_workers=1,
             max_scoring_workers=1,
         )
         rows = scores.take_all()

@@ -18,6 +18,7 @@ class Factory:
     def __init__(self, function: Callable[..., AnyDataset]) -> None:
         self.id = uuid.uuid4().hex
         self._function = function
+        self.is_snapshot = getattr(function, "is_snapshot", False) is True  # Its data can never change.
         self._takes = _parameters_to_fill(function)
         self.takes_shard, self.takes_epoch = "shard_index" in self._takes, "epoch" in self._takes
 

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 from ray.data import DataIterator, Dataset
+from ray.exceptions import RayTaskError
 
 from ray_torchsource._core.checks import whole_number
 from ray_torchsource._core.device import prefetch_to_device, resolve_device
@@ -82,7 +83,7 @@ class _Batches:
         # Ray Train's mid-epoch checkpoints count whatever Ray has handed over as seen, so there Ray cuts.
         size = self.size if records_rows_seen(self.data) else None
         tables = self.data.iter_batches(batch_size=size, batch_format="pyarrow")
-        for table in align(tables, self.size):
+        for table in align(_without_rays_frames(tables), self.size):
             step = self.size or table.num_rows
             if self.drop_last and table.num_rows < step:
                 return
@@ -92,6 +93,14 @@ class _Batches:
                 yield (
                     cast(batch, self.dtypes, "dtypes") if self.collate_fn is None else self.collate_fn(batch)
                 )
+
+
+def _without_rays_frames(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
+    """A worker's error has its own traceback. The dozens of frames that passed it on say nothing."""
+    try:
+        yield from tables
+    except RayTaskError as error:
+        raise error.with_traceback(None) from None
 
 
 def _slicer(column: pa.ChunkedArray, as_tensors: bool) -> Callable[[int, int], Any]:

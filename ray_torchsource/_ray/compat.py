@@ -1,6 +1,9 @@
 """Every use of a Ray internal. tests/_ray/test_compat.py pins each."""
 
 import logging
+import os
+import tempfile
+import threading
 import time
 import traceback
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -17,6 +20,7 @@ from ray.data._internal.execution.interfaces.physical_operator import DataOpTask
 from ray.data._internal.execution.operators.actor_pool_map_operator import ActorPoolMapOperator
 from ray.data._internal.execution.operators.map_transformer import MapTransformer
 from ray.data._internal.logical.operators import Read
+from ray.data.iterator import _IterableFromIterator
 from ray.data.preprocessor import Preprocessor
 from ray.data.preprocessors import Chain
 from ray.exceptions import RayError, RayTaskError, UserCodeException
@@ -29,6 +33,7 @@ from ray_torchsource._core.storage import redact
 _NOTES = "ray_torchsource"
 _SPLIT_BY_POSITION = "ray_torchsource_split_by_position"
 _FRAMES = 3
+_STDERR = threading.Lock()
 _LIMITS_WAIT_SECONDS = 0.1
 
 
@@ -132,7 +137,7 @@ def _as_users(error: Exception) -> Exception:
 def made_brief(error: Exception) -> Exception:
     """Gives an error from `blaming_the_data` its short text, in place of the worker's whole traceback."""
     if isinstance(error, RayTaskError) and (brief := getattr(error.cause, "_brief", None)):
-        error.traceback_str = brief[0]
+        error.traceback_str, error.__traceback__ = brief[0], None
         if type(error) is not RayTaskError:  # Ray made this class for this one error.
             kind: Any = type(error)
             kind.__str__, error.__notes__ = lambda _: f"\n{brief[0]}", []
@@ -168,6 +173,24 @@ def _errors_kept(outputs: Iterable[Any], task: str) -> Iterator[Any]:
         raise
 
 
+def _start_actor(self: ActorPoolMapOperator, *args: Any, **kwargs: Any) -> Any:
+    """Ray's core prints an error about each actor that Ray Data starts, though the dataset keeps its
+    arguments alive. It is written straight to stderr, so that is filtered for the moment that this takes.
+    """
+    if _RaiseLostErrors not in self.data_context.custom_execution_callback_classes:
+        return _rays_start_actor(self, *args, **kwargs)
+    with _STDERR, tempfile.TemporaryFile() as held, open(os.dup(2), "wb") as stderr:
+        os.dup2(held.fileno(), 2)
+        try:
+            return _rays_start_actor(self, *args, **kwargs)
+        finally:
+            os.dup2(stderr.fileno(), 2)
+            held.seek(0)
+            stderr.writelines(line for line in held if b"has constructor arguments in the object" not in line)
+
+
+_rays_start_actor = ActorPoolMapOperator._start_actor
+ActorPoolMapOperator._start_actor = _start_actor
 # A worker imports this module as it loads a watched dataset's context, and so before it runs the task.
 _rays_apply_transform = MapTransformer.apply_transform
 MapTransformer.apply_transform = _apply_transform
@@ -335,3 +358,53 @@ def be_quiet() -> None:
     for handler in logging.getLogger("ray.data").handlers:
         if handler.name == "console":
             handler.addFilter(lambda record: record.levelno == logging.WARNING and not record.exc_info)
+
+
+def set_passes_done(data: Dataset, passes: int) -> None:
+    """Unless Ray's own data checkpoint has said how many there were."""
+    data.context._execution_idx = data.context._execution_idx or passes
+
+
+def datasources(data: Dataset) -> list[Datasource]:
+    return [op.datasource for op in data._logical_plan.dag.post_order_iter() if isinstance(op, Read)]
+
+
+def datasets_to_split(config: Any, names: Iterable[str]) -> list[str]:
+    return [name for name in names if config._datasets_to_split == "all" or name in config._datasets_to_split]
+
+
+def default_execution_options(config: Any, options: dict[str, Any]) -> None:
+    """Gives Ray Train's `DataConfig` these options by dataset, unless its user gave some."""
+    if getattr(config, "_user_execution_options", options) is None:
+        config._user_execution_options = options
+
+
+def watch_train_worker(on_report: Callable[[Any], None], after_pass: Callable[[str], None]) -> None:
+    """Calls `on_report(checkpoint)` before an upload, and `after_pass(name)` as a loop over a shard ends."""
+    from ray.train.v2._internal.execution.train_fn_utils import get_train_fn_utils
+
+    utils = get_train_fn_utils()
+    rays_report, rays_shard = utils.report, utils.get_dataset_shard
+
+    def report(*args: Any, **kwargs: Any) -> None:
+        if kwargs.get("checkpoint") is not None:
+            on_report(kwargs["checkpoint"])
+        rays_report(*args, **kwargs)
+
+    def get_dataset_shard(info: Any) -> Any:
+        shard, name = rays_shard(info), info.dataset_name
+
+        def one_pass(batches: Iterable[Any]) -> Iterator[Any]:
+            try:
+                yield from batches
+            finally:
+                after_pass(name)
+
+        def iter_batches(**options: Any) -> Iterable[Any]:
+            batches = type(shard)._iter_batches(shard, **options)
+            return _IterableFromIterator(lambda: one_pass(batches))
+
+        shard._iter_batches = iter_batches
+        return shard
+
+    utils.report, utils.get_dataset_shard = report, get_dataset_shard

@@ -20,9 +20,20 @@ def prepare_worker(cpus: float | None = None) -> None:
     cpus = ray.get_runtime_context().get_assigned_resources().get("CPU", 1) if cpus is None else cpus
     torch.set_num_threads(max(1, int(cpus)))
     watch_for_hangs()
-    if forget_edited_modules(compat.process_start_time()):
+    _forget_edited_code()
+
+
+def _forget_edited_code() -> None:
+    if compat.in_worker() and forget_edited_modules(compat.process_start_time()):
         for clear in ON_EDITED_CODE:
             clear()
+
+
+class FreshCode:
+    """Goes first in a pickle that Ray itself loads, so that the rest finds the user's code as it is now."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _forget_edited_code, ()
 
 
 def load_job(stored: ray.ObjectRef, cpus: float | None = None) -> Any:

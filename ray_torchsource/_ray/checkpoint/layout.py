@@ -18,6 +18,8 @@ logger = logging.getLogger(__name__)
 
 VERSION = 1
 MANIFEST = "torchsource.json"
+RUN_RECORD = ".torchsource-run.json"
+RUN_RECORD_VERSION = 1
 _OURS = "torchsource-"
 RAY_METADATA = ".metadata.json"
 _KINDS = ("module", "factory", "state_dict")
@@ -105,6 +107,16 @@ def add_preprocessor(folder: Folder, preprocessor: StoredPreprocessor) -> None:
     _write(folder, manifest, {name: file for name, file in files.items() if name not in sizes})
 
 
+def write_run_record(folder: Folder, record: Mapping[str, Any]) -> None:
+    """What `TorchTrainer` adds to a checkpoint before it is uploaded."""
+    text = json.dumps({"version": RUN_RECORD_VERSION, **record}, indent=2).encode()
+    folder.write(RUN_RECORD, np.frombuffer(text, np.uint8))
+
+
+def read_run_record(folder: Folder) -> dict[str, Any]:
+    return _read_versioned(folder, RUN_RECORD, RUN_RECORD_VERSION) or {}
+
+
 def _write(folder: Folder, manifest: dict[str, Any], files: Mapping[str, File]) -> None:
     # The draft goes first: it marks a folder without a manifest as an interrupted save.
     draft = f"{_OURS}{uuid.uuid4().hex}.draft"
@@ -151,17 +163,21 @@ def _manifest_of(contents: Contents) -> tuple[dict[str, Any], dict[str, File]]:
 
 
 def _read_manifest(folder: Folder) -> dict[str, Any] | None:
-    if folder.size(MANIFEST) is None:
+    return _read_versioned(folder, MANIFEST, VERSION)
+
+
+def _read_versioned(folder: Folder, name: str, version: int) -> dict[str, Any] | None:
+    if folder.size(name) is None:
         return None
     try:
-        manifest = json.loads(folder.read(MANIFEST).tobytes())
-        newer = manifest["version"] > VERSION
+        manifest = json.loads(folder.read(name).tobytes())
+        newer = manifest["version"] > version
     except (ValueError, KeyError, TypeError, RecursionError) as error:
-        raise folder.damaged(f"{MANIFEST} cannot be read ({error!r})") from error
+        raise folder.damaged(f"{name} cannot be read ({error!r})") from error
     if newer:
         raise ValueError(
             f"The checkpoint in {folder.path!r} has format version {manifest['version']}, and this "
-            f"ray-torchsource reads up to {VERSION}. Upgrade ray-torchsource."
+            f"ray-torchsource reads up to {version}. Upgrade ray-torchsource."
         )
     return manifest
 
@@ -215,5 +231,5 @@ def _others(folder: Folder, sizes: Mapping[str, int]) -> dict[str, StoredFile]:
     return {
         name: StoredFile(folder, name, size)
         for name, size in sorted(sizes.items())
-        if name not in (MANIFEST, RAY_METADATA) and not name.startswith(_OURS)
+        if name not in (MANIFEST, RAY_METADATA, RUN_RECORD) and not name.startswith(_OURS)
     }

@@ -96,13 +96,19 @@ class TorchCheckpoint(Checkpoint):
         checkpoint._loaded()
         return checkpoint
 
+    @classmethod
+    def from_directory(cls, path: StrPath, trust: bool = False) -> Self:
+        """As Ray's, with the `trust` of `from_uri`."""
+        return cls(path, fs.LocalFileSystem(), trust=trust)
+
     def to_uri(self, uri: StrPath) -> str:
         """Saves the checkpoint, with the preprocessor as it is now, and returns `uri`.
 
         Args:
             uri: A local folder, or a URI such as s3://bucket/model.
         """
-        self._save(layout.without_links_out(self._current()), Folder.at(uri))
+        self._save(layout.without_links_out(self._current()), folder := Folder.at(uri))
+        folder.delete(layout.RUN_RECORD)  # It spoke of what the folder held before.
         return os.fspath(uri)
 
     def get_model(self, model: models.ModelOrFactory | None = None) -> nn.Module:
@@ -118,7 +124,7 @@ class TorchCheckpoint(Checkpoint):
         """The preprocessor: the same object each time, so changes to it take effect."""
         if not self._has_live_preprocessor:
             self._check_trust(model=False)
-            stored = self._loaded().preprocessor
+            stored = self._stored_preprocessor()
             self.set_preprocessor(stored and stored.load())
         return self._preprocessor
 
@@ -203,9 +209,18 @@ class TorchCheckpoint(Checkpoint):
             self._contents = layout.load(self._folder)
         return self._contents
 
+    def _stored_preprocessor(self) -> StoredPreprocessor | None:
+        stored = self._loaded().preprocessor
+        if stored is None and self._folder and layout.read_run_record(self._folder).get("has_preprocessor"):
+            raise ValueError(
+                f"{self!r} lacks its run's preprocessor, which is added a moment after the report. If the "
+                "run was killed in that moment, call set_preprocessor with that of an earlier checkpoint."
+            )
+        return stored
+
     def _current(self) -> Contents:
         if not self._has_live_preprocessor:
-            return self._loaded()
+            return replace(self._loaded(), preprocessor=self._stored_preprocessor())
         live = self._preprocessor
         return replace(self._loaded(), preprocessor=None if live is None else StoredPreprocessor.of(live))
 

@@ -11,6 +11,7 @@ from ray.data import ActorPoolStrategy, Dataset, TaskPoolStrategy
 from ray.data.preprocessor import Preprocessor as RayPreprocessor
 from ray.data.preprocessor import PreprocessorNotFittedException
 
+from ray_torchsource._core.freshness import note_modules
 from ray_torchsource._core.hangs import watch_for_hangs
 from ray_torchsource._core.timing import Stopwatch
 from ray_torchsource._ray import compat
@@ -21,6 +22,7 @@ from ray_torchsource._ray.monitor.totals import Reporter
 from ray_torchsource._ray.pools import Names, Pool, current_cluster, size_pool
 from ray_torchsource._ray.preprocess.options import DEFAULT_BATCH_SIZE, BatchSize, Resources, checked_size
 from ray_torchsource._ray.preprocess.steps import Step, steps_of
+from ray_torchsource._ray.worker import FreshCode
 
 # A block's output is held until it is this large, so a step that inflates its rows stays bounded.
 _OUTPUT_BYTES = 128 * 2**20
@@ -32,6 +34,9 @@ class Stage:
 
     steps: tuple[Step, ...]
     argument: str
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _loaded_stage, (FreshCode(), self.steps, self.argument)
 
     @property
     def standalone(self) -> bool:
@@ -100,6 +105,11 @@ class Stage:
     def _bounds(self) -> tuple[int, int | None]:
         concurrency = self._resources.concurrency
         return concurrency if isinstance(concurrency, tuple) else (concurrency or 1, concurrency)
+
+
+def _loaded_stage(_: object, steps: tuple[Step, ...], argument: str) -> Stage:
+    note_modules()
+    return Stage(steps, argument)
 
 
 def rows_to_join(ds: Dataset, stages: Sequence[Stage]) -> int | None:

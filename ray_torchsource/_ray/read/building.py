@@ -66,6 +66,7 @@ def _traced(factory: Factory, shard: Shard) -> Build:
     with Attempt.current().doing("The dataset factory", advice), traced_sources() as sources:
         dataset = factory.build(shard)
     note_modules()
+    sources.traced |= factory.is_snapshot
     return Build(dataset, sources)
 
 

@@ -20,6 +20,8 @@ class UnpicklableError(TypeError):
 class ShippedDataset:
     """A factory that gives a new copy of `dataset` on any node."""
 
+    is_snapshot = True
+
     def __init__(self, dataset: Any) -> None:
         file, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
         try:

@@ -3,23 +3,25 @@
 import copy
 import logging
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import ray
 from ray.data import Dataset, ExecutionOptions
 from ray.data.preprocessor import Preprocessor
-from ray.train import Checkpoint, DataConfig, Result, RunConfig, UserCallback
+from ray.train import Checkpoint, DataConfig, Result, RunConfig, ScalingConfig, UserCallback
 from ray.train.torch import TorchTrainer as RayTorchTrainer
 
+from ray_torchsource._ray import compat
 from ray_torchsource._ray.checkpoint.files import Folder
 from ray_torchsource._ray.checkpoint.layout import add_preprocessor
 from ray_torchsource._ray.checkpoint.preprocessors import StoredPreprocessor
 from ray_torchsource._ray.checkpoint.torch_checkpoint import TorchCheckpoint
-from ray_torchsource._ray.compat import with_own_context
 from ray_torchsource._ray.preprocess.stages import apply_stages, fit_steps, plan_stages, warn_of_default_size
 from ray_torchsource._ray.preprocess.steps import check_preprocessor, steps_of
 from ray_torchsource._ray.session import ensure_ray
 from ray_torchsource._ray.train.config import DatasetConfig, resolve, window_bytes
+from ray_torchsource._ray.train.resuming import DataPositions
 
 logger = logging.getLogger(__name__)
 
@@ -33,9 +35,12 @@ class TorchTrainer(RayTorchTrainer):
         train_loop_per_worker: The function that each worker runs.
         datasets: Ray datasets by name, as `ray.train.get_dataset_shard(name)` will give them.
         preprocessor: Fitted in place by `fit()`, unless it is fitted already.
-        dataset_config: A `DatasetConfig` by name. "*" serves those not named, except "train".
+        dataset_config: A `DatasetConfig` by name. "*" serves those not named, except "train". Or
+            Ray's own `DataConfig`.
         **ray_trainer_args: As for `ray.train.torch.TorchTrainer`.
     """
+
+    scaling_config: ScalingConfig
 
     def __init__(
         self,
@@ -43,10 +48,14 @@ class TorchTrainer(RayTorchTrainer):
         *,
         datasets: Mapping[str, Dataset] | None = None,
         preprocessor: Preprocessor | None = None,
-        dataset_config: Mapping[str, DatasetConfig] | None = None,
+        dataset_config: Mapping[str, DatasetConfig] | DataConfig | None = None,
         **ray_trainer_args: Any,
     ) -> None:
         self._sources = _checked_datasets({} if datasets is None else datasets)
+        rays_config = copy.copy(dataset_config) if isinstance(dataset_config, DataConfig) else None
+        if rays_config is not None:
+            split = compat.datasets_to_split(rays_config, self._sources)
+            dataset_config = {name: DatasetConfig(split=name in split) for name in self._sources}
         self._configs = resolve(dataset_config or {}, self._sources)
         self.preprocessor = preprocessor
         if preprocessor is not None:
@@ -56,14 +65,14 @@ class TorchTrainer(RayTorchTrainer):
         run_config = copy.copy(ray_trainer_args.pop("run_config", None) or RunConfig())
         # Ours goes first, so that the user's callbacks see complete checkpoints.
         run_config.callbacks = [self._keeper, *(run_config.callbacks or [])]
-        data_config = DataConfig(
-            datasets_to_split=[name for name, config in self._configs.items() if config.split],
-            execution_options={
-                n: _execution_options(ds, self._configs[n]) for n, ds in self._sources.items()
-            },
-        )
+        options = {name: _execution_options(ds, self._configs[name]) for name, ds in self._sources.items()}
+        split = [name for name, config in self._configs.items() if config.split]
+        data_config = rays_config or DataConfig(datasets_to_split=split, execution_options=options)
+        compat.default_execution_options(data_config, options)
+        self._positions = DataPositions(self._sources, has_preprocessor=preprocessor is not None)
+        data_config.configure = self._positions.before(copy.copy(data_config).configure)
         super().__init__(
-            train_loop_per_worker,
+            self._positions.around(train_loop_per_worker),
             datasets=self._sources,
             dataset_config=data_config,
             run_config=run_config,
@@ -80,8 +89,12 @@ class TorchTrainer(RayTorchTrainer):
             self._fit_preprocessor(self.preprocessor)
             self._keeper.preprocessor = StoredPreprocessor.of(self.preprocessor)
         self.datasets = {name: self._prepared(ds, self._configs[name]) for name, ds in self._sources.items()}
+        self._leave_room_for_reading()
         self._log_plan()
-        result = super().fit()
+        try:
+            result = super().fit()
+        finally:
+            self._positions.forget()
         result.checkpoint = result.checkpoint and _as_ours(result.checkpoint)
         result.best_checkpoints = [(_as_ours(c), metrics) for c, metrics in result.best_checkpoints or []]
         return result
@@ -95,7 +108,7 @@ class TorchTrainer(RayTorchTrainer):
 
     def _prepared(self, ds: Dataset, config: DatasetConfig) -> Dataset:
         # Ray Train writes each dataset's options into its context, which related datasets share.
-        ds = with_own_context(ds)
+        ds = compat.with_own_context(ds)
         preprocessor = self.preprocessor if config.transform else None
         stages = plan_stages(preprocessor, caller_size=config.transform_batch_size, argument=_SIZE_ARGUMENT)
         if not config.use_stream_api:
@@ -110,18 +123,24 @@ class TorchTrainer(RayTorchTrainer):
                 "Each worker gets an equal share of %s, which can drop fewer rows than there are workers.",
                 ", ".join(map(repr, split)),
             )
-        if any(config.use_stream_api for config in self._configs.values()) and ray.is_initialized():
-            held, present = (
-                self.scaling_config.total_resources.get("CPU", 0),
-                ray.cluster_resources().get("CPU", 0),
+
+    def _leave_room_for_reading(self) -> None:
+        """Workers that reserve every CPU would wait for ever for the tasks that feed them."""
+        configs, scaling = self._configs.values(), self.scaling_config
+        held, present = scaling.total_resources.get("CPU", 0), ray.cluster_resources().get("CPU", 0)
+        has_tasks = any(config.use_stream_api or config.global_shuffle for config in configs)
+        if not has_tasks or not present - 1 < held <= present:
+            return
+        if present < 2:
+            raise ValueError(
+                "The cluster has one CPU, which cannot both train and read. Start Ray with num_cpus=2, or "
+                "pass DatasetConfig(use_stream_api=False) for each dataset."
             )
-            if held > present - 1:
-                logger.warning(
-                    "The workers take %g of the cluster's %g CPUs, so reading will wait for more. Lower "
-                    "num_workers, or pass resources_per_worker={'CPU': 0}.",
-                    held,
-                    present,
-                )
+        resources = dict(scaling.resources_per_worker or {})
+        half = resources.get("CPU", 1) / 2
+        resources["CPU"] = half if half < 1 else int(half)
+        self.scaling_config = replace(scaling, resources_per_worker=resources)
+        logger.info("Each worker reserves %g CPUs, which leaves some for reading.", resources["CPU"])
 
 
 class _KeepPreprocessor(UserCallback):

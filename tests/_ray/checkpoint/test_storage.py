@@ -17,7 +17,7 @@ from torch import nn
 
 from ray_torchsource import BatchMapper, Chain, Preprocessor, SampleError, TorchCheckpoint
 from ray_torchsource._ray.checkpoint.files import Folder
-from ray_torchsource._ray.checkpoint.layout import MANIFEST, add_preprocessor
+from ray_torchsource._ray.checkpoint.layout import MANIFEST, add_preprocessor, read_run_record
 from ray_torchsource._ray.checkpoint.preprocessors import StoredPreprocessor
 from tests import SAMPLES
 from tests._ray.checkpoint import trusted
@@ -195,7 +195,7 @@ def test_a_checkpoint_in_memory_works_as_a_ray_checkpoint(tmp_path):
     scratch = Path(checkpoint.path)
     checkpoint.get_preprocessor().set_transform_batch_size(9)
     checkpoint.update_metadata({"epoch": 7})
-    copied = TorchCheckpoint.from_directory(checkpoint.to_directory(tmp_path))
+    copied = TorchCheckpoint.from_directory(checkpoint.to_directory(tmp_path), trust=True)
     for other in (copied, pickle.loads(pickle.dumps(checkpoint))):
         assert (numbers_in(other), other.get_metadata()) == ({2, 9}, {"epoch": 7})
     del checkpoint
@@ -245,3 +245,14 @@ def test_version_1_opens_with_subclasses_and_code_that_names_our_functions():
     assert model.score(np.ones(1, "float32"))["predictions"].tolist() == [10]
     with pytest.raises(SampleError, match="no x"):
         doubler.fn({})
+
+
+def test_a_checkpoint_whose_run_died_before_it_added_the_preprocessor_says_so(tmp_path):
+    folder = shutil.copytree(SAMPLES / "run-record-v1", tmp_path / "run")
+    torch.save({"weight": torch.ones(1, 1)}, folder / "model")
+    assert read_run_record(Folder.at(folder))["datasets"] == {"train": {"epoch": 1, "seeds": [7]}}
+    checkpoint = trusted(folder)
+    assert checkpoint.get_model(torch.nn.Linear(1, 1, bias=False)).weight.item() == 1
+    for use in checkpoint.get_preprocessor, lambda: checkpoint.to_uri(tmp_path / "copy"):
+        with pytest.raises(ValueError, match="lacks its run's preprocessor"):
+            use()

@@ -141,7 +141,7 @@ def test_an_error_in_the_retry_of_a_users_own_stage_is_never_lost(cluster, tmp_p
         if (tmp_path / "died").exists() and first_time(tmp_path / "raised"):
             raise KeyError("only in the retry")
         for start in range(0, len(batch["item"]), 100):
-            if batch["item"][start] == 7800:
+            if batch["item"][start] >= 7800:
                 die_once(tmp_path / "died")
             yield {"item": batch["item"][start : start + 100]}
 

@@ -22,6 +22,8 @@ from ray_torchsource import (
     TorchTrainer,
     from_torch,
 )
+from ray_torchsource._ray.checkpoint.files import Folder
+from ray_torchsource._ray.checkpoint.layout import read_run_record
 from tests._loader.data import assert_each_sample_once_per_epoch, two_epochs
 from tests._ray.checkpoint import trusted
 
@@ -123,7 +125,8 @@ def run(_ray, tmp_path_factory):
         datasets=datasets | {"windowed": megabytes("windowed"), "free": megabytes("free")},
         preprocessor=preprocessor(folder / "marks"),
         dataset_config=configs,
-        scaling_config=ScalingConfig(num_workers=2),
+        # Between them the workers ask for every CPU.
+        scaling_config=ScalingConfig(num_workers=2, resources_per_worker={"CPU": 2}),
         run_config=RunConfig(storage_path=str(folder), checkpoint_config=CheckpointConfig(num_to_keep=2)),
     )
     log, logger = BufferingHandler(100), logging.getLogger("ray_torchsource")
@@ -163,6 +166,23 @@ def test_the_preprocessor_is_fitted_once_on_the_fit_dataset(run):
 
 def test_setup_dataloader_finds_the_ranks_of_ray_train(run):
     assert_each_sample_once_per_epoch([worker["loader"] for worker in run.workers])
+
+
+def test_a_checkpoint_records_each_datasets_epoch(run):
+    record = read_run_record(Folder.at(run.result.checkpoint.path))
+    assert record["datasets"]["torch"] == {"epoch": 2, "seeds": [1]}
+    assert record["datasets"]["windowed"]["epoch"] == 0
+
+
+def test_rays_own_data_config_decides_what_is_split_and_keeps_the_order(cluster):
+    datasets = {"train": numbers(4), "valid": numbers(4)}
+    trainer = TorchTrainer(print, datasets=datasets, dataset_config=ray.train.DataConfig(["valid"]))
+    assert {name: config.split for name, config in trainer._configs.items()} == {
+        "train": False,
+        "valid": True,
+    }
+    (shards,) = trainer.data_config.configure({"train": datasets["train"]}, 1, None, None)
+    assert shards["train"].get_context().execution_options.preserve_order
 
 
 def test_transform_off_leaves_a_dataset_alone(run):
