@@ -74,11 +74,11 @@ def make_loop(folder, names):
         bounded = iter(
             ray.train.get_dataset_shard("windowed").iter_batches(batch_size=None, prefetch_batches=0)
         )
-        next(bounded)
+        first = next(bounded)
         for _ in ray.train.get_dataset_shard("free").iter_batches(batch_size=None):
             pass
         made = len(list((folder / "marks").glob("windowed-*")))
-        return {"made": made, "rows": 1 + sum(len(batch["id"]) for batch in bounded)}
+        return {"made": made, "rows": sum(len(batch["id"]) for batch in [first, *bounded])}
 
     def loop():
         rank = ray.train.get_context().get_world_rank()
