@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from ray_torchsource._columns.tensors import unpack
 from ray_torchsource._columns.types import (
+    COMPLEX_FIELD,
     EMPTY_DICT_FIELD,
     PickledType,
     TensorType,
@@ -19,7 +20,7 @@ from ray_torchsource._columns.types import (
 
 # Python's own numbers stand for these. With `typed`, others become NumPy scalars, which keep their width.
 _NATIVE = (pa.bool_(), pa.int64(), pa.float64())
-_LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
+LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
 
 
 def decode(array: pa.Array, *, typed: bool = False) -> list[Any]:
@@ -34,7 +35,7 @@ def decode(array: pa.Array, *, typed: bool = False) -> list[Any]:
         return array.to_numpy(zero_copy_only=False).tolist()
     if type_ == pa.time64("ns") and typed:  # datetime.time stops at microseconds.
         return array.view(pa.duration("ns")).to_pylist()
-    is_listed = isinstance(type_, _LISTS) and not pa.types.is_map(type_)
+    is_listed = isinstance(type_, LISTS) and not pa.types.is_map(type_)
     is_ours = isinstance(type_, TensorType | PickledType | pa.FixedShapeTensorType)
     if not (is_listed or is_ours or pa.types.is_struct(type_) or is_number(type_)):
         return array.to_pylist()
@@ -71,5 +72,7 @@ def _structs(array: pa.Array, typed: bool) -> list[Any]:
     names = array.type.names
     if names in ([], [EMPTY_DICT_FIELD]):
         return [{} for _ in range(len(array))]
+    if typed and names == [COMPLEX_FIELD] and isinstance(array.type[0].type, pa.ExtensionType):
+        return [pairs.view(np.result_type(pairs, np.complex64))[..., 0] for pairs in decode(array.field(0))]
     rows = zip(*(decode(field, typed=typed) for field in array.flatten()), strict=True)
     return list(rows) if is_tuple(array.type) else [dict(zip(names, row, strict=True)) for row in rows]

@@ -14,9 +14,11 @@ from torch.utils.data import IterableDataset, get_worker_info
 from ray_torchsource._core.checks import whole_number
 from ray_torchsource._core.permutation import contiguous_share, mix, permute, scramble
 from ray_torchsource._core.storage import StrPath
+from ray_torchsource._datasets.parquet.epoch import Epoch
 from ray_torchsource._datasets.parquet.files import reading
+from ray_torchsource._datasets.parquet.filters import Filters
 from ray_torchsource._datasets.parquet.rows import Row, RowDecoder
-from ray_torchsource._datasets.parquet.store import Filters, Store
+from ray_torchsource._datasets.parquet.store import Store
 from ray_torchsource._datasets.streams import Shard
 
 T = TypeVar("T")
@@ -31,7 +33,7 @@ class ParquetDataset(IterableDataset[dict[str, Any]]):
     """The rows of a Parquet file, a folder of them or a Petastorm store, as dicts.
 
     Args:
-        path_or_uri: A local path, or a URI that PyArrow opens, such as `s3://bucket/key`.
+        path_or_uri: A file, a folder or a glob pattern: a local path, or a URI such as `s3://bucket/key`.
         columns: The columns to read, in this order. All by default.
         filters: The rows to keep: a `pyarrow.compute.Expression`, a list of `(column, op, value)`
             that must all hold, or a list of such lists of which one must.
@@ -50,13 +52,13 @@ class ParquetDataset(IterableDataset[dict[str, Any]]):
     ) -> None:
         self._shuffle = shuffle
         self._seed = whole_number("seed", seed, minimum=0)
-        self._epoch = 0
+        self._epoch = Epoch()
         self._seed_of_pass: tuple[int, ...] = ()
         self._store = Store(path_or_uri, columns, filters)
-        self._decoder = RowDecoder(self._store.columns, self._store.fields)
+        self._decoder = RowDecoder(self._store)
 
     def __repr__(self) -> str:
-        return f"ParquetDataset({self._store.root!r}, {len(self):,} rows, columns={self._store.columns})"
+        return f"ParquetDataset({self._store.path!r}, {len(self):,} rows, columns={self._store.columns})"
 
     def __len__(self) -> int:
         return int(self._store.rows.sum())
@@ -71,15 +73,17 @@ class ParquetDataset(IterableDataset[dict[str, Any]]):
         Args:
             epoch: A whole number, from 0.
         """
-        self._epoch = whole_number("epoch", epoch, minimum=0)
+        self._epoch.set(whole_number("epoch", epoch, minimum=0))
 
     def _follow(self, seed: int | None, epoch: int) -> None:
-        self._seed_of_pass, self._epoch = () if seed is None else (seed,), epoch
+        self._seed_of_pass = () if seed is None else (seed,)
+        self._epoch.set(epoch)
 
     def _read_shard(self, shard: Shard) -> Iterator[Row]:
         if not self._shuffle:
             return (row for rows, _ in self._decoded(shard, None) for row in rows)
-        key = mix(self._seed, self._epoch if shard.epoch is None else shard.epoch, *self._seed_of_pass)
+        epoch = self._epoch.of_next_pass() if shard.epoch is None else shard.epoch
+        key = mix(self._seed, epoch, *self._seed_of_pass)
         return shuffle_in_window(self._decoded(shard, key), mix(key, shard.index))
 
     def _decoded(self, shard: Shard, key: int | None) -> Iterator[tuple[list[Row], int]]:

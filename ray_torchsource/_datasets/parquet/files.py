@@ -3,15 +3,17 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from fnmatch import fnmatchcase
 from pathlib import PurePosixPath
 from urllib.parse import unquote
 
 import pyarrow as pa
-import pyarrow.dataset as ds
 from pyarrow import fs
 
 _NOT_DATA = (".crc", ".json", ".md", ".txt", ".yaml", ".yml", "$folder$")
-_KEY = re.compile(r"/([^/=]*)=[^/]*(?=/)")
+_WILDCARD = re.compile(r"[*?\[]")
+_KEY_AND_VALUE = re.compile(r"/([^/=]*)=([^/]*)(?=/)")
+_NULL = "__HIVE_DEFAULT_PARTITION__"
 # Only what reads back as it was written. PyArrow's own inference makes 7 of "007", and fails on nulls alone.
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 
@@ -30,15 +32,42 @@ def reading(path: str) -> Iterator[None]:
         ) from error
 
 
-def list_files(filesystem: fs.FileSystem, root: str) -> list[str]:
-    """Every file at or under `root`, in one order on every machine."""
-    kind = filesystem.get_file_info(root).type
-    if kind == fs.FileType.NotFound:
-        raise FileNotFoundError(f"{root} does not exist. Pass a Parquet file or a folder, without wildcards.")
-    if kind == fs.FileType.File:
-        return [root]
-    found = filesystem.get_file_info(fs.FileSelector(root, recursive=True))
-    return sorted(info.path for info in found if info.type != fs.FileType.Directory)
+def list_files(filesystem: fs.FileSystem, path: str) -> tuple[str, list[str]]:
+    """The root of a file, folder or glob pattern, and the files that it names, in one order everywhere.
+
+    A pattern's root is the folder that it starts in. A folder that it matches is taken whole.
+    """
+    root, pattern = path, list[str]()
+    while (top := filesystem.get_file_info(root)).type == fs.FileType.NotFound and _WILDCARD.search(root):
+        root, _, name = root.rpartition("/")
+        pattern.insert(0, name)
+    if top.type == fs.FileType.NotFound:
+        raise FileNotFoundError(f"{root} does not exist. Pass a Parquet file, a folder or a glob pattern.")
+    return root, sorted(set(_matches(filesystem, top, pattern)))
+
+
+def _matches(filesystem: fs.FileSystem, top: fs.FileInfo, pattern: list[str]) -> Iterator[str]:
+    if top.type != fs.FileType.Directory:
+        yield from [] if pattern else [top.path]
+    elif pattern[:1] in ([], ["**"]):
+        # One listing, since an object store is slow to walk.
+        for info in filesystem.get_file_info(fs.FileSelector(top.path, recursive=True)):
+            if info.type != fs.FileType.Directory and _begins(
+                info.path[len(top.path) + 1 :].split("/"), pattern
+            ):
+                yield info.path
+    else:
+        for info in filesystem.get_file_info(fs.FileSelector(top.path)):
+            if fnmatchcase(info.base_name, pattern[0]):
+                yield from _matches(filesystem, info, pattern[1:])
+
+
+def _begins(names: list[str], pattern: list[str]) -> bool:
+    if not pattern:
+        return True
+    if pattern[0] == "**":
+        return any(_begins(names[skipped:], pattern[1:]) for skipped in range(len(names)))
+    return bool(names) and fnmatchcase(names[0], pattern[0]) and _begins(names[1:], pattern[1:])
 
 
 def is_data(root: str, path: str) -> bool:
@@ -51,10 +80,8 @@ def is_data(root: str, path: str) -> bool:
 
 def partition_values(root: str, path: str) -> dict[str, str | None]:
     """The `key=value` folders between `root` and the file, as text."""
-    folders = path.removeprefix(root)
-    names = dict.fromkeys(map(unquote, _KEY.findall(folders)), pa.string())
-    values = ds.get_partition_keys(ds.HivePartitioning(pa.schema(names)).parse(folders))
-    return {name: values[name] for name in names}
+    pairs = _KEY_AND_VALUE.findall(path.removeprefix(root))
+    return {unquote(key): None if value == _NULL else unquote(value) for key, value in pairs}
 
 
 def partition_type(values: list[str | None]) -> pa.DataType:

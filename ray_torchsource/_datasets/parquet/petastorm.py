@@ -13,10 +13,10 @@ from typing import Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 from pyarrow import fs
 
 from ray_torchsource._datasets.parquet.files import reading
+from ray_torchsource._datasets.parquet.footer import open_parquet
 
 _SCHEMA_KEY = b"dataset-toolkit.unischema.v1"
 _FILES_KEY = b"dataset-toolkit.num_row_groups_per_file.v1"
@@ -99,15 +99,15 @@ class Field:
         return self.number_type or pa.large_string()
 
 
-def read_fields(filesystem: fs.FileSystem, root: str, files: Collection[str]) -> dict[str, Field]:
-    """The fields by name, or none if `root`, which holds `files`, is not a Petastorm store."""
+def read_fields(filesystem: fs.FileSystem, root: str, files: Collection[str] | None) -> dict[str, Field]:
+    """The fields by name, or none if `root` is not a Petastorm store. `files` is None for a part of it."""
     path = f"{root}/_common_metadata"
-    if path not in files:
+    if not (filesystem.get_file_info(path).is_file if files is None else path in files):
         return {}
-    with reading(path):
-        metadata = pq.read_metadata(path, filesystem=filesystem).metadata or {}
+    with reading(path), filesystem.open_input_file(path) as file:
+        metadata = open_parquet(file).metadata.metadata or {}
         listed = json.loads(metadata.get(_FILES_KEY, b"{}"))
-    if missing := sorted({f"{root}/{name}" for name in listed} - set(files)):
+    if files is not None and (missing := sorted({f"{root}/{name}" for name in listed} - set(files))):
         raise FileNotFoundError(f"{missing[0]} is missing, though {path} lists it. Copy the store again.")
     if _SCHEMA_KEY not in metadata:
         return {}

@@ -1,6 +1,6 @@
 """Rows: how a run of them is decoded, and how a batch of them is collated."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import repeat
 from typing import Any
 
@@ -10,9 +10,10 @@ import torch
 from torch.utils.data import default_collate
 
 from ray_torchsource._columns.decode import decode
+from ray_torchsource._columns.types import map_children
 from ray_torchsource._core.torch_compat import register_collate
 from ray_torchsource._datasets.parquet.codecs import COMPRESSED, IMAGE, check_codec, decode_column
-from ray_torchsource._datasets.parquet.petastorm import Field
+from ray_torchsource._datasets.parquet.store import Store
 
 # The most rows, and the most stored bytes, that are decoded at once.
 _RUN = 1024, 2**20
@@ -27,11 +28,11 @@ class Row(dict[str, Any]):
 
 
 class RowDecoder:
-    """Turns tables into rows, a column at a time. `fields` is empty except for a Petastorm store."""
+    """Turns tables into rows, a column at a time."""
 
-    def __init__(self, columns: Sequence[str], fields: Mapping[str, Field]) -> None:
-        self._columns = columns
-        self._fields = {name: fields[name] for name in columns if name in fields}
+    def __init__(self, store: Store) -> None:
+        self._columns, self._with_nans, self._unstored = store.columns, store.with_nans, store.unstored
+        self._fields = {name: store.fields[name] for name in store.columns if name in store.fields}
         for field in self._fields.values():
             check_codec(field)
         codecs = {field.codec for field in self._fields.values()}
@@ -41,17 +42,22 @@ class RowDecoder:
     def run_length(self, table: pa.Table) -> int:
         """How many rows of `table` to decode at once."""
         rows, size = _COMPRESSED_RUN if self._compressed else _RUN
-        return max(1, min(rows, size * len(table) // max(1, table.nbytes)))
+        return max(1, min(rows, size * len(table) // max(1, self._stored_bytes(table))))
+
+    def _stored_bytes(self, table: pa.Table) -> int:
+        return table.nbytes - 8 * len(table) * len(self._unstored)
 
     def decode(self, table: pa.Table) -> tuple[list[Row], int]:
         """Returns the rows, and about how many bytes they hold."""
         columns = {name: self._decode_column(name, table[name]) for name in self._columns}
         grown = sum(cell.nbytes for name in self._compressed for cell in columns[name] if cell is not None)
         cells = zip(*columns.values(), strict=True)
-        return list(map(Row, map(zip, repeat(self._columns), cells))), table.nbytes + grown
+        return list(map(Row, map(zip, repeat(self._columns), cells))), self._stored_bytes(table) + grown
 
     def _decode_column(self, name: str, column: pa.ChunkedArray) -> list[Any]:
         array = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+        if name in self._with_nans:
+            array = _with_nans(array)
         try:
             field = self._fields.get(name)
             return decode(array, typed=True) if field is None else decode_column(field, array)
@@ -59,6 +65,12 @@ class RowDecoder:
             raise
         except Exception as error:  # NumPy, zipfile, zlib and OpenCV each have errors of their own.
             raise ValueError(f"column {name!r}: {type(error).__name__}: {error}") from error
+
+
+def _with_nans(array: pa.Array) -> pa.Array:
+    if not pa.types.is_floating(array.type):
+        return map_children(array, _with_nans)
+    return pa.array(array.to_numpy(zero_copy_only=False)) if array.null_count else array
 
 
 def _collate(values: Sequence[Any], *, collate_fn_map: object = None) -> Any:

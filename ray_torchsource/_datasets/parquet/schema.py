@@ -1,61 +1,89 @@
-"""The one schema that a dataset's files share."""
-
-from collections.abc import Mapping, Sequence
+"""The type that holds a column's values from every file, and the casts that get them there unchanged."""
 
 import pyarrow as pa
+from pyarrow import types
+
+from ray_torchsource._columns.decode import LISTS
+from ray_torchsource._columns.types import null_mask, offsets_of
+from ray_torchsource._datasets.parquet.extensions import Tensors
+
+# Arrow would also make floats of decimals, and bytes of text.
+_FAMILIES = (
+    lambda kind: types.is_integer(kind) or types.is_floating(kind),
+    lambda kind: types.is_integer(kind) or types.is_decimal(kind),
+    types.is_timestamp,
+    types.is_duration,
+    types.is_time,
+    types.is_date,
+)
 
 
-class SharedSchema:
-    """`arrow` has the columns that every file holds with one type.
-
-    Arrow would fill the others with nulls, or cast them, in silence. Here they fail once they are asked for.
-    """
-
-    def __init__(self, schemas: Mapping[str, pa.Schema]) -> None:
-        # Most files repeat a schema, so each is looked at once, under the name of its first file.
-        distinct: dict[tuple[pa.Field, ...], str] = {}
-        for path, schema in schemas.items():
-            distinct.setdefault(tuple(schema), path)
-        self._types = {path: {f.name: _plain(f.type) for f in fields} for fields, path in distinct.items()}
-        self.names = list(dict.fromkeys(name for types in self._types.values() for name in types))
-        self.faults: dict[str, str] = {}
-        shared = []
-        for name in self.names:
-            try:
-                shared.append(self._field(name))
-            except ValueError as error:
-                self.faults[name] = f"{error} Write the files alike, or pass `columns` without it."
-        self.arrow = pa.schema(shared)
-
-    def check(self, names: Sequence[str]) -> None:
-        for name in names:
-            if name in self.faults:
-                raise ValueError(self.faults[name])
-            if name not in self.names:
-                path, types = next(iter(self._types.items()))
-                raise ValueError(f"{path} has no column {name!r}. Choose from {list(types)}.")
-
-    def _field(self, name: str) -> pa.Field:
-        first = next(path for path, types in self._types.items() if name in types)
-        shared = pa.schema([(name, self._types[first][name])])
-        for path, types in self._types.items():
-            if name not in types:
-                raise ValueError(f"{path} has no column {name!r}, which {first} has.")
-            try:
-                shared = pa.unify_schemas([shared, pa.schema([(name, types[name])])])
-            except pa.ArrowException:
-                raise ValueError(
-                    f"{path} holds column {name!r} as {types[name]}, but earlier files as {shared[0].type}."
-                ) from None
-        return shared[0]
-
-
-def _plain(kind: pa.DataType) -> pa.DataType:
+def plain(kind: pa.DataType) -> pa.DataType:
     """One name for types that differ only in layout, as text from different writers does."""
-    if pa.types.is_dictionary(kind):
-        return _plain(kind.value_type)
+    if types.is_dictionary(kind):
+        return plain(kind.value_type)
     if kind in (pa.string(), pa.string_view()):
         return pa.large_string()
     if kind in (pa.binary(), pa.binary_view()):
         return pa.large_binary()
     return kind
+
+
+def common(one: pa.DataType, other: pa.DataType) -> pa.DataType:
+    """The type for values of both. Raises TypeError if there is none."""
+    if one == other or types.is_null(other):
+        return one
+    if types.is_null(one):
+        return other
+    one, other = both = plain(one), plain(other)
+    if one == other:
+        return one
+    if all(isinstance(kind, Tensors) for kind in both) and one.axes == other.axes:
+        data = pa.large_list(common(one.value_type, other.value_type))
+        return Tensors(pa.struct({"data": data, "shape": pa.list_(pa.int64())}), None, one.axes)
+    if all(map(types.is_map, both)):
+        return pa.map_(common(one.key_type, other.key_type), common(one.item_type, other.item_type))
+    if all(isinstance(kind, LISTS) and not types.is_map(kind) for kind in both):
+        make = pa.list_ if all(map(types.is_list, both)) else pa.large_list
+        return make(common(one.value_type, other.value_type))
+    if all(map(types.is_struct, both)):
+        fields = {field.name: field.type for field in one}
+        return pa.struct(fields | {f.name: common(fields.get(f.name, pa.null()), f.type) for f in other})
+    if all(map(types.is_timestamp, both)) and one.tz and other.tz and one.tz != other.tz:
+        both = pa.timestamp(one.unit, "UTC"), pa.timestamp(other.unit, "UTC")
+    if not any(all(map(family, both)) for family in _FAMILIES):
+        raise TypeError(f"{one} and {other} have no common type")
+    return pa.unify_schemas([pa.schema({"": kind}) for kind in both], promote_options="permissive")[0].type
+
+
+def always_fits(kind: pa.DataType, target: pa.DataType) -> bool:
+    """Whether the types alone show that every value can be cast to their common type."""
+    if plain(kind) == plain(target) or types.is_null(kind) or types.is_floating(kind):
+        return True
+    if isinstance(target, (Tensors, *LISTS)) and not types.is_map(target):
+        return not hasattr(kind, "value_type") or always_fits(kind.value_type, target.value_type)
+    if types.is_struct(kind) and types.is_struct(target):
+        return all(always_fits(field.type, target.field(field.name).type) for field in kind)
+    return types.is_integer(kind) and types.is_primitive(target) and kind.bit_width < target.bit_width
+
+
+def conform(array: pa.Array, target: pa.DataType) -> pa.Array:
+    """The same values in a type that `common` gave. Raises ArrowInvalid where one would change."""
+    if array.type == target:
+        return array
+    if array.null_count == len(array):
+        return pa.nulls(len(array), target)
+    if isinstance(target, Tensors):
+        data, shapes = array.type.parts(array.storage)
+        ragged = [data, pa.array(shapes, pa.list_(pa.int64()))]
+        storage = pa.StructArray.from_arrays(ragged, ["data", "shape"], mask=null_mask(array))
+        return target.wrap_array(conform(storage, target.storage_type))
+    if types.is_struct(target):
+        own = dict(zip(array.type.names, array.flatten(), strict=True))
+        children = [conform(own.get(field.name, pa.nulls(len(array))), field.type) for field in target]
+        return pa.StructArray.from_arrays(children, fields=list(target), mask=null_mask(array))
+    if types.is_list(target) or types.is_large_list(target):
+        make = pa.ListArray if types.is_list(target) else pa.LargeListArray
+        items = conform(array.flatten(), target.value_type)
+        return make.from_arrays(offsets_of(array), items, target, mask=null_mask(array))
+    return array.cast(target)

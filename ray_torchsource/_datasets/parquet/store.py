@@ -2,29 +2,27 @@
 
 import copy
 import os
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
-from typing import Any, TypeAlias
+from functools import cache, partial, reduce
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.dataset as ds
 import pyarrow.parquet as pq
-from pyarrow import fs
 
 from ray_torchsource._core.storage import StrPath, locate
-from ray_torchsource._datasets.parquet import files
+from ray_torchsource._datasets.parquet import files, tables
+from ray_torchsource._datasets.parquet.filters import Filter, Filters, columns_of, parse_filters
+from ray_torchsource._datasets.parquet.footer import parse_footer
+from ray_torchsource._datasets.parquet.part import Part
 from ray_torchsource._datasets.parquet.petastorm import read_fields
-from ray_torchsource._datasets.parquet.schema import SharedSchema
+from ray_torchsource._datasets.parquet.schema import always_fits, common, plain
+from ray_torchsource._datasets.parquet.splits import check_one_split
 
-_FORMAT = ds.ParquetFileFormat(
-    default_fragment_scan_options=ds.ParquetFragmentScanOptions(page_checksum_verification=True)
-)
 _FOOTER_THREADS = 8
-
-Filters: TypeAlias = pc.Expression | list[tuple[str, str, Any]] | list[list[tuple[str, str, Any]]] | None
+_UNNAMED_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")
 
 
 class Store:
@@ -32,29 +30,28 @@ class Store:
 
     def __init__(self, path_or_uri: StrPath, columns: Sequence[str] | None, filters: Filters) -> None:
         if not isinstance(path_or_uri, str | os.PathLike):
-            raise TypeError(f"path_or_uri must be one file, folder or URI, but got {path_or_uri!r}.")
+            kind = type(path_or_uri).__name__
+            raise TypeError(f"path_or_uri must be one file, folder or URI, or a pattern, but got a {kind}.")
         _check_names(columns)
-        self._filter = _expression(filters)
-        self._filesystem, root = locate(path_or_uri)
-        self.root = root
-        found = files.list_files(self._filesystem, root)
-        paths = [path for path in found if files.is_data(root, path)]
-        self.fields = read_fields(self._filesystem, root, found)
-        if not paths:
-            raise FileNotFoundError(f"{root} holds no Parquet files. Has the job that writes it finished?")
+        expression = parse_filters(filters)
+        self._filesystem, self.path = locate(path_or_uri)
+        root, paths = self._find_files()
         with ThreadPoolExecutor(_FOOTER_THREADS) as pool:
-            stored, lengths = zip(*pool.map(self._footer, paths), strict=True)
-            schemas = dict(zip(paths, stored, strict=True))
-            self._partitions = self._add_partitions(root, schemas)
-            shared = SharedSchema(schemas)
-            self.columns = list(shared.names if columns is None else columns)
-            shared.check(self.columns)
-            self._schema = shared.arrow
-            if self._filter is not None:
-                self._check_filter(shared, paths[0])
-                lengths = tuple(pool.map(self._count_matches, paths))
-        self._groups = [(p, n) for p, groups in zip(paths, lengths, strict=True) for n in range(len(groups))]
+            self._parts = parts = list(pool.map(partial(Part, self._filesystem, known={}), paths))
+            self._add_partitions(root)
+            names = list(dict.fromkeys(name for part in parts for name in part.names))
+            self.columns = self._all_columns(names) if columns is None else list(columns)
+            if absent := [name for name in self.columns if name not in set(names)]:
+                raise ValueError(f"{paths[0]} has no column {absent[0]!r}. Choose from {names}.")
+            used = [] if expression is None else columns_of(expression, names)
+            self._schema = pa.schema({name: self._type_of(name) for name in [*self.columns, *used]})
+            self._filter = None if expression is None else self._bind(expression, used, names)
+            list(pool.map(self._check_values, parts))
+            lengths = list(pool.map(self._count_matches, parts))
+        self._groups = [(part, number) for part in parts for number in range(len(part.lengths))]
         self.rows = np.array([rows for groups in lengths for rows in groups], dtype=np.int64)
+        self.with_nans = {name for part in parts for name in part.with_nans}
+        self.unstored = [name for name in self.columns if all(name in part.ranges for part in parts)]
 
     def reader(self) -> Callable[[int], tuple[str, pa.Table]]:
         """Returns a function that reads one row group, and says from which file."""
@@ -62,67 +59,123 @@ class Store:
         filesystem = copy.deepcopy(self._filesystem)
 
         @cache
-        def opened(path: str) -> ds.ParquetFileFragment:
-            return self._open(filesystem, path, self._partitions[path])
+        def metadata(part: Part) -> pq.FileMetaData:
+            return parse_footer(part.footer(filesystem)).metadata
 
         def read(group: int) -> tuple[str, pa.Table]:
-            path, number = self._groups[group]
-            with files.reading(path):
-                piece = opened(path).subset(row_group_ids=[number])
-                table = piece.to_table(self._schema, self.columns, self._filter, use_threads=False)
+            part, number = self._groups[group]
+            table = part.read(filesystem, metadata(part), number, self._schema)
+            if self._filter is not None and len(table) != self.rows[group]:
+                table = table.filter(self._filter.mask(table))
             if len(table) != self.rows[group]:
-                raise OSError(f"{path} has changed since it was opened. Create the ParquetDataset again.")
-            return path, table
+                raise OSError(
+                    f"{part.path} has changed since it was opened. Create the ParquetDataset again."
+                )
+            return part.path, table.select(self.columns)
 
         return read
 
-    @staticmethod
-    def _open(filesystem: fs.FileSystem, path: str, partition: Any = None) -> ds.ParquetFileFragment:
-        fragment = _FORMAT.make_fragment(path, filesystem, partition_expression=partition)
-        fragment.ensure_complete_metadata()
-        return fragment
+    def _find_files(self) -> tuple[str, list[str]]:
+        root, found = files.list_files(self._filesystem, self.path)
+        paths = [path for path in found if files.is_data(root, path)]
+        if paths != [root]:
+            paths = tables.current_files(self._filesystem, root, found, paths)
+        if root == self.path and paths != [root]:
+            tables.check_finished(root, found)
+            check_one_split(paths)
+        self.fields = (
+            {}
+            if paths == [root]
+            else read_fields(self._filesystem, root, found if root == self.path else None)
+        )
+        if not paths:
+            raise FileNotFoundError(
+                f"{self.path} holds no Parquet files. Has the job that writes it finished?"
+            )
+        return root, paths
 
-    def _footer(self, path: str) -> tuple[pa.Schema, list[int]]:
-        with files.reading(path):
-            fragment = self._open(self._filesystem, path)
-            return fragment.physical_schema, [group.num_rows for group in fragment.row_groups]
-
-    def _add_partitions(self, root: str, schemas: dict[str, pa.Schema]) -> dict[str, pc.Expression]:
-        """Appends the folders' columns to `schemas`, and returns what each file's folders say."""
-        folders = {path: files.partition_values(root, path) for path in schemas}
-        types: dict[str, dict[str, pa.DataType]] = {path: {} for path in schemas}
+    def _add_partitions(self, root: str) -> None:
+        folders = {part: files.partition_values(root, part.path) for part in self._parts}
         for name in dict.fromkeys(name for values in folders.values() for name in values):
-            texts = {p: v[name] for p, v in folders.items() if name in v and name not in schemas[p].names}
+            texts = {
+                part: own[name] for part, own in folders.items() if name in own and name not in part.stored
+            }
             field = self.fields.get(name)
             kind = (field and field.partition_type) or files.partition_type(list(texts.values()))
-            for path in texts:
-                types[path][name], schemas[path] = kind, schemas[path].append(pa.field(name, kind))
-        facts = {}
-        for path in schemas:
-            with files.reading(path):
-                facts[path] = ds.HivePartitioning(pa.schema(types[path])).parse(path.removeprefix(root))
-        return facts
+            for part, text in texts.items():
+                with files.reading(part.path):
+                    part.constants[name] = pa.scalar(text, pa.large_string()).cast(kind)
 
-    def _check_filter(self, shared: SharedSchema, path: str) -> None:
-        try:
-            ds.InMemoryDataset([], schema=self._schema).count_rows(filter=self._filter)
-        except pa.ArrowException as error:
-            cause = str(error).splitlines()[0]
-            shared.check([name for name in shared.faults if f"Name({name})" in cause])
+    def _all_columns(self, names: list[str]) -> list[str]:
+        everywhere = set(names).intersection(*(part.names for part in self._parts if any(part.lengths)))
+        if not everywhere:
+            first = self._parts[0]
+            other = next(
+                part
+                for part in self._parts
+                if not set(first.names) <= set(part.names) or part is self._parts[-1]
+            )
             raise ValueError(
-                f"filters={self._filter} cannot be applied to {path} ({cause.split(' in ')[0]}). "
-                f"Its columns are: {', '.join(f'{f.name} ({f.type})' for f in self._schema)}."
+                f"The files of {self.path} share no column, so they are not one table: {first.path} has "
+                f"{first.names}, and {other.path} has {other.names}. Name one table's files with a pattern."
+            )
+        # pandas stores the row labels of a frame only once rows have been dropped from it.
+        return [name for name in names if name in everywhere or not _UNNAMED_INDEX.fullmatch(name)]
+
+    def _type_of(self, name: str) -> pa.DataType:
+        holders: dict[pa.DataType, list[Part]] = {}
+        for part in self._parts:
+            holders.setdefault(part.type_of(name), []).append(part)
+        try:
+            return plain(reduce(common, holders))
+        except (TypeError, pa.ArrowException):
+            shared = pa.null()
+        # The type of a column without values says nothing: pandas makes it a float.
+        for kind, parts in holders.items():
+            schema = pa.schema({name: kind})
+            filled = (p for p in parts if any(t[0].null_count < len(t) for t in self._tables(p, schema)))
+            if part := next(filled, None):
+                try:
+                    shared = common(shared, kind)
+                except (TypeError, pa.ArrowException):
+                    raise ValueError(
+                        f"{part.path} holds column {name!r} as {kind}, but earlier files as {shared}. "
+                        "Write the files alike, or pass `columns` without it."
+                    ) from None
+        return plain(shared)
+
+    def _tables(self, part: Part, schema: pa.Schema) -> Iterator[pa.Table]:
+        metadata = parse_footer(part.footer(self._filesystem)).metadata
+        return (part.read(self._filesystem, metadata, number, schema) for number in range(len(part.lengths)))
+
+    def _check_values(self, part: Part) -> None:
+        """A value that the common type would change is refused now, and not in the middle of an epoch."""
+        if doubtful := [f for f in self._schema if not always_fits(part.type_of(f.name), f.type)]:
+            for _ in self._tables(part, pa.schema(doubtful)):
+                pass
+
+    def _bind(self, expression: pc.Expression, used: list[str], names: list[str]) -> Filter:
+        try:
+            return Filter(expression, pa.schema([self._schema.field(name) for name in used]), self._parts)
+        except pa.ArrowException as error:
+            cause, first = str(error).splitlines()[0].split(" in ")[0], self._parts[0]
+            listed = (f"{name} ({first.stored[name]})" if name in first.stored else name for name in names)
+            raise ValueError(
+                f"filters={expression} cannot be applied to {first.path} ({cause}). "
+                f"Its columns are: {', '.join(listed)}."
             ) from error
 
-    def _count_matches(self, path: str) -> list[int]:
+    def _count_matches(self, part: Part) -> list[int]:
         """Shards are equal only if these are known. Statistics and folder names spare most of the reading."""
-        with files.reading(path):
-            fragment = self._open(self._filesystem, path, self._partitions[path])
-            pieces = (fragment.subset(row_group_ids=[group.id]) for group in fragment.row_groups)
-            return [
-                piece.scanner(self._schema, [], self._filter, use_threads=False).count_rows()
-                for piece in pieces
-            ]
+        if self._filter is None:
+            return part.lengths
+        footer = part.footer(self._filesystem)
+        counts, metadata = self._filter.known_counts(part, footer), parse_footer(footer).metadata
+        schema = pa.schema([self._schema.field(name) for name in self._filter.schema.names])
+        for number in set(range(len(part.lengths))) - counts.keys():
+            mask = self._filter.mask(part.read(self._filesystem, metadata, number, schema))
+            counts[number] = pc.sum(mask, min_count=0).as_py()
+        return [counts[number] for number in range(len(part.lengths))]
 
 
 def _check_names(columns: Sequence[str] | None) -> None:
@@ -132,15 +185,3 @@ def _check_names(columns: Sequence[str] | None) -> None:
         raise TypeError(f"columns must be a list of names, but got {columns!r}.")
     if not columns or len(set(columns)) < len(columns):
         raise ValueError(f"columns must name one or more columns, each once, but got {columns!r}.")
-
-
-def _expression(filters: Filters) -> pc.Expression | None:
-    if filters is None or (isinstance(filters, list) and not filters):
-        return None
-    try:
-        return pq.filters_to_expression(filters)
-    except (TypeError, ValueError, IndexError, KeyError) as error:
-        raise ValueError(
-            "filters must be a pyarrow.compute.Expression or a list like [('year', '>=', 2020)], "
-            f"but got {filters!r} ({error})."
-        ) from error

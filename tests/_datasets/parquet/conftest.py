@@ -14,3 +14,11 @@ def uneven(tmp_path_factory):
     for name in ["_SUCCESS", ".a.parquet.crc", "README.md", "_temporary/d.parquet"]:
         (folder / name).write_text("not data")
     return folder
+
+
+@pytest.fixture(scope="session")
+def with_ray():
+    """Registers Ray's extension types and ours, as any process that has used the Ray side does."""
+    from ray_torchsource._ray.blocks import ray_types
+
+    return ray_types

@@ -1,3 +1,5 @@
+import copy
+import multiprocessing
 import pickle
 from itertools import chain
 
@@ -8,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from pyarrow import fs
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, get_worker_info
 
 from ray_torchsource import ParquetDataset
 from ray_torchsource._datasets.parquet import dataset as dataset_module
@@ -96,6 +98,36 @@ def test_the_workers_of_a_plain_dataloader_share_the_rows(uneven, shuffle):
     assert sorted(chain(*(batch["id"].tolist() for batch in loader))) == list(range(103))
 
 
+def two_workers(dataset, **options):
+    return DataLoader(dataset, batch_size=None, num_workers=2, multiprocessing_context="fork", **options)
+
+
+def test_set_epoch_reaches_persistent_workers_and_no_copy(uneven):
+    dataset = copy.deepcopy(ParquetDataset(uneven, shuffle=True))
+    loader = two_workers(dataset, persistent_workers=True)
+    for epoch in (0, 3, 1):
+        dataset.set_epoch(epoch)
+        copy.deepcopy(dataset).set_epoch(9)
+        assert ids(loader)[:100] == list(chain(*zip(*shards(dataset, 2, epoch), strict=False)))[:100]
+
+
+def test_a_worker_that_starts_its_pass_after_set_epoch_agrees_with_the_others(uneven):
+    class Staggered(ParquetDataset):
+        def __iter__(self):
+            if get_worker_info().id == 1:
+                go.acquire()
+            return super().__iter__()
+
+    go, dataset = multiprocessing.get_context("fork").Semaphore(0), Staggered(uneven, shuffle=True)
+    loader = two_workers(dataset, persistent_workers=True)
+    for epoch in (1, 2):
+        rows = iter(loader)
+        first = next(rows)
+        dataset.set_epoch(epoch)
+        go.release()
+        assert sorted(ids(chain([first], (next(rows) for _ in range(102))))) == list(range(103))
+
+
 def test_a_subclass_with_its_own_iter_is_not_bypassed(uneven):
     class Negated(ParquetDataset):
         def __iter__(self):
@@ -140,5 +172,6 @@ def test_a_partitioned_folder_on_s3(s3):
     pq.write_to_dataset(table, path, partition_cols=["part"], filesystem=filesystem)
     dataset = ParquetDataset(s3.uri("parquet-dataset/"), filters=[("part", ">", 0)])
     assert shards(pickle.loads(pickle.dumps(dataset)), 2) == [[4, 5, 6, 7], [8, 9, 10, 11]]
+    assert ids(ParquetDataset(s3.uri("parquet-dataset/*2/*.parquet"))) == [8, 9, 10, 11]
     with pytest.raises(FileNotFoundError, match=r"^bucket/nothing does not exist"):
         ParquetDataset(s3.uri("nothing"))

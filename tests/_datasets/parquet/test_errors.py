@@ -34,7 +34,7 @@ def test_a_damaged_page_is_named_when_it_is_reached(folder):
 
 def test_a_file_that_changes_or_goes_after_opening_is_named(folder):
     dataset = ParquetDataset(folder)
-    pq.write_table(pa.table({"id": [1], "x": [0.5]}), folder / "b.parquet")
+    pq.write_table(pa.table({"id": range(100, 200), "x": [0.5] * 100}), folder / "b.parquet")
     with pytest.raises(OSError, match=r"b\.parquet has changed"):
         list(dataset)
     (folder / "a.parquet").unlink()
@@ -45,8 +45,11 @@ def test_a_file_that_changes_or_goes_after_opening_is_named(folder):
 @pytest.mark.parametrize(
     ("columns", "message"),
     [
-        ({"id": [7]}, r"c\.parquet has no column 'x', which .*a\.parquet has"),
-        ({"id": [7], "x": [2**60 + 1]}, r"c\.parquet holds column 'x' as int64, but earlier files as double"),
+        ({"id": [7], "x": ["7"]}, r"c\.parquet holds column 'x' as string, but earlier files as double"),
+        (
+            {"id": [7], "x": [2**60 + 1]},
+            r"c\.parquet holds column 'x' as int64, .* double, .* change a value",
+        ),
     ],
 )
 def test_a_column_that_differs_between_files_fails_only_when_it_is_used(folder, columns, message):

@@ -1,7 +1,6 @@
 """The sample store was encoded by Petastorm's own codecs: see devtools/petastorm_store.py."""
 
 import io
-import os
 import pickle
 import shutil
 import sys
@@ -16,6 +15,7 @@ from torch.utils.data import DataLoader
 from devtools.petastorm_store import SAMPLE, sample_rows
 from ray_torchsource import ParquetDataset
 from ray_torchsource._datasets.parquet.petastorm import parse_schema
+from tests._datasets.parquet.pickles import MakesFolder
 
 KEY = b"dataset-toolkit.unischema.v1"
 PICKLED = pq.read_metadata(SAMPLE / "_common_metadata").metadata[KEY]
@@ -88,14 +88,6 @@ def test_an_unknown_codec_is_named_and_the_other_columns_still_read(store):
     with pytest.raises(ValueError, match=r"_common_metadata gives column 'packed' .* codec ours\.ZstdCodec"):
         ParquetDataset(store)
     assert [row["id"] for row in ParquetDataset(store, columns=["id"])] == list(range(6))
-
-
-class MakesFolder:
-    def __init__(self, path):
-        self.path = str(path)
-
-    def __reduce__(self):
-        return os.mkdir, (self.path,)
 
 
 @pytest.mark.parametrize("protocol", [0, 2, 5])

@@ -1,0 +1,124 @@
+"""The extension types that we know, rebuilt from their hidden names. Any other is read as its storage."""
+
+import json
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from ray_torchsource._columns.decode import LISTS, decode
+from ray_torchsource._datasets.parquet.footer import extension_of
+from ray_torchsource._datasets.parquet.petastorm import load_inert
+
+NESTED_VERSION = 1
+_RAY_FIXED = ("ray.data.arrow_tensor", "ray.data.arrow_tensor_v2")
+_RAY_RAGGED = "ray.data.arrow_variable_shaped_tensor"
+_ARROW_TENSORS = ("arrow.fixed_shape_tensor", "arrow.variable_shape_tensor")
+
+
+class Tensors(pa.ExtensionType):
+    """Tensors as a file lays them out: flat lists of one `shape`, or with none, structs of data and shape.
+
+    The layout is kept, since the shuffled order depends on a table's bytes.
+    """
+
+    def __init__(self, storage: pa.DataType, shape: list[int] | None, axes: list[int] | None = None) -> None:
+        self.shape, self.axes = shape, axes
+        self.value_type = (storage.field("data").type if shape is None else storage).value_type
+        super().__init__(storage, "ray_torchsource.stored_tensors")
+
+    def __arrow_ext_serialize__(self) -> bytes:
+        return json.dumps([self.shape, self.axes]).encode()
+
+    @classmethod
+    def __arrow_ext_deserialize__(cls, storage_type: pa.DataType, serialized: bytes) -> "Tensors":
+        return cls(storage_type, *json.loads(serialized))
+
+    def __arrow_ext_class__(self) -> type:
+        return _TensorArray
+
+    def __arrow_ext_scalar_class__(self) -> type:
+        return _TensorScalar
+
+    # pyarrow compares only the class, the name and the storage.
+    def __eq__(self, other: Any) -> bool:
+        return isinstance(other, Tensors) and (self.storage_type, vars(self)) == (
+            other.storage_type,
+            vars(other),
+        )
+
+    def __ne__(self, other: Any) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash(self.value_type)
+
+    def __str__(self) -> str:
+        return f"tensors of {self.value_type}"
+
+    def parts(self, storage: pa.Array) -> tuple[pa.Array, list[Any]]:
+        """The flat lists, and the shape of each."""
+        if self.shape is not None:
+            return storage, [self.shape] * len(storage)
+        return storage.field("data"), storage.field("shape").to_pylist()
+
+    def arrays(self, storage: pa.Array) -> list[np.ndarray | None]:
+        data, shapes = self.parts(storage)
+        rows = zip(decode(data, typed=True), shapes, storage.is_valid().to_pylist(), strict=True)
+        return [self._array(flat, shape) if valid else None for flat, shape, valid in rows]
+
+    def _array(self, flat: np.ndarray | list[Any], shape: list[int]) -> np.ndarray:
+        array = (np.array(flat, object) if isinstance(flat, list) else flat).reshape(shape)
+        return array.transpose(self.axes) if self.axes else array
+
+
+class _TensorArray(pa.ExtensionArray):
+    def to_pylist(self, **options: Any) -> list[Any]:
+        return self.type.arrays(self.storage)
+
+
+class _TensorScalar(pa.ExtensionScalar):
+    def as_py(self, **options: Any) -> Any:
+        return None if self.value is None else self.type.arrays(pa.repeat(self.value, 1))[0]
+
+
+def type_of(field: pa.Field) -> pa.DataType:
+    """The type that a field stands for. A ValueError says what the field holds that cannot be read."""
+    name, metadata = extension_of(field)
+    kind = field.type
+    stored = [kind.field(number) for number in range(kind.num_fields)]
+    if (children := [child.with_type(type_of(child)) for child in stored]) != stored:
+        kind = _around(kind, children)
+    try:
+        if name == "ray_torchsource.nested" and (version := json.loads(metadata)["version"]) > NESTED_VERSION:
+            raise ValueError(f"version {version} needs a newer ray-torchsource")
+        return _known(name, kind, metadata)
+    except Exception as error:  # Damaged metadata can raise nearly anything.
+        raise ValueError(f"has a type, {name}, that cannot be read ({error})") from error
+
+
+def _around(kind: pa.DataType, children: list[pa.Field]) -> pa.DataType:
+    if pa.types.is_map(kind):
+        return pa.map_(*children[0].type)
+    if not isinstance(kind, LISTS):
+        return pa.struct(children)
+    if pa.types.is_fixed_size_list(kind):
+        return pa.list_(children[0], kind.list_size)
+    return (pa.list_ if pa.types.is_list(kind) else pa.large_list)(children[0])
+
+
+def _known(name: str, storage: pa.DataType, metadata: bytes) -> pa.DataType:
+    if isinstance(storage, pa.BaseExtensionType):  # Parquet has its own UUID and JSON.
+        return storage
+    if name in _ARROW_TENSORS:
+        said = json.loads(metadata or b"{}")
+        return Tensors(storage, said.get("shape"), said.get("permutation"))
+    if name in (*_RAY_FIXED, _RAY_RAGGED):
+        # Ray 2.49 to 2.54 pickled the shape or the rank.
+        shape = load_inert(metadata) if metadata.startswith(b"\x80") else json.loads(metadata)
+        if not all(type(n) is int for n in (shape if isinstance(shape, list | tuple) else [shape])):
+            raise ValueError("its metadata is no shape; if it is a pickle, loading it could run code")
+        return Tensors(storage, None if name == _RAY_RAGGED else list(shape))
+    if name == "arrow.json":
+        return pa.json_(storage)
+    return pa.uuid() if name == "arrow.uuid" else pa.bool8() if name == "arrow.bool8" else storage

@@ -1,0 +1,133 @@
+"""One file of a dataset: what its footer and its folders say, and reading its row groups."""
+
+import json
+import re
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from pyarrow import fs
+
+from ray_torchsource._datasets.parquet.extensions import type_of
+from ray_torchsource._datasets.parquet.files import reading
+from ray_torchsource._datasets.parquet.footer import open_parquet, parse_footer, read_footer
+from ray_torchsource._datasets.parquet.schema import conform
+
+# The shuffled order depends on a table's bytes, and those on its chunks.
+_CHUNK_ROWS = 2**17
+_PANDAS_FLOATS = re.compile(r"(list\[)*float(16|32|64)\]*")
+
+Types: TypeAlias = dict[str, pa.DataType | str]
+"""A column's type, or why it cannot be read."""
+
+
+class Part:
+    """It holds no open file, so it pickles. `known` lets the files that repeat a schema share its types."""
+
+    def __init__(self, filesystem: fs.FileSystem, path: str, known: dict[bytes, Types]) -> None:
+        self.path = path
+        with reading(path), filesystem.open_input_file(path) as file:
+            footer = read_footer(file)
+            opened = parse_footer(footer)
+            schema, metadata = opened.schema_arrow, opened.metadata
+        self._checksum = zlib.crc32(footer)
+        self.lengths = [metadata.row_group(number).num_rows for number in range(metadata.num_row_groups)]
+        key = schema.remove_metadata().serialize().to_pybytes()
+        self.stored = known.get(key) or known.setdefault(key, _types(schema))
+        self.constants: dict[str, pa.Scalar] = {}
+        self.ranges: dict[str, range] = {}
+        self.with_nans: list[str] = []
+        # Other writers copy pandas' note along, whether or not it still fits.
+        with suppress(ValueError, LookupError, TypeError):
+            self._read_note(json.loads((schema.metadata or {})[b"pandas"]))
+
+    def _read_note(self, note: dict[str, Any]) -> None:
+        """pandas stores NaN as null, and an index that counts evenly only as its start, stop and step."""
+        for column in note["columns"]:
+            kind = column["pandas_type" if column["numpy_type"] == "object" else "numpy_type"]
+            if _PANDAS_FLOATS.fullmatch(kind):
+                self.with_nans.append(column.get("field_name", column["name"]))
+        for index in note["index_columns"]:
+            if (
+                isinstance(index, dict)
+                and isinstance(index["name"], str)
+                and index["name"] not in self.stored
+            ):
+                values = range(index["start"], index["stop"], index["step"])
+                if len(values) == sum(self.lengths):
+                    self.ranges[index["name"]] = values
+
+    @property
+    def names(self) -> list[str]:
+        return [*self.stored, *self.constants, *self.ranges]
+
+    def type_of(self, name: str) -> pa.DataType:
+        """Null for a column that the file lacks."""
+        if name in self.constants:
+            return self.constants[name].type
+        kind = self.stored.get(name, pa.int64() if name in self.ranges else pa.null())
+        if isinstance(kind, str):
+            raise ValueError(f"Column {name!r} of {self.path} {kind}. Pass `columns` without it.")
+        return kind
+
+    def footer(self, filesystem: fs.FileSystem) -> bytes:
+        with reading(self.path), filesystem.open_input_file(self.path) as file:
+            footer = read_footer(file)
+        if zlib.crc32(footer) != self._checksum:
+            raise OSError(f"{self.path} has changed since it was opened. Create the ParquetDataset again.")
+        return footer
+
+    def read(
+        self, filesystem: fs.FileSystem, metadata: pq.FileMetaData, group: int, schema: pa.Schema
+    ) -> pa.Table:
+        """One row group, with the columns and types of `schema`."""
+        chunks, first = [], sum(self.lengths[:group]) if self.ranges else 0
+        for stored in self._chunks(filesystem, metadata, group, schema.names):
+            columns = [self._conform(self._column(field.name, stored, first), field) for field in schema]
+            chunks.append(pa.RecordBatch.from_arrays(columns, schema=schema))
+            first += len(stored)
+        return pa.Table.from_batches(chunks, schema)
+
+    def _chunks(
+        self, filesystem: fs.FileSystem, metadata: pq.FileMetaData, group: int, names: Sequence[str]
+    ) -> Iterator[pa.RecordBatch]:
+        wanted = [name for name in names if name in self.stored]
+        with reading(self.path), filesystem.open_input_file(self.path) as file:
+            opened = open_parquet(file, metadata, pre_buffer=not isinstance(filesystem, fs.LocalFileSystem))
+            yield from opened.iter_batches(_CHUNK_ROWS, [group], wanted, use_threads=False)
+
+    def _conform(self, array: pa.Array, field: pa.Field) -> pa.Array:
+        try:
+            return conform(array, field.type)
+        except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
+            raise ValueError(
+                f"{self.path} holds column {field.name!r} as {array.type}, but other files need "
+                f"{field.type}, which would change a value ({error}). "
+                "Write the files alike, or pass `columns` without it."
+            ) from error
+
+    def _column(self, name: str, stored: pa.RecordBatch, first: int) -> pa.Array:
+        rows = len(stored)
+        if name in self.stored:
+            array, kind = stored[name], self.stored[name]
+            return array if array.type == kind else array.cast(kind)
+        if name in self.constants:
+            return pa.repeat(self.constants[name], rows)
+        if name in self.ranges:
+            values = self.ranges[name][first : first + rows]
+            return pa.array(np.arange(values.start, values.stop, values.step, dtype=np.int64))
+        return pa.nulls(rows)
+
+
+def _types(schema: pa.Schema) -> Types:
+    types: Types = {}
+    for field in schema:
+        try:
+            types[field.name] = "is there twice" if field.name in types else type_of(field)
+        except ValueError as error:
+            types[field.name] = str(error)
+    return types
