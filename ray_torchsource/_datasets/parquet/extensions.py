@@ -14,6 +14,12 @@ NESTED_VERSION = 1
 _RAY_FIXED = ("ray.data.arrow_tensor", "ray.data.arrow_tensor_v2")
 _RAY_RAGGED = "ray.data.arrow_variable_shaped_tensor"
 _ARROW_TENSORS = ("arrow.fixed_shape_tensor", "arrow.variable_shape_tensor")
+_LIST_MAKERS = {
+    pa.ListType: pa.list_,
+    pa.LargeListType: pa.large_list,
+    pa.ListViewType: pa.list_view,
+    pa.LargeListViewType: pa.large_list_view,
+}
 
 
 class Tensors(pa.ExtensionType):
@@ -104,7 +110,7 @@ def _around(kind: pa.DataType, children: list[pa.Field]) -> pa.DataType:
         return pa.struct(children)
     if pa.types.is_fixed_size_list(kind):
         return pa.list_(children[0], kind.list_size)
-    return (pa.list_ if pa.types.is_list(kind) else pa.large_list)(children[0])
+    return _LIST_MAKERS[type(kind)](children[0])
 
 
 def _known(name: str, storage: pa.DataType, metadata: bytes) -> pa.DataType:
@@ -122,3 +128,18 @@ def _known(name: str, storage: pa.DataType, metadata: bytes) -> pa.DataType:
     if name == "arrow.json":
         return pa.json_(storage)
     return pa.uuid() if name == "arrow.uuid" else pa.bool8() if name == "arrow.bool8" else storage
+
+
+def as_type(array: pa.Array, kind: pa.DataType) -> pa.Array:
+    """A stored array in the type that `type_of` gave. Unlike a cast or a view, it keeps every buffer."""
+    if array.type == kind:
+        return array
+    if isinstance(kind, pa.BaseExtensionType):
+        return kind.wrap_array(as_type(array, kind.storage_type))
+    if pa.types.is_struct(kind):
+        children = [as_type(array.field(number), field.type) for number, field in enumerate(kind)]
+        return pa.StructArray.from_arrays(
+            children, fields=list(kind), mask=array.is_null() if array.buffers()[0] else None
+        )
+    own, items = array.buffers()[: kind.num_buffers], as_type(array.values, kind.field(0).type)
+    return pa.Array.from_buffers(kind, len(array), own, offset=array.offset, children=[items])

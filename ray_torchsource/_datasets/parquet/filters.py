@@ -53,9 +53,18 @@ class Filter:
                 errors.append(error)
         raise errors[0]
 
-    def mask(self, table: pa.Table) -> pa.ChunkedArray:
-        used = ds.InMemoryDataset(table.select(self.schema.names).cast(self.schema))
-        return used.to_table(columns={"keep": self._expression}, use_threads=False)["keep"]
+    def apply(self, table: pa.Table, part: Part) -> pa.Table:
+        """The rows that pass, in the table's own types."""
+        compared = table
+        for field in self.schema:
+            if field.type != table[field.name].type:
+                compared = _with_column(compared, field.name, table[field.name].cast(field.type))
+        kept = ds.InMemoryDataset(compared).to_table(filter=self._expression, use_threads=False)
+        if len(kept) == len(table) and part.constants.keys() >= set(self.schema.names):
+            return table
+        for name in part.constants.keys() & table.column_names:
+            kept = _with_column(kept, name, table[name][: len(kept)])
+        return kept
 
     def known_counts(self, part: Part, footer: bytes) -> dict[int, int]:
         """The matches in those row groups that the folders' names or the statistics decide."""
@@ -82,6 +91,10 @@ class Filter:
         return {
             n: rows * (n in match) for n, rows in enumerate(part.lengths) if n not in match or n not in fail
         }
+
+
+def _with_column(table: pa.Table, name: str, column: pa.ChunkedArray) -> pa.Table:
+    return table.set_column(table.schema.get_field_index(name), name, column)
 
 
 def _may_hold_nan(kind: pa.DataType) -> bool:

@@ -3,7 +3,6 @@
 import json
 import re
 import zlib
-from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any, TypeAlias
 
@@ -12,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pyarrow import fs
 
-from ray_torchsource._datasets.parquet.extensions import type_of
+from ray_torchsource._datasets.parquet.extensions import as_type, type_of
 from ray_torchsource._datasets.parquet.files import reading
 from ray_torchsource._datasets.parquet.footer import open_parquet, parse_footer, read_footer
 from ray_torchsource._datasets.parquet.schema import conform
@@ -85,20 +84,16 @@ class Part:
         self, filesystem: fs.FileSystem, metadata: pq.FileMetaData, group: int, schema: pa.Schema
     ) -> pa.Table:
         """One row group, with the columns and types of `schema`."""
+        with reading(self.path), filesystem.open_input_file(self.path) as file:
+            opened = open_parquet(file, metadata, pre_buffer=True)
+            wanted = [name for name in schema.names if name in self.stored]
+            table = opened.read_row_group(group, wanted, use_threads=False)
         chunks, first = [], sum(self.lengths[:group]) if self.ranges else 0
-        for stored in self._chunks(filesystem, metadata, group, schema.names):
+        for stored in table.to_batches(_CHUNK_ROWS):
             columns = [self._conform(self._column(field.name, stored, first), field) for field in schema]
             chunks.append(pa.RecordBatch.from_arrays(columns, schema=schema))
             first += len(stored)
         return pa.Table.from_batches(chunks, schema)
-
-    def _chunks(
-        self, filesystem: fs.FileSystem, metadata: pq.FileMetaData, group: int, names: Sequence[str]
-    ) -> Iterator[pa.RecordBatch]:
-        wanted = [name for name in names if name in self.stored]
-        with reading(self.path), filesystem.open_input_file(self.path) as file:
-            opened = open_parquet(file, metadata, pre_buffer=not isinstance(filesystem, fs.LocalFileSystem))
-            yield from opened.iter_batches(_CHUNK_ROWS, [group], wanted, use_threads=False)
 
     def _conform(self, array: pa.Array, field: pa.Field) -> pa.Array:
         try:
@@ -113,8 +108,7 @@ class Part:
     def _column(self, name: str, stored: pa.RecordBatch, first: int) -> pa.Array:
         rows = len(stored)
         if name in self.stored:
-            array, kind = stored[name], self.stored[name]
-            return array if array.type == kind else array.cast(kind)
+            return as_type(stored[name], self.stored[name])
         if name in self.constants:
             return pa.repeat(self.constants[name], rows)
         if name in self.ranges:

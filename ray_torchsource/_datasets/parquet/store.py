@@ -65,8 +65,8 @@ class Store:
         def read(group: int) -> tuple[str, pa.Table]:
             part, number = self._groups[group]
             table = part.read(filesystem, metadata(part), number, self._schema)
-            if self._filter is not None and len(table) != self.rows[group]:
-                table = table.filter(self._filter.mask(table))
+            if self._filter is not None:
+                table = self._filter.apply(table, part)
             if len(table) != self.rows[group]:
                 raise OSError(
                     f"{part.path} has changed since it was opened. Create the ParquetDataset again."
@@ -173,8 +173,9 @@ class Store:
         counts, metadata = self._filter.known_counts(part, footer), parse_footer(footer).metadata
         schema = pa.schema([self._schema.field(name) for name in self._filter.schema.names])
         for number in set(range(len(part.lengths))) - counts.keys():
-            mask = self._filter.mask(part.read(self._filesystem, metadata, number, schema))
-            counts[number] = pc.sum(mask, min_count=0).as_py()
+            counts[number] = len(
+                self._filter.apply(part.read(self._filesystem, metadata, number, schema), part)
+            )
         return [counts[number] for number in range(len(part.lengths))]
 
 

@@ -152,6 +152,13 @@ def test_partition_folders_become_columns_with_their_values_unchanged(tmp_path):
     assert list(ParquetDataset(root, columns=["code"], filters=[("code", "=", "007")])) == [{"code": "007"}]
 
 
+def test_a_filter_on_folders_counts_each_row_group_once(tmp_path):
+    table = pa.table({"id": range(10), "odd": [0, 1] * 5})
+    pq.write_to_dataset(table, tmp_path, partition_cols=["odd"], row_group_size=2)
+    dataset = ParquetDataset(tmp_path, filters=[("odd", "=", 1)])
+    assert (len(dataset), ids(dataset)) == (5, [1, 3, 5, 7, 9])
+
+
 def test_files_may_differ_in_layout_column_order_and_all_null_columns(tmp_path):
     texts = [
         pa.array([None]),

@@ -89,7 +89,9 @@ def test_a_nan_that_pandas_wrote_is_a_nan_and_its_null_is_a_null(tmp_path):
     frame = pd.DataFrame({"a": values, "b": np.float32(values), "c": [np.array(values)] * 2})
     (batch,) = DataLoader(ParquetDataset(parts(tmp_path, frame.assign(d=pd.array(values, "Float64")))), 2)
     for name in "abc":
-        torch.testing.assert_close(batch[name], torch.from_numpy(np.stack(frame[name].values)), equal_nan=True)
+        torch.testing.assert_close(
+            batch[name], torch.from_numpy(np.stack(frame[name].values)), equal_nan=True
+        )
     assert batch["d"] == [0.5, None]
 
 
