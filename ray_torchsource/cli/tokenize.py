@@ -20,7 +20,7 @@ _STEPS = 1000
     required=True,
     multiple=True,
     metavar="X",
-    help="A file, folder or glob pattern (JSONL, CSV, Parquet or text, compressed too), "
+    help="A file, folder or glob pattern (JSON, CSV, Parquet or text, compressed too), "
     "or a Hugging Face dataset. Repeat it to join several.",
 )
 @click.option("--output-prefix", required=True, metavar="P", help="Write P_00000.ds, P_00001.ds and so on.")
@@ -40,6 +40,22 @@ _STEPS = 1000
     default="line",
     show_default=True,
     help="What one document is in a .txt file.",
+)
+@click.option(
+    "--encoding", metavar="E", help="The text files' encoding, such as utf-16 or cp1252.  [default: utf-8]"
+)
+@click.option(
+    "--quoting",
+    type=click.Choice(["auto", "csv", "none"]),
+    default="auto",
+    show_default=True,
+    help="Whether quotes wrap a table's cells (csv) or are text (none). auto refuses a TSV that fits both.",
+)
+@click.option(
+    "--match-special-tokens",
+    "match_special",
+    is_flag=True,
+    help="Turn text such as <|endoftext|> inside a document into that token.",
 )
 @click.option("--eos-token", help="The token that ends each document.  [default: the tokenizer's own]")
 @click.option(
@@ -61,6 +77,9 @@ def tokenize(
     split: str | None,
     subset: str | None,
     text_document: str,
+    encoding: str | None,
+    quoting: str,
+    match_special: bool,
     eos_token: str | None,
     shard_size: int,
     num_workers: int | None,
@@ -85,13 +104,22 @@ def tokenize(
                 click.get_current_context().exit()
             stack.enter_context(ranks.leading())
             workers = ranks.on_ranks
-        corpus = Corpus(inputs, column=column, split=split, subset=subset, whole_text=text_document == "file")
+        corpus = Corpus(
+            inputs,
+            column=column,
+            split=split,
+            subset=subset,
+            whole_text=text_document == "file",
+            encoding=encoding,
+            quoting=quoting,
+        )
         bar = stack.enter_context(click.progressbar(length=_STEPS, label="Tokenising", file=sys.stderr))
         summary = tokenize_corpus(
             corpus,
             output_prefix,
             tokenizer=tokenizer,
             eos_token=eos_token,
+            match_special=match_special,
             shard_size=shard_size,
             workers=workers,
             on_progress=lambda fraction: bar.update(max(0, int(fraction * _STEPS) - bar.pos)),

@@ -11,15 +11,18 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
+from pyarrow import fs
 
 from ray_torchsource._core.storage import StrPath, locate
-from ray_torchsource._datasets.parquet import files, tables
+from ray_torchsource._datasets.parquet import files
 from ray_torchsource._datasets.parquet.filters import Filter, Filters, columns_of, parse_filters
 from ray_torchsource._datasets.parquet.footer import parse_footer
 from ray_torchsource._datasets.parquet.part import Part
-from ray_torchsource._datasets.parquet.petastorm import read_fields
+from ray_torchsource._datasets.parquet.petastorm import Field, read_fields
 from ray_torchsource._datasets.parquet.schema import always_fits, common, plain
 from ray_torchsource._datasets.parquet.splits import check_one_split
+from ray_torchsource._datasets.parquet.tables import current_files
+from ray_torchsource._datasets.parquet.unfinished import check_finished
 
 _FOOTER_THREADS = 8
 _UNNAMED_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")
@@ -35,13 +38,13 @@ class Store:
         _check_names(columns)
         expression = parse_filters(filters)
         self._filesystem, self.path = locate(path_or_uri)
-        root, paths = self._find_files()
+        root, paths, self.fields = _find_files(self._filesystem, self.path)
         with ThreadPoolExecutor(_FOOTER_THREADS) as pool:
             self._parts = parts = list(pool.map(partial(Part, self._filesystem, known={}), paths))
             self._add_partitions(root)
             names = list(dict.fromkeys(name for part in parts for name in part.names))
             self.columns = self._all_columns(names) if columns is None else list(columns)
-            if absent := [name for name in self.columns if name not in set(names)]:
+            if absent := [name for name in self.columns if name not in names]:
                 raise ValueError(f"{paths[0]} has no column {absent[0]!r}. Choose from {names}.")
             used = [] if expression is None else columns_of(expression, names)
             self._schema = pa.schema({name: self._type_of(name) for name in [*self.columns, *used]})
@@ -75,25 +78,6 @@ class Store:
 
         return read
 
-    def _find_files(self) -> tuple[str, list[str]]:
-        root, found = files.list_files(self._filesystem, self.path)
-        paths = [path for path in found if files.is_data(root, path)]
-        if paths != [root]:
-            paths = tables.current_files(self._filesystem, root, found, paths)
-        if root == self.path and paths != [root]:
-            tables.check_finished(root, found)
-            check_one_split(paths)
-        self.fields = (
-            {}
-            if paths == [root]
-            else read_fields(self._filesystem, root, found if root == self.path else None)
-        )
-        if not paths:
-            raise FileNotFoundError(
-                f"{self.path} holds no Parquet files. Has the job that writes it finished?"
-            )
-        return root, paths
-
     def _add_partitions(self, root: str) -> None:
         folders = {part: files.partition_values(root, part.path) for part in self._parts}
         for name in dict.fromkeys(name for values in folders.values() for name in values):
@@ -108,13 +92,9 @@ class Store:
 
     def _all_columns(self, names: list[str]) -> list[str]:
         everywhere = set(names).intersection(*(part.names for part in self._parts if any(part.lengths)))
-        if not everywhere:
-            first = self._parts[0]
-            other = next(
-                part
-                for part in self._parts
-                if not set(first.names) <= set(part.names) or part is self._parts[-1]
-            )
+        if names and not everywhere:
+            first = next(part for part in self._parts if any(part.lengths))
+            other = min(self._parts, key=lambda part: len(set(part.names).intersection(first.names)))
             raise ValueError(
                 f"The files of {self.path} share no column, so they are not one table: {first.path} has "
                 f"{first.names}, and {other.path} has {other.names}. Name one table's files with a pattern."
@@ -134,12 +114,12 @@ class Store:
         for kind, parts in holders.items():
             schema = pa.schema({name: kind})
             filled = (p for p in parts if any(t[0].null_count < len(t) for t in self._tables(p, schema)))
-            if part := next(filled, None):
+            if holder := next(filled, None):
                 try:
                     shared = common(shared, kind)
                 except (TypeError, pa.ArrowException):
                     raise ValueError(
-                        f"{part.path} holds column {name!r} as {kind}, but earlier files as {shared}. "
+                        f"{holder.path} holds column {name!r} as {kind}, but earlier files as {shared}. "
                         "Write the files alike, or pass `columns` without it."
                     ) from None
         return plain(shared)
@@ -177,6 +157,23 @@ class Store:
                 self._filter.apply(part.read(self._filesystem, metadata, number, schema), part)
             )
         return [counts[number] for number in range(len(part.lengths))]
+
+
+def _find_files(filesystem: fs.FileSystem, path: str) -> tuple[str, list[str], dict[str, Field]]:
+    """The root, the data files, and the fields if they are a Petastorm store's."""
+    root, found = files.list_files(filesystem, path)
+    if found == [root]:
+        return root, found, {}
+    whole = root == path
+    paths = current_files(filesystem, root, found, [p for p in found if files.is_data(root, p)], whole=whole)
+    fields = read_fields(filesystem, root, found if whole else None)
+    # A pattern says which files are meant.
+    if whole:
+        check_finished(filesystem, root, found, paths)
+        check_one_split(paths)
+    if not paths:
+        raise FileNotFoundError(f"{path} holds no Parquet files. Has the job that writes it finished?")
+    return root, paths, fields
 
 
 def _check_names(columns: Sequence[str] | None) -> None:

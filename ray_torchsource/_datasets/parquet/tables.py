@@ -1,4 +1,4 @@
-"""Folders whose files are not the table: those with a log of changes, and those still being written."""
+"""Folders whose files are not the table, since a log of changes says which of them count."""
 
 import json
 import re
@@ -13,18 +13,19 @@ from pyarrow import fs
 from ray_torchsource._datasets.parquet.files import partition_values, reading
 from ray_torchsource._datasets.parquet.footer import open_parquet
 
-LOGS = _DELTA, _SPARK, _HUDI = "_delta_log", "_spark_metadata", ".hoodie"
+_LOGS = _DELTA, _SPARK, _HUDI = "_delta_log", "_spark_metadata", ".hoodie"
 _ICEBERG = re.compile(r"/metadata/[^/]*\.metadata\.json(\.gz)?$")
-_STAGING = re.compile(r"/(_temporary|\.spark-staging[^/]*|\.hive-staging[^/]*)/|\.(tmp|partial|inprogress)$")
 _COMMIT = re.compile(r"(\d{20})\.json")
 _CHECKPOINT = re.compile(r"(\d{20})\.checkpoint(?:\.\d{10}\.(\d{10}))?\.parquet")
 # Delta's features that leave a file's rows as they are, or whose use is checked below.
 _HARMLESS = {"columnMapping", "deletionVectors", "timestampNtz", "vacuumProtocolCheck", "variantType"}
 
 
-def current_files(filesystem: fs.FileSystem, root: str, found: Sequence[str], paths: list[str]) -> list[str]:
-    """Those of `paths` that belong to their table now. `found` is all that was listed under `root`."""
-    for table, kind in sorted(_tables(filesystem, root, found)):
+def current_files(
+    filesystem: fs.FileSystem, root: str, found: Sequence[str], paths: list[str], *, whole: bool
+) -> list[str]:
+    """Those of `paths` that belong to their table now. With `whole`, `found` is every file under `root`."""
+    for table, kind in sorted(_tables(filesystem, root, found, whole)):
         if not any(path.startswith(f"{table}/") for path in paths):
             continue
         if kind not in _READERS:
@@ -36,32 +37,18 @@ def current_files(filesystem: fs.FileSystem, root: str, found: Sequence[str], pa
     return paths
 
 
-def check_finished(root: str, found: Sequence[str]) -> None:
-    """Refuses a whole folder that a writer has not finished."""
-    present = set(found)
-    for path in found:
-        staged = _STAGING.search(path, len(root))
-        if not staged or (not staged[1] and basename(path).startswith((".", "_"))):
-            continue
-        if not (staged[1] and f"{path[: staged.start()]}/_SUCCESS" in present):
-            raise ValueError(
-                f"{root} is unfinished: a writer is at work on {path}, or was stopped. "
-                f"Let it finish, or write it again. To read what is there, pass '{root}/**/*.parquet'."
-            )
-
-
-def _tables(filesystem: fs.FileSystem, root: str, found: Sequence[str]) -> set[tuple[str, str]]:
+def _tables(filesystem: fs.FileSystem, root: str, found: Sequence[str], whole: bool) -> set[tuple[str, str]]:
     """The tables under, at and above `root`. A pattern may have matched their files and not their logs."""
-    tables = {(path.partition(f"/{log}/")[0], log) for path in found for log in LOGS if f"/{log}/" in path}
+    tables = {(path.partition(f"/{log}/")[0], log) for path in found for log in _LOGS if f"/{log}/" in path}
     tables |= {(path[: at.start()], "iceberg") for path in found if (at := _ICEBERG.search(path))}
-    folders = {dirname(path) for path in found} | {root}
+    folders = {root} if whole else {root, *map(dirname, found)}
     for folder in list(folders):
         while (folder := dirname(folder)) not in folders:
             folders.add(folder)
     # No table starts in a partition, and there can be thousands of those.
     for folder in sorted(name for name in folders if name.strip("/") and "=" not in basename(name)):
         with suppress(OSError):  # The user need not have the right to look above the data.
-            logs = filesystem.get_file_info([f"{folder}/{log}" for log in LOGS])
+            logs = filesystem.get_file_info([f"{folder}/{log}" for log in _LOGS])
             tables |= {(folder, log.base_name) for log in logs if log.type == fs.FileType.Directory}
             beside = _listing(filesystem, f"{dirname(folder)}/metadata") if basename(folder) == "data" else []
             tables |= {(dirname(folder), "iceberg") for path in beside if _ICEBERG.search(path)}

@@ -44,16 +44,18 @@ def tokenize_corpus(
     *,
     tokenizer: str,
     eos_token: str | None,
+    match_special: bool,
     shard_size: int,
     workers: Workers,
     on_progress: Callable[[float], None],
 ) -> Summary:
-    if os.path.basename(prefix) in ("", ".", "..") or is_uri(prefix):
+    if is_uri(prefix) or os.path.basename(prefix) in ("", ".", ".."):
+        given = "a URI" if is_uri(prefix) else repr(prefix)
         raise ValueError(
-            f"--output-prefix must be a local path that ends in a name, such as data/wiki: {prefix!r}."
+            f"--output-prefix must be a local path that ends in a name, such as data/wiki, but is {given}."
         )
     prefix = os.path.expanduser(prefix)
-    encoder = load_encoder(tokenizer, eos_token)
+    encoder = load_encoder(tokenizer, eos_token, match_special)
     with locked(prefix):
         output = Output(prefix, tokenizer, encoder, shard_size)
         cutter = _Pieces(corpus, output, on_progress)
@@ -86,6 +88,7 @@ class _Pieces:
         for documents, digest in _cut(self._corpus, self._output.manifest.shard_size):
             label = _Label(self.shards, digest, self._corpus.fraction_read)
             finished = self._output.has(label.shard)
+            self._output.check_special_texts(documents)
             if digest is not None:
                 self._output.check_text(label.shard, digest)
                 self.shards, self.reused = self.shards + 1, self.reused + finished

@@ -11,7 +11,9 @@ from filelock import FileLock, Timeout
 
 from ray_torchsource._core.storage import partial_path, write_whole
 from ray_torchsource._datasets.tokens.manifest import SUFFIX, Manifest, ShardRecord, shard_path
-from ray_torchsource._jobs.tokenize.encoder import Encoded, Encoder
+from ray_torchsource._jobs.tokenize.encoder import Encoded, Encoder, parse, special_texts
+
+_MATCHED = "turned a special token's text into that token, so it goes on only with --match-special-tokens"
 
 
 @contextmanager
@@ -33,14 +35,27 @@ class Output:
 
     def __init__(self, prefix: str, tokenizer: str, encoder: Encoder, shard_size: int) -> None:
         self.prefix = prefix
-        digest = hashlib.sha256(f"{encoder.eos_id} {encoder.definition}".encode()).hexdigest()
+        matching, literal = (
+            hashlib.sha256(f"{encoder.eos_id} {encoder.definition}{mark}".encode()).hexdigest()
+            for mark in ("", " literal")
+        )
+        digest = matching if encoder.match_special else literal
         if os.path.exists(prefix + SUFFIX):
             self.manifest = Manifest.load(prefix)
         elif shard_path(prefix, 0).exists():
             raise self._refusal(f"has files, but no {SUFFIX} that says what they hold")
         else:
             self.manifest = Manifest(tokenizer, digest, encoder.token_bytes, shard_size)
-        if self.manifest.tokenizer_digest != digest:
+        self._ambiguous: list[bytes] = []
+        if self.manifest.tokenizer_digest == matching != digest:
+            self._ambiguous = [
+                text.encode() for text in special_texts(parse(encoder.definition), encoder.eos_id)
+            ]
+            if not _matches_as_written(encoder):
+                raise self._refusal(_MATCHED)
+        elif self.manifest.tokenizer_digest == literal != digest:
+            raise self._refusal("was made without --match-special-tokens")
+        elif self.manifest.tokenizer_digest != digest:
             raise self._refusal(f"was made with another tokenizer or --eos-token ({self.manifest.tokenizer})")
         if self.manifest.shard_size != shard_size:
             raise self._refusal(f"was made with --shard-size {self.manifest.shard_size}")
@@ -62,6 +77,11 @@ class Output:
         shards = self.manifest.shards
         if shards[number].text_digest != digest if number < len(shards) else self.manifest.complete:
             raise self._refusal(f"was made from other input (the text differs in shard {number})")
+
+    def check_special_texts(self, documents: list[bytes]) -> None:
+        """A prefix that matched special tokens goes on without, as long as both ways give the same tokens."""
+        if self._ambiguous and any(map(b"\xff".join(documents).__contains__, self._ambiguous)):
+            raise self._refusal(_MATCHED)
 
     def write(self, number: int, parts: Iterable[tuple[Encoded, str | None]]) -> None:
         """Writes a shard from its parts. The last comes with the digest of the shard's text."""
@@ -95,6 +115,14 @@ class Output:
             f"{self.prefix} {cause}. Use another --output-prefix, "
             f"or delete {self.prefix}{SUFFIX} and its numbered .ds files to start again."
         )
+
+
+def _matches_as_written(encoder: Encoder) -> bool:
+    """False if a special token is also found in text that only normalises to it."""
+    tokenizer = parse(encoder.definition)
+    added = tokenizer.get_added_tokens_decoder()
+    loose = any(t.normalized for number, t in added.items() if t.special or number == encoder.eos_id)
+    return tokenizer.normalizer is None or not loose
 
 
 def _write_tokens(path: Path, parts: Iterable[tuple[Encoded, str | None]]) -> tuple[np.ndarray, str]:

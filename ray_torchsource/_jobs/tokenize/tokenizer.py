@@ -6,12 +6,17 @@ from pathlib import Path
 from typing import Any
 
 from ray_torchsource._core.checks import require
+from ray_torchsource._core.storage import is_uri
 from ray_torchsource._jobs.tokenize.encoder import Encoder, parse
 
+_CONFIG = "tokenizer_config.json"
 
-def load_encoder(name: str, eos_token: str | None) -> Encoder:
+
+def load_encoder(name: str, eos_token: str | None, match_special: bool) -> Encoder:
     """`name` is a tokenizer.json, a model's folder, or a model on the Hugging Face Hub."""
     require("tokenizers", extra="tokenize")
+    if is_uri(name):
+        raise ValueError("The tokenizer is a URI. Name a model on the Hugging Face Hub, or a local copy.")
     if (name.startswith((".", "/")) or name.endswith(".json")) and not os.path.exists(name):
         raise FileNotFoundError(f"The tokenizer {name!r} does not exist. Check its path.")
     try:
@@ -29,7 +34,7 @@ def load_encoder(name: str, eos_token: str | None) -> Encoder:
         raise ValueError(f"The tokenizer {name!r} names no token that ends a document. Pass --eos-token.")
     if end not in vocabulary:
         raise ValueError(f"The tokenizer {name!r} has no token {end!r}. Pass one of its own as --eos-token.")
-    return Encoder(definition, vocabulary[end], 2 if max(vocabulary.values()) < 2**16 else 4)
+    return Encoder(definition, vocabulary[end], 2 if max(vocabulary.values()) < 2**16 else 4, match_special)
 
 
 def _read(name: str, eos_token: str | None) -> tuple[str, str | None]:
@@ -39,6 +44,7 @@ def _read(name: str, eos_token: str | None) -> tuple[str, str | None]:
     elif found := _model_file(name, "tokenizer.json"):
         file = found
     else:
+        _model_file(name, _CONFIG)  # transformers goes on without it if its download fails.
         converted = require("transformers", extra="tokenize").AutoTokenizer.from_pretrained(
             name, trust_remote_code=False
         )
@@ -50,7 +56,9 @@ def _read(name: str, eos_token: str | None) -> tuple[str, str | None]:
 
 
 def _end_token(name: str, definition: str) -> str | None:
-    named = {**_settings(name, "special_tokens_map.json"), **_settings(name, "tokenizer_config.json")}
+    named = _settings(name, _CONFIG)
+    if not named.get("eos_token"):
+        named = _settings(name, "special_tokens_map.json") | named
     if token := named.get("eos_token") or named.get("sep_token"):
         return token["content"] if isinstance(token, dict) else token
     number = _settings(name, "config.json").get("eos_token_id")
@@ -63,12 +71,18 @@ def _settings(name: str, filename: str) -> dict[str, Any]:
 
 
 def _model_file(name: str, filename: str) -> Path | None:
+    """None if the model has no such file. Not knowing is an error, since the file can change the tokens."""
     if os.path.isdir(name):
-        return Path(name, filename) if Path(name, filename).is_file() else None
-    from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import EntryNotFoundError
+        return Path(name, filename) if os.path.lexists(Path(name, filename)) else None
+    from huggingface_hub import _CACHED_NO_EXIST, errors, hf_hub_download, try_to_load_from_cache
 
     try:
         return Path(hf_hub_download(name, filename))
-    except EntryNotFoundError:
+    except errors.LocalEntryNotFoundError as error:
+        # Offline, a cache that holds the configuration stands for the model.
+        is_offline = isinstance(error.__cause__, errors.OfflineModeIsEnabled) and filename != _CONFIG
+        if is_offline or try_to_load_from_cache(name, filename) is _CACHED_NO_EXIST:
+            return None
+        raise OSError(f"{filename} could not be downloaded, so try again: {error}") from error
+    except errors.EntryNotFoundError:
         return None

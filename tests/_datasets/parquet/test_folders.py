@@ -4,6 +4,7 @@ import re
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from pyarrow import fs
 
 from ray_torchsource import ParquetDataset
 
@@ -87,10 +88,33 @@ def advised(path):
     return re.findall("'(.*?)'", str(refusal.value))
 
 
-@pytest.mark.parametrize("staged", ["_temporary/0/b.parquet", ".spark-staging-1/b.parquet", "b.parquet.tmp"])
+@pytest.mark.parametrize(
+    "staged", ["_temporary/0/b.parquet", ".spark-staging-1/b.parquet", "b.parquet.tmp", "_started_12"]
+)
 def test_an_unfinished_write_is_refused(tmp_path, staged):
     (pattern,) = advised(write(tmp_path, {"a.parquet": [1], staged: [2]}))
     assert ids(pattern) == [1]
+
+
+def test_parts_that_the_writers_own_list_disowns_are_refused(tmp_path):
+    write(tmp_path / "a", {"old": [1], "new": [2], "_committed_2": '{"added": ["new"], "removed": ["old"]}'})
+    with pytest.raises(ValueError, match="old was replaced"):
+        ParquetDataset(tmp_path / "a")
+    table, written = pa.table({"id": [1, 2], "p": [1, 2]}), []
+    pq.write_to_dataset(table, tmp_path / "b", partition_cols=["p"], metadata_collector=written)
+    pq.write_metadata(table.schema.remove(1), tmp_path / "b/_metadata", written)
+    assert ids(tmp_path / "b") == [1, 2]
+    with pytest.raises(ValueError, match=r"_metadata lacks .*p=1/old"):
+        ParquetDataset(write(tmp_path / "b", {"p=1/old": [1]}))
+
+
+def test_an_export_to_an_object_store_is_refused_until_it_has_its_marker(s3):
+    filesystem, path = fs.FileSystem.from_uri(s3.uri("stopped-export"))
+    pq.write_table(pa.table({"id": [1]}), f"{path}/part-000000.parquet", filesystem=filesystem)
+    with pytest.raises(ValueError, match=r"^bucket/stopped-export is unfinished.*no _SUCCESS"):
+        ParquetDataset(s3.uri("stopped-export"))
+    filesystem.open_output_stream(f"{path}/_SUCCESS").close()
+    assert ids(s3.uri("stopped-export")) == [1]
 
 
 @pytest.mark.parametrize(

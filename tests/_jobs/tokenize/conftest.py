@@ -37,8 +37,10 @@ def run(tmp_path, monkeypatch):
     monkeypatch.setenv("TOKENIZERS_PARALLELISM", "false")
     save_byte_tokenizer("bytes")
 
-    def run(*args, **kwargs):
-        result = CliRunner().invoke(tokenize, arguments(*args, "--json", **kwargs), catch_exceptions=False)
+    def run(source, *args, **kwargs):
+        result = CliRunner().invoke(
+            tokenize, arguments(source, *args, "--json", **kwargs), catch_exceptions=False
+        )
         assert result.exit_code == 0, result.output
         return json.loads(result.stdout)
 

@@ -2,6 +2,7 @@ import csv
 import json
 import lzma
 import os
+import re
 from pathlib import Path
 
 import pyarrow as pa
@@ -10,8 +11,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ray_torchsource._jobs.tokenize import formats
+from ray_torchsource._jobs.tokenize import formats, json_text
 from ray_torchsource._jobs.tokenize.corpus import Corpus
+from tests._datasets.parquet.pickles import KINDS, let_ray_unpickle, pickled_table
+from tests._datasets.parquet.test_folders import commit
 
 TEXTS = ["007", 'Café; "crème", thé', "NA"]
 JSONL = "".join(json.dumps({"id": i, "text": t}, ensure_ascii=False) + "\n" for i, t in enumerate(TEXTS))
@@ -75,6 +78,59 @@ def test_any_text_survives_the_standard_writers(texts, separator):
     assert read("a.csv") == read("a.jsonl", "\n".join(json.dumps({"text": t}) for t in texts)) == texts
 
 
+@pytest.mark.parametrize("name", CLEAN)
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-be", "cp1252"])
+def test_another_encoding_is_read_once_it_is_named(name, encoding):
+    with pytest.raises(ValueError, match="--encoding"):
+        read(name, CLEAN[name].encode(encoding))
+    assert read(name, encoding=encoding) == TEXTS
+    with pytest.raises(ValueError, match="--encoding utf-17 is unknown"):
+        read(name, encoding="utf-17")
+
+
+@pytest.mark.parametrize(
+    ("content", "as_text", "as_quotes"),
+    [
+        ('id\ttext\n1\t"a\n2\tb\n3\tc"\n4\td\n', ['"a', "b", 'c"', "d"], ["a\n2\tb\n3\tc", "d"]),
+        ('text\n"a\nb"\n', ['"a', 'b"'], ["a\nb"]),
+        ('id\ttext\n1\t"Hello"\n', ['"Hello"'], ["Hello"]),
+    ],
+)
+def test_a_tsv_with_two_readings_is_refused_until_a_flag_decides(content, as_text, as_quotes):
+    with pytest.raises(ValueError, match=r"line.? 2.*--quoting none.*--quoting csv"):
+        read("a.tsv", content)
+    assert (read("a.tsv", quoting="none"), read("a.tsv", quoting="csv")) == (as_text, as_quotes)
+
+
+def test_a_title_may_stand_above_a_single_column():
+    assert read("a.csv", "Reviews of 2024\n\ntext\none\n") == ["one"]
+
+
+def test_a_tsv_of_one_column_may_hold_commas():
+    assert read("a.tsv", "text\none, two\na;b|c\n") == ["one, two", "a;b|c"]
+
+
+@given(st.lists(documents, max_size=5), st.sampled_from([None, 1]), st.integers(2, 9))
+def test_a_json_array_is_read_wherever_its_chunks_end(texts, indent, chunk):
+    rows = [{"id": 1.5, "text": text} for text in texts]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(formats, "_START", chunk)
+        patch.setattr(json_text, "_CHUNK", chunk)
+        assert read("a.json", json.dumps(rows, indent=indent)) == read("a.json", json.dumps(texts)) == texts
+        assert read("a.json", "\n".join(json.dumps(row, indent=1) for row in rows)) == texts
+
+
+def test_a_json_array_may_be_longer_than_a_line_may(monkeypatch):
+    monkeypatch.setattr(formats, "MAX_CHARACTERS", 100)
+    assert read("a.json", json.dumps([{"text": "x"}] * 9000)) == ["x"] * 9000
+    with pytest.raises(ValueError, match="over the limit of 100 characters"):
+        read("a.json", json.dumps([{"text": "x" * 9000}]))
+
+
+def test_half_a_surrogate_pair_becomes_the_replacement_character():
+    assert read("a.jsonl", r'{"text": "a\ud83d b \ud83d\ude00\ude00"}') == ["a\ufffd b \U0001f600\ufffd"]
+
+
 @pytest.mark.parametrize("codec", ["gz", "bz2", "zst", "lz4", "xz"])
 def test_compressed_files_are_read_and_truncated_ones_refused(codec):
     name = f"a.jsonl.{codec}"
@@ -118,6 +174,59 @@ def test_a_folder_is_read_in_order_without_hidden_files_or_our_own():
     assert read("in[1]") == read("*/**") == ["a/z.txt", "b.txt"]
 
 
+@pytest.mark.parametrize(
+    ("others", "cause"),
+    [
+        (["a.py", "sub/b.py"], r"2 in all: .*a\.py, .*sub/b\.py"),
+        (["test.txt"], r"several splits, such as train\.txt and test\.txt"),
+        (["dev/0.txt"], r"several splits, such as train\.txt and dev/0\.txt"),
+        (["_temporary/0/b.txt"], "unfinished"),
+    ],
+)
+def test_a_folder_is_never_read_in_part_or_mixed_and_the_advised_pattern_works(others, cause):
+    for name in ["train.txt", *others]:
+        Path("in[1]", name).parent.mkdir(parents=True, exist_ok=True)
+        Path("in[1]", name).write_text(name)
+    with pytest.raises(ValueError, match=cause) as refusal:
+        read("in[1]")
+    assert read(re.findall("'(.*?)'", str(refusal.value))[0]) == ["train.txt"]
+
+
+def test_a_delta_table_gives_its_current_text():
+    Path("t/_delta_log").mkdir(parents=True)
+    for name in ("old", "new"):
+        pq.write_table(pa.table({"text": [name]}), f"t/{name}.parquet")
+    for name, content in commit(0, {"add": {"path": "new.parquet"}}).items():
+        Path("t", name).write_text(content)
+    assert read("t") == read("t/*.parquet") == ["new"]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_no_input_runs_a_pickle(tmp_path, monkeypatch, kind):
+    let_ray_unpickle(monkeypatch)
+    table = pickled_table(kind, tmp_path / "ran")
+    for folder in ("parquet", "arrow", "saved"):
+        Path(folder).mkdir()
+    pq.write_table(table, "parquet/train.parquet")
+    for path, new in {"arrow/train.arrow": pa.ipc.new_file, "saved/0.arrow": pa.ipc.new_stream}.items():
+        with new(path, table.schema) as writer:
+            writer.write(table)
+    Path("saved/state.json").write_text('{"_data_files": [{"filename": "0.arrow"}]}')
+    for name, split in [("parquet", None), ("parquet", "train"), ("arrow", "train"), ("saved", None)]:
+        assert read(name, split=split) == ["safe"]
+        with pytest.raises(ValueError, match=r"could run code|is not text"):
+            read(name, split=split, column="x")
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("name", CLEAN)
+def test_a_split_of_text_files_keeps_texts_that_look_like_nulls_and_numbers(tmp_path, monkeypatch, name):
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+    Path("repo").mkdir()
+    Path("repo", name.replace("a.", "test.")).write_text(CLEAN[name], encoding="utf-8")
+    assert read("repo", split="test") == TEXTS
+
+
 def test_hugging_face_datasets_are_read_by_split(tmp_path, monkeypatch):
     import datasets
 
@@ -142,16 +251,23 @@ def test_hugging_face_datasets_are_read_by_split(tmp_path, monkeypatch):
         ("a.jsonl", JSONL + '{"body": "x"}', "line 4 has no column 'text', only 'body'"),
         ("a.jsonl", JSONL[:-5], "line 3 is not valid JSON"),
         ("a.jsonl", "[" * 100_000, "line 1 is not valid JSON"),
-        ("a.json", '[{"text": "x"}]', "line 1 holds a list"),
+        ("a.jsonl", '{"a":' * 100_000, "line 1 is not valid JSON"),
+        ("a.json", '[["x"]]', "line 1 holds a list"),
+        ("a.json", '[{"text": "x"},\n{"text": "y"', "line 2 is not valid JSON"),
+        ("a.json", '[{"text": "x"}\n', "line 2 is not valid JSON"),
+        ("a.csv", "id,type,body\n1,text,hello\n", "no column 'text', only 'id', 'type', 'body'"),
+        ("a.csv", "id,type,body\n\n1,text,hello\n", "no column 'text', only 'id', 'type', 'body'"),
+        ("a.csv", "type,body\n1,text,hello\n", "no column 'text', only 'type', 'body'"),
+        ("a.csv", "id,tags\n1,a|text|b\n", "no column 'text', only 'id', 'tags'"),
+        ("a.csv", "word\nsome\n\ntext\nhere\n", "no column 'text', only 'word'"),
         ("a.jsonl", '{"text": 5}', "line 1 holds 5 .* not text"),
-        ("a.jsonl", '{"text": "\\ud83d"}', "line 1 .* half of a character"),
         ("a.csv", "id;body\n1;x\n", "no column 'text', only 'id', 'body'"),
         ("a.csv", "text,text\n1,x\n", "2 columns are named 'text'"),
         ("a.csv", CSV + "3,one, two\n", "line 5 has 3 cells, but the header has 2"),
         ("a.csv", CSV + '3,"open\n4,x\n', "line 5 is not valid CSV"),
-        ("a.txt", "Café au lait".encode("cp1252"), "not UTF-8.*Caf"),
-        ("a.txt", "plain".encode("utf-16"), "not UTF-8"),
-        ("a.txt", "plain".encode("utf-16-le"), "not UTF-8"),
+        ("a.txt", "Café au lait".encode("cp1252"), "not UTF-8.*Caf.*--encoding"),
+        ("a.txt", "plain".encode("utf-16"), "not UTF-8.*--encoding"),
+        ("a.txt", "plain".encode("utf-16-le"), "not UTF-8.*--encoding"),
         ("a.txt.gz", "plain text", "not what its name says"),
         ("a.xlsx", "x", "unknown ending"),
         ("a.jsonl", None, "does not exist"),

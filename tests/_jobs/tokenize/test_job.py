@@ -4,6 +4,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ import pytest
 
 from devtools.models import DISTILBERT, GPT2
 from ray_torchsource._jobs.tokenize import job, on_ray, output
+from tests import SAMPLES
 from tests._jobs.tokenize.conftest import arguments, files, save_byte_tokenizer
 
 LINES = [f"line {number}: {'é' * (number % 7)}" for number in range(200)]
@@ -76,6 +78,66 @@ def test_a_bare_tokenizer_file_needs_an_eos_token(run):
         run("a.txt", tokenizer="./absent")
     run("a.txt", "--eos-token", "<0x00>", tokenizer="bare.json")
     assert joined("out").count(0) == 200
+
+
+@pytest.mark.model(GPT2)
+def test_a_special_tokens_text_stays_text(run):
+    Path("a.txt").write_text("a<|endoftext|>b")
+    run("a.txt", tokenizer=GPT2)
+    assert joined("out") == [64, 27, 91, 437, 1659, 5239, 91, 29, 65, 50256]
+    run("a.txt", "--match-special-tokens", tokenizer=GPT2, prefix="matched/p")
+    assert joined("matched") == [64, 50256, 65, 50256]
+    with pytest.raises(ValueError, match="was made without --match-special-tokens"):
+        run("a.txt", "--match-special-tokens", tokenizer=GPT2)
+
+
+@pytest.mark.parametrize("special", [True, False])
+def test_it_stays_text_when_the_models_own_vocabulary_has_it(run, special):
+    from tokenizers import AddedToken, Tokenizer, models
+
+    tokenizer = Tokenizer(models.Unigram([("</s>", 0.0), *((letter, -5.0) for letter in "</s>")]))
+    tokenizer.add_tokens([AddedToken("</s>", special=special)])
+    tokenizer.save("unigram.json")
+    Path("a.txt").write_text("s</s>")
+    run("a.txt", "--eos-token", "</s>", tokenizer="unigram.json")
+    assert joined("out") == [3, 1, 2, 3, 4, 0]
+
+
+@pytest.mark.model(GPT2)
+def test_a_prefix_of_the_first_release_goes_on_but_never_into_a_mix(run):
+    shutil.copytree(SAMPLES / "tokenize_v1", "out")
+    again = partial(run, "a.txt", "--shard-size", "5", tokenizer=GPT2, prefix="out/hello")
+    Path("a.txt").write_text("Hello world\nHello again, world")
+    assert again()["shards_reused"] == 2
+    record = Path("out/hello.tokenize.json")
+    record.write_text(record.read_text().replace('"complete": true', '"complete": false'))
+    Path("a.txt").write_text("Hello world\nHello again, world\na<|endoftext|>b")
+    with pytest.raises(ValueError, match="goes on only with --match-special-tokens"):
+        again()
+    assert again("--match-special-tokens")["shards_reused"] == 2
+    assert joined("out")[-4:] == [64, 50256, 65, 50256]
+
+
+@pytest.mark.parametrize("lost", ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"])
+def test_a_download_that_fails_is_not_taken_for_an_absent_file(run, monkeypatch, lost):
+    from huggingface_hub.errors import LocalEntryNotFoundError
+
+    def download(name, filename):
+        if filename == lost:
+            raise LocalEntryNotFoundError("no connection")
+        return f"bytes/{filename}"
+
+    Path("bytes/tokenizer_config.json").write_text("{}")
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    with pytest.raises(ValueError, match=f"{lost} could not be downloaded"):
+        run("a.txt", tokenizer="some/model")
+
+
+@pytest.mark.parametrize("argument", ["source", "prefix", "tokenizer"])
+def test_a_uri_is_refused_without_printing_its_secret(run, argument):
+    with pytest.raises(ValueError, match="is a URI") as refusal:
+        run(**{"source": "a.txt", argument: "s3://key:secret@bucket/x"})
+    assert "secret" not in str(refusal.value)
 
 
 def test_ray_writes_the_same_bytes_with_any_number_of_workers(run, cluster, monkeypatch):
