@@ -74,6 +74,8 @@ class Tensors(pa.ExtensionType):
         return [self._array(flat, shape) if valid else None for flat, shape, valid in rows]
 
     def _array(self, flat: np.ndarray | list[Any], shape: list[int]) -> np.ndarray:
+        if pa.types.is_fixed_size_binary(self.value_type):  # Ray stores NumPy's text as it is in memory.
+            flat = np.frombuffer(bytearray().join(flat), f"<U{self.value_type.byte_width // 4}")
         array = (np.array(flat, object) if isinstance(flat, list) else flat).reshape(shape)
         return array.transpose(self.axes) if self.axes else array
 

@@ -1,5 +1,6 @@
 """Finding a dataset's files, and the columns that their folders' names hold."""
 
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -51,15 +52,25 @@ def _matches(filesystem: fs.FileSystem, top: fs.FileInfo, pattern: list[str]) ->
         yield from [] if pattern else [top.path]
     elif pattern[:1] in ([], ["**"]):
         # One listing, since an object store is slow to walk.
-        for info in filesystem.get_file_info(fs.FileSelector(top.path, recursive=True)):
+        for info in _listing(filesystem, top.path, recursive=True):
             if info.type != fs.FileType.Directory and _begins(
                 info.path[len(top.path) + 1 :].split("/"), pattern
             ):
                 yield info.path
     else:
-        for info in filesystem.get_file_info(fs.FileSelector(top.path)):
+        for info in _listing(filesystem, top.path, recursive=False):
             if fnmatchcase(info.base_name, pattern[0]):
                 yield from _matches(filesystem, info, pattern[1:])
+
+
+def _listing(filesystem: fs.FileSystem, folder: str, *, recursive: bool) -> list[fs.FileInfo]:
+    found = filesystem.get_file_info(fs.FileSelector(folder, recursive=recursive))
+    if not isinstance(filesystem, fs.LocalFileSystem):
+        return found
+    # Arrow leaves out a link to nothing, such as a part that was never fetched.
+    folders = [folder, *(info.path for info in found if recursive and info.type == fs.FileType.Directory)]
+    links = (entry.path for name in folders for entry in os.scandir(name) if entry.is_symlink())
+    return found + [fs.FileInfo(link, fs.FileType.File) for link in links if not os.path.exists(link)]
 
 
 def _begins(names: list[str], pattern: list[str]) -> bool:

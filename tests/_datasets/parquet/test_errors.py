@@ -80,6 +80,13 @@ def test_bad_arguments_are_named(folder, options, error, message):
         ParquetDataset(folder, **options)
 
 
+def test_a_link_to_a_part_that_is_not_there_is_named(folder):
+    (folder / "c.parquet").symlink_to("never fetched")
+    for path in (folder, folder / "*.parquet"):
+        with pytest.raises(OSError, match=r"c\.parquet could not be read"):
+            ParquetDataset(path)
+
+
 def test_a_wrong_path_is_named(tmp_path):
     with pytest.raises(FileNotFoundError, match="absent does not exist"):
         ParquetDataset(tmp_path / "absent")

@@ -89,6 +89,13 @@ def test_our_own_output_keeps_its_shapes_with_and_without_ray(tmp_path):
     torch.testing.assert_close(batch["x"], torch.from_numpy(np.stack(CUBES)))
 
 
+def test_rays_tensors_of_text_are_text(tmp_path):
+    from ray.data.extensions import ArrowTensorArray
+
+    pq.write_table(pa.table({"x": ArrowTensorArray.from_numpy(np.array([[["a", "éé"]]]))}), tmp_path / "a")
+    assert column(tmp_path)[0].tolist() == [["a", "éé"]]
+
+
 def test_a_column_may_start_null_or_of_one_shape(tmp_path):
     parts = [[None], [np.ones((2, 2), np.uint8), None], [np.ones((4, 1), np.uint8)], RAGGED]
     for number, values in enumerate(parts):
