@@ -82,7 +82,7 @@ class ParquetDataset(IterableDataset[dict[str, Any]]):
     def _read_shard(self, shard: Shard) -> Iterator[Row]:
         if not self._shuffle:
             return (row for rows, _ in self._decoded(shard, None) for row in rows)
-        epoch = self._epoch.of_next_pass() if shard.epoch is None else shard.epoch
+        epoch = self._epoch.of_next_pass(self) if shard.epoch is None else shard.epoch
         key = mix(self._seed, epoch, *self._seed_of_pass)
         return shuffle_in_window(self._decoded(shard, key), mix(key, shard.index))
 

@@ -43,12 +43,19 @@ class Epoch:
         elif self._follows:
             self._cells[0] = epoch
 
-    def of_next_pass(self) -> int:
+    def of_next_pass(self, dataset: object) -> int:
         worker = get_worker_info()
         if worker is None or not self._follows or self._owner == os.getpid():
             return self._value
         self._passes += 1
-        if self._passes > 1:
+        if self._passes > 1 and worker.dataset is not dataset:
+            # A wrapper may start more passes in one worker than in another, so their counts cannot be matched.
+            if self._cells[0] != self._value:
+                raise RuntimeError(
+                    f"set_epoch({self._cells[0]}) cannot reach a ParquetDataset inside another dataset in workers "
+                    "that are already running. Use rts.setup_dataloader, or persistent_workers=False."
+                )
+        elif self._passes > 1:
             tag, slot = mix(worker.seed - worker.id, self._passes), 1 + 2 * (worker.id % _SLOTS)
             self._value = min(self._chosen(tag), default=self._cells[0])
             self._cells[slot + 1] = self._value

@@ -41,7 +41,7 @@ def read_delimited(lines: Iterator[str], column: str, *, tabs: bool, quoting: st
     number = above + 1
     try:
         for row in rows:
-            if undecided and any('"' in line for line in seen):
+            if undecided and '"' in "".join(seen):
                 undecided = not _shows_quoting(seen, row, _Header(number, separator, header, wanted))
             seen.clear()
             if "".join(row).strip() and (row != header or len(header) == 1):

@@ -2,6 +2,7 @@
 
 import os
 import re
+import threading
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
@@ -9,6 +10,9 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
+
+# Threads that all missed the cache would each parse the tokenizer.
+_PARSING = threading.Lock()
 
 
 class Encoded(NamedTuple):
@@ -31,7 +35,10 @@ class Encoder:
     match_special: bool = False
 
     def __call__(self, texts: list[str]) -> Encoded:
-        tokenizer = parse(self.definition) if self.match_special else _literal(self.definition, self.eos_id)
+        with _PARSING:
+            tokenizer = (
+                parse(self.definition) if self.match_special else _literal(self.definition, self.eos_id)
+            )
         encodings = tokenizer.encode_batch_fast(texts, add_special_tokens=False)
         documents = [encoding.ids for encoding in encodings]
         for ids in documents:

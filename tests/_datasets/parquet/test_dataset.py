@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from pyarrow import fs
-from torch.utils.data import DataLoader, get_worker_info
+from torch.utils.data import ChainDataset, DataLoader, get_worker_info
 
 from ray_torchsource import ParquetDataset
 from ray_torchsource._datasets.parquet import dataset as dataset_module
@@ -126,6 +126,15 @@ def test_a_worker_that_starts_its_pass_after_set_epoch_agrees_with_the_others(un
         dataset.set_epoch(epoch)
         go.release()
         assert sorted(ids(chain([first], (next(rows) for _ in range(102))))) == list(range(103))
+
+
+def test_a_set_epoch_that_cannot_reach_through_a_wrapper_is_refused(uneven):
+    dataset = ParquetDataset(uneven, shuffle=True)
+    loader = two_workers(ChainDataset([dataset]), persistent_workers=True)
+    assert ids(loader) == ids(loader)
+    dataset.set_epoch(1)
+    with pytest.raises(RuntimeError, match=r"set_epoch\(1\) cannot reach.*setup_dataloader"):
+        list(loader)
 
 
 def test_a_subclass_with_its_own_iter_is_not_bypassed(uneven):
