@@ -49,11 +49,11 @@ class Epoch:
             return self._value
         self._passes += 1
         if self._passes > 1 and worker.dataset is not dataset:
-            # A wrapper may start more passes in one worker than in another, so their counts cannot be matched.
+            # A wrapper may start more passes in one worker than in another, so their counts do not match.
             if self._cells[0] != self._value:
                 raise RuntimeError(
-                    f"set_epoch({self._cells[0]}) cannot reach a ParquetDataset inside another dataset in workers "
-                    "that are already running. Use rts.setup_dataloader, or persistent_workers=False."
+                    f"set_epoch({self._cells[0]}) cannot reach a ParquetDataset inside another dataset in "
+                    "running workers. Use rts.setup_dataloader, or persistent_workers=False."
                 )
         elif self._passes > 1:
             tag, slot = mix(worker.seed - worker.id, self._passes), 1 + 2 * (worker.id % _SLOTS)

@@ -62,6 +62,7 @@ class Filter:
         kept = ds.InMemoryDataset(compared).to_table(filter=self._expression, use_threads=False)
         if len(kept) == len(table) and part.constants.keys() >= set(self.schema.names):
             return table
+        # This undoes the casts, and keeps the bytes on which the shuffled order depends.
         for name in part.constants.keys() & table.column_names:
             kept = _with_column(kept, name, table[name][: len(kept)])
         return kept

@@ -153,9 +153,8 @@ class Store:
         counts, metadata = self._filter.known_counts(part, footer), parse_footer(footer).metadata
         schema = pa.schema([self._schema.field(name) for name in self._filter.schema.names])
         for number in set(range(len(part.lengths))) - counts.keys():
-            counts[number] = len(
-                self._filter.apply(part.read(self._filesystem, metadata, number, schema), part)
-            )
+            table = part.read(self._filesystem, metadata, number, schema)
+            counts[number] = len(self._filter.apply(table, part))
         return [counts[number] for number in range(len(part.lengths))]
 
 

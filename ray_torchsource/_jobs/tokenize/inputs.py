@@ -46,11 +46,10 @@ def find_files(name: str) -> list[Path]:
     if unknown := [str(given[file]) for file in kept if not format_of(given[file])]:
         listed = ", ".join(unknown[:5]) + ", ..." * (len(unknown) > 5)
         patterns = " ".join(f"--input '{root}/**/*{ending}'" for ending in endings)
+        way_out = f" To leave them out, pass {patterns}." if patterns else ""
         raise ValueError(
             f"--input {name} holds files with an unknown ending, {len(unknown):,} in all: {listed}. It takes "
-            f"{KINDS}. To read those too, give them such an ending."
-            + f" To leave them out, pass {patterns}."
-            * bool(patterns)
+            f"{KINDS}. To read those too, give them such an ending.{way_out}"
         )
     return [given[file] for file in kept]
 
