@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+NESTED_VERSION = 1  # Of the stored type `ray_torchsource.nested`, which holds the fields below.
 EMPTY_DICT_FIELD = "__empty__"
 COMPLEX_FIELD = "__complex__"
 NUMBERS = (pa.int64(), pa.uint64(), pa.float64())

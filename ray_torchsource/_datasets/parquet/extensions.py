@@ -7,10 +7,10 @@ import numpy as np
 import pyarrow as pa
 
 from ray_torchsource._columns.decode import LISTS, decode
+from ray_torchsource._columns.types import NESTED_VERSION
 from ray_torchsource._datasets.parquet.footer import extension_of
 from ray_torchsource._datasets.parquet.petastorm import load_inert
 
-NESTED_VERSION = 1
 _RAY_FIXED = ("ray.data.arrow_tensor", "ray.data.arrow_tensor_v2")
 _RAY_RAGGED = "ray.data.arrow_variable_shaped_tensor"
 _ARROW_TENSORS = ("arrow.fixed_shape_tensor", "arrow.variable_shape_tensor")

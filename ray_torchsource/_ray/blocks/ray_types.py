@@ -21,6 +21,7 @@ from ray_torchsource._columns.decode import decode
 from ray_torchsource._columns.tensors import dense_to_arrow, value_dtype
 from ray_torchsource._columns.types import (
     COMPLEX_FIELD,
+    NESTED_VERSION,
     PICKLED,
     PickledType,
     TensorType,
@@ -31,7 +32,6 @@ from ray_torchsource._columns.types import (
     offsets_of,
 )
 
-NESTED_VERSION = 1
 FIXED_TYPES = (ArrowTensorType, ArrowTensorTypeV2, pa.FixedShapeTensorType)
 
 
