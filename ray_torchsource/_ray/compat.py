@@ -129,8 +129,9 @@ def blaming_the_data() -> Iterator[None]:
 def _as_users(error: Exception) -> Exception:
     origin = error.__cause__ if isinstance(error, SampleError) and error.__cause__ else error
     frames = traceback.extract_tb(origin.__traceback__)
-    own = traceback.format_list([frame for frame in frames if is_users_file(frame.filename)][-_FRAMES:])
-    text = "".join([*own, *traceback.format_exception_only(error)])
+    own = [frame for frame in frames if is_users_file(frame.filename)][-_FRAMES:]
+    own = own or [frame for frame in frames[-1:] if "/ray_torchsource/" not in frame.filename]
+    text = "".join([*traceback.format_list(own), *traceback.format_exception_only(error)])
     return _users_error(redact(text).rstrip(), error)
 
 

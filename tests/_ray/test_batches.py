@@ -113,9 +113,10 @@ def test_a_torch_dataset_is_refused():
 
 
 def test_an_iterator_that_ray_train_checkpoints_counts_only_the_rows_handed_over(data):
-    from ray.data.checkpoint.iterator import RowIDBasedDataIteratorCheckpointer
-
-    checkpointer = mock.create_autospec(RowIDBasedDataIteratorCheckpointer, instance=True)
+    module = pytest.importorskip(
+        "ray.data.checkpoint.iterator", reason="an older Ray has no data checkpoints"
+    )
+    checkpointer = mock.create_autospec(module.RowIDBasedDataIteratorCheckpointer, instance=True)
     checkpointer._id_column = "n"
     checkpointer._checkpoint_config = mock.Mock(generate_id_column=None)
     iterator = data.iterator()
