@@ -77,7 +77,7 @@ def load_or_train(folder, digits):
     else:
         preprocessor = rts.BatchMapper(normalise, batch_format="torch")
         rts.TorchCheckpoint.from_model(train(digits), preprocessor=preprocessor).to_uri(folder)
-    return rts.TorchCheckpoint.from_uri(folder)
+    return rts.TorchCheckpoint.from_uri(folder, trust=True)
 
 
 def score(checkpoint, folder, monitor):
