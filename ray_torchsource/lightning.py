@@ -1,6 +1,5 @@
 """Lightning Fabric, with its data loaders set up by `setup_dataloader`."""
 
-import os
 from typing import TYPE_CHECKING, Any
 
 from ray_torchsource._core.checks import require
@@ -42,7 +41,7 @@ class Fabric(_Fabric):
         move_to_device: bool = True,
         **options: Any,
     ) -> Loader:
-        """`rts.setup_dataloader` with `options`, by default on Fabric's device, ranks and seed.
+        """`rts.setup_dataloader` with `options`, by default on Fabric's device and ranks.
 
         Args:
             dataloader: A `DataLoader` or a `DataLoader2`.
@@ -51,10 +50,7 @@ class Fabric(_Fabric):
             **options: The arguments of `rts.setup_dataloader`.
         """
         check_launched(self)
-        defaults: dict[str, Any] = {
-            "device": self.device if move_to_device else None,
-            "seed": int(os.environ.get("PL_GLOBAL_SEED", 0)),
-        }
+        defaults: dict[str, Any] = {"device": self.device if move_to_device else None}
         # Ranks that share one model by tensor parallelism must see the same batches.
         if (mesh := getattr(self.strategy, "device_mesh", None)) is not None:
             defaults["group"] = mesh.get_group("data_parallel")

@@ -3,8 +3,9 @@
 import datetime
 import decimal
 import os
+import random
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -19,14 +20,19 @@ _MAX_LEAVES = 4096
 # Other processors round differently, so floats need only be this close, relative to the largest.
 _TOLERANCE = 1e-4
 _COMPARED_AS_TEXT = (type(None), int, complex, os.PathLike, decimal.Decimal, datetime.date, datetime.time)
+_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 
 
 class Leaf(NamedTuple):
-    """`floats` stand for a float value where rounding may differ, and `bits` where it may not."""
+    """`floats` stand for a float value where rounding may differ, and `bits` where it may not.
+
+    A value that is not `known` shows only its type: it can differ from another, but never proves them equal.
+    """
 
     exact: object
     floats: tuple[float, ...] = ()
     bits: int = 0
+    known: bool = True
 
 
 Fingerprint = dict[str, Leaf]  # By the path of each field in the sample.
@@ -40,6 +46,11 @@ def fingerprint(sample: Any) -> Fingerprint:
 def differences(expected: Fingerprint, found: Fingerprint) -> set[str]:
     """The fields of `expected` that `found` lacks, or holds otherwise."""
     return {path for path, leaf in expected.items() if path not in found or not _close(leaf, found[path])}
+
+
+def unknown(found: Fingerprint) -> set[str]:
+    """The fields whose values cannot be seen, so that a lack of `differences` says nothing about them."""
+    return {path for path, leaf in found.items() if not leaf.known}
 
 
 def checksum(value: Any) -> int:
@@ -82,20 +93,40 @@ def _walk(value: Any, path: str, depth: int, most: int | None) -> Iterator[tuple
         return
     if fields is None:
         # An object's text may hold an address, so its type and its attributes stand for it.
-        yield path, Leaf(type(value).__name__)
-        fields = () if callable(value) else getattr(value, "__dict__", {}).items()
+        fields = list(_state(value)) if depth else []
+        yield path, Leaf(type(value).__name__, known=bool(fields))
+    elif not depth:
+        yield path, Leaf(type(value).__name__, known=False)
     if most is not None and not isinstance(value, list | tuple):  # Keys may have come out of a set.
         fields = sorted(fields, key=lambda field: str(field[0]))
     for key, child in islice(fields, most if depth else 0):
         yield from _walk(child, f"{path}[{key!r}]", depth - 1, most)
 
 
+def _state(value: Any) -> Iterable[tuple[Any, Any]]:
+    """An object's attributes, or else what it would be rebuilt from."""
+    if callable(value) or isinstance(value, _GENERATORS):
+        return ()
+    if attributes := getattr(value, "__dict__", None):
+        return attributes.items()
+    if isinstance(value, np.ndarray):
+        return [("items", value.tolist())]
+    try:
+        _, arguments, *rest = value.__reduce_ex__(4)
+        parts = [*arguments, *(list(part) if isinstance(part, Iterator) else part for part in rest)]
+    except Exception:
+        return ()
+    return enumerate(part for part in parts if not (part is None or callable(part)))
+
+
 def _leaf(value: Any) -> Leaf | None:
     if isinstance(value, torch.Tensor):
         if value.layout != torch.strided or value.is_quantized or value.is_nested or value.is_meta:
-            return Leaf(type(value).__name__)
+            return Leaf(type(value).__name__, known=False)
         narrow = value.is_floating_point() and value.itemsize < 4
         value = (value.float() if narrow else value).numpy(force=True)
+    if isinstance(value, np.ndarray) and value.dtype.hasobject:
+        return None
     if isinstance(value, float) or _is_array(value):
         return _array_leaf(value)
     if isinstance(value, str):
@@ -113,7 +144,7 @@ def _array_leaf(value: Any) -> Leaf:
     try:
         array = np.asarray(value)
     except OSError:  # An image decodes only now; the read will name it if it is damaged.
-        return Leaf("undecodable")
+        return Leaf("undecodable", known=False)
     if array.dtype.kind not in "fc" or not array.size:
         return Leaf((array.shape, _crc(array)))
     flat = np.nan_to_num(array.real.ravel().astype(np.float64), posinf=0, neginf=0)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from fractions import Fraction
 from functools import cached_property
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
@@ -17,33 +17,70 @@ from numpy.typing import NDArray
 from ray_torchsource._core.permutation import mix
 
 WINDOW = 1024
+MAX_DRAWS = 2**62
 Indices = NDArray[np.int64]
+
+
+class Cursor(NamedTuple):
+    """How far a source has been read: `turns` samples, of the order that `key` picks."""
+
+    key: int
+    turns: int = 0
+
+
+class Span(NamedTuple):
+    """The run of a blend's endless draws that one epoch covers. Its windows also end at the `cuts`."""
+
+    start: int
+    size: int
+    cuts: tuple[int, int] = (0, 0)
+
+
+def new_cursor(seed: int, source: int) -> Cursor:
+    return Cursor(mix(seed, 1, source))
+
+
+def shares(weights: Sequence[Fraction], draws: int) -> list[int]:
+    """How many of a lazy blend's first `draws` go to each source."""
+    if len(weights) == 1 or not draws:
+        return [draws] * len(weights)
+    left, right = weights[: len(weights) // 2], weights[len(weights) // 2 :]
+    went_left = math.floor(Fraction(draws * sum(left), sum(weights)) + Fraction(1, 2))
+    return shares(left, went_left) + shares(right, draws - went_left)
 
 
 class LazyBlend:
     """An order that is computed from the position, in constant memory."""
 
     def __init__(
-        self, lengths: Sequence[int], weights: Sequence[Fraction] | None, size: int, seed: int
+        self,
+        lengths: Sequence[int],
+        weights: Sequence[Fraction] | None,
+        seed: int,
+        cursors: Sequence[Cursor] | None = None,
     ) -> None:
         self._lengths = np.array(lengths, dtype=np.int64)
-        self._size = size
-        # Without weights, windows also end where an epoch does, so that each epoch is complete.
-        self._period = sum(lengths) if weights is None else size
+        # Without weights, windows also end where the sources do, so that each round of them is complete.
+        self._period = sum(lengths) if weights is None else MAX_DRAWS
         self._bounds = [0, *accumulate(_smallest_integers(weights or [Fraction(n) for n in lengths]))]
-        fits = (2 * size + 2) * self._bounds[-1] < 2**63
-        self._int64_bounds = np.array(self._bounds, dtype=np.int64) if fits else None
-        self._window_key, self._pass_key = np.uint64(mix(seed, 0)), np.uint64(mix(seed, 1))
+        self._int64_bounds = np.array(self._bounds if self._bounds[-1] < 2**63 else [], dtype=np.int64)
+        self._window_key = np.uint64(mix(seed, 0))
+        keys, turns = zip(*(cursors or [new_cursor(seed, n) for n in range(len(lengths))]), strict=True)
+        self._keys, self._turns = np.array(keys, dtype=np.uint64), np.array(turns, dtype=np.int64)
 
-    def locate(self, positions: Indices) -> tuple[Indices, Indices]:
-        """Returns the source and its sample at each position, which must lie in range(size)."""
-        draws = _shuffle_windows(positions, self._size, self._period, self._window_key)
+    def locate(self, positions: Indices, span: Span) -> tuple[Indices, Indices]:
+        """Returns the source and its sample at each position, which must lie in range(span.size)."""
+        draws = _shuffle_windows(positions, span.start, span.size, *span.cuts, self._period, self._window_key)
         sources, turns = np.empty_like(draws), np.empty_like(draws)
-        if self._int64_bounds is not None:
+        if (2 * (span.start + span.size) + 2) * self._bounds[-1] < 2**63:
             _compiled_route(draws, self._int64_bounds, sources, turns)
         else:
             _route(draws.tolist(), self._bounds, sources, turns)
-        return sources, _shuffle_passes(sources, turns, self._lengths, self._pass_key)
+        return sources, _shuffle_passes(sources, turns, self._lengths, self._turns, self._keys)
+
+    def window(self, position: int, span: Span) -> tuple[int, int]:
+        """The positions that are shuffled together with this one."""
+        return _window(position, span.start, span.size, *span.cuts, self._period)
 
 
 class NanotronBlend:
@@ -55,11 +92,15 @@ class NanotronBlend:
         self._starts = np.array([0, *accumulate(lengths)], dtype=np.int64)
         self._seed = seed
         # Built now, so that forked workers share one copy.
-        self.locate(np.zeros(1, dtype=np.int64))
+        self.locate(np.zeros(1, dtype=np.int64), Span(0, 1))
 
-    def locate(self, positions: Indices) -> tuple[Indices, Indices]:
+    def locate(self, positions: Indices, span: Span) -> tuple[Indices, Indices]:
         """Returns the source and its sample at each position."""
-        return _look_up(self._epoch, self._starts, positions)
+        return _look_up(self._epoch, self._starts, positions + span.start if span.start else positions)
+
+    def window(self, position: int, span: Span) -> tuple[int, int]:
+        """Nothing here depends on the span's size."""
+        return 0, 0
 
     @cached_property
     def _epoch(self) -> np.ndarray:
@@ -138,14 +179,24 @@ def _permute(position: int, length: int, key: Any) -> Any:
             return np.int64(value)
 
 
-@_kernel("int64[::1](int64[::1], int64, int64, uint64)")
-def _shuffle_windows(positions: Indices, size: int, period: int, key: Any) -> Indices:
+@_kernel()
+def _window(position: int, first: int, size: int, low: int, high: int, period: int) -> tuple[int, int]:
+    window, round_start = position - position % WINDOW, position - (first + position) % period
+    start, stop = max(window, round_start), min(window + WINDOW, round_start + period, size)
+    for cut in (low, high):
+        start, stop = (max(start, cut), stop) if cut <= position else (start, min(stop, cut))
+    return start, stop
+
+
+@_kernel("int64[::1](int64[::1], int64, int64, int64, int64, int64, uint64)")
+def _shuffle_windows(
+    positions: Indices, first: int, size: int, low: int, high: int, period: int, key: Any
+) -> Indices:
     """Without this, the regular pattern of the draws would tie each rank to one source."""
     draws = np.empty_like(positions)
     for i, position in enumerate(positions):
-        window, epoch = position - position % WINDOW, position - position % period
-        start, stop = max(window, epoch), min(window + WINDOW, epoch + period, size)
-        draws[i] = start + _permute(position - start, stop - start, _mix_in(key, start))
+        start, stop = _window(position, first, size, low, high, period)
+        draws[i] = first + start + _permute(position - start, stop - start, _mix_in(key, first + start))
     return draws
 
 
@@ -170,12 +221,14 @@ def _route(draws: Any, bounds: Any, sources: Indices, turns: Indices) -> None:
 _compiled_route = _kernel("void(int64[::1], int64[::1], int64[::1], int64[::1])")(_route)
 
 
-@_kernel("int64[::1](int64[::1], int64[::1], int64[::1], uint64)")
-def _shuffle_passes(sources: Indices, turns: Indices, lengths: Indices, key: Any) -> Indices:
+@_kernel("int64[::1](int64[::1], int64[::1], int64[::1], int64[::1], uint64[::1])")
+def _shuffle_passes(
+    sources: Indices, turns: Indices, lengths: Indices, before: Indices, keys: Any
+) -> Indices:
     samples = np.empty_like(turns)
     for i, source in enumerate(sources):
-        passes, place = divmod(turns[i], lengths[source])
-        samples[i] = _permute(place, lengths[source], _mix_in(_mix_in(key, source), passes))
+        passes, place = divmod(before[source] + turns[i], lengths[source])
+        samples[i] = _permute(place, lengths[source], _mix_in(keys[source], passes))
     return samples
 
 

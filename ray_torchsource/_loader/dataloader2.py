@@ -8,9 +8,9 @@ from ray_torchsource._core.permutation import mix
 from ray_torchsource._core.torch_compat import datapipe_branches, is_sharding_filter, shard_across_ranks
 from ray_torchsource._datasets.streams import Shard, find_split
 from ray_torchsource._loader.readers import Stream
-from ray_torchsource._loader.source import Options, Source
+from ray_torchsource._loader.source import Options, Source, unchanged
 from ray_torchsource._loader.streamed import StreamedSource
-from ray_torchsource._loader.workers import Batching, unchanged
+from ray_torchsource._loader.workers import Batching
 
 
 def dataloader2_source(loader: Any, options: Options) -> Source:

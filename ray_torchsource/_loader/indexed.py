@@ -1,18 +1,24 @@
 """Map-style data: we choose the indices, and torch's DataLoader fetches them."""
 
-from collections.abc import Iterator
-from itertools import chain, islice
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler, SequentialSampler
+from torch.utils.data import BatchSampler, DataLoader, RandomSampler, SequentialSampler, SubsetRandomSampler
 
 from ray_torchsource._core.fingerprint import stored_checksum
 from ray_torchsource._core.permutation import mix
-from ray_torchsource._loader.lockstep import in_lockstep
-from ray_torchsource._loader.orders import computed_share, dealt_share, layers, run_sampler
+from ray_torchsource._loader import orders, state
+from ray_torchsource._loader.channel import Channel
+from ray_torchsource._loader.contents import Contents, differing, settings
+from ray_torchsource._loader.dealing import Step, deal_batches, deal_samples
+from ray_torchsource._loader.fetching import Epoch, Fetcher, Fetching, is_nanoset
+from ray_torchsource._loader.lockstep import Lockstep, hold_back
 from ray_torchsource._loader.ranks import Ranks
-from ray_torchsource._loader.source import Options, Pass, Source, count_steps, iterate, length_of, rebuild
-from ray_torchsource._loader.state import HEAD, UNKNOWN, Order, Place, check_replay
+from ray_torchsource._loader.source import Options, Pass, Source, count_steps, length_of
+from ray_torchsource._loader.state import HEAD, UNKNOWN, Order, Place
+
+_UNCHECKED = 'To divide it unchecked, pass sharding="none" and give the DataLoader a DistributedSampler.'
 
 
 class IndexedSource(Source):
@@ -23,88 +29,184 @@ class IndexedSource(Source):
                 "index. Leave `sharding` out."
             )
         self._options = options
-        self._dataset = loader.dataset
+        self._dataset: Any = loader.dataset
         batches: Any = loader.batch_sampler
         # torch's own batching is redone after dealing. Any other batch sampler is dealt batch by batch.
-        self._regroups = type(batches) is BatchSampler
-        self._sampler: Any = (
-            loader.sampler if batches is None else batches.sampler if self._regroups else batches
+        regroups = type(batches) is BatchSampler
+        self._sampler: Any = loader.sampler if batches is None else batches.sampler if regroups else batches
+        self._batch_size: int = batches.batch_size if regroups else 1
+        self._drop_last: bool = regroups and batches.drop_last
+        self.order = Order.BATCH_SAMPLER if self._sampler is batches else _order_of(self._sampler)
+        self._distributed = next(filter(orders.is_distributed, orders.layers(self._sampler)), None)
+        self._is_torchs = orders.is_torchs_distributed(self._sampler)
+        self.already_split = self._distributed is not None or options.sharding == "none"
+        self._computed = self.order in (Order.SEQUENTIAL, Order.SHUFFLED)
+        once = self._computed or self._is_torchs
+        covers_all = once and length_of(getattr(self._sampler, "data_source", self._dataset)) == length_of(
+            self._dataset
         )
-        self._batch_size: int = batches.batch_size if self._regroups else 1
-        self._drop_last: bool = self._regroups and batches.drop_last
-        self._order = Order.BATCH_SAMPLER if self._sampler is batches else _order_of(self._sampler)
-        self._has_distributed_sampler = any(map(_is_distributed, layers(self._sampler)))
-        self._already_split = self._has_distributed_sampler or options.sharding == "none"
-        self._feed = _Feed()
-        how = (
-            {"sampler": self._feed, "batch_size": None} if batches is None else {"batch_sampler": self._feed}
-        )
-        self._loader = rebuild(loader, loader.dataset, **how)
+        # A sampler that can give an index twice must not give it the same augmentation twice.
+        self._by_index = once or type(self._sampler) is SubsetRandomSampler
+        self._fetcher = Fetcher(loader, by_index=self._by_index, covers_all=covers_all)
+        self._fetching = Fetching(loader, self._fetcher)
+        self._blend = self._dataset if is_nanoset(self._dataset) and covers_all else None
+        self._seen: tuple[object, Contents] | None = None
+        self._opened: Any = None
 
-    def data(self, ranks: Ranks) -> dict[str, int]:
-        length = UNKNOWN if self._lengths_differ(ranks) else length_of(self._dataset)
-        return {"order": int(self._order), "length": length, "already_split": int(self._already_split)}
+    def is_shared(self, ranks: Ranks) -> bool:
+        if self._distributed is not None:
+            return self._distributed.num_replicas == ranks.count
+        return not (self.already_split and self._options.uneven == "exact")
 
-    def layout(self, ranks: Ranks) -> dict[str, int]:
-        return {"ranks": ranks.count} if self._already_split else {}
+    def needs_lockstep(self, ranks: Ranks) -> bool:
+        own_length = self.already_split and not self._is_torchs
+        return own_length and self._options.uneven != "exact" and self.is_shared(ranks)
 
     def steps(self, ranks: Ranks) -> int:
-        uneven = self._options.uneven
-        if self._lengths_differ(ranks) and uneven != "exact":
+        uneven, total, dealt_to = self._options.uneven, length_of(self._sampler), self._dealt_to(ranks)
+        if self._is_torchs:
+            total = len(orders.undivided(self._sampler))
+            dealt_to = Ranks(self._sampler.rank, self._sampler.num_replicas)
+        elif self._is_own(ranks) and self._distributed is None and uneven != "exact":
             return UNKNOWN
-        total = length_of(self._sampler)
-        return count_steps(total, self._dealt_to(ranks), uneven, self._batch_size, self._drop_last)
+        return count_steps(total, dealt_to, uneven, self._batch_size, self._drop_last)
 
-    def start(self, place: Place, ranks: Ranks) -> Pass:
-        indices, first = self._share(place, ranks)
-        if self._regroups:
-            indices = iter(BatchSampler(indices, self._batch_size, self._drop_last))
-        self._feed.indices = indices
-        # With the position in the seed, workers do not redraw after a resume what the epoch began with.
-        batches = iterate(self._loader, mix(self._options.seed, place.epoch, ranks.index, place.position))
-        if self._lengths_differ(ranks):
-            batches = in_lockstep(batches, ranks, self._options.uneven)
-        return Pass(batches, self._batch_size * self._dealt_to(ranks).count, first)
+    def save(self, place: Place, seed: int, ranks: Ranks) -> dict[str, int]:
+        numbers = self._data(ranks) | self._layout(place, ranks)
+        if self._is_own(ranks):
+            return numbers
+        if self._blend is not None:
+            return numbers | self._blend._bookmark(place.epoch) | {"first": place.first or 1}
+        # Between epochs, a look would move a dataset on to an epoch that has not begun.
+        if self._fetcher.followers and not place.begun:
+            return numbers
+        return numbers | self._contents(place, seed).digests | {"first": place.first or 1}
 
-    def _share(self, place: Place, ranks: Ranks) -> tuple[Iterator[Any], int]:
-        """Returns this rank's indices, and a digest of those that the epoch begins with."""
-        uneven, dealt_to = self._options.uneven, self._dealt_to(ranks)
-        seed = mix(self._options.seed, place.epoch)
-        if self._order in (Order.SEQUENTIAL, Order.SHUFFLED):
-            key = seed if self._order == Order.SHUFFLED else None
-            return computed_share(len(self._sampler), key, place.position, dealt_to, uneven), 0
-        items = run_sampler(self._sampler, seed, place.epoch)
-        head = list(islice(items, HEAD))
-        first = 0 if self._already_split and ranks.count > 1 else stored_checksum(head)
-        if len(set(dealt_to.gather(first))) > 1:
+    def restore(self, saved: Mapping[str, int], place: Place, seed: int, ranks: Ranks) -> Place:
+        data, length = self._data(ranks), saved.get("length", UNKNOWN)
+        bookmarked = self._blend is not None and "blend" in saved and not self._is_own(ranks)
+        can_grow = bookmarked and (not place.begun or (self.order == Order.SEQUENTIAL and place.rules > 1))
+        if grew := can_grow and data["length"] > length:
+            data["length"] = length
+        state.check_data(saved, place, data)
+        state.check_layout(saved, place, self._layout(place, ranks))
+        if bookmarked:
+            if place.first and saved["blend"] != self._dataset._bookmark(0)["blend"]:
+                raise state.other_data(place, "the Nanoset's files, weights, seed, order or windows differ")
+            place = replace(place, position=min(place.position, length)) if grew else place
+            self._dataset._reopen(saved, place.epoch, place.position, length)
+            self._fetching.restart()
+        elif place.first and any(name.startswith("data:") for name in saved):
+            if field := differing(self._contents(place, seed).digests, saved):
+                raise state.other_data(place, f"the data's {field} differs", state.WAIVER)
+        # 1 says only that the check above was not waived.
+        return replace(place, first=0) if place.first == 1 else place
+
+    def describe(self, place: Place, seed: int, ranks: Ranks) -> tuple[dict[str, Any], Any]:
+        if self._options.sharding == "none":
+            return {}, None
+        contents = self._contents(place, seed)
+        first = 0 if self.already_split else self._open(place, seed, ranks)[2]
+        held = (length_of(self._dataset), contents, settings(self._dataset) if contents.blind else 0, first)
+        terms = {"batch_size": self._batch_size, "drop_last": self._drop_last}
+        if self._is_torchs:
+            terms["DistributedSampler's seed"] = self._sampler.shuffle and self._sampler.seed
+        return terms | ({} if self.already_split else {"sampler's length": length_of(self._sampler)}), held
+
+    def compare(self, contents: list[Any]) -> None:
+        if None in contents:
+            return
+        name, (length, ours, attributes, first) = type(self._dataset).__name__, contents[0]
+        for rank, (their_length, theirs, their_attributes, their_first) in enumerate(contents):
+            if their_length != length:
+                how = f"it has {length} samples on rank 0 and {their_length} on rank {rank}"
+            elif field := differing(ours.digests, theirs.digests):
+                how = f"its {field} differs between ranks 0 and {rank}"
+            elif ours.blind and theirs.blind and attributes != their_attributes:
+                how = f"its samples cannot be compared, and its attributes differ between ranks 0 and {rank}"
+            elif ours.blind and ours.opaque:
+                how = "its samples show no value that could be compared"
+            elif their_first != first:
+                how = f"its {type(self._sampler).__name__} begins with other indices on rank {rank}"
+            else:
+                continue
             raise ValueError(
-                f"{type(self._sampler).__name__} begins with other indices on each rank, so the ranks cannot "
-                'share out one order. If it already gives each rank its own share, pass sharding="none". '
-                "Otherwise give it the same seed on all ranks."
+                f"The ranks cannot share out one {name}: {how}. If each rank has its own share already, "
+                'pass sharding="none". Otherwise build it alike on all ranks, with one seed for any '
+                f"random_split or shuffle, and with sorted file lists. {_UNCHECKED}"
             )
-        check_replay(place, first)
-        unit = "batch" if self._order == Order.BATCH_SAMPLER else "sample"
-        return dealt_share(chain(head, items), place.position, dealt_to, uneven, unit), first
+
+    def start(self, place: Place, seed: int, ranks: Ranks, channel: Channel | None) -> Pass:
+        uneven, size = self._options.uneven_at(place), self._batch_size
+        order, dealt_to, first = self._open(place, seed, ranks)
+        self._opened = None
+        state.check_replay(place, first)
+        # A state counts a DistributedSampler's samples as one rank sees them.
+        scale = dealt_to.count if self.already_split else 1
+        if self.order == Order.BATCH_SAMPLER:
+            steps = deal_batches(order, place.position, dealt_to, uneven)
+        else:
+            steps = deal_samples(order, place.position * scale, dealt_to, uneven, size, self._drop_last)
+        if scale > 1:
+            steps = (step._replace(position=step.position // scale) for step in steps)
+        marked: Iterator[tuple[Step, bool]] = ((step, False) for step in steps)
+        if channel and uneven == "auto" and size > 1 and not self._drop_last:
+            marked = hold_back(steps, ranks.count, lambda step: len(step.tickets))
+        own_draws = self._is_own(ranks) or (self.already_split and not self._by_index)
+        key = mix(seed, place.epoch, ranks.index + 1 if own_draws else 0, 1)
+        pieces = self._fetching.pieces(marked, _epoch(place, seed), key)
+        if channel:
+            collate = self._fetcher.collated
+            lockstep = Lockstep(channel, uneven, size, self._drop_last, lambda s, n: collate(s, mix(key, n)))
+            pieces = lockstep.run(pieces, place, size)
+        return Pass(pieces, first)
+
+    def _open(self, place: Place, seed: int, ranks: Ranks) -> tuple[Any, Ranks, int]:
+        """The epoch's order, the ranks that share it, and a digest of the indices that it begins with."""
+        self._fetcher.enter(_epoch(place, seed), again=True)
+        if self._opened is not None and self._opened[0] == (place, seed, ranks):
+            return self._opened[1]
+        sampler, dealt_to, key = self._sampler, self._dealt_to(ranks), mix(seed, place.epoch)
+        if self._computed:
+            return orders.Computed(len(sampler), key if self.order == Order.SHUFFLED else None), dealt_to, 0
+        if self._is_torchs and place.rules > 1:
+            sampler.set_epoch(place.epoch)
+            sampler, dealt_to = orders.undivided(sampler), Ranks(sampler.rank, sampler.num_replicas)
+        order = orders.Sampled(orders.run_sampler(sampler, key, place.epoch), max(HEAD, dealt_to.count))
+        first = 0 if self.already_split and ranks.count > 1 else stored_checksum(order.head[:HEAD])
+        self._opened = (place, seed, ranks), (order, dealt_to, first)
+        return order, dealt_to, first
+
+    def _contents(self, place: Place, seed: int) -> Contents:
+        """Looks once, or once in each epoch where the samples depend on that."""
+        epoch = _epoch(place, seed)
+        key = length_of(self._dataset), epoch if self._fetcher.followers else None
+        if self._seen is None or self._seen[0] != key:
+            self._fetcher.enter(epoch, again=True)
+            self._seen = key, self._fetching.look()
+        return self._seen[1]
+
+    def _data(self, ranks: Ranks) -> dict[str, int]:
+        differs = self._is_own(ranks) and self._distributed is None
+        length = UNKNOWN if differs else length_of(self._dataset)
+        return {"order": int(self.order), "length": length, "already_split": int(self.already_split)}
+
+    def _layout(self, place: Place, ranks: Ranks) -> dict[str, int]:
+        layout = {"ranks": ranks.count} if self.already_split else {}
+        if place.extra:
+            layout |= {"auto": int(self._options.uneven == "auto"), "batch_size": self._batch_size}
+        return layout
 
     def _dealt_to(self, ranks: Ranks) -> Ranks:
-        return Ranks() if self._already_split else ranks
+        return Ranks() if self.already_split else ranks
 
-    def _lengths_differ(self, ranks: Ranks) -> bool:
-        """Whether each rank brought data of its own. A distributed sampler evens out its shares itself."""
-        return ranks.count > 1 and self._options.sharding == "none" and not self._has_distributed_sampler
+    def _is_own(self, ranks: Ranks) -> bool:
+        """Whether each rank may have brought other data."""
+        return ranks.count > 1 and self._options.sharding == "none"
 
 
-class _Feed:
-    """A sampler that gives the current pass's indices, so that persistent workers outlive a pass."""
-
-    def __init__(self) -> None:
-        self.indices: Iterator[Any] = iter(())
-
-    def __iter__(self) -> Iterator[Any]:
-        return self.indices
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Feed, ()
+def _epoch(place: Place, seed: int) -> Epoch:
+    return Epoch(place.epoch if place.rules > 1 else None, seed)
 
 
 def _order_of(sampler: Any) -> Order:
@@ -117,10 +219,3 @@ def _order_of(sampler: Any) -> Order:
     ):
         return Order.SHUFFLED
     return Order.SAMPLER
-
-
-def _is_distributed(sampler: Any) -> bool:
-    # Other libraries' distributed samplers copy these two attributes more often than they subclass.
-    return isinstance(sampler, DistributedSampler) or (
-        hasattr(sampler, "num_replicas") and hasattr(sampler, "rank")
-    )

@@ -1,7 +1,8 @@
 """The loader that users hold: it counts epochs and batches, and leaves the data to a source."""
 
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import torch
@@ -9,59 +10,82 @@ from torch.distributed import ProcessGroup
 from torch.utils.data import DataLoader, IterableDataset
 
 from ray_torchsource._core.checks import is_instance, one_of, whole_number
-from ray_torchsource._core.device import prefetch_to_device, resolve_device
+from ray_torchsource._core.device import resolve_device
 from ray_torchsource._core.torch_compat import prefetching_trainer_epoch
 from ray_torchsource._datasets.options import SHARDINGS
 from ray_torchsource._loader.dataloader2 import dataloader2_source
 from ray_torchsource._loader.indexed import IndexedSource
+from ray_torchsource._loader.lockstep import cloned
+from ray_torchsource._loader.meeting import Meetings, Offer
+from ray_torchsource._loader.orders import layers
+from ray_torchsource._loader.passes import Batches, on_device
 from ray_torchsource._loader.ranks import Ranks, check_group, find_ranks
 from ray_torchsource._loader.readers import stream_for
-from ray_torchsource._loader.source import Options, Source
-from ray_torchsource._loader.state import UNKNOWN, Place, dump, load
+from ray_torchsource._loader.source import Options, Pass, Piece, Source
+from ray_torchsource._loader.state import UNKNOWN, VERSION, Place, check_data, read
 from ray_torchsource._loader.streamed import StreamedSource
 from ray_torchsource._loader.workers import Batching
+
+# More than these in a row, and `next(iter(loader))` is how the script reads, so it must get new batches.
+_FREE_PEEKS = 2
 
 
 def setup_dataloader(
     loader: DataLoader | Iterable[Any],
     *,
     device: str | torch.device | None = "auto",
-    uneven: str = "pad",
+    uneven: str = "auto",
     sharding: str = "auto",
     group: ProcessGroup | None = None,
-    seed: int = 0,
+    seed: int | None = None,
 ) -> "Loader":
     """Makes a `DataLoader` or `DataLoader2` give this rank's share of each epoch, on `device`.
 
     Args:
         loader: A `DataLoader` over any dataset, or an unused `DataLoader2`.
         device: Where batches go. "auto" is this process's CUDA device, if it has one. None moves nothing.
-        uneven: Where the ranks' shares differ: "pad" repeats samples, "drop" leaves some out, and "exact"
-            lets the ranks take different numbers of steps.
+        uneven: Where the ranks' shares differ: "auto" evens out the last batches, "pad" repeats samples,
+            "drop" leaves some out, and "exact" lets the ranks take different numbers of steps.
         sharding: "auto"; "worker_info" for a stream that shards itself by `get_worker_info()`; or "none"
             for data that is already split.
         group: The data-parallel process group, where that is not the world.
-        seed: Decides the order and the workers' draws. It must be the same on all ranks.
+        seed: Decides the order and the samples' draws. By default it is drawn as `DataLoader` draws its own,
+            and all ranks take rank 0's.
     """
     options = Options(
-        uneven=one_of("uneven", uneven, ("pad", "drop", "exact")),
+        uneven=one_of("uneven", uneven, ("auto", "pad", "drop", "exact")),
         sharding=one_of("sharding", sharding, SHARDINGS),
-        seed=whole_number("seed", seed, minimum=0),
+        seed=None if seed is None else whole_number("seed", seed, minimum=0),
     )
     if device != "auto":
         resolve_device(device)
     return Loader(loader, options, device, check_group(group))
 
 
-@dataclass(frozen=True)
-class EpochSetter:
+class SamplerView:
     """Stands in for `DataLoader.sampler`, where the Trainer and most DDP scripts set the epoch."""
 
-    set_epoch: Callable[[int], None]
+    def __init__(self, sampler: Any, set_epoch: Callable[[int], None]) -> None:
+        self._sampler, self.set_epoch = sampler, set_epoch
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __len__(self) -> int:
+        return len(self._sampler)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._sampler)
+
+    def __getattr__(self, name: str) -> Any:
+        return _public(self, "_sampler", name)
 
 
 class Loader:
     """What `setup_dataloader` returns. Each pass over it is the next epoch.
+
+    It has the attributes of the loader that it was made from. `repeated` says how many samples at the end
+    of the current batch are repeats.
 
     Args:
         loader, options, device, group: What `setup_dataloader` was given, once it has checked them.
@@ -72,13 +96,19 @@ class Loader:
     ) -> None:
         self._source = _source_for(loader, options)
         self._original = loader
+        self._options = options
         self._seed = options.seed
         self._device = device
         self._group = group
-        # Plain integers, since `_position` changes with every batch.
-        self._epoch = self._position = self._first = 0
-        self._left_in_mid_epoch = False
-        self._passes = 0
+        self._passes = self._peeks = 0
+        self._meetings: Meetings | None = None
+        self._move_to(Place())
+
+    def __getattr__(self, name: str) -> Any:
+        return _public(self, "_original", name)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_meetings": None, "_met": False, "_peeked": None}
 
     @property
     def dataset(self) -> Any:
@@ -89,12 +119,13 @@ class Loader:
         return getattr(self._original, "batch_size", None)
 
     @property
-    def sampler(self) -> EpochSetter:
-        """Serves code that calls `loader.sampler.set_epoch(epoch)`."""
-        return EpochSetter(self.set_epoch)
+    def sampler(self) -> SamplerView:
+        """The loader's sampler, whose `set_epoch` is this loader's."""
+        return SamplerView(getattr(self._original, "sampler", None), self.set_epoch)
 
     def __repr__(self) -> str:
-        return f"Loader({type(self.dataset).__name__}, epoch={self._epoch}, position={self._position})"
+        place = self._place()
+        return f"Loader({type(self.dataset).__name__}, epoch={place.epoch}, position={place.position})"
 
     def __bool__(self) -> bool:
         return True
@@ -108,31 +139,8 @@ class Loader:
         return steps
 
     def __iter__(self) -> Iterator[Any]:
-        # A generator does nothing until its first batch is asked for. Lightning calls iter() just to check.
-        self._passes += 1
-        this_pass = self._passes
-        if self._left_in_mid_epoch:
-            self._move_to(Place(self._epoch + 1))
-        if (trainer_epoch := prefetching_trainer_epoch()) is not None and trainer_epoch > self._epoch:
-            self._move_to(Place(trainer_epoch))
-        epoch, position = self._epoch, self._position
-        # Looked up for each pass: a launcher may start its processes after the loader was made.
-        current = self._source.start(Place(epoch, position, self._first), find_ranks(self._group))
-        held_back = trainer_epoch is not None
-        for batch in self._on_device(current.batches):
-            if held_back:
-                held_back = False
-            else:
-                position += current.stride
-                self._epoch, self._position, self._first = epoch, position, current.first
-                self._left_in_mid_epoch = True
-            yield batch
-            if self._passes != this_pass:
-                raise RuntimeError(
-                    "This pass over the loader was ended by a later one, or by load_state_dict(). A loader "
-                    "has one position; call setup_dataloader() again to read the data twice at once."
-                )
-        self._move_to(Place(epoch + 1))
+        # Nothing happens until the first batch is asked for. Lightning calls iter() just to check.
+        return Batches(self._pass())
 
     def set_epoch(self, epoch: int) -> None:
         """Makes the next pass epoch `epoch`. A position just restored within that epoch is kept.
@@ -141,14 +149,15 @@ class Loader:
             epoch: A whole number, from 0.
         """
         epoch = whole_number("epoch", epoch, minimum=0)
-        if epoch != self._epoch or self._left_in_mid_epoch:
+        if epoch != self._start.epoch or self._taken > 1:
             self._move_to(Place(epoch))
+        self._taken, self._last = 0, None
 
     def state_dict(self) -> dict[str, int]:
         """A few integers that say where the loader stands, after the last batch that it handed out."""
         ranks = find_ranks(self._group)
-        place = Place(self._epoch, self._position, self._first if self._position else 0)
-        return dump(place, self._data(ranks), self._source.layout(ranks))
+        place, seed = self._place(), self._own_seed(ranks, advance=False)
+        return {"version": VERSION, **vars(place), "seed": seed, **self._source.save(place, seed, ranks)}
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
         """Makes the next pass go on from a saved position.
@@ -156,21 +165,147 @@ class Loader:
         Args:
             state: What `state_dict()` gave. One rank's serves all ranks.
         """
-        ranks = find_ranks(self._group)
-        self._move_to(load(state, self._data(ranks), self._source.layout(ranks)))
+        place, seed = read(state)
+        if self._options.seed is not None:
+            check_data(state, place, {"seed": self._options.seed})
+        self._move_to(self._source.restore(state, place, seed, find_ranks(self._group)))
+        self._seed, self._peeks = seed, 0
         self._passes += 1
 
-    def _data(self, ranks: Ranks) -> dict[str, int]:
-        return {"seed": self._seed, **self._source.data(ranks)}
-
     def _move_to(self, place: Place) -> None:
-        self._epoch, self._position, self._first = place.epoch, place.position, place.first
-        self._left_in_mid_epoch = False
+        self._start = place
+        # The position, first, extra and errors since then: a tuple, since it changes with every batch.
+        self._last: tuple[int, int, int, int] | None = None
+        self._taken = self.repeated = 0
+        self._has_drawn = self._met = False
+        self._peeked: tuple[Piece, Pass] | None = None
 
-    def _on_device(self, batches: Iterator[Any]) -> Iterator[Any]:
-        if self._device is None or (self._device == "auto" and not torch.cuda.is_available()):
-            return batches
-        return prefetch_to_device(batches, resolve_device(self._device))
+    def _place(self) -> Place:
+        return self._start if self._last is None else Place(self._start.epoch, *self._last, self._start.rules)
+
+    def _pass(self) -> Iterator[Piece]:
+        self._passes += 1
+        this_pass = self._passes
+        self._peeks = self._peeks + 1 if self._taken == 1 else 0
+        if self._taken > 1 or self._peeks > _FREE_PEEKS:
+            self._move_to(Place(self._start.epoch + 1))
+        if (trainer_epoch := prefetching_trainer_epoch()) is not None and trainer_epoch > self._start.epoch:
+            self._move_to(Place(trainer_epoch))
+        self._taken, self._last = 0, None
+        start, errors, held_back = self._start, self._start.errors, trainer_epoch is not None
+        # Looked up for each pass: a launcher may start its processes after the loader was made.
+        ranks = find_ranks(self._group)
+        meetings = self._meetings_among(ranks)
+        in_lockstep = meetings is not None and self._source.needs_lockstep(ranks)
+        try:
+            if self._peeked:
+                # The other ranks may be in the very pass that this one peeked at.
+                (again, current), self._peeked = self._peeked, None
+                pieces: Iterator[Piece] = chain([again], current.pieces)
+            else:
+                current = self._open(ranks, meetings, in_lockstep)
+                pieces = current.pieces
+            is_first = True
+            for piece in pieces:
+                if piece.error is not None:
+                    errors += 1
+                elif held_back:
+                    held_back = False
+                else:
+                    self._start = start  # set_epoch() may have been called during this pass.
+                    self._last = piece.position, current.first, piece.extra, errors
+                    self._taken += 1
+                self.repeated = piece.repeated
+                if is_first and in_lockstep and piece.error is None:
+                    self._peeked = piece._replace(batch=cloned(piece.batch)), current
+                yield piece
+                if self._passes != this_pass:
+                    raise RuntimeError(
+                        "This pass over the loader was ended by a later one, or by load_state_dict(). A "
+                        "loader has one position; call setup_dataloader() again to read the data twice at once."
+                    )
+                if is_first:
+                    is_first, self._peeked = False, None
+                    self._finish(meetings)
+            self._finish(meetings)
+        except GeneratorExit:
+            if meetings and self._passes == this_pass and meetings.withdraw():
+                self._met = False
+            raise
+        self._move_to(Place(start.epoch + 1))
+
+    def _open(self, ranks: Ranks, meetings: Meetings | None, in_lockstep: bool) -> Pass:
+        place, source = self._start, self._source
+        seed = self._own_seed(ranks, advance=not (place.begun or self._has_drawn))
+        self._has_drawn = True
+
+        def offer(rank_0s: int) -> Offer:
+            own = seed if self._options.seed is not None or place.begun else rank_0s
+            terms, contents = source.describe(place, own, ranks)
+            terms |= {
+                "epoch": place.epoch,
+                "uneven": self._options.uneven,
+                "sharding": self._options.sharding,
+            }
+            if in_lockstep or self._options.uneven != "exact":
+                terms["position"] = place.position + place.extra
+            return Offer(own, terms if source.already_split else {"seed": own} | terms, contents)
+
+        if meetings and (in_lockstep or not self._met):
+            self._finish(meetings)
+            seed = self._seed = meetings.begin(seed, offer, self._compare).seed
+            self._met = True
+            self._finish(meetings, patient=in_lockstep)
+        current = source.start(
+            place, seed, ranks, meetings.channel.branch() if meetings and in_lockstep else None
+        )
+        return current._replace(pieces=on_device(current.pieces, self._device))
+
+    def _compare(self, offers: list[Offer]) -> None:
+        self._source.compare([offer.contents for offer in offers])
+
+    def _finish(self, meetings: Meetings | None, *, patient: bool = True) -> None:
+        try:
+            if meetings:
+                meetings.finish(patient=patient)
+        except Exception:
+            self._met = False
+            raise
+
+    def _meetings_among(self, ranks: Ranks) -> Meetings | None:
+        if ranks.group is None or not self._source.is_shared(ranks):
+            return None
+        if self._meetings is None or self._meetings.ranks != ranks:
+            self._meetings, self._met = Meetings(ranks, self._source.order.name), False
+        return self._meetings
+
+    def _own_seed(self, ranks: Ranks, *, advance: bool) -> int:
+        """Like a DataLoader, it draws once in every epoch, so that a resumed loop's own draws stay level."""
+        if self._options.seed is not None:
+            return self._options.seed
+        if ranks.count > 1 and (ranks.group is None or not self._source.is_shared(ranks)):
+            # These ranks cannot learn rank 0's seed, and yet its state must serve them all.
+            drawn = int(os.environ.get("PL_GLOBAL_SEED", 0))
+        else:
+            drawn = _draw(self._original, advance=advance)
+        if self._seed is None:
+            self._seed = drawn
+        return self._seed
+
+
+def _draw(loader: Any, *, advance: bool) -> int:
+    owned = (getattr(layer, "generator", None) for layer in layers(loader))
+    generator = next((g for g in owned if isinstance(g, torch.Generator)), torch.default_generator)
+    if not advance:
+        generator = torch.Generator(generator.device).set_state(generator.get_state())
+    # JSON's readers keep 53 bits.
+    return int(torch.randint(2**53, (), generator=generator, device=generator.device))
+
+
+def _public(owner: object, holder: str, name: str) -> Any:
+    if name.startswith("_") or not hasattr(inner := vars(owner).get(holder), name):
+        raise AttributeError(f"{type(owner).__name__!r} object has no attribute {name!r}")
+    return getattr(inner, name)
 
 
 def _source_for(loader: Any, options: Options) -> Source:

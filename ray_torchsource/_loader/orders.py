@@ -1,50 +1,62 @@
-"""One rank's share of an epoch's indices. Position p belongs to rank p mod W."""
+"""An epoch's order: the index that stands at each position. A position past the end wraps around."""
 
+import copy
 from collections.abc import Iterable, Iterator
-from itertools import chain, count, islice
+from itertools import count, islice
 from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import DistributedSampler
 
 from ray_torchsource._core.permutation import permute
 from ray_torchsource._core.seeding import RandomStream
-from ray_torchsource._loader.ranks import Ranks
-from ray_torchsource._loader.source import evened, report_uneven
 
 # Indices are made in runs, since a call to `permute` or a swap of the generators costs as much as hundreds.
 _RUN = 8192
 
 
-def computed_share(length: int, key: int | None, start: int, ranks: Ranks, uneven: str) -> Iterator[int]:
-    """The share from position `start` on, of range(length) as `key` shuffles it."""
-    left = max(length - start, 0)
-    taken = evened(left, ranks, uneven)
-    _report(taken - left, ranks, uneven, "sample")
-    share = range(start + (ranks.index - start) % ranks.count, start + taken, ranks.count)
+class Computed:
+    """range(length), as `key` shuffles it."""
 
-    def indices(offset: int) -> list[int]:
-        run = share[offset : offset + _RUN]
-        positions = np.arange(run.start, run.stop, run.step, dtype=np.int64) % length
-        return (positions if key is None else permute(positions, length, key)).tolist()
+    def __init__(self, length: int, key: int | None) -> None:
+        self._length, self._key = length, key
+        self._run = range(0)
+        self._indices: list[int] = []
 
-    return chain.from_iterable(map(indices, range(0, len(share), _RUN)))
+    def reach(self, start: int, stop: int) -> int:
+        """`stop`, or the order's length if that is less. Positions before `start` are no longer needed."""
+        return min(stop, self._length)
+
+    def at(self, positions: range) -> list[Any]:
+        start, step = positions.start, positions.step
+        if start not in self._run or positions[-1] not in self._run:
+            stop = max(positions.stop, min(start + _RUN * step, self._length))
+            self._run, run = range(start, stop, step), np.arange(start, stop, step) % self._length
+            self._indices = (run if self._key is None else permute(run, self._length, self._key)).tolist()
+        offset = (start - self._run.start) // step
+        return self._indices[offset : offset + len(positions)]
 
 
-def dealt_share(items: Iterator[Any], start: int, ranks: Ranks, uneven: str, unit: str) -> Iterator[Any]:
-    """The same share of any sequence, whose length need not be known."""
-    spare = list(islice(items, ranks.count))
-    rest = islice(chain(spare, items), start, None)
-    if ranks.count == 1:
-        yield from rest
-        return
-    offset = (ranks.index - start) % ranks.count
-    while len(group := list(islice(rest, ranks.count))) == ranks.count:
-        yield group[offset]
-    taken = evened(len(group), ranks, uneven)
-    _report(taken - len(group), ranks, uneven, unit)
-    if offset < taken:
-        yield group[offset] if offset < len(group) else spare[(offset - len(group)) % len(spare)]
+class Sampled:
+    """What a sampler gives, read as far as needed. `head` holds its first `spare` items."""
+
+    def __init__(self, items: Iterator[Any], spare: int) -> None:
+        self.head = list(islice(items, spare))
+        self._items, self._kept, self._start = items, list(self.head), 0
+
+    def reach(self, start: int, stop: int) -> int:
+        passed = min(start - self._start, len(self._kept))
+        del self._kept[:passed]
+        self._start += passed
+        self._start += sum(1 for _ in islice(self._items, start - self._start))
+        self._kept += islice(self._items, max(stop - self._start - len(self._kept), 0))
+        return min(stop, self._start + len(self._kept))
+
+    def at(self, positions: range) -> list[Any]:
+        found = self._kept[positions.start - self._start : positions.stop - self._start : positions.step]
+        length = self._start + len(self._kept)
+        return found + [self.head[position % length] for position in positions[len(found) :]]
 
 
 def run_sampler(sampler: Iterable[Any], seed: int, epoch: int) -> Iterator[Any]:
@@ -52,7 +64,8 @@ def run_sampler(sampler: Iterable[Any], seed: int, epoch: int) -> Iterator[Any]:
     for depth, layer in enumerate(layers(sampler)):
         if callable(getattr(layer, "set_epoch", None)):
             layer.set_epoch(epoch)
-        if isinstance(generator := getattr(layer, "generator", None), torch.Generator):
+        generator = getattr(layer, "generator", None)
+        if isinstance(generator, torch.Generator) and generator is not torch.default_generator:
             generator.manual_seed((seed >> 1) + depth)
     randomness = RandomStream(seed)
     with randomness:
@@ -77,6 +90,20 @@ def layers(sampler: Any) -> list[Any]:
     return found
 
 
-def _report(change: int, ranks: Ranks, uneven: str, unit: str) -> None:
-    if change and ranks.index == 0:
-        report_uneven(uneven, f"{abs(change)} {unit}{'(es)' if unit == 'batch' else '(s)'}")
+def is_distributed(sampler: Any) -> bool:
+    # Other libraries' distributed samplers copy these two attributes more often than they subclass.
+    return hasattr(sampler, "num_replicas") and hasattr(sampler, "rank")
+
+
+def is_torchs_distributed(sampler: Any) -> bool:
+    return getattr(type(sampler), "__iter__", None) is DistributedSampler.__iter__
+
+
+def undivided(sampler: Any) -> Any:
+    """A copy of a `DistributedSampler` that gives all ranks' indices, without its padding."""
+    whole = copy.copy(sampler)
+    whole.num_replicas, whole.rank = 1, 0
+    length = sampler.total_size if sampler.drop_last else min(sampler.total_size, len(sampler.dataset))
+    whole.num_samples = whole.total_size = length
+    whole.drop_last = True
+    return whole

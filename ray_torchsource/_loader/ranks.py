@@ -1,14 +1,9 @@
-"""Finding this process's place among the ranks, and talking to the others."""
+"""Finding this process's place among the ranks."""
 
 import os
 from dataclasses import dataclass
-from typing import Any
-from weakref import WeakKeyDictionary
 
-import torch
 import torch.distributed as dist
-
-_CHANNELS: WeakKeyDictionary[dist.ProcessGroup, Any] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -19,36 +14,8 @@ class Ranks:
     count: int = 1
     group: dist.ProcessGroup | None = None
 
-    def gather(self, value: Any) -> list[Any]:
-        if self.group is None:
-            return [value]
-        values = [None] * self.count
-        dist.all_gather_object(values, value, group=self._channel())
-        return values
-
-    def gather_flags(self, flag: int) -> list[int]:
-        """`gather` for one small integer, in a single round."""
-        flags = torch.zeros(self.count, dtype=torch.int32, device="cpu")
-        flags[self.index] = flag
-        dist.all_reduce(flags, group=self._channel())
-        return flags.tolist()
-
-    def broadcast(self, value: Any, *, sender: int) -> Any:
-        assert self.group is not None
-        box = [value]
-        dist.broadcast_object_list(box, src=dist.get_global_rank(self.group, sender), group=self._channel())
-        return box[0]
-
-    def _channel(self) -> dist.ProcessGroup:
-        assert self.group is not None
-        # A group of our own, on the CPU: the model's could make us wait for its GPU kernels.
-        if self.group not in _CHANNELS:
-            _CHANNELS[self.group] = dist.new_group(
-                dist.get_process_group_ranks(self.group),
-                backend="gloo",
-                use_local_synchronization=self.group is not dist.group.WORLD,
-            )
-        return _CHANNELS[self.group]
+    def apart(self) -> "Ranks":
+        return Ranks(self.index, self.count)
 
 
 def find_ranks(group: dist.ProcessGroup | None) -> Ranks:

@@ -1,21 +1,26 @@
 """How a stream is divided among its readers: every worker of every rank, or the ranks themselves."""
 
-import copy
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass
+from contextlib import nullcontext
 from itertools import chain, islice
-from typing import Any
+from typing import Any, NamedTuple
 
-from torch.utils.data import IterDataPipe
+from torch.utils.data import IterDataPipe, get_worker_info
 
 from ray_torchsource._core.checks import is_instance
-from ray_torchsource._core.fingerprint import stored_checksum
+from ray_torchsource._core.fingerprint import checksum, stored_checksum
 from ray_torchsource._core.permutation import mix
 from ray_torchsource._core.seeding import RandomStream
 from ray_torchsource._core.torch_compat import is_split_by_node
+from ray_torchsource._datasets.kinds import pass_on_epoch
 from ray_torchsource._datasets.streams import Shard, find_split, read_shard
+from ray_torchsource._loader.contents import is_opaque
+from ray_torchsource._loader.draws import PythonStream
 from ray_torchsource._loader.state import HEAD
+
+# A batch's samples, or the error that reading them raised.
+Run = list[Any] | Exception
 
 
 class Stream(ABC):
@@ -24,6 +29,8 @@ class Stream(ABC):
     dataset: Any
     max_shards: int | None
     already_split: bool
+    may_split_by_rank = False
+    _followed = False
 
     @abstractmethod
     def read(self, shard: Shard, rank: int) -> Iterator[Any]: ...
@@ -31,9 +38,13 @@ class Stream(ABC):
     def before_workers(self, epoch: int) -> None:  # noqa: B027
         """Runs in the rank's own process, at the start of each pass."""
 
-    def unsplit_start(self, seed: int) -> int:
-        """A digest of how the whole stream begins here, or 0 where ranks need not compare that."""
-        return 0
+    def follow(self, task: "Assignment") -> None:
+        """Passes the seed and the epoch on to our datasets in this one. Version 1 left them alone."""
+        if task.rules > 1:
+            pass_on_epoch(self.dataset, task.seed % 2**64, task.epoch)
+        elif self._followed:
+            pass_on_epoch(self.dataset, None, 0)
+        self._followed = task.rules > 1
 
     def shards(self, readers: int) -> int:
         """The most shards that can each have the same number of readers."""
@@ -50,20 +61,7 @@ class SplitStream(Stream):
         self.max_shards = split.max_shards
         self.already_split = already_split
         self._sharding = sharding
-        self._may_split_by_rank = sharding == "worker_info" and split.kind == "stream"
-
-    def unsplit_start(self, seed: int) -> int:
-        """A stream that also takes a share by rank would be split twice, and lose samples."""
-        if not self._may_split_by_rank:
-            return 0
-        self._may_split_by_rank = False
-        starts = set()
-        # Twice, since a start that does not repeat proves nothing. A copy keeps the files that it opens.
-        for _ in range(2):
-            with RandomStream(seed):
-                samples = read_shard(copy.copy(self.dataset), Shard(0, 1, seed), self._sharding)
-                starts.add(stored_checksum(list(islice(samples, HEAD))))
-        return starts.pop() if len(starts) == 1 else 0
+        self.may_split_by_rank = sharding == "worker_info" and split.kind == "stream"
 
     def read(self, shard: Shard, rank: int) -> Iterator[Any]:
         return read_shard(self.dataset, shard, self._sharding)
@@ -99,12 +97,26 @@ def stream_for(dataset: Any, sharding: str) -> Stream:
     return UntouchedStream(dataset)
 
 
-@dataclass(frozen=True)
-class ShardStart:
+class Assignment(NamedTuple):
+    """What reader `index` of `count` needs for one pass. All are integers, to fit in shared memory."""
+
+    seed: int
+    epoch: int
+    rules: int
+    rank: int
+    index: int  # type: ignore[assignment]
+    count: int  # type: ignore[assignment]
+    holds_for: int  # The number of ranks to hold samples back for, or 0.
+    split_by_init: int
+
+
+class ShardStart(NamedTuple):
     """What a reader found at the start of its shard. `first` is 0 if that was nothing."""
 
     shard: int
     first: int
+    opaque: bool
+    init_counted: bool = False
 
 
 class Reader:
@@ -113,26 +125,36 @@ class Reader:
     Where readers outnumber shards, several read copies of one shard, and each keeps every n-th sample.
     """
 
-    def __init__(
-        self, stream: Stream, *, seed: int, epoch: int, rank: int, index: int, count: int, size: int
-    ) -> None:
-        shards = stream.shards(count)
-        self._copy, shard = divmod(index, shards)
-        self._copies = count // shards
+    def __init__(self, stream: Stream, task: Assignment, size: int) -> None:
+        seed, epoch, rank = task.seed, task.epoch, task.rank
+        shards = task.count if task.split_by_init else stream.shards(task.count)
+        self._copy, shard = divmod(task.index, shards)
+        self._copies = task.count // shards
         self._size = size
         own_seed = mix(seed, epoch, shard, rank + 1 if stream.already_split else 0)
         self._randomness = RandomStream(own_seed, per_batch=True, share_python=self._copies == 1)
-        with self._randomness:
-            samples = stream.read(Shard(shard, shards, seed, epoch), rank)
+        # Where Python's generator is left in place, it must not be the training loop's.
+        self._python = PythonStream(own_seed) if get_worker_info() is None else nullcontext()
+        stream.follow(task)
+        part = (0, 1) if task.split_by_init else (shard, shards)
+        with self._python, self._randomness:
+            samples = stream.read(Shard(*part, seed, epoch), rank)
             head = list(islice(samples, min(HEAD, size * self._copies)))
-        self.start = ShardStart(shard, stored_checksum(head) if head else 0)
+        first = 0 if not head else stored_checksum(head) if task.rules == 1 else checksum(head) + 1
+        self.start = ShardStart(shard, first, self._copies > 1 and is_opaque(head))
         self._samples = chain(head, samples)
 
-    def __iter__(self) -> Iterator[list[Any]]:
+    def __iter__(self) -> Iterator[Run]:
         while True:
-            # All copies stop at the same places, since exchanging NumPy's generator drops a cached draw.
-            with self._randomness:
-                run = list(islice(self._samples, self._copy, self._size * self._copies, self._copies))
+            try:
+                # All copies stop at the same places, since exchanging NumPy's generator drops a cached draw.
+                with self._python, self._randomness:
+                    run = list(islice(self._samples, self._copy, self._size * self._copies, self._copies))
+            except Exception as error:
+                yield error
+                if self._copies > 1:  # This copy may no longer be level with the others.
+                    return
+                continue
             if not run:
                 return
             yield run

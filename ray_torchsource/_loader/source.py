@@ -1,16 +1,16 @@
 """What the loader asks of each kind of data."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch.utils.data import DataLoader
 
 from ray_torchsource._loader.ranks import Ranks
-from ray_torchsource._loader.state import UNKNOWN, Place
+from ray_torchsource._loader.state import UNKNOWN, Order, Place
 
 logger = logging.getLogger("ray_torchsource.loading")
 
@@ -19,32 +19,79 @@ logger = logging.getLogger("ray_torchsource.loading")
 class Options:
     uneven: str
     sharding: str
-    seed: int
+    seed: int | None
+
+    def uneven_at(self, place: Place) -> str:
+        return "pad" if place.rules == 1 and self.uneven == "auto" else self.uneven
 
 
-@dataclass(frozen=True)
-class Pass:
-    """This rank's remaining batches. Each moves the position on by `stride`."""
+class Piece(NamedTuple):
+    """One step of a pass: a batch of `size` samples, or an error. `position` and `extra` are those after it.
 
-    batches: Iterator[Any]
-    stride: int
+    Errors travel as values, since a generator that raises cannot go on.
+    """
+
+    batch: Any = None
+    size: int = 0
+    position: int = 0
+    repeated: int = 0
+    error: Exception | None = None
+    extra: int = 0
+    loose: bool = False  # `batch` is a list of samples, held back to even out the ranks' last steps.
+
+
+class Pass(NamedTuple):
+    """This rank's remaining steps, and the digest of what the epoch begins with."""
+
+    pieces: Iterator[Piece]
     first: int
 
 
 class Source(Protocol):
     """A kind of data: map-style, or a stream."""
 
-    def data(self, ranks: Ranks) -> dict[str, int]:
-        """Numbers that tell this data from other data, the same on every rank."""
+    order: Order
+    already_split: bool
 
-    def layout(self, ranks: Ranks) -> dict[str, int]:
-        """Numbers that a position depends on."""
+    def is_shared(self, ranks: Ranks) -> bool:
+        """Whether all ranks make each pass, and so may wait for each other."""
+
+    def needs_lockstep(self, ranks: Ranks) -> bool:
+        """Whether the ranks talk during a pass."""
 
     def steps(self, ranks: Ranks) -> int:
         """This rank's batches in a whole epoch, or UNKNOWN."""
 
-    def start(self, place: Place, ranks: Ranks) -> Pass:
-        """Opens this rank's batches from `place` on."""
+    def save(self, place: Place, seed: int, ranks: Ranks) -> dict[str, int]:
+        """Numbers that tell this data from other data, and those that a position depends on."""
+
+    def restore(self, state: Mapping[str, int], place: Place, seed: int, ranks: Ranks) -> Place:
+        """Checks a state against this data, and returns where to go on."""
+
+    def describe(self, place: Place, seed: int, ranks: Ranks) -> tuple[dict[str, Any], Any]:
+        """What must be equal on all ranks, and what `compare` needs."""
+
+    def compare(self, contents: list[Any]) -> None:
+        """Refuses ranks that hold different data."""
+
+    def start(self, place: Place, seed: int, ranks: Ranks, channel: Any) -> Pass:
+        """Opens this rank's batches from `place` on. `channel` is None unless it `needs_lockstep`."""
+
+
+def unchanged(batch: Any) -> Any:
+    return batch
+
+
+def attempt(make: Callable[..., Any], *arguments: Any) -> tuple[Any, Exception | None]:
+    """Returns a result and None, or None and an error."""
+    try:
+        return make(*arguments), None
+    except StopIteration as stop:
+        error = RuntimeError("A sample or the collate_fn raised StopIteration, which would end the epoch.")
+        error.__cause__ = stop
+        return None, error
+    except Exception as error:
+        return None, error
 
 
 def length_of(value: Any) -> int:
@@ -54,18 +101,14 @@ def length_of(value: Any) -> int:
         return UNKNOWN
 
 
-def evened(total: int, ranks: Ranks, uneven: str) -> int:
-    """How many of `total` samples all ranks take together."""
-    if uneven == "exact":
-        return total
-    return total + -total % ranks.count if uneven == "pad" else total - total % ranks.count
-
-
 def count_steps(total: int, ranks: Ranks, uneven: str, batch_size: int, drop_last: bool) -> int:
     """This rank's batches, when `total` samples are dealt in turn."""
     if total == UNKNOWN:
         return UNKNOWN
-    share = len(range(ranks.index, evened(total, ranks, uneven), ranks.count))
+    if uneven == "auto":
+        uneven = "drop" if drop_last else "pad"
+    like = {"exact": ranks.index, "pad": 0, "drop": ranks.count - 1}[uneven]
+    share = len(range(like, total, ranks.count))
     return share // batch_size if drop_last else -(-share // batch_size)
 
 
@@ -75,29 +118,32 @@ def say_once(message: str) -> None:
     logger.warning(message)
 
 
-def report_uneven(uneven: str, amount: str) -> None:
-    verb = "repeats" if uneven == "pad" else "drops"
+def report_uneven(uneven: str, verb: str, amount: str) -> None:
     say_once(
         f'uneven="{uneven}" {verb} {amount} in this epoch, so that all ranks take the same number of steps. '
-        'Pass uneven="exact" to get each sample once, in a loop with no collective per step.'
+        + "loader.repeated counts the repeats in each batch. " * (verb == "repeats")
+        + 'Pass uneven="exact" to get each sample once, in a loop with no collective per step.'
     )
 
 
 def rebuild(loader: DataLoader, dataset: Any, **changes: Any) -> DataLoader:
-    """A DataLoader with the user's workers. Its own generator leaves the global one untouched."""
+    """A DataLoader with the user's workers, whose items are finished batches.
+
+    Its own generator leaves the global one untouched.
+    """
     # in_order is left on: a position means nothing if batches can overtake each other.
     kept = (
-        "collate_fn",
         "num_workers",
         "pin_memory",
         "timeout",
-        "worker_init_fn",
         "multiprocessing_context",
         "prefetch_factor",
         "persistent_workers",
     )
     arguments = {name: getattr(loader, name) for name in kept} | changes
-    return DataLoader(dataset, generator=torch.Generator(), **arguments)
+    return DataLoader(
+        dataset, batch_size=None, collate_fn=unchanged, generator=torch.Generator(), **arguments
+    )
 
 
 def iterate(loader: DataLoader, seed: int) -> Iterator[Any]:

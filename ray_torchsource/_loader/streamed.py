@@ -1,22 +1,37 @@
 """Streams: divided among ranks and workers, checked at their start, and resumed by replay."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
 from torch.utils.data import DataLoader
 
 from ray_torchsource._core.permutation import mix
-from ray_torchsource._loader.lockstep import failed_elsewhere, in_lockstep
+from ray_torchsource._loader import state
+from ray_torchsource._loader.channel import Channel
+from ray_torchsource._loader.lockstep import Lockstep, try_pack
+from ray_torchsource._loader.meeting import failed_elsewhere
 from ray_torchsource._loader.ranks import Ranks
-from ray_torchsource._loader.readers import Reader, ShardStart, Stream
-from ray_torchsource._loader.source import Options, Pass, Source, count_steps, length_of, say_once
-from ray_torchsource._loader.state import UNKNOWN, Order, Place, check_replay
-from ray_torchsource._loader.workers import Batching, Workers
+from ray_torchsource._loader.readers import Assignment, Reader, Run, ShardStart, Stream
+from ray_torchsource._loader.source import (
+    Options,
+    Pass,
+    Piece,
+    Source,
+    attempt,
+    count_steps,
+    length_of,
+    say_once,
+)
+from ray_torchsource._loader.state import UNKNOWN, Order, Place
+from ray_torchsource._loader.unsplit import check_unsplit, look_unsplit
+from ray_torchsource._loader.workers import Batching, Workers, marked
 
 
 class StreamedSource(Source):
     """`loader` lends its workers, if it has any."""
+
+    order = Order.STREAM
 
     def __init__(
         self, stream: Stream, batching: Batching, options: Options, loader: DataLoader | None
@@ -25,115 +40,162 @@ class StreamedSource(Source):
         self._batching = batching
         self._options = options
         self._workers = (
-            Workers(loader, stream, batching, options.seed)
-            if loader is not None and loader.num_workers
-            else None
+            Workers(loader, stream, batching) if loader is not None and loader.num_workers else None
         )
         self._length = length_of(stream.dataset)
+        self._name = type(stream.dataset).__name__
+        self._split_by_init = False
+        self._may_split_by_rank = stream.may_split_by_rank
+        self.already_split = stream.already_split
 
-    def data(self, ranks: Ranks) -> dict[str, int]:
-        split = self._stream.already_split
-        length = UNKNOWN if split and ranks.count > 1 else self._length
-        return {"order": int(Order.STREAM), "length": length, "already_split": int(split)}
+    def is_shared(self, ranks: Ranks) -> bool:
+        # Ranks with data of their own and no wish for equal steps have nothing to tell each other.
+        return not (self.already_split and self._options.uneven == "exact")
 
-    def layout(self, ranks: Ranks) -> dict[str, int]:
-        workers = self._workers.count if self._workers else 0
-        return {"ranks": ranks.count, "workers": workers, "batch_size": self._batching.size}
+    def needs_lockstep(self, ranks: Ranks) -> bool:
+        return self.is_shared(ranks)
 
     def steps(self, ranks: Ranks) -> int:
-        if ranks.count > 1 and (self._stream.already_split or self._stream.max_shards != 1):
+        if ranks.count > 1 and (self.already_split or self._stream.max_shards != 1):
             return UNKNOWN
-        size, drop_last = self._batching.size, self._batching.drop_last
+        uneven = "exact" if ranks.group is None else self._options.uneven
+        return count_steps(self._length, ranks, uneven, self._batching.size, self._batching.drop_last)
 
-        def steps_of(index: int) -> int:
-            return count_steps(self._length, Ranks(index, ranks.count), "exact", size, drop_last)
+    def save(self, place: Place, seed: int, ranks: Ranks) -> dict[str, int]:
+        return self._data(ranks) | self._layout(place, ranks)
 
-        if self._options.uneven == "exact" or ranks.group is None:
-            return steps_of(ranks.index)
-        return steps_of(0 if self._options.uneven == "pad" else ranks.count - 1)
+    def restore(self, saved: Mapping[str, int], place: Place, seed: int, ranks: Ranks) -> Place:
+        state.check_data(saved, place, self._data(ranks))
+        state.check_layout(saved, place, self._layout(place, ranks))
+        return place
 
-    def start(self, place: Place, ranks: Ranks) -> Pass:
-        # Ranks with data of their own and no wish for equal steps have nothing to tell each other.
-        peers = Ranks() if self._stream.already_split and self._options.uneven == "exact" else ranks
+    def describe(self, place: Place, seed: int, ranks: Ranks) -> tuple[dict[str, Any], Any]:
+        terms = {} if self.already_split else self._layout(place, ranks)
+        return terms, look_unsplit(self._stream.dataset, seed) if self._may_split_by_rank else None
+
+    def compare(self, contents: list[Any]) -> None:
+        if None not in contents:
+            check_unsplit(self._name, contents)
+        self._may_split_by_rank = False
+
+    def start(self, place: Place, seed: int, ranks: Ranks, channel: Channel | None) -> Pass:
+        uneven, batching = self._options.uneven_at(place), self._batching
+        dealt_to = Ranks() if self.already_split else ranks
+        holds = channel is not None and uneven == "auto" and batching.size > 1 and not batching.drop_last
+        task = Assignment(
+            seed, place.epoch, place.rules, ranks.index, dealt_to.index, dealt_to.count,
+            holds_for=ranks.count * holds, split_by_init=self._split_by_init,
+        )  # fmt: skip
+        gather = channel.gather if channel else lambda value: [value]
         try:
-            unsplit = 0 if peers.group is None else self._stream.unsplit_start(self._options.seed)
-            starts, batches, replayed = self._replay(place, ranks)
+            starts, pieces, replayed = self._replay(place, task)
         except Exception:
-            peers.gather(None)
+            gather(None)
             raise
-        reports = peers.gather((starts, replayed, unsplit))
-        if None in reports:
+        if None in (reports := gather((starts, replayed))):
             raise failed_elsewhere(reports.index(None))
-        all_starts, all_replayed, all_unsplit = zip(*reports, strict=True)
-        if all(all_unsplit) and len(set(all_unsplit)) > 1:
-            raise ValueError(
-                f"{type(self._stream.dataset).__name__} holds other samples on each rank, and "
-                'sharding="worker_info" would split it again and lose some. If it shards itself by rank '
-                'too, pass sharding="none".'
-            )
+        all_starts, all_replayed = zip(*reports, strict=True)
+        if self._workers and self._init_splits(all_starts):
+            self._split_by_init = True
+            self._workers.restart()
+            del pieces
+            return self.start(place, seed, ranks, channel)
         first = self._compare(all_starts)
+        if ranks.index == 0 and not self._split_by_init:
+            self._advise(dealt_to.count * len(starts))
         if len(reports) < ranks.count:
-            return Pass(batches, 1, 0)
-        check_replay(place, first)
+            return Pass(pieces, 0)
+        state.check_replay(place, first)
         if (longest := max(all_replayed)) < place.position:
             raise ValueError(
                 f"This state was saved after {place.position} batches, but the stream ends after {longest}. "
                 f"It is from other data; call set_epoch({place.epoch + 1}) to go on with the next epoch."
             )
-        return Pass(in_lockstep(batches, ranks, self._options.uneven), 1, first)
+        if channel and uneven != "exact":
+            collate = batching.seeded(mix(seed, place.epoch, ranks.index, 1))
+            pieces = Lockstep(channel, uneven, batching.size, batching.drop_last, collate).run(
+                pieces, place, 1
+            )
+        return Pass(pieces, first)
 
-    def _replay(self, place: Place, ranks: Ranks) -> tuple[list[ShardStart], Iterator[Any], int]:
+    def _replay(self, place: Place, task: Assignment) -> tuple[list[ShardStart], Iterator[Piece], int]:
         """Opens the stream and passes over the batches before `place`. Also returns how many there were."""
-        dealt_to = Ranks() if self._stream.already_split else ranks
-        if ranks.index == 0:
-            self._advise(dealt_to.count * (self._workers.count if self._workers else 1))
         self._stream.before_workers(place.epoch)
         if self._workers:
-            starts, batches = self._workers.start(place.epoch, ranks.index, dealt_to)
-            return starts, batches, _skip(batches, place.position)
-        reader = Reader(
-            self._stream,
-            seed=self._options.seed,
-            epoch=place.epoch,
-            rank=ranks.index,
-            index=dealt_to.index,
-            count=dealt_to.count,
-            size=self._batching.size,
-        )
+            starts, pieces = self._workers.start(task)
+            return starts, pieces, _skip((piece.error for piece in pieces), place)
+        reader = Reader(self._stream, task, self._batching.size)
         runs = filter(self._batching.keeps, reader)
-        replayed = _skip(runs, place.position)
-        return [reader.start], map(self._batching.collate, runs), replayed
+        replayed = _skip(runs, place)
+        return [reader.start], self._collated(runs, task, place.position), replayed
+
+    def _collated(self, runs: Iterator[Run], task: Assignment, position: int) -> Iterator[Piece]:
+        collate = self._batching.seeded(mix(task.seed, task.epoch, task.rank))
+        for step, (run, held) in enumerate(marked(runs, task.holds_for), position + 1):
+            if isinstance(run, Exception):
+                yield Piece(error=run)
+            elif held and (packed := try_pack(run)):
+                yield Piece(packed, loose=True)
+            else:
+                batch, error = attempt(collate, run, step)
+                yield Piece(batch, len(run), step, 0, error)
+
+    def _data(self, ranks: Ranks) -> dict[str, int]:
+        length = UNKNOWN if self.already_split and ranks.count > 1 else self._length
+        return {"order": int(Order.STREAM), "length": length, "already_split": int(self.already_split)}
+
+    def _layout(self, place: Place, ranks: Ranks) -> dict[str, int]:
+        workers = self._workers.count if self._workers else 0
+        layout = {"ranks": ranks.count, "workers": workers, "batch_size": self._batching.size}
+        if place.rules > 1 and ranks.count > 1:
+            layout["auto"] = int(self._options.uneven == "auto")
+        return layout
 
     def _advise(self, readers: int) -> None:
         if (copies := readers // self._stream.shards(readers)) > 1:
             say_once(
-                f"{type(self._stream.dataset).__name__} cannot safely be split {readers} ways at its source, "
+                f"{self._name} cannot safely be split {readers} ways at its source, "
                 f"so each sample is read {copies} times and used once. To read it once, give it more "
                 'sources, or pass sharding="worker_info" if it shards itself by get_worker_info().'
             )
 
+    def _init_splits(self, starts_by_rank: Sequence[list[ShardStart]]) -> bool:
+        """Whether the worker_init_fn gave each worker a share, and the same on every rank."""
+        firsts = {tuple(start.first for start in starts) for starts in starts_by_rank}
+        starts = starts_by_rank[0]
+        is_copied = not (self._split_by_init or self.already_split) and self._stream.max_shards == 1
+        return is_copied and starts[0].init_counted and len(firsts) == 1 and len(set(firsts.pop())) > 1
+
     def _compare(self, starts_by_rank: Sequence[list[ShardStart]]) -> int:
         """Checks that copies of a shard begin alike, and returns one digest of all shards."""
-        name = type(self._stream.dataset).__name__
         firsts: dict[tuple[int, int], int] = {}
         for rank, starts in enumerate(starts_by_rank):
             for start in starts:
-                shard = (rank if self._stream.already_split else 0, start.shard)
-                if firsts.setdefault(shard, start.first) != start.first:
+                shard = (rank if self.already_split else 0, start.shard)
+                unproven = rank and start.opaque and shard in firsts and not self.already_split
+                if unproven or firsts.setdefault(shard, start.first) != start.first:
+                    how = "shows no value that could be compared" if unproven else "begins with other samples"
                     raise ValueError(
-                        f"{name} begins with other samples in each process, so they cannot share out one "
-                        'stream. If it shards itself by get_worker_info(), pass sharding="worker_info". If '
-                        'it is already split, pass sharding="none". If it has a random generator of its own, '
+                        f"{self._name} {how} in each process, so they cannot share out one stream. If it "
+                        'shards itself by get_worker_info(), pass sharding="worker_info". If each rank has '
+                        'its own share already, pass sharding="none". If a worker_init_fn shards it, divide '
+                        "by get_worker_info().num_workers there. If it has a random generator of its own, "
                         "give that the same seed everywhere."
                     )
         own = {first for (rank, _), first in firsts.items() if rank == 0}
-        if self._stream.already_split and (0, 1) in firsts and len(own) == 1 and own != {0}:
+        if self.already_split and (0, 1) in firsts and len(own) == 1 and own != {0}:
             say_once(
-                f'With sharding="none", all workers of {name} begin with the same samples, so each sample '
-                "may arrive once per worker. Shard by get_worker_info() in __iter__, or use one worker."
+                f'With sharding="none", all workers of {self._name} begin with the same samples, so each '
+                "sample may arrive once per worker. Shard by get_worker_info() in __iter__, or use one worker."
             )
         return (mix(*firsts.values()) >> 33) + 1
 
 
-def _skip(items: Iterator[Any], count: int) -> int:
-    return sum(1 for _ in islice(items, count))
+def _skip(items: Iterator[Any], place: Place) -> int:
+    """Passes over `place.position` items. Only errors that the first run also met are passed over."""
+    count = errors = 0
+    for item in islice(items, place.position):
+        count += 1
+        if isinstance(item, Exception) and (errors := errors + 1) > place.errors:
+            raise item
+    return count

@@ -1,4 +1,5 @@
 import random
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -75,7 +76,7 @@ def test_epochs_reshuffle_by_seed_and_epoch():
 def test_a_pass_left_early_counts_as_an_epoch_but_an_unused_iterator_does_not():
     reference, loader = setup(range(20), shuffle=True), setup(range(20), shuffle=True)
     iter(loader)
-    assert next(iter(loader)).tolist() == ids(reference)[:1]
+    assert ids(islice(loader, 2)) == ids(reference)[:2]
     assert ids(loader) == ids(reference)
 
 

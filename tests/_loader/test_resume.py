@@ -77,6 +77,7 @@ def test_a_state_saved_after_4_of_10_gives_the_other_6_and_rereads_nothing():
     read, loader = [], setup(Watched(range(10)), batch_size=2)
     loader.load_state_dict(state_after(setup(range(10), batch_size=2), 2))
     loader.set_epoch(0)
+    read.clear()  # Of the few samples that tell one dataset from another.
     assert ids(loader) == read == [4, 5, 6, 7, 8, 9]
     assert ids(loader) == list(range(10))
 
@@ -130,10 +131,9 @@ def test_a_state_from_2_ranks_finishes_its_epoch_on_4_in_equal_steps():
 
 
 def test_the_state_counts_what_was_handed_out_while_the_device_reads_ahead(monkeypatch):
-    from ray_torchsource import Loader
     from ray_torchsource._core.device import one_ahead
 
-    monkeypatch.setattr(Loader, "_on_device", lambda self, batches: one_ahead(batches))
+    monkeypatch.setattr("ray_torchsource._loader.loader.on_device", lambda pieces, _: one_ahead(pieces))
     loader = setup(range(6), batch_size=2)
     assert [loader.state_dict()["position"] for _ in loader] == [2, 4, 6]
 
@@ -180,7 +180,7 @@ def test_the_check_of_first_samples_can_be_waived():
 def test_a_stream_needs_the_same_numbers_only_in_mid_epoch():
     saved, other = setup(Ids(6), batch_size=2), setup(Ids(6), batch_size=3, num_workers=1)
     with pytest.raises(ValueError, match="workers was 0 and is now 1; batch_size was 2 and is now 3"):
-        other.load_state_dict(state_after(saved, 1))
+        other.load_state_dict(state_after(saved, 2))
     ids(saved)
     other.load_state_dict(saved.state_dict())
     assert other.state_dict()["epoch"] == 2
@@ -189,7 +189,7 @@ def test_a_stream_needs_the_same_numbers_only_in_mid_epoch():
 @pytest.mark.parametrize(
     ("change", "error", "said"),
     [
-        (lambda state: state | {"version": 2}, ValueError, "version 2.*Upgrade"),
+        (lambda state: state | {"version": 3}, ValueError, "version 3.*Upgrade"),
         (lambda state: state | {"position": -1}, ValueError, "'position' must be 0 or more"),
         (lambda state: state | {"epoch": "1"}, TypeError, "'epoch' must be a whole number"),
         (lambda state: {"model": state}, ValueError, "not a state from Loader"),

@@ -14,7 +14,7 @@ from torch.utils.data.datapipes.iter import IterableWrapper
 
 import ray_torchsource as rts
 from ray_torchsource._core.fingerprint import stored_checksum
-from ray_torchsource._loader.lockstep import pack
+from ray_torchsource._loader.lockstep import try_pack
 from tests._loader.data import (
     Ids,
     SelfSharding,
@@ -218,7 +218,7 @@ def test_a_digest_goes_by_values_of_every_common_kind():
 
 
 def test_a_packed_view_leaves_its_storage_behind():
-    assert len(pack([torch.zeros(10**6)[:1]])) < 1000
+    assert len(try_pack([torch.zeros(10**6)[:1]])) < 1000
 
 
 @pytest.mark.parametrize("workers", [0, 2])

@@ -10,6 +10,7 @@ import yaml
 
 _MAX_BYTES = 2**20
 _PATH_KEYS = ("dataset_folder", "dataset_path")
+_BATCH_KEYS = ("tokens.micro_batch_size", "tokens.batch_accumulation_per_replica", "parallelism.dp")
 _NANOTRON_DEFAULT_SEED = 42
 
 
@@ -27,11 +28,37 @@ class _Loader(yaml.SafeLoader):
 
 def read_config(
     path: str | os.PathLike[str], stage: str | int | None, overrides: Mapping[str, Any]
-) -> dict[str, Any]:
-    """Returns the constructor's arguments. What `overrides` gives need not be in the file."""
+) -> list[dict[str, Any]]:
+    """Returns the constructor's arguments for each stage of token files, up to the chosen one.
+
+    What `overrides` gives need not be in the file.
+    """
     config = _load(path)
     stages = _stages(config)
     chosen = _choose(stages, stage)
+    last = _arguments(config, stages, chosen, overrides)
+    if overrides.get("order") == "nanotron":
+        return [last]
+    # These two describe one stage, so the earlier ones keep their own where the file gives them.
+    own = set() if "dataset_paths" in overrides else {"dataset_weights"}
+    if all(_find(config, key) is not None for key in (*_BATCH_KEYS, "tokens.train_steps")):
+        own.add("num_samples")
+    common = {name: value for name, value in overrides.items() if name not in own}
+    earlier = [
+        _arguments(config, stages, other, common)
+        for other in sorted(stages, key=_start)
+        if _start(other) < _start(chosen) and any(_find(other, f"data.dataset.{key}") for key in _PATH_KEYS)
+    ]
+    return [*earlier, last]
+
+
+def _start(stage: dict[str, Any]) -> int:
+    return _number(stage, "start_training_step")
+
+
+def _arguments(
+    config: Any, stages: list[dict[str, Any]], chosen: dict[str, Any], overrides: Mapping[str, Any]
+) -> dict[str, Any]:
     arguments = {} if "dataset_paths" in overrides else _sources(chosen)
     if "dataset_weights" in overrides and isinstance(arguments.get("dataset_paths"), dict):
         arguments["dataset_paths"] = list(arguments["dataset_paths"])
@@ -45,10 +72,8 @@ def read_config(
             _number(chosen, "sequence_length") if own else _number(config, "tokens.sequence_length")
         )
     if "num_samples" not in overrides:
-        batch = ("tokens.micro_batch_size", "tokens.batch_accumulation_per_replica", "parallelism.dp")
-        arguments["num_samples"] = _steps(config, stages, chosen) * math.prod(
-            _number(config, k) for k in batch
-        )
+        steps = _steps(config, stages, chosen)
+        arguments["num_samples"] = steps * math.prod(_number(config, key) for key in _BATCH_KEYS)
     return {**arguments, **overrides}
 
 
@@ -88,7 +113,7 @@ def _stages(config: Any) -> list[dict[str, Any]]:
         raise ValueError(
             "data_stages must be a list of stages, each with name, start_training_step and data."
         )
-    starts = sorted(_number(stage, "start_training_step") for stage in stages)
+    starts = sorted(map(_start, stages))
     if starts[0] != 1 or len(set(starts)) < len(starts):
         raise ValueError(f"the stages start at steps {starts}, but one must start at 1, and no two together.")
     return stages
@@ -125,8 +150,7 @@ def _sources(stage: dict[str, Any]) -> dict[str, Any]:
 
 
 def _steps(config: Any, stages: list[dict[str, Any]], chosen: dict[str, Any]) -> int:
-    start, last = _number(chosen, "start_training_step"), _number(config, "tokens.train_steps")
+    start, last = _start(chosen), _number(config, "tokens.train_steps")
     if start > last:
         raise ValueError(f"this stage starts at step {start}, but tokens.train_steps is only {last}.")
-    starts = (_number(stage, "start_training_step") for stage in stages)
-    return min([last + 1, *(other for other in starts if other > start)]) - start
+    return min([last + 1, *(other for other in map(_start, stages) if other > start)]) - start

@@ -4,6 +4,7 @@ import logging
 import operator
 import os
 from collections.abc import Mapping, Sequence
+from fractions import Fraction
 from functools import cached_property
 from typing import Any, Self
 
@@ -12,8 +13,17 @@ import torch
 from numpy.typing import DTypeLike, NDArray
 
 from ray_torchsource._core.checks import one_of, whole_number
+from ray_torchsource._core.fingerprint import checksum
 from ray_torchsource._core.storage import StrPath
-from ray_torchsource._datasets.blend import LazyBlend, NanotronBlend
+from ray_torchsource._datasets.blend import (
+    MAX_DRAWS,
+    Cursor,
+    LazyBlend,
+    NanotronBlend,
+    Span,
+    new_cursor,
+    shares,
+)
 from ray_torchsource._datasets.tokens.config import read_config
 from ray_torchsource._datasets.tokens.files import TokenFile, read_header
 from ray_torchsource._datasets.tokens.sources import exact_weights, find_files, is_datatrove_folder
@@ -65,17 +75,22 @@ class Nanoset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
         )
         lengths = self._windows.lengths
         self._size = sum(lengths) if num_samples is None else whole_number("num_samples", num_samples)
-        if self._size > 2**62:
+        if self._size > MAX_DRAWS:
             raise ValueError(f"num_samples must be at most 2**62, but got {num_samples}.")
-        self._blend = (
-            NanotronBlend(lengths, weights, seed)
-            if as_nanotron
-            else LazyBlend(lengths, weights, self._size, seed)
+        self._weights = weights and [weight / sum(weights) for weight in weights]
+        self._seed, self._order = seed, order
+        self._cursors: list[Cursor] | None = None
+        # A later stage's blend differs from the one that begins each source anew.
+        self._blend = self._anew = self._staged = (
+            NanotronBlend(lengths, weights, seed) if as_nanotron else LazyBlend(lengths, weights, seed)
         )
+        self._span = Span(0, self._size)
+        # An epoch and its span, from which the later ones follow.
+        self._anchor = 0, self._span
 
     @classmethod
     def from_config(cls, path: StrPath, *, stage: str | int | None = None, **overrides: Any) -> Self:
-        """Builds one data stage of a nanotron YAML file.
+        """Builds one data stage of a nanotron YAML file. It goes on where earlier stages left each source.
 
         Args:
             path: The config.
@@ -83,7 +98,13 @@ class Nanoset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
             **overrides: The constructor's arguments, which win over the file.
         """
         try:
-            return cls(**read_config(path, stage, overrides))
+            *earlier, arguments = read_config(path, stage, overrides)
+            self = cls(**arguments)
+            if earlier:
+                self._cursors = _cursors_after(earlier, arguments)
+                self._staged = LazyBlend(self._windows.lengths, self._weights, self._seed, self._cursors)
+                self.set_epoch(0)
+            return self
         except (ValueError, TypeError, FileNotFoundError) as error:
             kind = next(k for k in (ValueError, TypeError, FileNotFoundError) if isinstance(error, k))
             raise kind(f"{os.fspath(path)}: {error}") from error
@@ -100,6 +121,14 @@ class Nanoset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
     def __getitems__(self, indices: Sequence[int]) -> list[dict[str, torch.Tensor]]:
         rows = self._windows.read(*self._locate(indices))
         return [{"input_ids": row} for row in torch.from_numpy(rows).unbind()]
+
+    def set_epoch(self, epoch: int) -> None:
+        """Makes the positions stand for the samples that come after those of epoch `epoch - 1`.
+
+        Args:
+            epoch: A whole number, from 0. `setup_dataloader` needs no call.
+        """
+        self._show(self._staged, self._span_of(whole_number("epoch", epoch, minimum=0)))
 
     def source_of(self, index: int) -> tuple[int, int]:
         """Returns the number of the source that `self[index]` comes from, and of its sample there.
@@ -127,7 +156,7 @@ class Nanoset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
         samples = np.empty(self._size, dtype=np.int32 if max(lengths) < 2**31 else np.int64)
         for start in range(0, self._size, _INDEX_CHUNK):
             stop = min(start + _INDEX_CHUNK, self._size)
-            sources[start:stop], samples[start:stop] = self._blend.locate(np.arange(start, stop))
+            sources[start:stop], samples[start:stop] = self._blend.locate(np.arange(start, stop), self._span)
         sources.flags.writeable = samples.flags.writeable = False
         return sources, samples
 
@@ -136,10 +165,79 @@ class Nanoset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
         for position in positions:
             if not -size <= position < size:
                 raise IndexError(f"Index {position} is out of range for a Nanoset of {size} samples.")
-        return self._blend.locate(np.array([position % size for position in positions], dtype=np.int64))
+        wrapped = np.array([position % size for position in positions], dtype=np.int64)
+        return self._blend.locate(wrapped, self._span)
+
+    def _span_of(self, epoch: int) -> Span:
+        anchored, span = self._anchor
+        if epoch != anchored:
+            start = span.start + (epoch - anchored) * self._size if epoch > anchored else epoch * self._size
+            span = Span(start, self._size)
+        if span.start + span.size > MAX_DRAWS:
+            raise ValueError(f"Epoch {epoch} would end after 2**62 samples. Lower num_samples.")
+        return span
+
+    def _show(self, blend: LazyBlend | NanotronBlend, span: Span) -> None:
+        self._blend, self._span = blend, span
+        vars(self).pop("_indices", None)
+
+    # The next three serve the loader's state.
+
+    def _rewind(self) -> None:
+        """Shows the order that every epoch and stage has under a state of version 1."""
+        self._show(self._anew, Span(0, self._size))
+
+    def _bookmark(self, epoch: int) -> dict[str, int]:
+        """What `_reopen` needs. "blend" stands for all that decides the samples, but for their number."""
+        lengths = np.array(self._windows.lengths)
+        sources = np.arange(len(lengths))
+        tokens = [
+            self._windows.read(sources, samples) for samples in (0 * lengths, lengths // 2, lengths - 1)
+        ]
+        recipe = repr((self._order, self._seed, self._weights, self._cursors))
+        start, _, (low, high) = self._span_of(epoch)
+        return {"blend": checksum([recipe, lengths, tokens]), "drawn": start, "low": low, "high": high}
+
+    def _reopen(self, bookmark: Mapping[str, int], epoch: int, position: int, size: int) -> None:
+        """Goes on from `position` in an epoch that had `size` samples, and may have more now."""
+        span = Span(bookmark["drawn"], size, (bookmark["low"], bookmark["high"]))
+        if size != self._size:
+            # The window in use must stay as it was, or its samples would be shuffled in again.
+            span = Span(span.start, self._size, self._staged.window(max(position - 1, 0), span))
+        self._anchor = epoch, span
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_indices"}
+
+
+def _cursors_after(earlier: list[dict[str, Any]], stage: dict[str, Any]) -> list[Cursor]:
+    """Where the `earlier` stages leave each source of `stage`. All are given by their arguments."""
+
+    def names(arguments: dict[str, Any]) -> list[tuple[Any, ...]]:
+        paths, _ = _paths_and_weights(arguments["dataset_paths"], None)
+        # At another sequence length, a source has other samples.
+        return [(_real_files(path), arguments["sequence_length"]) for path in paths]
+
+    wanted, cursors = names(stage), dict[tuple[Any, ...], Cursor]()
+    for arguments in earlier:
+        if not set(wanted) & set(sources := names(arguments)):
+            continue
+        paths, given = _paths_and_weights(arguments["dataset_paths"], arguments.get("dataset_weights"))
+        if given is None:
+            weights = list(map(Fraction, Nanoset(**arguments)._windows.lengths))
+        else:
+            weights = exact_weights(given, paths, allow_zero=True)
+        for number, turns in enumerate(shares(weights, arguments["num_samples"])):
+            key, before = cursors.get(sources[number], new_cursor(arguments["seed"], number))
+            cursors[sources[number]] = Cursor(key, before + turns)
+    return [cursors.get(name, new_cursor(stage["seed"], number)) for number, name in enumerate(wanted)]
+
+
+def _real_files(path: str) -> tuple[str, ...]:
+    try:
+        return tuple(map(os.path.realpath, find_files(path)))
+    except FileNotFoundError:  # An earlier stage's files may be gone by now.
+        return (path,)
 
 
 def _paths_and_weights(paths: Any, weights: Any) -> tuple[list[str], Any]:

@@ -1,0 +1,99 @@
+"""The loader's uses of the internals of torch, NumPy and CPython. A test pins each."""
+
+import ctypes
+import random
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch.distributed as dist
+from numpy.random import get_bit_generator  # type: ignore[attr-defined]
+from torch._utils import ExceptionWrapper
+from torch.utils.data import get_worker_info
+
+# A Mersenne Twister is 624 words and a position.
+_TWISTER = ctypes.c_uint32 * 625
+_PYTHON: Any = random.random.__self__  # type: ignore[attr-defined]
+
+
+def group_store(group: dist.ProcessGroup) -> dist.Store:
+    return dist.distributed_c10d._get_process_group_store(group)
+
+
+def group_timeout(group: Any) -> float:
+    """The seconds that the user allows the group's collectives."""
+    try:
+        return group._get_backend(group._device_types[0]).options._timeout.total_seconds()
+    except (AttributeError, IndexError, RuntimeError):  # Not every backend has options.
+        return group_store(group).timeout.total_seconds()
+
+
+def show_in_worker_info(dataset: object) -> None:
+    """Makes `get_worker_info().dataset` the user's, in a worker that runs a wrapper of ours."""
+    object.__setattr__(get_worker_info(), "dataset", dataset)
+
+
+class WorkerError:
+    """An exception, in a form that leaves a worker as torch's own do."""
+
+    def __init__(self, error: Exception) -> None:
+        worker: Any = get_worker_info()
+        info: Any = type(error), error, error.__traceback__
+        self._wrapper = ExceptionWrapper(info, where=f"in DataLoader worker process {worker.id}")
+
+    def unwrap(self) -> Exception:
+        try:
+            self._wrapper.reraise()
+        except Exception as error:
+            return error.with_traceback(None)
+        raise AssertionError
+
+
+# The public ways to copy these two generators take a tenth of a cheap batch's time, so we go to their
+# memory, once it has proved to hold what the public ways give.
+
+
+def _memory(address: int, words: tuple[int, ...]) -> memoryview | None:
+    found = _TWISTER.from_address(address)
+    return memoryview(found).cast("B") if tuple(found) == words else None
+
+
+def _python_memory() -> memoryview | None:
+    if type(_PYTHON).__basicsize__ < object.__basicsize__ + ctypes.sizeof(_TWISTER):
+        return None
+    *words, position = _PYTHON.getstate()[1]
+    return _memory(id(_PYTHON) + object.__basicsize__, (position, *words))
+
+
+@lru_cache(maxsize=4)  # It also keeps the memory's owner alive.
+def _numpy_memory(bits: Any) -> memoryview | None:
+    if type(bits) is not np.random.MT19937:
+        return None
+    state = bits.state["state"]
+    return _memory(bits.ctypes.state_address, (*state["key"].tolist(), state["pos"]))
+
+
+_PYTHON_MEMORY = _python_memory()
+
+
+def python_state() -> Any:
+    return random.getstate() if _PYTHON_MEMORY is None else (_PYTHON_MEMORY.tobytes(), _PYTHON.gauss_next)
+
+
+def set_python_state(state: Any) -> None:
+    if _PYTHON_MEMORY is None:
+        random.setstate(state)
+    else:
+        _PYTHON_MEMORY[:], _PYTHON.gauss_next = state
+
+
+def numpy_bits() -> bytes | None:
+    """The global generator's state but for its spare normal draw, or None if that cannot be had cheaply."""
+    memory = _numpy_memory(get_bit_generator())
+    return None if memory is None else memory.tobytes()
+
+
+def set_numpy_bits(state: bytes) -> None:
+    memory = _numpy_memory(get_bit_generator())
+    assert memory is not None
+    memory[:] = state

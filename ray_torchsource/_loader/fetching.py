@@ -1,0 +1,208 @@
+"""Making a map-style dataset's batches, in this process or in its DataLoader's workers."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch.utils.data import DataLoader, Dataset, Subset, get_worker_info
+
+from ray_torchsource._core.checks import is_instance
+from ray_torchsource._core.permutation import mix, scramble
+from ray_torchsource._core.seeding import RandomStream
+from ray_torchsource._datasets.indexed import has_getitems
+from ray_torchsource._loader.compat import WorkerError, show_in_worker_info
+from ray_torchsource._loader.contents import Contents, look_at
+from ray_torchsource._loader.dealing import Step
+from ray_torchsource._loader.draws import Draws, Seeder
+from ray_torchsource._loader.lockstep import try_pack
+from ray_torchsource._loader.source import Piece, attempt, iterate, length_of, rebuild
+
+
+class Epoch(NamedTuple):
+    """What a copy of the dataset must know. A `number` of None is that of a state of version 1."""
+
+    number: int | None
+    seed: int
+
+
+class Fetcher:
+    """The dataset of our inner DataLoader. Its keys are whole requests, so they reach persistent workers."""
+
+    def __init__(self, loader: DataLoader, *, by_index: bool, covers_all: bool) -> None:
+        self.dataset: Any = loader.dataset
+        self.collate = loader.collate_fn
+        self._init = loader.worker_init_fn
+        self._grouped = loader.batch_sampler is not None
+        self._by_index = by_index
+        getitems = getattr(self.dataset, "__getitems__", None)
+        only_a_loop = getattr(getitems, "__func__", None) is getattr(Subset, "__getitems__", None)
+        self._at_once = bool(getitems) and (not only_a_loop or has_getitems(self.dataset))
+        self.followers = [
+            part
+            for part in _whole_parts(self.dataset)
+            # A Nanoset's epoch changes what its indices mean, and a sampler may have picked them.
+            if covers_all or not is_nanoset(part)
+        ]
+        self._epoch: Epoch | None = None
+        self._draws: Draws | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_draws": None}
+
+    def init_worker(self, number: int) -> None:
+        show_in_worker_info(self.dataset)
+        self._draws = None
+        if self._init is not None:
+            self._init(number)
+
+    def enter(self, epoch: Epoch, *, again: bool = False) -> None:
+        changed, self._epoch = epoch != self._epoch, epoch
+        for part in self.followers:
+            if epoch.number is None and is_nanoset(part):
+                part._rewind()
+            elif epoch.number is not None and (changed or (again and is_nanoset(part))):
+                # It may draw, and must then draw the same in every process.
+                with RandomStream(mix(epoch.seed, epoch.number)):
+                    part.set_epoch(epoch.number)
+
+    def __getitem__(self, request: Callable[["Fetcher"], Any]) -> Any:
+        result, error = request(self)
+        if error is None or get_worker_info() is None:
+            return result, error
+        return None, WorkerError(error)
+
+    def batch(self, epoch: Epoch, key: int, step: Step, loose: bool) -> tuple[Any, Exception | None]:
+        if epoch != self._epoch:
+            self.enter(epoch)
+        if self._draws is None:
+            self._draws = Draws(self.dataset, self.collate)
+        return self._draws.run(partial(attempt, self._make, key, step, loose))
+
+    def collated(self, samples: list[Any], seed: int) -> Any:
+        return Draws(self.collate).call(self.collate, samples, seed)
+
+    def look(self) -> tuple[Contents | None, Exception | None]:
+        with Draws(self.dataset).aside():
+            return attempt(look_at, self.dataset, length_of(self.dataset))
+
+    def _make(self, key: int, step: Step, loose: bool, seed: Seeder | None) -> Any:
+        dataset, indices = self.dataset, step.indices
+        seeds = _seeds(key, indices if self._by_index else step.tickets) if seed else []
+        if self._at_once or not self._grouped:
+            if seed and seeds:
+                seed(seeds[0])
+            samples = dataset.__getitems__(indices) if self._grouped else dataset[indices[0]]
+        elif seed is None:
+            samples = [dataset[index] for index in indices]
+        else:
+            samples = []
+            for index, number in zip(indices, seeds, strict=True):
+                seed(number)
+                samples.append(dataset[index])
+        if loose and type(samples) is list and len(samples) == len(indices) and (packed := try_pack(samples)):
+            return Loose(packed)
+        return self.collate(samples)
+
+
+class Loose:
+    """A batch's samples, pickled and not collated."""
+
+    def __init__(self, packed: bytes) -> None:
+        self.packed = packed
+
+
+class Fetching:
+    """Runs a `Fetcher` where the user's DataLoader would."""
+
+    def __init__(self, loader: DataLoader, fetcher: Fetcher) -> None:
+        self._original, self._fetcher = loader, fetcher
+        self.restart()
+
+    def restart(self) -> None:
+        """Lets go of persistent workers, whose copies of the dataset are out of date."""
+        self._feed = _Feed()
+        self._loader = self._rebuilt(sampler=self._feed)
+
+    def look(self) -> Contents:
+        if not self._original.num_workers:
+            contents, error = self._fetcher.look()
+        else:
+            # Here, the dataset would open files that its workers then share, and miss its worker_init_fn.
+            options = {"num_workers": 1, "persistent_workers": False, "pin_memory": False, "timeout": 0}
+            [(contents, error)] = iterate(self._rebuilt(sampler=[Fetcher.look], **options), 0)
+        if contents is None:
+            raise error.unwrap() if isinstance(error, WorkerError) else error  # type: ignore[misc]
+        return contents
+
+    def pieces(self, steps: Iterator[tuple[Step, bool]], epoch: Epoch, key: int) -> Iterator[Piece]:
+        sent: deque[Step] = deque()
+
+        def requests() -> Iterator[Any]:
+            for step, loose in steps:
+                sent.append(step)
+                yield partial(Fetcher.batch, epoch=epoch, key=key, step=step, loose=loose)
+
+        if self._original.num_workers or self._original.pin_memory:
+            self._feed.requests = requests()
+            results = iterate(self._loader, key)
+        else:
+            results = map(self._fetcher.__getitem__, requests())
+        while True:
+            try:
+                batch, error = next(results)
+            except StopIteration:
+                return
+            except Exception as failure:  # A timeout, a dead worker or the sampler: no step was used up.
+                yield Piece(error=failure)
+                continue
+            step = sent.popleft()
+            if error is not None:
+                yield Piece(error=error.unwrap() if type(error) is WorkerError else error)
+            elif type(batch) is Loose:
+                yield Piece(batch.packed, len(step.tickets), loose=True)
+            else:
+                yield Piece(batch, len(step.tickets), step.position, step.repeated)
+
+    def _rebuilt(self, **changes: Any) -> DataLoader:
+        return rebuild(self._original, self._fetcher, worker_init_fn=self._fetcher.init_worker, **changes)
+
+
+class _Feed:
+    """A sampler that gives the current pass's requests, so that persistent workers outlive a pass."""
+
+    def __init__(self) -> None:
+        self.requests: Iterator[Any] = iter(())
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.requests
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Feed, ()
+
+
+def is_nanoset(dataset: object) -> bool:
+    return is_instance(dataset, "ray_torchsource._datasets.tokens.nanoset", "Nanoset")
+
+
+def _whole_parts(dataset: Any, depth: int = 8) -> list[Any]:
+    """The outermost datasets with a `set_epoch`. One that is read only in part is left out.
+
+    Its epoch could change which samples the part holds, and so leak a validation split into training.
+    """
+    if callable(getattr(type(dataset), "set_epoch", None)):
+        return [dataset]
+    values = getattr(dataset, "__dict__", {}).values() if depth else ()
+    groups = (
+        list(value.values()) if type(value) is dict and len(value) < 4096 else value for value in values
+    )
+    lists = [group if type(group) in (list, tuple) else [group] for group in groups]
+    inner = [item for items in lists if items and isinstance(items[0], Dataset) for item in items]
+    if not inner or sum(map(length_of, inner)) != length_of(dataset):
+        return []
+    return list({id(part): part for item in inner for part in _whole_parts(item, depth - 1)}.values())
+
+
+def _seeds(key: int, tickets: Sequence[Any]) -> list[int]:
+    return scramble(np.array(tickets, dtype=np.int64).view(np.uint64) + np.uint64(key)).tolist()
