@@ -7,6 +7,8 @@ runs the whole stream; it has no target. The sides alternate over many short epo
 labels must agree. Each of several rounds makes new loaders, so that no figure rests on one set of worker
 processes. A figure is the bare loader's median time over ours, each averaged over the rounds.
 
+The row with random augmentation has pictures for samples, and pays for seeding each one.
+
 Resuming is the time from `load_state_dict` to the tenth batch of a shuffled epoch, at 90% over at 0%. The
 two do the same work, so the target allows 5% for noise.
 """
@@ -24,6 +26,18 @@ import ray_torchsource as rts
 from benchmarks.harness import Row, race
 
 BATCH_SIZE = 64
+
+
+class Augmented(TensorDataset):
+    """A 32 x 32 picture, randomly cropped, flipped and made noisy."""
+
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, ...]:
+        image, label = super().__getitem__(index)
+        top, left = torch.randint(9, (2,)).tolist()
+        image = torch.nn.functional.pad(image, (4, 4, 4, 4))[:, top : top + 32, left : left + 32]
+        if torch.rand(()) < 0.5:
+            image = image.flip(2)
+        return image + 0.1 * torch.randn(3, 32, 32), label
 
 
 class Stream(IterableDataset):
@@ -83,9 +97,11 @@ def run(quick: bool) -> Iterable[Row]:
     length, rounds, passes = (512, 1, 2) if quick else (16_384, 8, 11)
     features = torch.randn(length, 64)
     indexed, stream = TensorDataset(features, torch.arange(length)), Stream(features)
+    pictures = Augmented(torch.randn(length // 8, 3, 32, 32), torch.arange(length // 8))
     for workers in (0, 2):
         count = passes if workers else 4 * passes
         yield throughput("map-style, shuffled", indexed, workers, rounds, count, "auto", 0.97)
+        yield throughput("map-style, random augmentation", pictures, workers, rounds, passes, "auto", 0.9)
         yield throughput("stream", stream, workers, rounds, count, "worker_info", 0.97)
     yield throughput("stream that every worker runs whole", stream, 2, rounds, passes // 2, "auto", None)
     yield resuming(30 * passes)

@@ -1,4 +1,4 @@
-"""One process here; tests/loading/test_two_ranks.py has Fabric and the Trainer under DDP."""
+"""One process here; tests/_loader/test_two_ranks.py has Fabric and the Trainer under DDP."""
 
 import os
 import signal
@@ -45,9 +45,11 @@ def test_fabric_returns_one_loader_or_a_list(fabric):
 
 
 def test_fabric_shuffles_by_the_seed_of_seed_everything(fabric):
-    fabric.seed_everything(7)
-    loader = fabric.setup_dataloader(DataLoader(range(20), shuffle=True))
-    assert ids(loader) == ids(setup(range(20), shuffle=True, seed=7))
+    def order(seed):
+        fabric.seed_everything(seed)
+        return ids(fabric.setup_dataloader(DataLoader(range(20), shuffle=True)))
+
+    assert order(7) == order(7) != order(8)
 
 
 def test_fabric_saves_and_loads_the_loader_with_the_model(fabric):

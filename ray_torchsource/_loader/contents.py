@@ -50,6 +50,10 @@ def look_at(dataset: Any, length: int) -> Contents:
     return Contents({_PREFIX + name: digest for name, digest in digests.items()}, not varies, opaque)
 
 
+def has_digests(state: Mapping[str, Any]) -> bool:
+    return any(name.startswith(_PREFIX) for name in state)
+
+
 def differing(ours: Mapping[str, int], theirs: Mapping[str, Any]) -> str | None:
     """Names a field that steadily differs. `theirs` may be a whole state."""
     names = {name for name in (*ours, *theirs) if name.startswith(_PREFIX)}

@@ -10,7 +10,7 @@ from ray_torchsource._core.fingerprint import stored_checksum
 from ray_torchsource._core.permutation import mix
 from ray_torchsource._loader import orders, state
 from ray_torchsource._loader.channel import Channel
-from ray_torchsource._loader.contents import Contents, differing, settings
+from ray_torchsource._loader.contents import Contents, differing, has_digests, settings
 from ray_torchsource._loader.dealing import Step, deal_batches, deal_samples
 from ray_torchsource._loader.fetching import Epoch, Fetcher, Fetching, is_nanoset
 from ray_torchsource._loader.lockstep import Lockstep, hold_back
@@ -96,9 +96,12 @@ class IndexedSource(Source):
             place = replace(place, position=min(place.position, length)) if grew else place
             self._dataset._reopen(saved, place.epoch, place.position, length)
             self._fetching.restart()
-        elif place.first and any(name.startswith("data:") for name in saved):
-            if field := differing(self._contents(place, seed).digests, saved):
-                raise state.other_data(place, f"the data's {field} differs", state.WAIVER)
+        elif (
+            place.first
+            and has_digests(saved)
+            and (field := differing(self._contents(place, seed).digests, saved))
+        ):
+            raise state.other_data(place, f"the data's {field} differs", state.WAIVER)
         # 1 says only that the check above was not waived.
         return replace(place, first=0) if place.first == 1 else place
 

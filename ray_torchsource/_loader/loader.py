@@ -222,7 +222,7 @@ class Loader:
                 if self._passes != this_pass:
                     raise RuntimeError(
                         "This pass over the loader was ended by a later one, or by load_state_dict(). A "
-                        "loader has one position; call setup_dataloader() again to read the data twice at once."
+                        "loader has one position; call setup_dataloader() again for a second reader."
                     )
                 if is_first:
                     is_first, self._peeked = False, None

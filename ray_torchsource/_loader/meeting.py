@@ -56,6 +56,8 @@ class Meetings:
             own = offer(seed)
         except Exception:
             say(Offer(seed, failed=True))
+            self._open = None
+            channel.close()
             raise
         say(own)
         return own

@@ -41,7 +41,7 @@ class Stream(ABC):
     def follow(self, task: "Assignment") -> None:
         """Passes the seed and the epoch on to our datasets in this one. Version 1 left them alone."""
         if task.rules > 1:
-            pass_on_epoch(self.dataset, task.seed % 2**64, task.epoch)
+            pass_on_epoch(self.dataset, task.seed, task.epoch)
         elif self._followed:
             pass_on_epoch(self.dataset, None, 0)
         self._followed = task.rules > 1

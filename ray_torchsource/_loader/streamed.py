@@ -186,7 +186,7 @@ class StreamedSource(Source):
         if self.already_split and (0, 1) in firsts and len(own) == 1 and own != {0}:
             say_once(
                 f'With sharding="none", all workers of {self._name} begin with the same samples, so each '
-                "sample may arrive once per worker. Shard by get_worker_info() in __iter__, or use one worker."
+                "sample may arrive once per worker. Shard by get_worker_info(), or use one worker."
             )
         return (mix(*firsts.values()) >> 33) + 1
 

@@ -107,7 +107,7 @@ class _WorkerDataset(IterableDataset):
 
     def __init__(self, stream: Stream, batching: Batching, init: Callable[[int], None] | None) -> None:
         self._stream, self._batching, self._init = stream, batching, init
-        self._shared = torch.zeros(len(Assignment._fields), dtype=torch.uint64, device="cpu")
+        self._shared = torch.zeros(len(Assignment._fields), dtype=torch.int64, device="cpu")
         self._owner: int | None = None
         self._counted = False
 
@@ -116,7 +116,7 @@ class _WorkerDataset(IterableDataset):
         # rank's own: a launcher that forks or pickles the loader must not share it among ranks.
         if self._owner != (owner := os.getpid()):
             self._shared, self._owner = self._shared.clone().share_memory_(), owner
-        self._shared.numpy()[:] = [int(number) % 2**64 for number in task]
+        self._shared.numpy().view("u8")[:] = [int(number) % 2**64 for number in task]
 
     def init_worker(self, number: int) -> None:
         if self._init is None:
@@ -128,7 +128,7 @@ class _WorkerDataset(IterableDataset):
         self._counted = worker.counted
 
     def _task(self) -> Assignment:
-        task, worker = Assignment(*self._shared.numpy().tolist()), _worker_info()
+        task, worker = Assignment(*self._shared.numpy().view("u8").tolist()), _worker_info()
         return task._replace(index=worker.id * task.count + task.index, count=worker.num_workers * task.count)
 
     def __iter__(self) -> Iterator[Any]:

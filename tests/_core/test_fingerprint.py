@@ -1,12 +1,15 @@
+import threading
+from collections import deque
 from pathlib import Path
 from types import SimpleNamespace
+from uuid import UUID
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
 
-from ray_torchsource._core.fingerprint import checksum, differences, fingerprint
+from ray_torchsource._core.fingerprint import checksum, differences, fingerprint, unknown
 
 KINDS = [
     lambda n: n,
@@ -15,6 +18,9 @@ KINDS = [
     lambda n: torch.full((2, 2), n / 3, dtype=torch.bfloat16),
     lambda n: np.arange(n, n + 3),
     lambda n: Image.new("L", (2, 2), n),
+    lambda n: UUID(int=n),
+    lambda n: deque([n]),
+    lambda n: np.array([str(n), None]),
     lambda n: {"a", str(n)},
     lambda n: SimpleNamespace(inner=[{"n": n}]),
 ]
@@ -31,6 +37,11 @@ def test_values_count_and_addresses_and_the_order_of_keys_do_not(make):
     assert not differences(fingerprint(one), fingerprint(same))
     (path,) = differences(fingerprint(one), fingerprint(other))
     assert path.startswith("sample['x']")
+
+
+def test_a_value_that_shows_nothing_is_unknown():
+    sample = {"n": 1, "lock": threading.Lock(), "make": lambda: 1, "path": Path("a")}
+    assert unknown(fingerprint(sample)) == {"sample['lock']", "sample['make']"}
 
 
 def test_rounding_is_no_difference_but_changes_the_checksum():

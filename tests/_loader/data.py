@@ -65,6 +65,10 @@ def setup(dataset, *, uneven="pad", sharding="auto", seed=0, **arguments):
     return rts.setup_dataloader(loader, device=None, uneven=uneven, sharding=sharding, seed=seed)
 
 
+def default(dataset, **arguments):
+    return rts.setup_dataloader(DataLoader(dataset, **arguments))
+
+
 def batches(loader):
     return [torch.as_tensor(batch).reshape(-1).tolist() for batch in loader]
 
@@ -90,6 +94,27 @@ def on_ranks(count, job):
         with as_rank(index, count):
             results.append(job())
     return results
+
+
+class Noisy:
+    """(index, draw). The draws come from each of the generators that `kinds` names."""
+
+    def __init__(self, length, kinds=("random", "numpy", "torch", "held"), every=1):
+        self.length, self.kinds, self.every = length, kinds, every
+        self.rng = np.random.default_rng()
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        draw = {
+            "random": random.random,
+            "numpy": np.random.randn,
+            "torch": lambda: torch.rand(()).item(),
+            "held": self.rng.random,
+            "unseeded": lambda: np.random.default_rng().random(),
+        }
+        return index, float(sum(draw[kind]() for kind in self.kinds if (index + 1) % self.every == 0))
 
 
 def two_epochs():

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from torch.utils.data import DistributedSampler, SubsetRandomSampler, WeightedRandomSampler
 
 from tests import SAMPLES
+from tests._loader import stored
 from tests._loader.data import (
     Buckets,
     Ids,
@@ -209,3 +210,16 @@ def test_states_of_version_1_still_resume_where_they_were_saved():
     for name, loader in loaders.items():
         loader.load_state_dict(sample[name]["state"])
         assert ids(loader) == sample[name]["rest"]
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_stored_states_of_every_kind_give_the_rest_of_their_epoch(version, tmp_path):
+    makers = stored.makers(tmp_path)
+    for line in (SAMPLES / f"loader-states-v{version}.jsonl").read_text().splitlines():
+        case = json.loads(line)
+        for rank, rest in enumerate(case["rest"]):
+            with as_rank(rank, len(case["rest"])):
+                loader = stored.build(case["name"], makers[case["name"]], case["workers"])
+                loader.load_state_dict(case["state"])
+                loader.load_state_dict(loader.state_dict())
+                assert list(loader) == rest, case

@@ -94,7 +94,10 @@ def test_a_batch_sampler_without_a_length_gives_equal_steps(seen):
     assert sorted(flat(first + second[:-1])) == list(range(14))
 
 
-@pytest.mark.parametrize("name", ["split stream", "split sampler", "split by rank and worker"])
+SPLIT = "stream,sampler,by rank and worker,subset,at random,noise,paths,objects,locks,and shuffled"
+
+
+@pytest.mark.parametrize("name", [f"split {kind}" for kind in SPLIT.split(",")])
 def test_data_that_is_already_split_is_refused_on_both_ranks(results, name):
     for result in results[name]:
         assert result["error"].startswith("ValueError") and 'sharding="none"' in result["error"]
@@ -111,7 +114,17 @@ def test_an_error_on_one_rank_stops_the_other(results, name):
     assert "Rank 1 could not read its data" in other["error"]
 
 
-@pytest.mark.parametrize("name", ["resume stream", "resume pipe", "resume while padding", "resume own map"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "resume stream",
+        "resume pipe",
+        "resume while padding",
+        "resume own map",
+        "resume surplus",
+        "resume own surplus",
+    ],
+)
 def test_rank_0s_state_resumes_both_ranks(seen, name):
     first, second = seen(name)
     assert first["parts"] == first["whole"] and second["parts"] == second["whole"]
@@ -124,6 +137,45 @@ def test_ranks_in_different_data_parallel_groups_see_the_same_data(seen):
 
 def test_a_group_other_than_the_world_keeps_step(seen):
     assert seen("explicit group") == [[0, 2, 4], [1, 3, 4]]
+
+
+def test_noise_and_plain_objects_are_no_reason_to_refuse(seen):
+    assert seen("whole data") == [[60] * 5] * 2
+
+
+@pytest.mark.parametrize(
+    ("name", "length"), [("101", 101), ("101, distributed", 101), ("three files", 300), ("split in init", 50)]
+)
+def test_by_default_each_sample_comes_once_in_equal_steps(seen, name, length):
+    first, second = seen(name)
+    assert len(first) == len(second) and sorted(flat(first + second)) == list(range(length))
+
+
+def test_a_surplus_is_handed_over_and_only_what_cannot_be_is_padded(seen):
+    for (counts, size, first), (_, _, second) in zip(*seen("surpluses"), strict=True):
+        fresh = flat(batch[: len(batch) - repeated] for batch, repeated in first + second)
+        assert sorted(fresh) == [*range(counts[0]), *range(100, 100 + counts[1])]
+        assert len(first) == len(second) == -(-sum(counts) // (2 * size))
+        assert all(0 < len(batch) <= size for batch, _ in first + second)
+        assert sum(repeated for _, repeated in first + second) == max(2 * len(first) - sum(counts), 0)
+
+
+def test_all_ranks_take_rank_0s_seed(seen):
+    assert sorted(flat(seen("seeded by rank"))) == list(range(24))
+
+
+def test_a_peek_on_rank_0_alone_changes_nothing(seen):
+    for first, second in zip(*seen("peeks"), strict=True):
+        assert sorted(flat(first + second)) == list(range(24))
+
+
+def test_a_resumed_cnn_has_the_weights_of_an_unbroken_run(seen):
+    for unbroken, resumed in seen("cnn"):
+        assert unbroken == resumed
+
+
+def test_the_groups_timeout_holds(results):
+    assert "waited 3 s, the process group's timeout" in results["timeout"][0]["error"]
 
 
 def test_one_rank_can_read_alone(seen):

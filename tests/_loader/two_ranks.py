@@ -2,7 +2,11 @@
 
 import json
 import logging
+import os
+import random
 import sys
+import threading
+from datetime import timedelta
 from itertools import islice
 from pathlib import Path
 
@@ -11,18 +15,21 @@ import pyarrow.parquet as pq
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader, DistributedSampler, Subset, get_worker_info, random_split
 
 import ray_torchsource as rts
+from ray_torchsource._loader import meeting
 from ray_torchsource._loader.source import say_once
 from ray_torchsource.lightning import Fabric
 from tests._loader.data import (
     Buckets,
     Ids,
+    Noisy,
     SelfSharding,
     ShuffledIds,
     SizedIds,
     batches,
+    default,
     ids,
     pipe,
     setup,
@@ -143,7 +150,163 @@ def trainer(dataset):
     return fit(setup(dataset, batch_size=2), devices=2, strategy="ddp", default_root_dir=FOLDER)
 
 
+class Mapped(SelfSharding):
+    """This rank's half of 120, as `make` turns it, and perhaps shuffled by a generator of its own."""
+
+    def __init__(self, make, *, by_rank=True, shuffles=False, stop=120):
+        super().__init__(stop)
+        self.make, self.by_rank, self.shuffles = make, by_rank, shuffles
+
+    def __iter__(self):
+        share = [n for n in super().__iter__() if not self.by_rank or n // 10 % 2 == int(os.environ["RANK"])]
+        if self.shuffles:
+            random.Random().shuffle(share)
+        return map(self.make, share)
+
+
+class Slotted:
+    __slots__ = ("number",)
+
+    def __init__(self, number):
+        self.number = number
+
+
+class Files(Ids):
+    """Three files of 100, dealt to the workers."""
+
+    def __iter__(self):
+        worker = get_worker_info()
+        return (100 * file + n for file in self.ids[worker.id :: worker.num_workers] for n in range(100))
+
+
+class OnlyNoise(Noisy):
+    def __getitem__(self, index):
+        return super().__getitem__(index)[1]
+
+
+class Pictures(Noisy):
+    def __getitem__(self, index):
+        image = torch.full((1, 6, 6), index / 50) + torch.randn(1, 6, 6) + super().__getitem__(index)[1]
+        return image, index % 3
+
+
+def split_in_init(_):
+    worker = get_worker_info()
+    worker.dataset.ids = worker.dataset.ids[worker.id :: worker.num_workers]
+
+
+def count(dataset, sharding="auto"):
+    return sum(rts.setup_dataloader(DataLoader(dataset, 4, collate_fn=len), sharding=sharding))
+
+
+def auto(dataset, sharding="auto", **arguments):
+    return rts.setup_dataloader(DataLoader(dataset, **arguments), sharding=sharding, seed=0)
+
+
+def marked(loader):
+    return [(batch.tolist(), loader.repeated) for batch in loader]
+
+
+def surpluses():
+    """Every small pair of shares, as a stream and by index."""
+    return [
+        [counts, size, marked(auto(own_rows(kind, counts), "none", batch_size=size))]
+        for kind in ("stream", "map")
+        for counts in [(0, 0), (1, 0), (0, 2), (5, 0), (4, 5), (9, 9), (3, 14), (17, 6)]
+        for size in (1, 2, 4)
+    ]
+
+
+def seeded_by_rank():
+    torch.manual_seed(dist.get_rank())
+    return ids(default(range(24), shuffle=True))
+
+
+def split_by_rank():
+    torch.manual_seed(dist.get_rank())
+    return count(random_split(range(150), [120, 30])[0])
+
+
+def peeks():
+    """Rank 0 alone looks at a loader that it throws away, and at two that all ranks then read."""
+    loaders = default(range(24), batch_size=4, shuffle=True), default(Ids(24), batch_size=4)
+    patience, meeting.PATIENCE_SECONDS = meeting.PATIENCE_SECONDS, 0.05
+    if dist.get_rank() == 0:
+        next(iter(default(range(9), shuffle=True))), next(iter(loaders[0]))
+    dist.barrier()
+    seen = train(loaders[0])
+    meeting.PATIENCE_SECONDS = patience
+    model = DistributedDataParallel(torch.nn.Linear(1, 1))
+    if dist.get_rank() == 0:
+        next(iter(loaders[1])).zero_()
+    streamed = []
+    for batch in loaders[1]:
+        model(torch.ones(1)).backward()
+        streamed.append(batch.tolist())
+    return seen, streamed
+
+
+def timeout():
+    group = dist.new_group([0, 1], timeout=timedelta(seconds=3))
+    return ids(rts.setup_dataloader(DataLoader(Ids(4)), group=group)) if dist.get_rank() == 0 else None
+
+
+def cnn():
+    """The weights after two epochs: unbroken, and stopped in the middle of the second."""
+
+    def run(seed, saved=None, stop=None):
+        torch.manual_seed(seed + dist.get_rank())
+        layers = torch.nn.Conv2d(1, 2, 3), torch.nn.ReLU(), torch.nn.Flatten(), torch.nn.Linear(32, 3)
+        model = DistributedDataParallel(torch.nn.Sequential(*layers))
+        optimiser = torch.optim.SGD(model.parameters(), lr=0.1)
+        loader, steps = default(Pictures(33), batch_size=4, shuffle=True, num_workers=2), 0
+        if saved:
+            model.load_state_dict(saved[0]), loader.load_state_dict(saved[1])
+        for _ in range(saved[1]["epoch"] if saved else 0, 2):
+            for images, labels in loader:
+                optimiser.zero_grad()
+                torch.nn.functional.cross_entropy(model(images), labels).backward()
+                optimiser.step()
+                if (steps := steps + 1) == stop:
+                    state = [loader.state_dict()]
+                    dist.broadcast_object_list(state)
+                    return model.state_dict(), state[0]
+        return torch.nn.utils.parameters_to_vector(model.parameters()).tolist()
+
+    return run(1), run(99, saved=run(1, stop=7))
+
+
 SCENARIOS = {
+    "split subset": lambda: count(Subset(range(120), range(dist.get_rank(), 120, 2))),
+    "split at random": split_by_rank,
+    "split noise": lambda: count(Subset(OnlyNoise(120, ["unseeded"]), range(dist.get_rank(), 120, 2))),
+    "split paths": lambda: count(Mapped(lambda n: Path(str(n)))),
+    "split objects": lambda: count(Mapped(Slotted)),
+    "split locks": lambda: count(Mapped(lambda _: threading.Lock())),
+    "split and shuffled": lambda: count(Mapped(int, shuffles=True), "worker_info"),
+    "whole data": lambda: [
+        count(Noisy(120)),
+        count(Noisy(120, ["unseeded"])),
+        count(OnlyNoise(120, ["unseeded"])),
+        count(Mapped(Slotted, by_rank=False)),
+        count(Mapped(int, by_rank=False, shuffles=True), "worker_info"),
+    ],
+    "split in init": lambda: train(
+        default(Ids(50), batch_size=4, num_workers=2, worker_init_fn=split_in_init)
+    ),
+    "seeded by rank": seeded_by_rank,
+    "101": lambda: train(default(range(101), batch_size=10)),
+    "101, distributed": lambda: train(
+        default(range(101), batch_size=10, sampler=DistributedSampler(range(101)))
+    ),
+    "three files": lambda: train(auto(Files(3), "worker_info", batch_size=8, num_workers=1)),
+    "surpluses": surpluses,
+    "resume surplus": lambda: resumed(lambda: auto(own_rows("stream", (30, 7)), "none", batch_size=2), 6),
+    "resume own surplus": lambda: resumed(
+        lambda: auto(own_rows("map", (30, 7)), "none", batch_size=2, shuffle=True, num_workers=1), 6
+    ),
+    "peeks": peeks,
+    "cnn": cnn,
     "torchrun": two_epochs,
     "fabric": fabric,
     "stream with workers": lambda: ids(setup(Ids(24), num_workers=2, batch_size=2)),
@@ -183,6 +346,7 @@ SCENARIOS = {
     "parquet": parquet,
     "trainer map": lambda: trainer(range(12)),
     "trainer stream": lambda: trainer(ShuffledIds(13)),
+    "timeout": timeout,
 }
 
 
