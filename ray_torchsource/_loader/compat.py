@@ -1,7 +1,9 @@
 """The loader's uses of the internals of torch, NumPy and CPython. A test pins each."""
 
 import ctypes
+import pickle
 import random
+import struct
 from functools import lru_cache
 from typing import Any
 
@@ -73,7 +75,19 @@ def _numpy_memory(bits: Any) -> memoryview | None:
     return _memory(bits.ctypes.state_address, (*state["key"].tolist(), state["pos"]))
 
 
-_PYTHON_MEMORY = _python_memory()
+def _spare_normal_memory() -> memoryview | None:
+    """Where NumPy's global RandomState keeps a flag and a spare draw. A marked twin shows the offset."""
+    twin: Any = np.random.RandomState(0)
+    twin.set_state((*twin.get_state()[:3], 1, 0.123))
+    layout, owner = struct.Struct("id"), np.random.rand.__self__  # type: ignore[attr-defined]
+    image = ctypes.string_at(id(twin), type(twin).__basicsize__)
+    for offset in range(0, len(image) - layout.size + 1, 8):
+        if type(owner) is type(twin) and layout.unpack_from(image, offset) == (1, 0.123):
+            return memoryview((ctypes.c_uint8 * layout.size).from_address(id(owner) + offset)).cast("B")
+    return None
+
+
+_PYTHON_MEMORY, _SPARE_NORMAL = _python_memory(), _spare_normal_memory()
 
 
 def python_state() -> Any:
@@ -87,13 +101,14 @@ def set_python_state(state: Any) -> None:
         _PYTHON_MEMORY[:], _PYTHON.gauss_next = state
 
 
-def numpy_bits() -> bytes | None:
-    """The global generator's state but for its spare normal draw, or None if that cannot be had cheaply."""
-    memory = _numpy_memory(get_bit_generator())
-    return None if memory is None else memory.tobytes()
+def numpy_state() -> Any:
+    if _SPARE_NORMAL is None or (memory := _numpy_memory(get_bit_generator())) is None:
+        return pickle.dumps(np.random.get_state(legacy=False))
+    return memory.tobytes(), _SPARE_NORMAL.tobytes()
 
 
-def set_numpy_bits(state: bytes) -> None:
-    memory = _numpy_memory(get_bit_generator())
-    assert memory is not None
-    memory[:] = state
+def set_numpy_state(state: Any) -> None:
+    if _SPARE_NORMAL is None or (memory := _numpy_memory(get_bit_generator())) is None:
+        np.random.set_state(pickle.loads(state))
+    else:
+        memory[:], _SPARE_NORMAL[:] = state

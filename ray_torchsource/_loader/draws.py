@@ -13,7 +13,7 @@ from torch.utils.data import get_worker_info
 
 from ray_torchsource._core.held import held
 from ray_torchsource._core.seeding import GENERATORS, held_generators
-from ray_torchsource._loader.compat import numpy_bits, python_state, set_numpy_bits, set_python_state
+from ray_torchsource._loader.compat import numpy_state, python_state, set_numpy_state, set_python_state
 from ray_torchsource._loader.source import attempt
 
 T = TypeVar("T")
@@ -49,9 +49,7 @@ def _of(value: Any, seed: Seeder) -> _Generator:
 
 _PYTHON = _Generator(GENERATORS["random"].seed, python_state, set_python_state)
 _TORCH = _of(torch.default_generator, GENERATORS["torch"].seed)
-_NUMPY = _of(np.random, GENERATORS["numpy"].seed)
-# Enough to notice a draw, and many times as fast.
-_NUMPY_BITS = _Generator(_NUMPY.seed, numpy_bits, set_numpy_bits)
+_NUMPY = _Generator(GENERATORS["numpy"].seed, numpy_state, set_numpy_state)
 
 
 class Draws:
@@ -86,7 +84,7 @@ class Draws:
             for generator, old, new in zip(self._watched, before, after, strict=True):
                 if old != new:
                     generator.restore(old)
-                    drawn.append(_NUMPY if generator is _NUMPY_BITS else generator)
+                    drawn.append(generator)
             self._use([*self._used, *drawn])
 
     def call(self, function: Callable[[Any], T], argument: Any, seed: int) -> T:
@@ -115,14 +113,14 @@ class Draws:
         marks: dict[_Generator, Any] = {}
 
         def look() -> None:
-            drawn.extend(generator for generator, mark in marks.items() if _cheap(generator).save() != mark)
+            drawn.extend(generator for generator, mark in marks.items() if generator.save() != mark)
 
         def seed(number: int) -> None:
             look()
             for generator in self._all:
                 generator.seed(number)
             marks.clear()
-            marks.update({each: _cheap(each).save() for each in self._all if each not in drawn})
+            marks.update({each: each.save() for each in self._all if each not in drawn})
 
         with self.aside():
             result = make(seed)
@@ -132,7 +130,7 @@ class Draws:
 
     def _use(self, generators: list[_Generator]) -> None:
         self._used = [generator for generator in self._all if generator in generators]
-        self._watched = [_cheap(generator) for generator in self._all if generator not in generators]
+        self._watched = [generator for generator in self._all if generator not in generators]
         seeders = [generator.seed for generator in self._used]
 
         def seed(number: int) -> None:
@@ -140,10 +138,6 @@ class Draws:
                 seeder(number)
 
         self._seeder = seed if len(seeders) > 1 else next(iter(seeders), None)
-
-
-def _cheap(generator: _Generator) -> _Generator:
-    return _NUMPY_BITS if generator is _NUMPY and numpy_bits() is not None else generator
 
 
 class PythonStream:

@@ -186,19 +186,28 @@ def is_nanoset(dataset: object) -> bool:
     return is_instance(dataset, "ray_torchsource._datasets.tokens.nanoset", "Nanoset")
 
 
+def _has_epochs(value: object) -> bool:
+    return callable(getattr(type(value), "set_epoch", None))
+
+
 def _whole_parts(dataset: Any, depth: int = 8) -> list[Any]:
     """The outermost datasets with a `set_epoch`. One that is read only in part is left out.
 
     Its epoch could change which samples the part holds, and so leak a validation split into training.
     """
-    if callable(getattr(type(dataset), "set_epoch", None)):
+    if _has_epochs(dataset):
         return [dataset]
     values = getattr(dataset, "__dict__", {}).values() if depth else ()
     groups = (
         list(value.values()) if type(value) is dict and len(value) < 4096 else value for value in values
     )
     lists = [group if type(group) in (list, tuple) else [group] for group in groups]
-    inner = [item for items in lists if items and isinstance(items[0], Dataset) for item in items]
+    inner = [
+        item
+        for items in lists
+        if items and (isinstance(items[0], Dataset) or _has_epochs(items[0]))
+        for item in items
+    ]
     if not inner or sum(map(length_of, inner)) != length_of(dataset):
         return []
     return list({id(part): part for item in inner for part in _whole_parts(item, depth - 1)}.values())

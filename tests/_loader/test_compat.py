@@ -14,7 +14,9 @@ def test_pythons_generator_is_copied_through_its_memory():
 
 
 def test_numpys_generator_is_copied_through_its_memory():
-    state, expected = compat.numpy_bits(), np.random.rand(700)
-    assert state is not None and compat.numpy_bits() != state
-    compat.set_numpy_bits(state)
-    assert np.array_equal(np.random.rand(700), expected)
+    np.random.seed(0), np.random.randn()  # It now holds a spare normal draw.
+    state, expected = compat.numpy_state(), [np.random.randn()]
+    assert isinstance(state, tuple) and compat.numpy_state() != state
+    expected += np.random.randn(700).tolist()
+    compat.set_numpy_state(state)
+    assert np.random.randn(701).tolist() == expected

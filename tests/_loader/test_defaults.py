@@ -110,7 +110,7 @@ def test_auto_gives_each_sample_once_in_equal_steps_and_resumes(length, count, s
             "distributed": {"batch_size": size, "sampler": DistributedSampler(data, count, rank)},
             "batches": {"batch_sampler": [list(data[at : at + size]) for at in data[::size]]},
         }
-        return default(data, **arguments[kind])
+        return setup(data, uneven="auto", **arguments[kind])
 
     def read():
         rank = next(ranks)

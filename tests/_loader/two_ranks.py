@@ -171,12 +171,11 @@ class Slotted:
         self.number = number
 
 
-class Files(Ids):
+class Files(SelfSharding):
     """Three files of 100, dealt to the workers."""
 
     def __iter__(self):
-        worker = get_worker_info()
-        return (100 * file + n for file in self.ids[worker.id :: worker.num_workers] for n in range(100))
+        return (100 * file + n for file in super().__iter__() for n in range(100))
 
 
 class OnlyNoise(Noisy):

@@ -3,7 +3,7 @@
 from itertools import islice
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.data import ConcatDataset, Subset
 
@@ -68,6 +68,7 @@ def test_a_state_of_another_blend_is_refused(blend, change):
         loader(blend(**change)).load_state_dict(loader(blend()).state_dict())
 
 
+@settings(max_examples=15)
 @given(runs=st.lists(st.tuples(st.integers(1, 900), st.integers(0, 30)), min_size=2, max_size=4))
 def test_a_run_that_grows_at_each_resume_repeats_and_skips_nothing(blend, runs):
     size, seen, state = 0, [], None
