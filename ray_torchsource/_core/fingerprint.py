@@ -2,6 +2,7 @@
 
 import datetime
 import decimal
+import math
 import os
 import random
 import zlib
@@ -17,6 +18,7 @@ from ray_torchsource._core.tree import children, is_dense, leaves
 _MAX_DEPTH = 8
 _MAX_ITEMS = 64
 _MAX_LEAVES = 4096
+_MAX_ELEMENTS = 2**24
 # Other processors round differently, so floats need only be this close, relative to the largest.
 _TOLERANCE = 1e-4
 _COMPARED_AS_TEXT = (type(None), int, complex, os.PathLike, decimal.Decimal, datetime.date, datetime.time)
@@ -85,6 +87,8 @@ def _close(a: Leaf, b: Leaf) -> bool:
 
 
 def _walk(value: Any, path: str, depth: int, most: int | None) -> Iterator[tuple[str, Leaf]]:
+    if most is not None and (isinstance(value, np.ndarray) or is_dense(value)):
+        value = _thinned(value)
     if (fields := children(value)) is None and (leaf := _leaf(value)) is not None:
         yield path, leaf
         return
@@ -101,6 +105,13 @@ def _walk(value: Any, path: str, depth: int, most: int | None) -> Iterator[tuple
         fields = sorted(fields, key=lambda field: str(field[0]))
     for key, child in islice(fields, most if depth else 0):
         yield from _walk(child, f"{path}[{key!r}]", depth - 1, most)
+
+
+def _thinned(array: Any) -> Any:
+    """A grid of a huge array's elements. It may be a mapped file that is larger than memory."""
+    if math.prod(array.shape) <= _MAX_ELEMENTS:
+        return array
+    return array[tuple(slice(None, None, max(length // 16, 1)) for length in array.shape)]
 
 
 def _state(value: Any) -> Iterable[tuple[Any, Any]]:

@@ -27,7 +27,7 @@ def group_timeout(group: Any) -> float:
     try:
         return group._get_backend(group._device_types[0]).options._timeout.total_seconds()
     except (AttributeError, IndexError, RuntimeError):  # Not every backend has options.
-        return group_store(group).timeout.total_seconds()
+        return group_store(group).timeout.total_seconds()  # type: ignore[attr-defined]
 
 
 def show_in_worker_info(dataset: object) -> None:

@@ -110,7 +110,7 @@ def _listing(dataset: object, length: int) -> int:
         value[:: max(length // 64, 1)]
         for _, value, _ in held(dataset)
         if type(value) in (list, tuple, range, np.ndarray, torch.Tensor)
-        and getattr(value, "ndim", 1)
+        and getattr(value, "shape", None) != ()
         and len(value) == length
     ]
     return _digest(list(map(fingerprint, lists))) if lists else 0

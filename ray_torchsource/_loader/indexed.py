@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from torch.utils.data import BatchSampler, DataLoader, RandomSampler, SequentialSampler, SubsetRandomSampler
+from torch.utils.data import BatchSampler, DataLoader, RandomSampler, SequentialSampler
 
 from ray_torchsource._core.fingerprint import stored_checksum
 from ray_torchsource._core.permutation import mix
@@ -46,10 +46,10 @@ class IndexedSource(Source):
             self._dataset
         )
         # A sampler that can give an index twice must not give it the same augmentation twice.
-        self._by_index = once or type(self._sampler) is SubsetRandomSampler
+        self._by_index = once
         self._fetcher = Fetcher(loader, by_index=self._by_index, covers_all=covers_all)
         self._fetching = Fetching(loader, self._fetcher)
-        self._blend = self._dataset if is_nanoset(self._dataset) and covers_all else None
+        self._blend: Any = self._dataset if is_nanoset(self._dataset) and covers_all else None
         self._seen: tuple[object, Contents] | None = None
         self._opened: Any = None
 
@@ -77,13 +77,21 @@ class IndexedSource(Source):
             return numbers
         if self._blend is not None:
             return numbers | self._blend._bookmark(place.epoch) | {"first": place.first or 1}
+        numbers |= self._inner_blends()
         # Between epochs, a look would move a dataset on to an epoch that has not begun.
         if self._fetcher.followers and not place.begun:
             return numbers
         return numbers | self._contents(place, seed).digests | {"first": place.first or 1}
 
     def restore(self, saved: Mapping[str, int], place: Place, seed: int, ranks: Ranks) -> Place:
+        # A dataset's own set_epoch may change its length.
+        if varies := place.rules > 1 and not all(map(is_nanoset, self._fetcher.followers)):
+            self._fetcher.enter(_epoch(place, seed))
         data, length = self._data(ranks), saved.get("length", UNKNOWN)
+        if varies and not place.begun:
+            del data["length"]
+        if "blends" in saved:
+            data |= self._inner_blends()
         bookmarked = self._blend is not None and "blend" in saved and not self._is_own(ranks)
         can_grow = bookmarked and (not place.begun or (self.order == Order.SEQUENTIAL and place.rules > 1))
         if grew := can_grow and data["length"] > length:
@@ -193,6 +201,10 @@ class IndexedSource(Source):
         differs = self._is_own(ranks) and self._distributed is None
         length = UNKNOWN if differs else length_of(self._dataset)
         return {"order": int(self.order), "length": length, "already_split": int(self.already_split)}
+
+    def _inner_blends(self) -> dict[str, int]:
+        digests = [part._bookmark(0)["blend"] for part in self._fetcher.followers if is_nanoset(part)]
+        return {"blends": mix(*digests) >> 32} if digests else {}
 
     def _layout(self, place: Place, ranks: Ranks) -> dict[str, int]:
         layout = {"ranks": ranks.count} if self.already_split else {}

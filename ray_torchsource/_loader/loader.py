@@ -151,7 +151,7 @@ class Loader:
         epoch = whole_number("epoch", epoch, minimum=0)
         if epoch != self._start.epoch or self._taken > 1:
             self._move_to(Place(epoch))
-        self._taken, self._last = 0, None
+        self._rewind()
 
     def state_dict(self) -> dict[str, int]:
         """A few integers that say where the loader stands, after the last batch that it handed out."""
@@ -174,11 +174,15 @@ class Loader:
 
     def _move_to(self, place: Place) -> None:
         self._start = place
-        # The position, first, extra and errors since then: a tuple, since it changes with every batch.
-        self._last: tuple[int, int, int, int] | None = None
-        self._taken = self.repeated = 0
+        self._rewind()
         self._has_drawn = self._met = False
         self._peeked: tuple[Piece, Pass] | None = None
+
+    def _rewind(self) -> None:
+        # The position, first, extra and errors since `_start`: a tuple, since it changes with every batch.
+        self._last: tuple[int, int, int, int] | None = None
+        self._taken: int = 0
+        self.repeated = 0
 
     def _place(self) -> Place:
         return self._start if self._last is None else Place(self._start.epoch, *self._last, self._start.rules)
@@ -191,7 +195,7 @@ class Loader:
             self._move_to(Place(self._start.epoch + 1))
         if (trainer_epoch := prefetching_trainer_epoch()) is not None and trainer_epoch > self._start.epoch:
             self._move_to(Place(trainer_epoch))
-        self._taken, self._last = 0, None
+        self._rewind()
         start, errors, held_back = self._start, self._start.errors, trainer_epoch is not None
         # Looked up for each pass: a launcher may start its processes after the loader was made.
         ranks = find_ranks(self._group)

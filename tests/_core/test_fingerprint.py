@@ -44,6 +44,11 @@ def test_a_value_that_shows_nothing_is_unknown():
     assert unknown(fingerprint(sample)) == {"sample['lock']", "sample['make']"}
 
 
+def test_a_huge_array_is_never_read_whole():
+    one, other = (fingerprint(np.broadcast_to(np.float32(n), (2**20, 2**20))) for n in (1, 2))
+    assert differences(one, other) == {"sample"}
+
+
 def test_rounding_is_no_difference_but_changes_the_checksum():
     one, rounded = np.ones(100), np.ones(100) + 1e-9
     assert not differences(fingerprint(one), fingerprint(rounded))

@@ -66,6 +66,10 @@ def test_a_split_keeps_its_members(blend):
 def test_a_state_of_another_blend_is_refused(blend, change):
     with pytest.raises(ValueError, match="Nanoset's files, weights"):
         loader(blend(**change)).load_state_dict(loader(blend()).state_dict())
+    with pytest.raises(ValueError, match="other data"):
+        loader(ConcatDataset([blend(**change)])).load_state_dict(
+            loader(ConcatDataset([blend()])).state_dict()
+        )
 
 
 @settings(max_examples=15)
