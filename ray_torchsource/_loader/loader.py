@@ -28,6 +28,8 @@ from ray_torchsource._loader.workers import Batching
 
 # More than these in a row, and `next(iter(loader))` is how the script reads, so it must get new batches.
 _FREE_PEEKS = 2
+# A `Place`'s position, first, extra and errors: a plain tuple, since it changes with every batch.
+_Counts = tuple[int, int, int, int]
 
 
 def setup_dataloader(
@@ -179,8 +181,7 @@ class Loader:
         self._peeked: tuple[Piece, Pass] | None = None
 
     def _rewind(self) -> None:
-        # The position, first, extra and errors since `_start`: a tuple, since it changes with every batch.
-        self._last: tuple[int, int, int, int] | None = None
+        self._last: _Counts | None = None
         self._taken: int = 0
         self.repeated = 0
 
@@ -196,7 +197,7 @@ class Loader:
         if (trainer_epoch := prefetching_trainer_epoch()) is not None and trainer_epoch > self._start.epoch:
             self._move_to(Place(trainer_epoch))
         self._rewind()
-        start, errors, held_back = self._start, self._start.errors, trainer_epoch is not None
+        start, errors, ahead = self._start, self._start.errors, None
         # Looked up for each pass: a launcher may start its processes after the loader was made.
         ranks = find_ranks(self._group)
         meetings = self._meetings_among(ranks)
@@ -213,12 +214,14 @@ class Loader:
             for piece in pieces:
                 if piece.error is not None:
                     errors += 1
-                elif held_back:
-                    held_back = False
                 else:
-                    self._start = start  # set_epoch() may have been called during this pass.
-                    self._last = piece.position, current.first, piece.extra, errors
-                    self._taken += 1
+                    counted: _Counts | None = piece.position, current.first, piece.extra, errors
+                    if trainer_epoch is not None:  # The Trainer has trained only on the batch before.
+                        counted, ahead = ahead, counted
+                    if counted:
+                        self._start = start  # set_epoch() may have been called during this pass.
+                        self._last = counted
+                        self._taken += 1
                 self.repeated = piece.repeated
                 if is_first and in_lockstep and piece.error is None:
                     self._peeked = piece._replace(batch=cloned(piece.batch)), current

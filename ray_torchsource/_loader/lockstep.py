@@ -50,7 +50,7 @@ class Lockstep:
     def run(self, pieces: Iterator[Piece], place: Place, stride: int) -> Iterator[Piece]:
         """Goes on after `place`. `pieces` begin at its position, and each moves that on by `stride`."""
         self._loose: list[Any] = []
-        self._pieces = filter(self._is_whole, pieces)
+        self._pieces = _whole(pieces, self._loose)
         self._repeated = 0
         position, rank = place.position, self.channel.ranks.index
         while True:
@@ -72,11 +72,6 @@ class Lockstep:
                         yield settled._replace(position=position, extra=extra)
         if self._repeated and rank == 0:
             report_uneven(self.uneven, "repeats", f"{self._repeated} batch(es)")
-
-    def _is_whole(self, piece: Piece) -> bool:
-        if piece.loose:
-            self._loose += pickle.loads(piece.batch)
-        return not piece.loose
 
     def _settle(self, piece: Piece | None, flags: list[int]) -> Iterator[Piece]:
         """Any rank's error, and then a batch for every rank, if one has any."""
@@ -160,6 +155,15 @@ class Lockstep:
                 'pickled. Make the batches picklable, or pass uneven="exact" or uneven="drop".'
             )
         return [item for data in self.channel.exchange(packed, senders) for item in pickle.loads(data)]
+
+
+def _whole(pieces: Iterator[Piece], loose: list[Any]) -> Iterator[Piece]:
+    """The batches and errors. Samples that were held back go to `loose`."""
+    for piece in pieces:
+        if piece.loose:
+            loose += pickle.loads(piece.batch)
+        else:
+            yield piece
 
 
 def _flag(piece: Piece | None) -> int:
