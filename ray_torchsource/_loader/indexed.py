@@ -42,9 +42,8 @@ class IndexedSource(Source):
         self.already_split = self._distributed is not None or options.sharding == "none"
         self._computed = self.order in (Order.SEQUENTIAL, Order.SHUFFLED)
         once = self._computed or self._is_torchs
-        covers_all = once and length_of(getattr(self._sampler, "data_source", self._dataset)) == length_of(
-            self._dataset
-        )
+        drawn_from = getattr(self._sampler, "dataset" if self._is_torchs else "data_source", None)
+        covers_all = once and length_of(drawn_from) == length_of(self._dataset)
         # A sampler that can give an index twice must not give it the same augmentation twice.
         self._by_index = once
         self._fetcher = Fetcher(loader, by_index=self._by_index, covers_all=covers_all)

@@ -1,7 +1,7 @@
 """One pass over a loader, as an iterator that goes on after an error."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -11,16 +11,16 @@ from ray_torchsource._loader.source import Piece
 
 
 class Batches:
-    """Raises each piece's error, and gives each other piece's batch. `pieces` is a generator."""
+    """Raises each piece's error, and gives each other piece's batch."""
 
     def __init__(self, pieces: Iterator[Piece]) -> None:
-        self._next: Callable[[], Piece] = pieces.__next__
+        self._pieces = pieces
 
     def __iter__(self) -> "Batches":
         return self
 
     def __next__(self) -> Any:
-        piece = self._next()
+        piece = next(self._pieces)
         if piece.error is None:
             return piece.batch
         try:

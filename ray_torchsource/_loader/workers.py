@@ -153,7 +153,9 @@ class _WorkerDataset(IterableDataset):
 
 
 def _worker_info() -> Any:
-    return get_worker_info()
+    worker = get_worker_info()
+    assert worker is not None
+    return worker
 
 
 class _InitInfo:

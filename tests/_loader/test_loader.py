@@ -37,12 +37,15 @@ def test_a_loader_can_be_pickled_and_finds_its_rank_later(dataset):
 
 @pytest.mark.release
 def test_spawned_workers_follow_the_epoch():
-    from tests._loader.data import ShuffledIds
+    from tests._loader.data import Noisy, ShuffledIds
 
     arguments = {"batch_size": 3, "num_workers": 2, "persistent_workers": True}
     spawned = setup(ShuffledIds(10), multiprocessing_context="spawn", **arguments)
     forked = setup(ShuffledIds(10), **arguments)
     assert [ids(spawned), ids(spawned)] == [ids(forked), ids(forked)]
+    spawned, forked = setup(Noisy(4), multiprocessing_context="spawn", num_workers=1), setup(Noisy(4))
+    assert [float(draw) for _, draw in spawned] == [float(draw) for _, draw in forked]
+    assert spawned.state_dict() == forked.state_dict()
 
 
 def test_sampler_set_epoch_reaches_the_loader():
