@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import nullcontext
-from itertools import chain, islice
+from itertools import chain, islice, repeat
 from typing import Any, NamedTuple
 
 from torch.utils.data import IterDataPipe, get_worker_info
@@ -138,13 +138,21 @@ class Reader:
         stream.follow(task)
         part = (0, 1) if task.split_by_init else (shard, shards)
         with self._python, self._randomness:
-            samples = stream.read(Shard(*part, seed, epoch), rank)
-            head = list(islice(samples, min(HEAD, size * self._copies)))
+            # islice and chain call __iter__ again, which rewinds a stream that is its own iterator.
+            samples = map(next, repeat(stream.read(Shard(*part, seed, epoch), rank)))
+            try:
+                head, self._failures = list(islice(samples, min(HEAD, size * self._copies))), []
+            except Exception as error:
+                if self._copies > 1:
+                    raise
+                head, self._failures = [], [error]
         first = 0 if not head else stored_checksum(head) if task.rules == 1 else checksum(head) + 1
         self.start = ShardStart(shard, first, self._copies > 1 and is_opaque(head))
         self._samples = chain(head, samples)
 
     def __iter__(self) -> Iterator[Run]:
+        while self._failures:
+            yield self._failures.pop()
         while True:
             try:
                 # All copies stop at the same places, since exchanging NumPy's generator drops a cached draw.

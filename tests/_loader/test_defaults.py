@@ -161,6 +161,24 @@ def test_a_peek_keeps_a_restored_position(dataset):
     assert ids(loader) == [4, 5, 6, 7, 8, 9]
 
 
+@pytest.mark.parametrize("bad", [1, 9])
+def test_a_stream_that_is_its_own_iterator_goes_on_after_an_error_as_in_a_dataloader(bad):
+    class Own(Ids):
+        def __iter__(self):
+            self.rest = iter(self.ids)
+            return self
+
+        def __next__(self):
+            if (number := next(self.rest)) == bad:
+                raise OSError("bad sample")
+            return number
+
+    steps, seen = iter(default(Own(20), batch_size=2, collate_fn=list)), []
+    with pytest.raises(OSError, match="bad sample"):
+        seen.extend(steps)
+    assert flat(seen + list(steps)) == [n for n in range(20) if n // 2 != bad // 2]
+
+
 def test_a_script_that_only_peeks_gets_new_batches():
     loader = setup(range(10**6), shuffle=True)
     assert len({int(next(iter(loader))) for _ in range(10)}) == 8
