@@ -14,9 +14,6 @@ class Ranks:
     count: int = 1
     group: dist.ProcessGroup | None = None
 
-    def apart(self) -> "Ranks":
-        return Ranks(self.index, self.count)
-
 
 def find_ranks(group: dist.ProcessGroup | None) -> Ranks:
     """Asks `group`, else torch.distributed, else the variables that torchrun sets."""
