@@ -1,7 +1,7 @@
 """Making a map-style dataset's batches, in this process or in its DataLoader's workers."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -67,18 +67,19 @@ class Fetcher:
                 with RandomStream(mix(epoch.seed, epoch.number)):
                     part.set_epoch(epoch.number)
 
-    def __getitem__(self, request: Callable[["Fetcher"], Any]) -> Any:
-        result, error = request(self)
+    def __getitem__(self, request: tuple[Any, ...]) -> Any:
+        """An empty request asks for a look. Requests hold only built-in types, which pickle fastest."""
+        result, error = self._batch(*request) if request else self.look()
         if error is None or get_worker_info() is None:
             return result, error
         return None, WorkerError(error)
 
-    def batch(self, epoch: Epoch, key: int, step: Step, loose: bool) -> tuple[Any, Exception | None]:
+    def _batch(self, epoch: tuple[int | None, int], *request: Any) -> tuple[Any, Exception | None]:
         if epoch != self._epoch:
-            self.enter(epoch)
+            self.enter(Epoch(*epoch))
         if self._draws is None:
             self._draws = Draws(self.dataset, self.collate)
-        return self._draws.run(partial(attempt, self._make, key, step, loose))
+        return self._draws.run(partial(attempt, self._make, *request))
 
     def collated(self, samples: list[Any], seed: int) -> Any:
         return Draws(self.collate).call(self.collate, samples, seed)
@@ -87,9 +88,9 @@ class Fetcher:
         with Draws(self.dataset).aside():
             return attempt(look_at, self.dataset, length_of(self.dataset))
 
-    def _make(self, key: int, step: Step, loose: bool, seed: Seeder | None) -> Any:
-        dataset, indices = self.dataset, step.indices
-        seeds = _seeds(key, indices if self._by_index else step.tickets) if seed else []
+    def _make(self, key: int, indices: Any, tickets: range, loose: bool, seed: Seeder | None) -> Any:
+        dataset = self.dataset
+        seeds = _seeds(key, indices if self._by_index else tickets) if seed else []
         if self._at_once or not self._grouped:
             if seed and seeds:
                 seed(seeds[0])
@@ -131,7 +132,7 @@ class Fetching:
         else:
             # Here, the dataset would open files that its workers then share, and miss its worker_init_fn.
             options = {"num_workers": 1, "persistent_workers": False, "pin_memory": False, "timeout": 0}
-            [(contents, error)] = iterate(self._rebuilt(sampler=[Fetcher.look], **options), 0)
+            [(contents, error)] = iterate(self._rebuilt(sampler=[()], **options), 0)
         if contents is None:
             raise error.unwrap() if isinstance(error, WorkerError) else error  # type: ignore[misc]
         return contents
@@ -142,7 +143,7 @@ class Fetching:
         def requests() -> Iterator[Any]:
             for step, loose in steps:
                 sent.append(step)
-                yield partial(Fetcher.batch, epoch=epoch, key=key, step=step, loose=loose)
+                yield tuple(epoch), key, step.indices, step.tickets, loose
 
         if self._original.num_workers or self._original.pin_memory:
             self._feed.requests = requests()
