@@ -15,11 +15,13 @@ from numpy.random import get_bit_generator, set_bit_generator  # type: ignore[at
 
 from ray_torchsource._core.held import held
 from ray_torchsource._core.permutation import mix
+from ray_torchsource._core.torch_compat import numpy_state, python_state, set_numpy_state, set_python_state
 
 
 class Generator(NamedTuple):
     seed: Callable[[int], object]
     mark: Callable[[], object]  # Gives an equal value until something draws.
+    restore: Callable[[Any], object]  # Goes back to a mark.
 
 
 def _numpy_key(seed: int) -> tuple[int, int, int]:
@@ -27,18 +29,19 @@ def _numpy_key(seed: int) -> tuple[int, int, int]:
     return seed & 0xFFFFFFFF, seed >> 32, 1
 
 
-def _numpy_mark() -> object:
-    state: Any = np.random.get_state()
-    return state[1].tobytes(), state[2:]
+def _of_torch(generator: torch.Generator, seed: Callable[[int], object]) -> Generator:
+    return Generator(
+        seed,
+        lambda: generator.get_state().numpy().tobytes(),
+        lambda mark: generator.set_state(torch.frombuffer(bytearray(mark), dtype=torch.uint8)),
+    )
 
 
 GENERATORS = {
-    "random": Generator(random.seed, random.getstate),
-    "numpy": Generator(lambda seed: np.random.seed(_numpy_key(seed)), _numpy_mark),
-    "torch": Generator(torch.default_generator.manual_seed, lambda: torch.get_rng_state().numpy().tobytes()),
+    "random": Generator(random.seed, python_state, set_python_state),
+    "numpy": Generator(lambda seed: np.random.seed(_numpy_key(seed)), numpy_state, set_numpy_state),
+    "torch": _of_torch(torch.default_generator, torch.default_generator.manual_seed),
 }
-
-
 _GLOBAL_METHODS: Any = random.random, np.random.rand
 Generators = dict[str, Generator]
 # These seed their own generators, so that their shuffles agree between shards.
@@ -64,23 +67,21 @@ def _wrapped(value: Any, salt: int) -> Generator | None:
     if value is torch.default_generator or any(value is f.__self__ for f in _GLOBAL_METHODS):
         return None
     if issubclass(kind, random.Random) and not issubclass(kind, random.SystemRandom):
-        return Generator(lambda seed: value.seed(mix(seed, salt)), value.getstate)
+        return Generator(lambda seed: value.seed(mix(seed, salt)), value.getstate, value.setstate)
     if issubclass(kind, torch.Generator):
+        return _of_torch(value, lambda seed: value.manual_seed(mix(seed, salt)))
+    if issubclass(kind, np.random.RandomState) and value.get_state(False)["bit_generator"] == "MT19937":
         return Generator(
-            lambda seed: value.manual_seed(mix(seed, salt)), lambda: value.get_state().numpy().tobytes()
-        )
-    if (
-        issubclass(kind, np.random.RandomState)
-        and value.get_state(legacy=False)["bit_generator"] == "MT19937"
-    ):
-        return Generator(
-            lambda seed: value.seed(_numpy_key(mix(seed, salt))), lambda: pickle.dumps(value.get_state())
+            lambda seed: value.seed(_numpy_key(mix(seed, salt))),
+            lambda: pickle.dumps(value.get_state()),
+            lambda mark: value.set_state(pickle.loads(mark)),
         )
     if issubclass(kind, np.random.Generator):
         bits = value.bit_generator
         return Generator(
             lambda seed: setattr(bits, "state", type(bits)(mix(seed, salt)).state),
             lambda: pickle.dumps(bits.state),
+            lambda mark: setattr(bits, "state", pickle.loads(mark)),
         )
     return None
 
@@ -166,3 +167,19 @@ class RandomStream:
             if self._python == self._untouched:
                 self._python = None
             self._untouched = None
+
+
+class PythonStream:
+    """Inside `with`, Python's generator follows `seed`. It is cheap enough to enter for every batch."""
+
+    def __init__(self, seed: int) -> None:
+        self._other = python_state()
+        random.seed(seed)
+        self.__enter__()
+
+    def __enter__(self) -> None:
+        other, self._other = self._other, python_state()
+        set_python_state(other)
+
+    def __exit__(self, *_: object) -> None:
+        self.__enter__()

@@ -1,13 +1,22 @@
-"""Every use of an internal of torch, Lightning, Hugging Face or WebDataset. A test pins each."""
+"""Every use of an internal of torch, Lightning, Hugging Face, WebDataset, NumPy or Python. Tests pin each."""
 
 import copy
+import ctypes
 import inspect
+import pickle
+import random
+import struct
 import sys
 from collections.abc import Iterable, Iterator, Mapping
+from functools import lru_cache
 from types import ModuleType
 from typing import Any
 
+import numpy as np
+import torch.distributed as dist
+from numpy.random import get_bit_generator  # type: ignore[attr-defined]
 from torch import nn
+from torch._utils import ExceptionWrapper
 from torch.utils.data import IterDataPipe, get_worker_info
 from torch.utils.data._utils import worker as _worker
 from torch.utils.data._utils.collate import default_collate_fn_map
@@ -39,20 +48,26 @@ class EmulatedWorker:
         return self._index
 
 
-def iterate_with(samples: Iterable[Any], module: ModuleType, name: str, value: object) -> Iterator[Any]:
-    """Iterates with `module.name` set to `value` while a sample is being made, and only then."""
-    names, iterator = vars(module), None
-    while True:
-        outside, names[name] = names[name], value
+class iterate_with(Iterator[Any]):
+    """Iterates with `module.name` set to `value` while a sample is being made, and only then.
+
+    It is no generator, since one of those could not go on after a sample's error.
+    """
+
+    def __init__(self, samples: Iterable[Any], module: ModuleType, name: str, value: object) -> None:
+        self._samples, self._names, self._name, self._value = samples, vars(module), name, value
+        self._iterator: Iterator[Any] | None = None
+
+    def __next__(self) -> Any:
+        names, name = self._names, self._name
+        outside, names[name] = names[name], self._value
         try:
-            if iterator is None:
-                iterator = iter(samples)
-            sample = next(iterator)
-        except StopIteration:
-            return
+            if self._iterator is None:
+                self._iterator = iter(())  # If __iter__ raises, the stream has ended.
+                self._iterator = iter(self._samples)
+            return next(self._iterator)
         finally:
             names[name] = outside
-        yield sample
 
 
 def iterate_as_worker(samples: Iterable[Any], worker: EmulatedWorker | None) -> Iterator[Any]:
@@ -263,3 +278,105 @@ def allowed_to_be_empty(dataset: Any) -> Any:
     relaxed = copy.copy(dataset)
     relaxed.pipeline = [allowed_to_be_empty(stage) for stage in dataset.pipeline if stage is not check]
     return relaxed
+
+
+# The loader's process groups and workers.
+
+
+def group_store(group: dist.ProcessGroup) -> dist.Store:
+    return dist.distributed_c10d._get_process_group_store(group)
+
+
+def group_timeout(group: Any) -> float:
+    """The seconds that the user allows the group's collectives."""
+    try:
+        return group._get_backend(group._device_types[0]).options._timeout.total_seconds()
+    except (AttributeError, IndexError, RuntimeError):  # Not every backend has options.
+        return group_store(group).timeout.total_seconds()  # type: ignore[attr-defined]
+
+
+def show_in_worker_info(dataset: object) -> None:
+    """Makes `get_worker_info().dataset` the user's, in a worker that runs a wrapper of ours."""
+    object.__setattr__(get_worker_info(), "dataset", dataset)
+
+
+class WorkerError:
+    """An exception, in a form that leaves a worker as torch's own do."""
+
+    def __init__(self, error: Exception) -> None:
+        worker: Any = get_worker_info()
+        info: Any = type(error), error, error.__traceback__
+        self._wrapper = ExceptionWrapper(info, where=f"in DataLoader worker process {worker.id}")
+
+    def unwrap(self) -> Exception:
+        try:
+            self._wrapper.reraise()
+        except Exception as error:
+            return error.with_traceback(None)
+        raise AssertionError
+
+
+# The public ways to copy Python's and NumPy's generators take a tenth of a cheap batch's time, so we
+# go to their memory, once it has proved to hold what the public ways give.
+# A Mersenne Twister is 624 words and a position.
+_TWISTER = ctypes.c_uint32 * 625
+_PYTHON: Any = random.random.__self__  # type: ignore[attr-defined]
+
+
+def _memory(address: int, words: tuple[int, ...]) -> memoryview | None:
+    found = _TWISTER.from_address(address)
+    return memoryview(found).cast("B") if tuple(found) == words else None
+
+
+def _python_memory() -> memoryview | None:
+    if type(_PYTHON).__basicsize__ < object.__basicsize__ + ctypes.sizeof(_TWISTER):
+        return None
+    *words, position = _PYTHON.getstate()[1]
+    return _memory(id(_PYTHON) + object.__basicsize__, (position, *words))
+
+
+@lru_cache(maxsize=4)  # It also keeps the memory's owner alive.
+def _numpy_memory(bits: Any) -> memoryview | None:
+    if type(bits) is not np.random.MT19937:
+        return None
+    state = bits.state["state"]
+    return _memory(bits.ctypes.state_address, (*state["key"].tolist(), state["pos"]))
+
+
+def _spare_normal_memory() -> memoryview | None:
+    """Where NumPy's global RandomState keeps a flag and a spare draw. A marked twin shows the offset."""
+    twin: Any = np.random.RandomState(0)
+    twin.set_state((*twin.get_state()[:3], 1, 0.123))
+    layout, owner = struct.Struct("id"), np.random.rand.__self__  # type: ignore[attr-defined]
+    image = ctypes.string_at(id(twin), type(twin).__basicsize__)
+    for offset in range(0, len(image) - layout.size + 1, 8):
+        if type(owner) is type(twin) and layout.unpack_from(image, offset) == (1, 0.123):
+            return memoryview((ctypes.c_uint8 * layout.size).from_address(id(owner) + offset)).cast("B")
+    return None
+
+
+_PYTHON_MEMORY, _SPARE_NORMAL = _python_memory(), _spare_normal_memory()
+
+
+def python_state() -> Any:
+    return random.getstate() if _PYTHON_MEMORY is None else (_PYTHON_MEMORY.tobytes(), _PYTHON.gauss_next)
+
+
+def set_python_state(state: Any) -> None:
+    if _PYTHON_MEMORY is None:
+        random.setstate(state)
+    else:
+        _PYTHON_MEMORY[:], _PYTHON.gauss_next = state
+
+
+def numpy_state() -> Any:
+    if _SPARE_NORMAL is None or (memory := _numpy_memory(get_bit_generator())) is None:
+        return pickle.dumps(np.random.get_state(legacy=False))
+    return memory.tobytes(), _SPARE_NORMAL.tobytes()
+
+
+def set_numpy_state(state: Any) -> None:
+    if _SPARE_NORMAL is None or (memory := _numpy_memory(get_bit_generator())) is None:
+        np.random.set_state(pickle.loads(state))
+    else:
+        memory[:], _SPARE_NORMAL[:] = state

@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,7 +33,7 @@ class Contents(NamedTuple):
 
 def look_at(dataset: Any, length: int) -> Contents:
     """Fetches a few samples. It reseeds the generators that `dataset` holds."""
-    own = held_generators(dataset)
+    own, before = held_generators(dataset), settings(dataset)
     indices = sorted({(length - 1) * n // (_PROBES - 1) for n in range(_PROBES)}) if length > 0 else []
     looks = {index: [probe(dataset, index, own).fingerprint for _ in range(_LOOKS)] for index in indices}
     seen = {index: good for index, all_ in looks.items() if (good := [_fields(f) for f in all_ if f])}
@@ -45,9 +45,20 @@ def look_at(dataset: Any, length: int) -> Contents:
         digests[name] = _digest(firsts) if steady else 0
         varies |= steady and len({row[0] for row in each}) > 1
         opaque |= any(map(unknown, firsts))
+    if not varies and 0 in digests.values() and (settings(dataset) != before or _holds_an_iterator(dataset)):
+        raise ValueError(
+            f"{type(dataset).__name__} gives another sample each time for one index, as if it read the next "
+            "in turn. It can then be neither shared out nor resumed. Make __getitem__ go by its index, or "
+            "make it an IterableDataset."
+        )
     if not varies:
         digests["list of samples"] = _listing(dataset, length)
     return Contents({_PREFIX + name: digest for name, digest in digests.items()}, not varies, opaque)
+
+
+def _holds_an_iterator(dataset: object) -> bool:
+    # A file that is read by seeking is one too, but then the samples' other fields tell them apart.
+    return any(issubclass(type(value), Iterator) for _, value, _ in held(dataset))
 
 
 def has_digests(state: Mapping[str, Any]) -> bool:

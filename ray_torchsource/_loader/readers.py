@@ -11,12 +11,18 @@ from torch.utils.data import IterDataPipe, get_worker_info
 from ray_torchsource._core.checks import is_instance
 from ray_torchsource._core.fingerprint import checksum, stored_checksum
 from ray_torchsource._core.permutation import mix
-from ray_torchsource._core.seeding import RandomStream
-from ray_torchsource._core.torch_compat import is_split_by_node
+from ray_torchsource._core.seeding import (
+    GENERATORS,
+    DrawWatch,
+    PythonStream,
+    RandomStream,
+    seed_all,
+    seeded_by_others,
+)
+from ray_torchsource._core.torch_compat import is_split_by_node, reshuffles_safely
 from ray_torchsource._datasets.kinds import pass_on_epoch
 from ray_torchsource._datasets.streams import Shard, find_split, read_shard
 from ray_torchsource._loader.contents import is_opaque
-from ray_torchsource._loader.draws import PythonStream
 from ray_torchsource._loader.state import HEAD
 
 # A batch's samples, or the error that reading them raised.
@@ -35,7 +41,7 @@ class Stream(ABC):
     @abstractmethod
     def read(self, shard: Shard, rank: int) -> Iterator[Any]: ...
 
-    def before_workers(self, epoch: int) -> None:  # noqa: B027
+    def before_workers(self, epoch: int, *, always_reshuffles: bool) -> None:  # noqa: B027
         """Runs in the rank's own process, at the start of each pass."""
 
     def follow(self, task: "Assignment") -> None:
@@ -77,10 +83,12 @@ class UntouchedStream(Stream):
         self.dataset = dataset
 
     def read(self, shard: Shard, rank: int) -> Iterator[Any]:
-        self.before_workers(shard.epoch or 0)
+        self.before_workers(shard.epoch or 0, always_reshuffles=shard.always_reshuffles)
         return iter(self.dataset)
 
-    def before_workers(self, epoch: int) -> None:
+    def before_workers(self, epoch: int, *, always_reshuffles: bool) -> None:
+        if is_instance(self.dataset, "datasets", "IterableDataset"):
+            epoch = epoch if always_reshuffles or reshuffles_safely(self.dataset) else 0
         # Hugging Face keeps its epoch in unlocked shared memory. Once it is set here, no worker writes to it.
         if hasattr(type(self.dataset), "set_epoch") and getattr(self.dataset, "epoch", None) != epoch:
             self.dataset.set_epoch(epoch)
@@ -138,10 +146,19 @@ class Reader:
         stream.follow(task)
         part = (0, 1) if task.split_by_init else (shard, shards)
         with self._python, self._randomness:
+            # What a stream draws before it takes its own share must be the same in all shards.
+            common, common_seed = None, mix(seed, epoch)
+            if task.rules > 1 and shards > 1 and (stream.may_split_by_rank or task.split_by_init):
+                seed_all(common_seed)
+                common = DrawWatch()
             # islice and chain call __iter__ again, which rewinds a stream that is its own iterator.
-            samples = map(next, repeat(stream.read(Shard(*part, seed, epoch), rank)))
+            samples = map(next, repeat(stream.read(Shard(*part, seed, epoch, task.rules == 1), rank)))
             try:
-                head, self._failures = list(islice(samples, min(HEAD, size * self._copies))), []
+                head = list(islice(samples, 1))
+                if common:  # As on Ray, but for a generator that the stream has seeded itself.
+                    theirs = seeded_by_others(common_seed, common.drawn())
+                    seed_all(own_seed, {name: g for name, g in GENERATORS.items() if name not in theirs})
+                head, self._failures = [*head, *islice(samples, min(HEAD, size * self._copies) - 1)], []
             except Exception as error:
                 if self._copies > 1:
                     raise

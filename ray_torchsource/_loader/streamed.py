@@ -120,7 +120,7 @@ class StreamedSource(Source):
 
     def _replay(self, place: Place, task: Assignment) -> tuple[list[ShardStart], Iterator[Piece], int]:
         """Opens the stream and passes over the batches before `place`. Also returns how many there were."""
-        self._stream.before_workers(place.epoch)
+        self._stream.before_workers(place.epoch, always_reshuffles=place.rules == 1)
         if self._workers:
             starts, pieces = self._workers.start(task)
             return starts, pieces, _skip((piece.error for piece in pieces), place)

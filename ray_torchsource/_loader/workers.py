@@ -11,8 +11,7 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate, defau
 
 from ray_torchsource._core.permutation import mix
 from ray_torchsource._core.seeding import seed_all
-from ray_torchsource._core.torch_compat import iterate_as_worker
-from ray_torchsource._loader.compat import WorkerError
+from ray_torchsource._core.torch_compat import WorkerError, iterate_as_worker
 from ray_torchsource._loader.draws import Draws
 from ray_torchsource._loader.lockstep import hold_back, try_pack
 from ray_torchsource._loader.readers import Assignment, Reader, Run, ShardStart, Stream

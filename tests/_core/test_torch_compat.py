@@ -1,3 +1,6 @@
+import random
+
+import numpy as np
 import torch
 from torch.utils.data import default_collate, get_worker_info
 from torch.utils.data.datapipes.iter import IterableWrapper
@@ -69,3 +72,20 @@ def test_a_ranks_share_of_a_pipe_can_be_divided_again_by_dataloader2s_workers():
     assert list(pipe) == [1, 3, 5, 7]
     pipe.apply_sharding(2, 0, SHARDING_PRIORITIES.MULTIPROCESSING)
     assert list(pipe) == [2, 6]
+
+
+def test_pythons_generator_is_copied_through_its_memory():
+    state, public = torch_compat.python_state(), random.getstate()
+    random.gauss()
+    assert isinstance(state[0], bytes) and torch_compat.python_state() != state
+    torch_compat.set_python_state(state)
+    assert random.getstate() == public
+
+
+def test_numpys_generator_is_copied_through_its_memory():
+    np.random.seed(0), np.random.randn()  # It now holds a spare normal draw.
+    state, expected = torch_compat.numpy_state(), [np.random.randn()]
+    assert isinstance(state, tuple) and torch_compat.numpy_state() != state
+    expected += np.random.randn(700).tolist()
+    torch_compat.set_numpy_state(state)
+    assert np.random.randn(701).tolist() == expected

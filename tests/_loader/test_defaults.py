@@ -1,5 +1,7 @@
 """What a script gets that passes no option: its own seeds, each sample once, and a DataLoader's habits."""
 
+import contextlib
+import json
 import random
 from itertools import islice
 
@@ -14,12 +16,14 @@ from torch.utils.data import (
     ConcatDataset,
     DataLoader,
     DistributedSampler,
+    IterableDataset,
     TensorDataset,
     WeightedRandomSampler,
     get_worker_info,
 )
 
 import ray_torchsource as rts
+from tests import SAMPLES
 from tests._loader.data import Ids, Noisy, ShuffledIds, batches, default, flat, ids, on_ranks, setup
 
 
@@ -232,3 +236,65 @@ def test_the_seed_and_the_epoch_reach_a_wrapped_parquet_dataset(workers, tmp_pat
         return [tuple(batch["n"].tolist()) for _ in range(2) for batch in loader]
 
     assert len(set(epochs(1) + epochs(2) + epochs(1))) == 4
+
+
+def test_a_dataset_that_ignores_its_index_is_read_plainly_but_never_saved():
+    class InTurn:
+        def __init__(self):
+            self.lines = iter(range(100))
+
+        def __len__(self):
+            return 40
+
+        def __getitem__(self, index):
+            return next(self.lines)
+
+    loader = rts.setup_dataloader(DataLoader(InTurn(), batch_size=None))
+    assert list(loader) == list(range(40))
+    with pytest.raises(ValueError, match="another sample each time for one index"):
+        loader.state_dict()
+
+
+def test_workers_agree_on_a_shuffle_that_comes_before_their_split_and_then_draw_their_own():
+    class Files(IterableDataset):
+        def __iter__(self):
+            worker, files = get_worker_info(), random.sample(range(40), 40)
+            return ((file, random.random()) for file in files[worker.id :: worker.num_workers])
+
+    loader = rts.setup_dataloader(DataLoader(Files(), None, num_workers=2), sharding="worker_info")
+    first, second = ([*zip(*loader, strict=True)] for _ in range(2))
+    assert sorted(first[0]) == sorted(second[0]) == list(range(40))
+    assert first[0] != second[0]
+    assert len({*first[1][2:], *second[1][2:]}) == 76
+
+
+def test_a_streams_own_error_in_a_worker_costs_only_its_batch():
+    class Flaky(IterableDataset):
+        def __iter__(self):
+            return map(lambda n: n + 0 // (n - 9), range(20))  # noqa: C417 (a generator could not go on)
+
+    batches, rows = iter(rts.setup_dataloader(DataLoader(Flaky(), 2, num_workers=1))), []
+    for _ in range(10):
+        with contextlib.suppress(ZeroDivisionError):
+            rows += next(batches).tolist()
+    assert rows == [n for n in range(20) if n not in (8, 9)]
+
+
+@pytest.mark.parametrize("sharding", ["auto", "none"])
+def test_rows_that_a_hugging_face_stream_holds_out_stay_out_in_every_epoch(sharding):
+    import datasets
+
+    stream = datasets.Dataset.from_dict({"n": range(40)}).to_iterable_dataset(num_shards=4)
+    training = stream.filter(lambda row, position: position >= 10, with_indices=True)
+    loader = rts.setup_dataloader(DataLoader(training, None), sharding=sharding)
+    assert [[row["n"] for row in loader] for _ in range(3)] == [list(range(10, 40))] * 3
+
+
+def test_a_version_1_state_finishes_a_hugging_face_epoch_in_the_order_that_it_had():
+    import datasets
+
+    stream = datasets.Dataset.from_dict({"n": range(12)}).to_iterable_dataset(num_shards=4)
+    loader = rts.setup_dataloader(DataLoader(stream, 2))
+    saved = json.loads((SAMPLES / "loader-state-v1-hugging-face.json").read_text())
+    loader.load_state_dict(saved["state"])
+    assert [n for batch in loader for n in batch["n"].tolist()] == saved["rest"]

@@ -20,9 +20,9 @@ from ray_torchsource._datasets.parquet.footer import parse_footer
 from ray_torchsource._datasets.parquet.part import Part
 from ray_torchsource._datasets.parquet.petastorm import Field, read_fields
 from ray_torchsource._datasets.parquet.schema import always_fits, common, plain
-from ray_torchsource._datasets.parquet.splits import check_one_split
 from ray_torchsource._datasets.parquet.tables import current_files
 from ray_torchsource._datasets.parquet.unfinished import check_finished
+from ray_torchsource._datasets.splits import check_one_split
 
 _FOOTER_THREADS = 8
 _UNNAMED_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")

@@ -3,7 +3,6 @@
 import glob
 import math
 import os
-import re
 import reprlib
 from collections.abc import Iterable, Mapping, Sequence
 from fractions import Fraction
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ray_torchsource._core.storage import is_uri
+from ray_torchsource._datasets.splits import check_one_split
 from ray_torchsource._datasets.tokens import manifest
 
 _NANOTRON_SUFFIX = "_input_ids.npy"
@@ -72,12 +72,7 @@ def _in_folder(folder: Path) -> list[Path]:
             f"{folder} holds no .ds, .bin or .npy file. Name the folder that holds them, "
             "or make them with `ray-torchsource tokenize`."
         )
-    words = {word for name in names for word in re.findall("[a-z]+", name.lower())}
-    if "train" in words and words & {"val", "valid", "validation", "test"}:
-        raise ValueError(
-            f"{folder} holds both training and held-out files, and a folder is read whole. "
-            f"Name a file, or a pattern such as {folder / '*train*'}."
-        )
+    check_one_split([str(folder / name) for name in names])
     return [folder / name for name in names]
 
 
