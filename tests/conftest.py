@@ -41,9 +41,11 @@ def pytest_runtest_setup(item):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     """`make test` runs two processes: one holds the cluster, and the other takes the tests that need none."""
-    if config.pluginmanager.hasplugin("xdist"):
-        for item in items:
-            item.add_marker(pytest.mark.xdist_group("ray" if "_ray" in item.fixturenames else "no_ray"))
+    for item in items:
+        if on_ray := "_ray" in item.fixturenames:
+            item.add_marker("cluster")
+        if config.pluginmanager.hasplugin("xdist"):
+            item.add_marker(pytest.mark.xdist_group("ray" if on_ray else "no_ray"))
 
 
 @pytest.fixture(scope="session")

@@ -165,14 +165,17 @@ def test_worker_init_fn_sees_the_users_dataset():
 def test_shards_draw_distinct_and_repeatable_numbers(workers):
     class Draws(SelfSharding):
         def __iter__(self):
-            for _ in super().__iter__():
+            own = list(super().__iter__())
+            yield from [-1 - random.getrandbits(31), -1 - own[0], -1]  # Set-up ends with the first sample.
+            for _ in own:
                 yield from (random.getrandbits(31), np.random.randint(2**31), int(torch.randint(2**31, ())))
 
     def read():
         return ids(setup(Draws(8), sharding="worker_info", num_workers=workers, batch_size=3))
 
     draws = flat(on_ranks(2, read))
-    assert len(set(draws)) == 24 and flat(on_ranks(2, read)) == draws
+    assert len({draw for draw in draws if draw < -8}) == 1
+    assert len({draw for draw in draws if draw >= 0}) == 24 and flat(on_ranks(2, read)) == draws
 
 
 def test_a_stream_and_the_training_loop_do_not_disturb_each_others_draws():

@@ -162,7 +162,7 @@ def test_what_is_no_stream_of_training_tokens_is_refused(tmp_path):
     for name, message in [
         ("train.npy", r"shape \(9, 9\)"),
         ("val.bin", "evaluation questions"),
-        ("", "both training and held-out"),
+        ("", "holds several splits"),
         ("empty", r"holds no \.ds"),
         ("absent", "absent is no token file"),
     ]:
