@@ -19,7 +19,9 @@ from ray.data._internal.execution.execution_callback import ExecutionCallback
 from ray.data._internal.execution.interfaces.physical_operator import DataOpTask
 from ray.data._internal.execution.operators.actor_pool_map_operator import ActorPoolMapOperator
 from ray.data._internal.execution.operators.map_transformer import MapTransformer
-from ray.data._internal.logical.operators import Read
+from ray.data._internal.logical.interfaces import Rule
+from ray.data._internal.logical.operators import Read, Write
+from ray.data._internal.logical.optimizers import get_logical_ruleset
 from ray.data.iterator import _IterableFromIterator
 from ray.data.preprocessor import Preprocessor
 from ray.data.preprocessors import Chain
@@ -32,6 +34,7 @@ from ray_torchsource._core.storage import redact
 
 _NOTES = "ray_torchsource"
 _SPLIT_BY_POSITION = "ray_torchsource_split_by_position"
+_HELD_BY_WRITE = "ray_torchsource_held_by_write"
 _FRAMES = 3
 _STDERR = threading.Lock()
 _LIMITS_WAIT_SECONDS = 0.1
@@ -336,6 +339,26 @@ def records_rows_seen(data: Any) -> bool:
 def map_tables(data: Dataset, fn: Any, *, batch_size: int | None, **options: Any) -> Dataset:
     """`map_batches` on Arrow tables. The public one refuses a GPU stage that takes whole blocks."""
     return data.map_batches_internal(fn, batch_size=batch_size, batch_format="pyarrow", **options)
+
+
+def may_enlarge_rows(fn: Any) -> None:
+    """Marks the function of a stage whose outputs can be many times its inputs."""
+    fn.enlarges_rows = True
+    if _FindWrites not in list(rules := get_logical_ruleset()):
+        rules.add(_FindWrites)
+
+
+def is_held_by_write(context: DataContext | None) -> bool:
+    """Whether a write follows such a stage. Fused with it, the write holds a task's whole output."""
+    return context is not None and context.get_config(_HELD_BY_WRITE, False)
+
+
+class _FindWrites(Rule):
+    def apply(self, plan: Any) -> Any:
+        functions = (getattr(stage, "fn", None) for stage in plan.dag.post_order_iter())
+        held = isinstance(plan.dag, Write) and any(hasattr(fn, "enlarges_rows") for fn in functions)
+        plan.context.set_config(_HELD_BY_WRITE, held)
+        return plan
 
 
 def selected_columns(source: Datasource) -> list[str]:

@@ -6,6 +6,7 @@ import os
 import random
 import sys
 import threading
+import time
 from datetime import timedelta
 from itertools import islice
 from pathlib import Path
@@ -353,7 +354,7 @@ def main():
     FABRIC.launch()
     rank, results = dist.get_rank(), {}
     for name, scenario in SCENARIOS.items():
-        print(f"rank {rank}: {name}", flush=True)
+        print(f"{time.monotonic():.1f} rank {rank}: {name}", flush=True)
         say_once.cache_clear()
         logging.getLogger("ray_torchsource").handlers = [said := Said()]
         try:

@@ -70,6 +70,7 @@ def run_on_its_own_ray(folder, *arguments):
     return subprocess.run(command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, text=True)
 
 
+@pytest.mark.release
 def test_workers_import_from_the_current_folder_and_stdout_holds_only_json(tmp_path):
     done = run_on_its_own_ray(tmp_path, "export", "photos:Photos", "out", "--override-num-blocks=1", "--json")
     assert done.returncode == 0, done.stderr

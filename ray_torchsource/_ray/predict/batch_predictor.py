@@ -188,6 +188,7 @@ class BatchPredictor:
             yield from score_in_task(job, block)
 
         run.__name__ = job.name
+        compat.may_enlarge_rows(run)
         compute = ray.data.TaskPoolStrategy(size=pool.most)
         return compat.map_tables(data, run, compute=compute, num_cpus=pool.cpus, **options)
 

@@ -71,6 +71,7 @@ class TorchDatasource(Datasource):
         self._monitor = monitor
         compat.select_columns(self, ())
         self._plan: Plan | None = None
+        self._own_count: int | None = None
         self._server: Client | None = None
         self._reporter: Reporter | None = None
         # A datasource never sees its dataset's context in time, so this goes on the one that it will copy.
@@ -81,13 +82,17 @@ class TorchDatasource(Datasource):
 
     def estimate_inmemory_data_size(self) -> int:
         """Not the data's size: Ray uses the answer only to count tasks, so it is the one that gives ours."""
-        return compat.size_for_task_count(sizing.task_count(self._prepare(), self._options, cluster_cpus()))
+        tasks = sizing.task_count(self._prepare(), self._options, cluster_cpus())
+        self._own_count = self._own_count or tasks
+        return compat.size_for_task_count(tasks)
 
     def get_read_tasks(
         self, parallelism: int, per_task_row_limit: int | None = None, data_context: DataContext | None = None
     ) -> list[ReadTask]:
         plan, options = self._prepare(), self._options
         epoch = compat.passes_done(data_context) if options.epoch is None else options.epoch
+        if parallelism == self._own_count and compat.is_held_by_write(data_context):
+            parallelism = sizing.tasks_for_a_write(plan, parallelism)
         read = ReadPass(
             factory=self._factory,
             plan=plan,

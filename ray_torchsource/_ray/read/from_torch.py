@@ -80,7 +80,7 @@ def from_torch(
     resources = {name: value for name, value in resources.items() if value is not None}
     plan = source._prepare(slots, **resources)
 
-    tasks = sizing.task_count(plan, options, slots, ordered=preserve_order)
+    source._own_count = tasks = sizing.task_count(plan, options, slots, ordered=preserve_order)
     blocks = override_num_blocks or tasks
     if plan.split.max_shards == 1 and (override_num_blocks is None or plan.live):
         blocks = max(

@@ -16,6 +16,8 @@ BLOCK_BYTES = 32 * 2**20
 _MAX_TASKS = 1000
 # In order, all but the oldest task's output waits in the object store.
 _ORDERED_TASK_BYTES = 256 * 2**20
+# A model's outputs have no known size, and a write holds those of a whole task.
+_WRITTEN_TASK_ROWS = 4096
 _CHUNK_ROWS = 256
 _CHUNK_BYTES = 2**20
 _LIVE_CHUNK_SECONDS = 0.1
@@ -38,6 +40,12 @@ def task_count(plan: Plan, options: ReadOptions, slots: int, *, ordered: bool = 
         wanted = max(wanted, plan.length * plan.bytes_per_row / _ORDERED_TASK_BYTES)
     waves = max(2, min(round(wanted / slots), max(8, _MAX_TASKS // slots)))
     return limit_tasks(plan, options, waves * slots)
+
+
+def tasks_for_a_write(plan: Plan, tasks: int) -> int:
+    """A multiple of `tasks`, so that the waves stay whole."""
+    wanted = (plan.length or 0) / _WRITTEN_TASK_ROWS
+    return tasks * max(1, min(math.ceil(wanted / tasks), _MAX_TASKS // tasks))
 
 
 def limit_tasks(plan: Plan, options: ReadOptions, asked: int) -> int:

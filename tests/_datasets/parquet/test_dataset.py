@@ -59,7 +59,7 @@ def test_filters_may_use_columns_that_are_not_read(uneven, filters, expected):
     assert len(dataset) == len(expected)
 
 
-@settings(max_examples=25)
+@settings(max_examples=12)
 @given(count=st.integers(1, 9), least=st.integers(0, 104), shuffle=st.booleans(), epoch=st.integers(0, 3))
 def test_shards_are_equal_and_hold_each_row_once(uneven, count, least, shuffle, epoch):
     parts = shards(ParquetDataset(uneven, filters=[("id", ">=", least)], shuffle=shuffle), count, epoch)

@@ -7,6 +7,7 @@ import pytest
 from devtools.models import GPT2
 
 
+@pytest.mark.release
 @pytest.mark.model(GPT2)
 def test_two_ranks_learn_from_a_blend_of_real_text(tmp_path):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]

@@ -4,6 +4,7 @@ import os
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import ray
 import torch
@@ -85,6 +86,15 @@ def test_by_default_one_task_reads_scores_and_writes_and_each_worker_builds_once
     assert "ReadTorch->MapBatches(Predict, batch_size=256)->Write" in stage
     builders = (tmp_path / "builds").read_text().split()
     assert len(builders) == len(set(builders))
+
+
+def test_a_write_behind_scoring_gets_short_tasks_since_it_holds_all_of_each(cluster, tmp_path):
+    predictor = rts.BatchPredictor(rts.TorchCheckpoint.from_model(torch.nn.Identity()))
+    data = rts.from_torch(range(40_000))
+    predictor.predict(data, batch_size=4096).write_parquet(tmp_path)
+    files = [pq.read_table(file)["predictions"].to_pylist() for file in sorted(tmp_path.iterdir())]
+    assert max(map(len, files)) <= 4096 and np.concatenate(files).tolist() == list(range(40_000))
+    assert "ReadTorch: 8 tasks" in data.materialize().stats()
 
 
 def test_one_scoring_worker_leaves_the_read_in_tasks_of_its_own(cluster, tmp_path):

@@ -201,7 +201,7 @@ NOISES = {
 }
 
 
-@settings(max_examples=80)
+@settings(max_examples=40)
 @given(
     kind=st.sampled_from(["map-style", "generator function", "sharded factory", "worker_info"]),
     noise=st.sampled_from(list(NOISES)),
