@@ -184,6 +184,7 @@ def torchrun(*args):
     return subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
 
 
+@pytest.mark.release
 def test_torchrun_writes_the_same_bytes(run):
     assert run("a.txt", "--shard-size", "700")["shards"] % 2 == 1
     result = torchrun(*arguments("a.txt", "--shard-size", "700", prefix="ranks/p"))

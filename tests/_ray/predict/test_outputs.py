@@ -103,7 +103,8 @@ def test_one_scoring_worker_leaves_the_read_in_tasks_of_its_own(cluster, tmp_pat
     assert "ReadTorch: 8 tasks" in stages[0]
 
 
-@pytest.mark.parametrize("least", [None, pytest.param(1, marks=pytest.mark.release)], ids=["tasks", "actors"])
+@pytest.mark.release
+@pytest.mark.parametrize("least", [None, 1], ids=["tasks", "actors"])
 def test_a_model_that_ends_its_process_fails_the_job_and_names_the_batch_sizes(cluster, least):
     model = Calling(lambda x: os._exit(1) if 33 in x else x)
     checkpoint = rts.TorchCheckpoint.from_model(

@@ -20,7 +20,9 @@ from tests._ray.read.faulty import KINDS, LENGTH, faulty_read
 from tests._ray.read.local import column, read_pass
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    "kind", [*(pytest.param(kind, marks=pytest.mark.release) for kind in KINDS[:2]), *KINDS[2:]]
+)
 def test_each_row_arrives_once_through_a_killed_worker(cluster, tmp_path, kind):
     rows = faulty_read(kind, lambda: die_once(tmp_path / "died")).take_all()
     assert (tmp_path / "died").exists()

@@ -169,6 +169,7 @@ def test_select_columns_converts_no_others():
         data.select_columns(["c"]).take_all()
 
 
+@pytest.mark.release
 @pytest.mark.parametrize("shuffle", [False, True])
 def test_a_billion_samples_are_counted_and_peeked_at(shuffle):
     data = rts.from_torch(lambda: Calls(10**9), shuffle=shuffle)
@@ -236,6 +237,7 @@ def test_a_datapipe_is_split_only_with_a_filter():
     assert sorted(rows) == list(range(30)) != rows
 
 
+@pytest.mark.release
 def test_a_hugging_face_stream_gives_each_row_once():
     def stream():
         import datasets
