@@ -53,6 +53,6 @@ def _in_progress() -> Iterator[tuple[FrameType, str, str]]:
         if frame is not None:
             try:
                 name = _NAMERS[frame.f_code](frame.f_locals)
-            except KeyError:  # It has only just been entered.
+            except Exception:  # Its variables are not set yet, or are changing.
                 continue
             yield frame, name, f"{innermost.f_code.co_filename}, line {innermost.f_lineno}"

@@ -20,7 +20,7 @@ from ray_torchsource._ray.read.crashes import without_crashes
 from ray_torchsource._ray.read.plan import PROBES, TRIAL_BYTES, TRIAL_SECONDS, Plan, Trial
 
 _SLOW_PROBES_SECONDS = 0.5  # Past this, three probes are enough.
-_SECOND_LOOKS = 10
+SECOND_LOOKS = 10
 _LISTED_ENTRIES = 1024
 _IN_TURN = "a sample depends on those fetched before it. Make __getitem__ go by its index alone."
 
@@ -146,7 +146,7 @@ def _check_probe(built: Build, plan: Plan, index: int, expected: Fingerprint) ->
     if first is None or not (differing := differences(expected, first)):
         return True  # A sample that fails here is the read's to retry or skip.
     # A rare augmentation, from a generator that we cannot reach, can have repeated by chance in planning.
-    for _ in range(_SECOND_LOOKS):
+    for _ in range(SECOND_LOOKS):
         again = look().fingerprint or first
         differing -= differences(first, again) | differences(again, first)
         if not differing:

@@ -4,6 +4,7 @@ import socket
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import combinations, islice
 from typing import Any
 
@@ -18,7 +19,7 @@ from ray_torchsource._datasets.options import ReadOptions
 from ray_torchsource._datasets.streams import Shard, Split, read_shard
 from ray_torchsource._datasets.streams.seeded import Draws, seeded_stream, stream_chunks
 from ray_torchsource._ray.read.building import build
-from ray_torchsource._ray.read.indexed import disagreement
+from ray_torchsource._ray.read.indexed import SECOND_LOOKS, disagreement
 from ray_torchsource._ray.read.plan import PROBES, Plan, Trial
 
 _SHARDS_COMPARED = 4
@@ -167,13 +168,23 @@ def check_worker(plan: Plan, factory: Factory, sharding: str) -> None:
     if not plan.heads or plan.process == this_process() or factory.id in _checked:
         return
     for shard, expected in plan.heads.items():
-        head = _Heads(factory, sharding).take(shard, max(expected, default=0) + 1)
-        # A shorter head has met a failure, which is the read's to report.
-        for position in expected.keys() & range(len(head)):
-            if differing := differences(expected[position], head[position]):
-                where = f"sample {position} of shard {shard.index}, in {min(differing)}"
-                raise disagreement(plan, f"they differ at {where}")
+        take = partial(_Heads(factory, sharding).take, shard, max(expected, default=0) + 1)
+        head = dict(enumerate(take()))
+        differing = _differing(expected, head)
+        # Noise can have repeated by chance in planning. Unlike another order, it shows in few samples.
+        is_rare = 2 * len({position for position, _ in differing}) < len(expected)
+        for _ in range(SECOND_LOOKS if is_rare else 0):
+            if differing:
+                differing -= _differing(head, dict(enumerate(take())))
+        if differing:
+            position, path = min(differing)
+            raise disagreement(plan, f"they differ at sample {position} of shard {shard.index}, in {path}")
     _checked.add(factory.id)
+
+
+def _differing(expected: dict[int, Fingerprint], found: dict[int, Fingerprint]) -> set[tuple[int, str]]:
+    """By position and field. A shorter head has met a failure, which is the read's to report."""
+    return {(at, path) for at in expected.keys() & found for path in differences(expected[at], found[at])}
 
 
 def _key(sample: Fingerprint) -> str:

@@ -60,6 +60,17 @@ def test_shards_that_hold_the_same_samples_are_refused(factory):
         read_pass(factory, 4)
 
 
+def test_noise_that_repeated_by_chance_in_planning_is_no_disagreement(processes):
+    flips = itertools.repeat(0)
+
+    def shard(shard_index, num_shards):
+        return ((i, next(flips) if i == shard_index else 0) for i in range(shard_index, 100, num_shards))
+
+    read = read_pass(shard, 2)
+    flips = itertools.cycle([1, 0, 0])
+    assert sorted(row["item_0"] for row in rows_in_new_workers(read, processes.next)) == list(range(100))
+
+
 def test_shards_that_are_merely_alike_are_read():
     assert column(read_pass(lambda shard_index, num_shards: [7] * 25, 4)) == [7] * 100
     labels = read_pass(lambda shard_index, num_shards: (i % 3 for i in range(shard_index, 90, num_shards)), 2)

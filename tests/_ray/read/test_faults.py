@@ -8,6 +8,7 @@ import re
 import signal
 import subprocess
 import sys
+import time
 import uuid
 
 import pytest
@@ -15,7 +16,7 @@ import pytest
 import ray_torchsource as rts
 from ray_torchsource._core import hangs
 from ray_torchsource._ray import compat
-from tests._ray.read.datasets import Calls, die_once, first_time, wait_for
+from tests._ray.read.datasets import Calls, die_once, first_time
 from tests._ray.read.faulty import KINDS, LENGTH, faulty_read
 from tests._ray.read.local import column, read_pass
 
@@ -127,15 +128,21 @@ def test_a_fatal_sample_of_a_stream_and_a_fatal_factory_are_named(monkeypatch):
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_sample_that_hangs_is_named_in_the_log(monkeypatch, caplog, stream):
     def sample(index):
-        if index == 2777:
-            wait_for(lambda: "Sample 2777" in caplog.text, 60)
+        while index == 2777 and not said() and time.monotonic() < deadline:
+            time.sleep(0.02)
         return index
 
+    def said():
+        return [record.args for record in records if "Sample 2777" in str(record.args)]
+
+    records, deadline = caplog.records, time.monotonic() + 60
     monkeypatch.setattr(hangs, "PATIENCE_SECONDS", 0.1)
     hangs.watch_for_hangs()
     read = read_pass(lambda: map(sample, range(4000)) if stream else Calls(4000, sample))
     assert column(read) == list(range(4000))
-    assert re.search(r"Sample 2777 of .* has not returned for \d+ s\. It is at .*datasets\.py", caplog.text)
+    assert re.search(
+        r"Sample 2777 of .* has not returned for \d+ s\. It is at .*test_faults\.py", caplog.text
+    )
 
 
 def test_an_error_in_the_retry_of_a_users_own_stage_is_never_lost(cluster, tmp_path):
