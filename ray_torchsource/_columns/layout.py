@@ -108,9 +108,11 @@ class Layout:
 
     def with_keys_of(self, samples: Sequence[Any], index: str | None) -> "Layout":
         """With a column for each key that only some of the mappings have."""
+        if self.form != "keys":
+            return self
         known, count = set(self.keys), len(self.keys)
         new = [key for s in samples if isinstance(s, Mapping) for key in s if key not in known]
-        if self.form != "keys" or not new:
+        if not new:
             return self
         wider = Layout.of(dict.fromkeys([*self.keys, *new]), True, None, index)
         types = *self.types[:count], *wider.types[count : len(wider.keys)], *self.types[count:]

@@ -79,17 +79,14 @@ def _audit(event: str, arguments: tuple[Any, ...]) -> None:
             return
         path = os.path.abspath(os.fsdecode(arguments[0]))
         version = _version(path)
+        # Code is `forget_edited_modules`' business, and an import lists every folder on the path.
+        is_import = sys._getframe(1).f_code.co_filename.startswith("<frozen imp")
+        is_code = is_import or path.endswith((".py", ".pyc"))
+        is_system = path.startswith(("/proc/", "/sys/", "/dev/"))
+        is_data = is_users_file(f"{path}/") and not (is_code or is_system)
         for sources in _tracing:
             sources.opened_bytes += version[1] if version and event == "open" else 0
-            # Code is `forget_edited_modules`' business, and an import lists every folder on the path.
-            is_code = path.endswith((".py", ".pyc")) or sys._getframe(1).f_code.co_filename.startswith(
-                "<frozen imp"
-            )
-            if (
-                is_users_file(f"{path}/")
-                and not is_code
-                and not path.startswith(("/proc/", "/sys/", "/dev/"))
-            ):
+            if is_data:
                 sources.versions.setdefault(path, version)
             sources.traced &= len(sources.versions) < _MOST_PATHS
     elif event in _UNTRACEABLE_EVENTS:

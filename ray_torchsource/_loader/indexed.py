@@ -41,11 +41,10 @@ class IndexedSource(Source):
         self._is_torchs = orders.is_torchs_distributed(self._sampler)
         self.already_split = self._distributed is not None or options.sharding == "none"
         self._computed = self.order in (Order.SEQUENTIAL, Order.SHUFFLED)
-        once = self._computed or self._is_torchs
-        drawn_from = getattr(self._sampler, "dataset" if self._is_torchs else "data_source", None)
-        covers_all = once and length_of(drawn_from) == length_of(self._dataset)
         # A sampler that can give an index twice must not give it the same augmentation twice.
-        self._by_index = once
+        self._by_index = self._computed or self._is_torchs
+        drawn_from = getattr(self._sampler, "dataset" if self._is_torchs else "data_source", None)
+        covers_all = self._by_index and length_of(drawn_from) == length_of(self._dataset)
         self._fetcher = Fetcher(loader, by_index=self._by_index, covers_all=covers_all)
         self._fetching = Fetching(loader, self._fetcher)
         self._blend: Any = self._dataset if is_nanoset(self._dataset) and covers_all else None

@@ -4,7 +4,7 @@ import pyarrow as pa
 from pyarrow import types
 
 from ray_torchsource._columns.decode import LISTS
-from ray_torchsource._columns.types import null_mask, offsets_of
+from ray_torchsource._columns.types import is_list, null_mask, offsets_of
 from ray_torchsource._datasets.parquet.extensions import Tensors
 
 # Arrow would also make floats of decimals, and bytes of text.
@@ -82,7 +82,7 @@ def conform(array: pa.Array, target: pa.DataType) -> pa.Array:
         own = dict(zip(array.type.names, array.flatten(), strict=True))
         children = [conform(own.get(field.name, pa.nulls(len(array))), field.type) for field in target]
         return pa.StructArray.from_arrays(children, fields=list(target), mask=null_mask(array))
-    if types.is_list(target) or types.is_large_list(target):
+    if is_list(target):
         make = pa.ListArray if types.is_list(target) else pa.LargeListArray
         items = conform(array.flatten(), target.value_type)
         return make.from_arrays(offsets_of(array), items, target, mask=null_mask(array))
