@@ -16,7 +16,7 @@ from ray_torchsource._scoring.running import run_batches
 
 
 def ours(model, batches, device, precision):
-    outputs = run_batches(model, batches, device, autocast=precision)
+    outputs = run_batches(lambda batch: {"predictions": model(batch)}, batches, device, autocast=precision)
     return np.concatenate([output["predictions"] for output in outputs])
 
 

@@ -1,6 +1,6 @@
 """Any PyTorch dataset, read in parallel on Ray Data, scored in batches and fed to training.
 
-Names load on first use, so the loader, `Nanoset` and `ParquetDataset` never import Ray.
+Names load on first use, so that what needs no Ray imports none.
 """
 
 from importlib import import_module
@@ -11,6 +11,10 @@ if TYPE_CHECKING:
     from ray_torchsource._core.tree import to_device as to_device
     from ray_torchsource._datasets.parquet.dataset import ParquetDataset as ParquetDataset
     from ray_torchsource._datasets.tokens.nanoset import Nanoset as Nanoset
+    from ray_torchsource._jobs.calls import export as export
+    from ray_torchsource._jobs.calls import predict as predict
+    from ray_torchsource._jobs.calls import write_parquet as write_parquet
+    from ray_torchsource._jobs.result import Result as Result
     from ray_torchsource._loader.loader import Loader as Loader
     from ray_torchsource._loader.loader import setup_dataloader as setup_dataloader
     from ray_torchsource._ray.batches import iter_torch_batches as iter_torch_batches
@@ -40,15 +44,19 @@ _HOMES = {
     "ParquetDataset": "_datasets.parquet.dataset",
     "Predictor": "_ray.predict.predictor",
     "Preprocessor": "_ray.preprocess.base",
+    "Result": "_jobs.result",
     "SampleError": "_core.errors",
     "TorchCheckpoint": "_ray.checkpoint.torch_checkpoint",
     "TorchDatasource": "_ray.read.datasource",
     "TorchPredictor": "_ray.predict.torch_predictor",
     "TorchTrainer": "_ray.train.trainer",
+    "export": "_jobs.calls",
     "from_torch": "_ray.read.from_torch",
     "iter_torch_batches": "_ray.batches",
+    "predict": "_jobs.calls",
     "setup_dataloader": "_loader.loader",
     "to_device": "_core.tree",
+    "write_parquet": "_jobs.calls",
 }
 
 __all__ = list(_HOMES)

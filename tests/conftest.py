@@ -42,7 +42,8 @@ def pytest_runtest_setup(item):
 def pytest_collection_modifyitems(config, items):
     """`make test` runs two processes: one holds the cluster, and the other takes the tests that need none."""
     for item in items:
-        if on_ray := "_ray" in item.fixturenames:
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        if on_ray := "_ray" in item.fixturenames or parameters.get("engine") == "ray":
             item.add_marker("cluster")
         if config.pluginmanager.hasplugin("xdist"):
             item.add_marker(pytest.mark.xdist_group("ray" if on_ray else "no_ray"))
@@ -84,3 +85,10 @@ def s3():
 
     with s3_server() as server:
         yield server
+
+
+@pytest.fixture(params=["local", "ray"])
+def engine(request):
+    if request.param == "ray":
+        request.getfixturevalue("cluster")
+    return request.param

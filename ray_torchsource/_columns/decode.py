@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ray_torchsource._columns.tensors import unpack
 from ray_torchsource._columns.types import (
     COMPLEX_FIELD,
     EMPTY_DICT_FIELD,
@@ -15,6 +14,7 @@ from ray_torchsource._columns.types import (
     TensorType,
     is_number,
     is_tuple,
+    offsets_from,
     offsets_of,
 )
 
@@ -46,7 +46,7 @@ def decode(array: pa.Array, *, typed: bool = False) -> list[Any]:
         numbers = array.to_numpy(zero_copy_only=False)
         return list(numbers) if typed and type_ not in _NATIVE else numbers.tolist()
     if isinstance(type_, TensorType):
-        return unpack(array)
+        return _tensors(array)
     if isinstance(type_, PickledType):
         return list(map(pickle.loads, array.storage.to_pylist()))
     if isinstance(type_, pa.FixedShapeTensorType):
@@ -76,3 +76,16 @@ def _structs(array: pa.Array, typed: bool) -> list[Any]:
         return [pairs.view(np.result_type(pairs, np.complex64))[..., 0] for pairs in decode(array.field(0))]
     rows = zip(*(decode(field, typed=typed) for field in array.flatten()), strict=True)
     return list(rows) if is_tuple(array.type) else [dict(zip(names, row, strict=True)) for row in rows]
+
+
+def _tensors(array: pa.Array) -> list[np.ndarray]:
+    """Writable copies of the tensors in an array that has no nulls."""
+    data, extents = array.storage.flatten()
+    flat = data.flatten().to_numpy(zero_copy_only=False, writable=True).view(array.type.dtype)
+    stored_rank = array.type.rank + (array.type.dtype.kind == "c")
+    shapes = extents.flatten().to_numpy().reshape(len(array), stored_rank)[:, : array.type.rank]
+    offsets = offsets_from(shapes.prod(axis=1)).tolist()
+    return [
+        flat[start:stop].reshape(shape)
+        for start, stop, shape in zip(offsets, offsets[1:], shapes.tolist(), strict=False)
+    ]

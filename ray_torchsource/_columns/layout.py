@@ -1,6 +1,7 @@
 """How samples map to columns."""
 
 import dataclasses
+import enum
 from collections.abc import Mapping, Sequence
 from operator import attrgetter, itemgetter
 from typing import Any, Literal
@@ -8,11 +9,17 @@ from typing import Any, Literal
 import numpy as np
 import pyarrow as pa
 
-from ray_torchsource._columns.types import PickledType, is_known, type_name
+from ray_torchsource._columns.types import PICKLED, PickledType, is_known, type_name
 from ray_torchsource._core.errors import SampleError
 
 Indices = Sequence[int] | np.ndarray
 Form = Literal["whole", "positions", "keys", "attributes"]
+
+
+class Carry(enum.Flag):
+    """A false value for `unpack`, with which each sample stays the very object that it was."""
+
+    AS_PICKLES = 0
 
 
 def is_structured(sample: Any) -> bool:
@@ -68,7 +75,8 @@ class Layout:
                 "Choose another name."
             )
         names += () if index is None else (index,)
-        return cls(names, form, keys, (pa.null(),) * len(names))
+        first = PICKLED if isinstance(unpack, Carry) else pa.null()
+        return cls(names, form, keys, (first, *[pa.null()] * (len(names) - 1)))
 
     def descriptions(self) -> dict[str, str]:
         """Each column's type in words, for people."""

@@ -5,26 +5,34 @@ import io
 import logging
 import pickle
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
+import torch
 
 from ray_torchsource._columns.types import PICKLED
 from ray_torchsource._core.tree import is_dense
 
 logger = logging.getLogger(__name__)
 
+# NumPy pickles these several times as fast as torch does.
+_IN_NUMPY = {torch.bool, torch.uint8, torch.int16, torch.int32, torch.int64, torch.float32, torch.float64}
+
+
+def dumps(value: Any, set_aside: Callable[[Any], Any] | None = None) -> bytes:
+    """`set_aside` is pickle's `persistent_id`."""
+    # Under Ray, only its own pickler gets a class from the user's script back to the driver as that class.
+    kind = _pickler_class(getattr(sys.modules.get("ray.cloudpickle"), "CloudPickler", pickle.Pickler))
+    pickler = kind(file := io.BytesIO(), protocol=5)
+    if set_aside:
+        pickler.persistent_id = set_aside
+    pickler.dump(value)
+    return file.getvalue()
+
 
 def pickle_values(values: Iterable[Any]) -> pa.Array:
-    # Under Ray, only its own pickler gets a class from the user's script back to the driver as that class.
-    pickler = _pickler_class(getattr(sys.modules.get("ray.cloudpickle"), "CloudPickler", pickle.Pickler))
-
-    def dumps(value: Any) -> bytes:
-        file = io.BytesIO()
-        pickler(file, protocol=5).dump(value)
-        return file.getvalue()
-
     pickles = [None if value is None else dumps(value) for value in values]
     return PICKLED.wrap_array(pa.array(pickles, pa.large_binary()))
 
@@ -34,6 +42,8 @@ def _pickler_class(base: Any) -> Any:
     class Pickler(base):
         def reducer_override(self, value: Any) -> Any:
             # A view would take the whole of its storage along, in every row.
+            if is_dense(value) and value.is_cpu and value.dtype in _IN_NUMPY:
+                return torch.from_numpy, (np.require(value.numpy(force=True), requirements=["C", "W"]),)
             if is_dense(value):
                 return value.detach().clone().__reduce_ex__(5)
             inherited = getattr(super(), "reducer_override", None)

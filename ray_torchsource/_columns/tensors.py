@@ -114,16 +114,3 @@ def _tensor_array(flat: np.ndarray, shapes: np.ndarray, shape: tuple[int | None,
     data = pa.LargeListArray.from_arrays(offsets_from(shapes.prod(axis=1)), pa.array(flat))
     extents = pa.ListArray.from_arrays(np.arange(rows + 1, dtype=np.int32) * rank, pa.array(shapes.ravel()))
     return type_.wrap_array(pa.StructArray.from_arrays([data, extents], ["data", "shape"]))
-
-
-def unpack(array: pa.Array) -> list[np.ndarray]:
-    """Writable copies of the tensors in an array that has no nulls."""
-    data, extents = array.storage.flatten()
-    flat = data.flatten().to_numpy(zero_copy_only=False, writable=True).view(array.type.dtype)
-    stored_rank = array.type.rank + (array.type.dtype.kind == "c")
-    shapes = extents.flatten().to_numpy().reshape(len(array), stored_rank)[:, : array.type.rank]
-    offsets = offsets_from(shapes.prod(axis=1)).tolist()
-    return [
-        flat[start:stop].reshape(shape)
-        for start, stop, shape in zip(offsets, offsets[1:], shapes.tolist(), strict=False)
-    ]

@@ -2,11 +2,12 @@
 
 import math
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from enum import Enum
 from importlib import import_module
 from numbers import Integral, Real
 from types import ModuleType
+from typing import Any
 
 
 def whole_number(name: str, value: object, *, minimum: int = 1) -> int:
@@ -51,3 +52,14 @@ def amount(name: str, value: object) -> float | None:
     if not 0 <= float(value) < math.inf:
         raise ValueError(f"{name} must be 0 or more, but got {value!r}.")
     return float(value)
+
+
+def column_list(argument: str, names: Any) -> tuple[str, ...] | None:
+    if names is None:
+        return None
+    listed = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
+    if not all(isinstance(name, str) for name in listed):
+        raise TypeError(f"{argument} must be a list of column names, but got {names!r}.")
+    if len(set(listed)) < len(listed):
+        raise ValueError(f"{argument} names a column twice: {names!r}.")
+    return tuple(listed)

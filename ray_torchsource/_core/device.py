@@ -1,12 +1,13 @@
 """Choosing this process's device, and copying batches to it while it computes."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, MutableMapping
+from functools import cache
 from typing import Any, Generic, TypeVar
 
 import torch
 
-from ray_torchsource._core.tree import is_dense, map_leaves, to_device
+from ray_torchsource._core.tree import is_dense, map_leaves, map_values, to_device
 
 T = TypeVar("T")
 _LAUNCHERS_DEVICE = "ACCELERATE_TORCH_DEVICE"
@@ -63,9 +64,20 @@ def prefetch_to_device(batches: Iterable[T], device: torch.device) -> Iterator[T
         for batch in batches:
             yield to_device(batch, device)
         return
-    stream = torch.cuda.Stream(device)
-    for upload in one_ahead(_Upload(batch, stream) for batch in batches):
+    for upload in one_ahead(_uploads(batches, side_stream(device))):
         yield upload.result()
+
+
+@cache
+def side_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for the process, since torch's allocator keeps freed memory apart for each stream."""
+    return torch.cuda.Stream(device)
+
+
+def _uploads(batches: Iterable[T], stream: torch.cuda.Stream) -> "Iterator[_Upload[T]]":
+    for batch in batches:
+        yield (upload := _Upload(batch, stream))
+        upload.release_source()
 
 
 def one_ahead(items: Iterable[T]) -> Iterator[T]:
@@ -91,18 +103,26 @@ class _Upload(Generic[T]):
     def __init__(self, batch: T, stream: torch.cuda.Stream) -> None:
         self._device = stream.device
         self._copies: list[torch.Tensor] = []
+        self._reads_source = False
         with torch.cuda.stream(stream):
             self._batch: T = map_leaves(self._start, batch)
         self._done = stream.record_event()
 
     def _start(self, leaf: Any) -> Any:
+        if isinstance(leaf, MutableMapping):  # A tokenizer's output, whose own `to` would not pin.
+            return map_values(lambda value: map_leaves(self._start, value), leaf)
         if not (is_dense(leaf) and leaf.is_cpu):
             return leaf
-        # Torch's pinned allocator reuses a buffer only after the copies from it have ended. A tensor
-        # that was pinned already is staged too, since its owner may refill it before the copy runs.
-        staged = torch.empty_like(leaf, pin_memory=True).copy_(leaf)
+        # Torch's pinned allocator reuses a buffer only after the copies from it have ended.
+        self._reads_source |= (is_pinned := leaf.is_pinned())
+        staged = leaf if is_pinned else torch.empty_like(leaf, pin_memory=True).copy_(leaf)
         self._copies.append(staged.to(self._device, non_blocking=True))
         return self._copies[-1]
+
+    def release_source(self) -> None:
+        """The owner of a pinned tensor may fill it again for the next batch."""
+        if self._reads_source:
+            self._done.synchronize()
 
     def result(self) -> T:
         consumer = torch.cuda.current_stream(self._device)

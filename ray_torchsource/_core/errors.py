@@ -1,5 +1,7 @@
 """The exception that users catch, and the kinds of others' that we tell apart."""
 
+from typing import Any
+
 
 class SampleError(RuntimeError):
     """A sample could not be read, or does not fit beside the others.
@@ -22,3 +24,15 @@ def is_out_of_memory(error: Exception) -> bool:
         words in str(error) for words in ("out of memory", "can't allocate")
     )
     return said or isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
+
+
+class ProcessDied(RuntimeError):
+    def __init__(self) -> None:
+        super().__init__("fetching it ends the process every time, by a crash or by running out of memory")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ProcessDied, ()
+
+
+class InWorker(Exception):
+    """The traceback of an error in another process."""

@@ -5,19 +5,25 @@ import ctypes
 import inspect
 import pickle
 import random
+import signal
 import struct
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import lru_cache
 from types import ModuleType
 from typing import Any
 
 import numpy as np
+import torch
 import torch.distributed as dist
 from numpy.random import get_bit_generator  # type: ignore[attr-defined]
 from torch import nn
 from torch._utils import ExceptionWrapper
 from torch.utils.data import IterDataPipe, get_worker_info
+from torch.utils.data._utils import signal_handling
 from torch.utils.data._utils import worker as _worker
 from torch.utils.data._utils.collate import default_collate_fn_map
 from torch.utils.data.datapipes.iter.sharding import SHARDING_PRIORITIES
@@ -110,6 +116,27 @@ def shard_across_ranks(pipe: IterDataPipe, index: int, count: int) -> None:
 
 def uncompiled(model: nn.Module) -> nn.Module:
     return dict(model.named_children()).get(COMPILED_CHILD, model)
+
+
+def is_compiled(model: nn.Module) -> bool:
+    """Whether any part runs as a graph, which a change to its layers would miss or have built anew."""
+    return any(
+        isinstance(part, torch.jit.ScriptModule) or uncompiled(part) is not part or part._compiled_call_impl
+        for part in model.modules()
+    )
+
+
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    settings: list[Any] = [torch.backends.cudnn.conv, torch.backends.cuda.matmul]  # type: ignore[attr-defined]
+    before = [setting.fp32_precision for setting in settings]
+    try:
+        for setting in settings:
+            setting.fp32_precision = "ieee"
+        yield
+    finally:
+        for setting, precision in zip(settings, before, strict=True):
+            setting.fp32_precision = precision
 
 
 def layer_versions(state: Mapping[str, Any]) -> dict[str, Any]:
@@ -298,6 +325,66 @@ def group_timeout(group: Any) -> float:
 def show_in_worker_info(dataset: object) -> None:
     """Makes `get_worker_info().dataset` the user's, in a worker that runs a wrapper of ours."""
     object.__setattr__(get_worker_info(), "dataset", dataset)
+
+
+@contextmanager
+def worker_deaths_deferred() -> Iterator[Callable[[Iterator[Any]], Any]]:
+    """Torch raises a worker's death from a signal handler, in whatever the main thread is doing. Inside
+    this, it is raised only by the `next` that is yielded, which gives None at a DataLoader iterator's end.
+    """
+    is_main, is_waiting = threading.current_thread() is threading.main_thread(), False
+
+    def take(batches: Iterator[Any]) -> Any:
+        nonlocal is_waiting
+        try:
+            is_waiting = True
+            signal_handling._error_if_any_worker_fails()
+            return next(batches, None)
+        finally:
+            is_waiting = False
+
+    if not (is_main and hasattr(signal, "SIGCHLD")):
+        yield take
+        return
+    signal_handling._set_SIGCHLD_handler()
+    torchs: Any = signal.getsignal(signal.SIGCHLD)
+    signal.signal(signal.SIGCHLD, lambda *given: is_waiting and callable(torchs) and torchs(*given))
+    try:
+        yield take
+    finally:
+        signal.signal(signal.SIGCHLD, torchs)
+
+
+def is_worker_death(error: Exception) -> bool:
+    # A batch in shared memory is fetched from its worker, over a connection that ends with it.
+    is_cut_off = isinstance(error, ConnectionError | EOFError | FileNotFoundError)
+    return is_cut_off or (isinstance(error, RuntimeError) and str(error).startswith("DataLoader worker (pid"))
+
+
+def stop_workers(batches: Any) -> None:
+    """Ends a DataLoader iterator's workers now. Torch would wait five seconds for each that is busy."""
+    if not hasattr(batches, "_workers") or batches._shutdown:
+        return
+    if batches._worker_pids_set:
+        signal_handling._remove_worker_pids(id(batches))
+        batches._worker_pids_set = False
+    batches._shutdown = True
+    for worker in batches._workers:
+        worker.kill()
+    for worker, queue in zip(batches._workers, batches._index_queues, strict=True):
+        worker.join()
+        queue.cancel_join_thread()
+        queue.close()
+
+
+def dead_workers(batches: Any) -> list[int]:
+    """A connection ends a moment before its process does, so this waits up to a second for the first."""
+    workers, deadline = getattr(batches, "_workers", ()), time.monotonic() + 1
+    while not (dead := [number for number, worker in enumerate(workers) if worker.exitcode]):
+        if time.monotonic() > deadline:
+            break
+        time.sleep(0.01)
+    return dead
 
 
 class WorkerError:

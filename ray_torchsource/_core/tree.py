@@ -49,7 +49,7 @@ def map_leaves(fn: Callable[[Any], Any], batch: Any) -> Any:
     if dataclasses.is_dataclass(kind):
         return _map_dataclass(fn, batch)
     if isinstance(batch, Mapping):
-        return _map_mapping(fn, batch)
+        return map_values(lambda value: map_leaves(fn, value), batch)
     if isinstance(batch, list):
         rebuilt = copy.copy(batch)
         rebuilt[:] = [map_leaves(fn, item) for item in batch]
@@ -75,6 +75,19 @@ def leaves(batch: Any) -> Iterator[Any]:
     else:
         for _, child in fields:
             yield from leaves(child)
+
+
+def take_rows(batch: Any, rows: int, start: int, stop: int) -> Any:
+    """Some of a batch's `rows` rows. Raises TypeError for a part that does not show which are whose."""
+    if isinstance(batch, Mapping):
+        return map_values(lambda value: take_rows(value, rows, start, stop), batch)
+    if isinstance(batch, str | int | float | None) or getattr(batch, "ndim", None) == 0:
+        return batch
+    if isinstance(batch, torch.Tensor | np.ndarray | list | tuple) and len(batch) == rows:
+        return batch[start:stop]
+    if type(batch) in (list, tuple):
+        return type(batch)(take_rows(part, rows, start, stop) for part in batch)
+    raise TypeError(f"{summary(batch)} is no batch of {rows} rows.")
 
 
 def cast(batch: Any, dtypes: Dtypes, argument: str) -> Any:
@@ -131,8 +144,9 @@ def _map_dataclass(fn: Callable[[Any], Any], batch: Any) -> Any:
     return rebuilt
 
 
-def _map_mapping(fn: Callable[[Any], Any], batch: Any) -> Any:
-    mapped = {key: map_leaves(fn, value) for key, value in batch.items()}
+def map_values(fn: Callable[[Any], Any], batch: Any) -> Any:
+    """A mapping of the same type, with `fn` applied to each value."""
+    mapped = {key: fn(value) for key, value in batch.items()}
     # The shallow copy of a mapping that wraps a dict shares that dict, unless its class says how to copy.
     if isinstance(batch, dict) or (isinstance(batch, MutableMapping) and hasattr(type(batch), "__copy__")):
         rebuilt = copy.copy(batch)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import islice
+from traceback import format_exception
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -37,6 +38,22 @@ class Failure:
 
     error: Exception
     in_conversion: bool = False  # It was fetched, so even a stream can go on.
+
+
+class BadSample(NamedTuple):
+    """A failure as text, which any process can take."""
+
+    at: int
+    reason: str
+    trace: str = ""
+    ends_stream: bool = False
+
+    @classmethod
+    def of(cls, index: int, sample: Failure | None, *, in_stream: bool = False) -> "BadSample":
+        if sample is None:
+            return cls(index, "it is None, unlike the other samples")
+        reason, trace = f"{type(sample.error).__name__}: {sample.error}", format_exception(sample.error)
+        return cls(index, redact(reason), redact("".join(trace)), in_stream and not sample.in_conversion)
 
 
 class Chunk(NamedTuple):
@@ -86,7 +103,7 @@ class Fetcher:
 
     def __init__(self, dataset: MapStyle, *, batched: bool = False) -> None:
         self._dataset = dataset
-        self._batched = batched
+        self.batched = batched
 
     @named_if_stuck(_sample_in_hand)
     def one(self, index: int) -> Any:
@@ -99,10 +116,10 @@ class Fetcher:
     def many(self, indices: list[int]) -> list[Any]:
         if self.fatal and not self.fatal.keys().isdisjoint(indices):
             return [Fetcher.one(self, index) for index in indices]
-        if self._batched:
+        if self.batched:
             try:
                 samples = self._dataset.__getitems__(indices)  # type: ignore[attr-defined]
-                if len(samples) == len(indices):
+                if isinstance(samples, list | tuple) and len(samples) == len(indices):
                     return list(samples)
             except Exception:
                 pass  # One by one finds the sample at fault.
@@ -127,7 +144,7 @@ class SeededFetcher(Fetcher):
 
     Seeding costs more than a cheap sample does, so only the generators in `draws` are seeded. When a chunk
     draws from another, that one joins them and the chunk is fetched again, from the dataset that `unread`
-    gives.
+    gives. `identity` gives a number to go by in the index's place.
     """
 
     def __init__(
@@ -139,9 +156,10 @@ class SeededFetcher(Fetcher):
         draws: frozenset[str],
         unread: Callable[[], MapStyle],
         generators: Generators | None = None,
+        identity: Callable[[int], int] = int,
     ) -> None:
         super().__init__(dataset, batched=batched)
-        self.key, self.draws, self._unread = key, draws, unread
+        self.key, self.draws, self._unread, self._identity = key, draws, unread, identity
         self._generators = generators or all_generators(dataset)
 
     def one(self, index: int) -> Any:
@@ -161,7 +179,7 @@ class SeededFetcher(Fetcher):
                 self._dataset, self._generators = dataset, all_generators(dataset)
 
     def _seeded(self, index: int, generators: Generators) -> Any:
-        seed_all(mix(self.key, index), generators)
+        seed_all(mix(self.key, self._identity(index)), generators)
         return super().one(index)
 
 

@@ -8,6 +8,9 @@ from typing import Any, TypeVar
 from ray_torchsource._core.checks import one_of, whole_number
 
 SHARDINGS = ("auto", "worker_info", "none")
+# What a read derives from its seed, as mix(seed, epoch, purpose).
+ORDER, TASK_DRAWS, SAMPLE_DRAWS, STREAM_SHUFFLE, SET_UP = range(5)
+POSITION = "__position__"  # A job's own `index_column`, which in a stream counts through each shard.
 T = TypeVar("T", bound=Callable[..., Any])
 
 
@@ -54,7 +57,11 @@ class ReadOptions:
             return
         for given, option, fix in (
             (self.shuffle, "shuffle", "Shuffle inside the stream, or use Dataset.random_shuffle()."),
-            (self.index_column, "index_column", "Have the stream yield an id with each sample."),
+            (
+                self.index_column not in (None, POSITION),
+                "index_column",
+                "Have the stream yield an id with each sample.",
+            ),
             (self.io_threads > 1, "io_threads", "Read more shards at once instead, with num_shards."),
         ):
             if given:

@@ -35,6 +35,7 @@ from ray_torchsource._core.storage import redact
 _NOTES = "ray_torchsource"
 _SPLIT_BY_POSITION = "ray_torchsource_split_by_position"
 _HELD_BY_WRITE = "ray_torchsource_held_by_write"
+_AT_ONCE = "ray_torchsource_at_once"
 _FRAMES = 3
 _STDERR = threading.Lock()
 _LIMITS_WAIT_SECONDS = 0.1
@@ -155,12 +156,25 @@ def delivering_at_once(tasks: list[ReadTask]) -> list[ReadTask]:
     return tasks
 
 
+def deliver_at_once(context: DataContext) -> None:
+    """As `delivering_at_once`, for every stage of a dataset."""
+    context.set_config(_AT_ONCE, True)
+
+
+def stop_execution(data: Dataset) -> None:
+    """Ends a pass that is running. Ray would go on with it until the dataset is collected."""
+    if data._current_executor is not None:
+        data._current_executor.shutdown(force=True)
+
+
 def _apply_transform(self: MapTransformer, blocks: Iterable[Any], *args: Any, **kwargs: Any) -> Any:
     """Stands around all that one task of a watched dataset does, whichever stages are fused into it."""
     if _RaiseLostErrors not in DataContext.get_current().custom_execution_callback_classes:
         return _rays_apply_transform(self, blocks, *args, **kwargs)
     first = list(islice(blocks := iter(blocks), 1))
-    if first and getattr(first[0], "delivers_at_once", False):
+    if DataContext.get_current().get_config(_AT_ONCE, False) or any(
+        hasattr(task, "delivers_at_once") for task in first
+    ):
         for step in self.get_transform_fns():
             step._disable_block_shaping = True
     outputs = _rays_apply_transform(self, chain(first, blocks), *args, **kwargs)

@@ -1,15 +1,16 @@
-"""Naming a model's outputs as columns."""
+"""A model's outputs as columns: naming, checking, joining and comparing them."""
 
 import functools
 import logging
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from ray_torchsource._core.tree import children, summary
+from ray_torchsource._columns.tensors import as_array
+from ray_torchsource._core.tree import children, leaves, summary
 
 logger = logging.getLogger(__name__)
 
@@ -47,8 +48,8 @@ def name_outputs(output: Any, *, left_out: set[str] | None = None, one_row: bool
     for name, kind in others.items():
         if not columns:
             raise ValueError(
-                f"The model's output {name!r} is a {kind}, which cannot become a column. Override "
-                "TorchPredictor.call_model to return tensors, alone or in a mapping, tuple or list."
+                f"The model's output {name!r} is a {kind}, which cannot become a column. With "
+                "postprocess or TorchPredictor.call_model, return tensors, alone or in a mapping, tuple or list."
             )
         _say_left_out(name, kind)
     if not columns:
@@ -80,3 +81,52 @@ def _per_row_columns(rows: list[Mapping[str, Any]]) -> Outputs:
                 "Every row needs the same keys."
             )
     return {f"pred_{key}": [row[key] for row in rows] for key in rows[0]}
+
+
+def check_rows(columns: Mapping[str, Any], rows: int) -> None:
+    for name, column in columns.items():
+        is_sized = hasattr(column, "__len__") and getattr(column, "ndim", None) != 0
+        count = len(column) if is_sized else "no"
+        if count != rows:
+            raise ValueError(
+                f"The model returned {count} rows in {name!r} for a batch of {rows}, so they cannot be "
+                "matched to their inputs. It must return one row per input row, with the batch dimension "
+                "first; return a list with one mapping per row where their sizes vary."
+            )
+
+
+def join_outputs(parts: Sequence[Outputs]) -> Outputs:
+    """The outputs of several batches as those of one. Rows that differ in shape become a list."""
+    if other := next((part for part in parts if part.keys() != parts[0].keys()), None):
+        raise ValueError(
+            f"The model gave the outputs {list(parts[0])} for one batch and {list(other)} for another. "
+            "Every batch needs the same ones."
+        )
+    return {name: _joined([part[name] for part in parts]) for name in parts[0]}
+
+
+def _joined(columns: list[Any]) -> Any:
+    if len(columns) == 1:
+        return columns[0]
+    if any(isinstance(c, list) for c in columns) or len({(c.dtype, c.shape[1:]) for c in columns}) > 1:
+        return [row for column in columns for row in column]
+    return torch.cat(columns) if isinstance(columns[0], torch.Tensor) else np.concatenate(columns)
+
+
+def agree(one: Outputs, other: Outputs, tolerance: float) -> bool:
+    """Whether the shapes are equal, and each number is within `tolerance` of its array's largest."""
+    ones, others = list(leaves(one)), list(leaves(other))
+    return len(ones) == len(others) and all(
+        _close(a, b, tolerance) for a, b in zip(ones, others, strict=True)
+    )
+
+
+def _close(one: Any, other: Any, tolerance: float) -> bool:
+    a, b = (as_array(v) if isinstance(v, torch.Tensor) else np.asarray(v) for v in (one, other))
+    if a.shape != b.shape or a.dtype.kind not in "fc":
+        return np.array_equal(a, b)
+    return np.allclose(a, b, 0, tolerance * np.abs(a[np.isfinite(a)]).max(initial=0), equal_nan=True)
+
+
+def has_floats(outputs: Outputs) -> bool:
+    return any(np.asarray(leaf).dtype.kind == "f" for leaf in leaves(outputs))

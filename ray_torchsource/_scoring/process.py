@@ -7,6 +7,7 @@ import platform
 from collections.abc import Iterator
 
 _M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
 _M_MMAP_MAX = -4
 
 
@@ -27,6 +28,8 @@ def keep_freed_memory(keep: bool = True) -> None:
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0 if keep else 65536)
-        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1 if keep else 2**25)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1 if keep else 2**26)
+        # Any setting ends glibc's own raising of this one, so it gets the value where that would end.
+        libc.mallopt(_M_MMAP_THRESHOLD, 2**25)
         if not keep:
             libc.malloc_trim(0)

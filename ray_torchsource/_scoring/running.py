@@ -8,12 +8,12 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
-from ray_torchsource._core.device import one_ahead, prefetch_to_device
+from ray_torchsource._core.device import one_ahead, prefetch_to_device, side_stream
 from ray_torchsource._core.hangs import named_if_stuck
 from ray_torchsource._core.timing import Stopwatch
 from ray_torchsource._core.torch_compat import uncompiled
 from ray_torchsource._core.tree import map_leaves, summary
-from ray_torchsource._scoring.outputs import Outputs, name_outputs
+from ray_torchsource._scoring.outputs import Outputs
 
 
 class Scorer(Protocol):
@@ -24,7 +24,7 @@ class Scorer(Protocol):
 
 
 def run_batches(
-    call: Callable[[Any], Any],
+    call: Callable[[Any], Outputs],
     batches: Iterable[Any],
     device: torch.device,
     *,
@@ -37,13 +37,15 @@ def run_batches(
     """
     watch = watch or Stopwatch()
 
-    @named_if_stuck(lambda names: f"The model, on {summary(names['inputs'])},")
+    @named_if_stuck(
+        lambda names: f"The model, on {summary(getattr(names['inputs'], 'value', names['inputs']))},"
+    )
     def launch(inputs: Any) -> _Download:
         # Entered for each batch: held across a yield, these modes would leak into the consumer.
         with watch.phase("model"), torch.inference_mode(), _precision(device, autocast):
             output = call(inputs)
         with watch.phase("copies"):
-            return _Download(name_outputs(output), widen_half=bool(autocast))
+            return _Download(output, widen_half=bool(autocast))
 
     # Under `map`, a StopIteration from the model would pass for the end of the batches.
     downloads = (launch(batch) for batch in watch.timed("copies", prefetch_to_device(batches, device)))
@@ -55,6 +57,11 @@ def run_batches(
         yield outputs
 
 
+def check_autocast(autocast: object) -> None:
+    if autocast not in (None, True, False, torch.float16, torch.bfloat16):
+        raise ValueError(f"autocast must be True, torch.float16 or torch.bfloat16, but got {autocast!r}.")
+
+
 def _precision(
     device: torch.device, autocast: bool | torch.dtype | None
 ) -> contextlib.AbstractContextManager[object]:
@@ -64,25 +71,28 @@ def _precision(
 
 
 class _Download:
-    """Outputs on their way to host memory.
-
-    The copies are queued on the model's own stream, so they end before its next call can reuse a buffer.
-    """
+    """Outputs on their way to host memory. From a GPU they go on the side stream, beside the next batch."""
 
     def __init__(self, outputs: Outputs, *, widen_half: bool) -> None:
         self._narrow = (torch.bfloat16, torch.float16) if widen_half else (torch.bfloat16,)
         self._devices: set[torch.device] = set()
         self._outputs = map_leaves(self._start, outputs)
-        self._events = [torch.cuda.current_stream(device).record_event() for device in self._devices]
+        self._events = [side_stream(device).record_event() for device in self._devices]
 
     def _start(self, leaf: Any) -> Any:
         if not isinstance(leaf, torch.Tensor):
             return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
         dtype = torch.float32 if leaf.dtype in self._narrow else leaf.dtype
-        if leaf.is_cuda:
-            self._devices.add(leaf.device)
         host = torch.empty(leaf.shape, dtype=dtype, device="cpu", pin_memory=leaf.is_cuda)
-        return host.copy_(leaf.detach().to(dtype), non_blocking=leaf.is_cuda)
+        if not leaf.is_cuda:
+            return host.copy_(leaf.detach())
+        # A copy on the device first, since the model's next call may write to the same buffer.
+        own = leaf.detach().to(dtype, copy=True, memory_format=torch.contiguous_format)
+        self._devices.add(leaf.device)
+        (stream := side_stream(leaf.device)).wait_stream(torch.cuda.current_stream(leaf.device))
+        own.record_stream(stream)
+        with torch.cuda.stream(stream):
+            return host.copy_(own, non_blocking=True)
 
     def wait(self) -> None:
         for event in self._events:

@@ -19,4 +19,4 @@ __all__ = ["main"]
 @click.version_option(package_name="ray-torchsource")
 @click.option("--traceback", "show_traceback", is_flag=True, help="Show an error's traceback too.")
 def main(show_traceback: bool) -> None:
-    """Inspect, export and score any PyTorch dataset on Ray, and tokenize text for training."""
+    """Inspect, export and score any PyTorch dataset, and tokenize text for training."""

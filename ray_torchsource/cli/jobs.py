@@ -1,24 +1,36 @@
 """`ray-torchsource export` and `ray-torchsource predict`."""
 
-from typing import Any
+import contextlib
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from ray_torchsource._jobs.export import run
-from ray_torchsource.cli.arguments import POSITIVE, columns_option, load, read_options
+from ray_torchsource.cli.arguments import POSITIVE, columns_option, load, options, read_options
 from ray_torchsource.cli.console import Result, reporting
 
+if TYPE_CHECKING:
+    from ray_torchsource._jobs.settings import Job
+
 _AMOUNT = click.FloatRange(min=0)
-_SCORING = (
-    "feature_columns",
-    "keep_columns",
-    "batch_size",
-    "preprocess_batch_size",
+_POOL = (
     "min_scoring_workers",
     "max_scoring_workers",
     "num_cpus_per_worker",
     "num_gpus_per_worker",
     "separate_gpu_stage",
+)
+job_options = options(
+    click.option(
+        "--key", metavar="COLUMN|MODULE:NAME", help="What names a row. By default, a path or the index."
+    ),
+    click.option(
+        "--engine", type=click.Choice(["auto", "local", "ray"]), default="auto", help="Where it runs."
+    ),
+    click.option("--num-workers", type=click.IntRange(min=0), help="Processes that fetch samples."),
+    click.option("--overwrite", is_flag=True, help="Replace the rows that an earlier job left in OUT."),
+    read_options,
 )
 
 
@@ -33,21 +45,23 @@ def _size(_context: click.Context, _parameter: click.Parameter, value: str | Non
 @click.command()
 @click.argument("factory", metavar="MODULE:FACTORY")
 @click.argument("out")
-@read_options
+@job_options
 @reporting
-def export(factory: str, out: str, **read: Any) -> Result:
+def export(factory: str, out: str, engine: str, overwrite: bool, **flags: Any) -> Result:
     """Write a dataset as Parquet files.
 
-    OUT is a folder, or a URI such as s3://bucket/photos, that does not exist yet.
+    OUT is a folder, or a URI such as s3://bucket/photos. Run it again to add what is missing.
     """
-    return Result(*run(load(factory, "MODULE:FACTORY"), read, out))
+    return _run(_job("export", factory, flags), out, engine, overwrite)
 
 
 @click.command()
-@click.argument("checkpoint")
+@click.argument("checkpoint", metavar="MODEL")
 @click.argument("factory", metavar="MODULE:FACTORY")
 @click.argument("out")
-@columns_option("--feature-columns", "The model's inputs. By default, all columns.")
+@columns_option(
+    "--feature-columns", "The model's inputs. By default, the first field or those that it names."
+)
 @columns_option("--keep-columns", "Columns to write beside the predictions.")
 @click.option("--batch-size", type=POSITIVE, help="Rows in one call of the model.")
 @click.option("--preprocess-batch-size", callback=_size, metavar="N|block", help="Rows preprocessed at once.")
@@ -56,11 +70,14 @@ def export(factory: str, out: str, **read: Any) -> Result:
 @click.option("--num-cpus-per-worker", type=_AMOUNT, help="CPUs for each scoring worker.")
 @click.option("--num-gpus-per-worker", type=_AMOUNT, help="GPUs for each scoring worker.")
 @click.option(
-    "--separate-gpu-stage/--no-separate-gpu-stage", default=True, help="With GPUs, preprocess in CPU tasks."
+    "--separate-gpu-stage/--no-separate-gpu-stage", default=None, help="With GPUs, preprocess in CPU tasks."
 )
 @click.option("--trust", is_flag=True, help="Let the checkpoint's pickles load, which runs their code.")
-@click.option("--model", metavar="MODULE:NAME", help="Builds the model, for a checkpoint of weights alone.")
-@click.option("--collate-fn", metavar="MODULE:NAME", help="Turns a batch into the model's input.")
+@click.option("--model", metavar="MODULE:NAME", help="Builds the model, for weights alone.")
+@click.option(
+    "--collate-fn", metavar="MODULE:NAME", help="Turns a dict of NumPy columns into the model's input."
+)
+@click.option("--postprocess", metavar="MODULE:NAME", help="Turns (output, batch) into what is stored.")
 @click.option(
     "--autocast", type=click.Choice(["float16", "bfloat16"]), help="Run the model in this precision."
 )
@@ -69,45 +86,83 @@ def export(factory: str, out: str, **read: Any) -> Result:
     type=click.Choice(["float16", "bfloat16", "float32", "float64", "int32", "int64"]),
     help="Cast the features to this.",
 )
-@read_options
+@job_options
 @reporting
-def predict(
-    checkpoint: str,
-    factory: str,
-    out: str,
-    trust: bool,
-    model: str | None,
-    collate_fn: str | None,
-    autocast: str | None,
-    dtype: str | None,
-    **options: Any,
-) -> Result:
+def predict(checkpoint: str, factory: str, out: str, engine: str, overwrite: bool, **flags: Any) -> Result:
     """Score a dataset, and write the predictions as Parquet files.
 
-    CHECKPOINT is a folder or a URI that TorchCheckpoint.to_uri or Ray Train wrote. OUT is a folder or a
-    URI that does not exist yet.
+    MODEL is MODULE:FACTORY, a checkpoint's folder or URI, or with --model a .pt or .safetensors file.
+    OUT is a folder or a URI. Run it again to add what is missing.
     """
-    scoring = {name: options.pop(name) for name in _SCORING}
-    source = load(factory, "MODULE:FACTORY")
-    given: dict[str, Any] = {
-        "model": model and load(model, "--model"),
-        "collate_fn": collate_fn and load(collate_fn, "--collate-fn"),
-    }
+    build, collate, postprocess = (
+        (name := flags.pop(flag)) and load(name, f"--{flag.replace('_', '-')}")
+        for flag in ("model", "collate_fn", "postprocess")
+    )
 
     import torch
 
-    from ray_torchsource._ray.checkpoint.torch_checkpoint import TorchCheckpoint
-    from ray_torchsource._ray.predict.batch_predictor import BatchPredictor
+    from ray_torchsource._jobs.calls import prediction
+    from ray_torchsource._jobs.settings import Batching
+    from ray_torchsource._scoring.model import Calling
+    from ray_torchsource.cli.models import OnColumns, open_model
 
-    given["autocast"] = autocast and getattr(torch, autocast)
-    if dtype:
-        scoring["dtype"] = getattr(torch, dtype)
+    model = open_model(checkpoint, build, trust=flags.pop("trust"))
+    autocast, dtype = ((name := flags.pop(flag)) and getattr(torch, name) for flag in ("autocast", "dtype"))
+    inputs, keep = flags.pop("feature_columns"), flags.pop("keep_columns")
+    size, preprocess_size = flags.pop("batch_size"), flags.pop("preprocess_batch_size")
+    pool = {name: value for name in _POOL if (value := flags.pop(name)) is not None}
+    job = replace(_job("predict", factory, flags), pool=pool)
+    if collate:
+        collate, inputs = OnColumns(collate, job.options.column_names, inputs), ()
+    calling = Calling(inputs if inputs is None else tuple(inputs), postprocess, autocast, "auto", dtype)
+    batching = Batching(keep=keep, collate_fn=collate, batch_size=size)
+    return _run(prediction(job, model, calling, batching, preprocess_size, build), out, engine, overwrite)
+
+
+def _job(call: str, factory: str, flags: dict[str, Any]) -> "Job":
+    source, key = load(factory, "MODULE:FACTORY"), flags.pop("key")
+
+    from ray_torchsource._jobs.calls import new_job
+
+    limit, tasks, workers = flags.pop("limit"), flags.pop("override_num_blocks"), flags.pop("num_workers")
+    key = load(key, "--key") if key and ":" in key else key
+    return replace(new_job(call, source, key, workers, flags), limit=limit, read_tasks=tasks)
+
+
+def _run(job: "Job", out: str, engine: str, overwrite: bool) -> Result:
+    from ray_torchsource._jobs.calls import engine_for
+    from ray_torchsource._jobs.folder.lock import FolderError
+    from ray_torchsource._jobs.run import run
+
+    engine_class = engine_for(job, engine)
     try:
-        opened = TorchCheckpoint.from_uri(checkpoint, trust=trust)
-        opened._check_trust()
-    except (OSError, ValueError) as error:
-        raise click.BadParameter(str(error), param_hint="CHECKPOINT") from error
-    predictor = BatchPredictor.from_checkpoint(opened, **{k: v for k, v in given.items() if v is not None})
-    return Result(
-        *run(source, options, out, lambda ds, monitor: predictor.predict(ds, **scoring, monitor=monitor))
+        with _quiet_ray() if engine_class.on_ray else contextlib.nullcontext():
+            result = run(job, out, engine_class, overwrite=overwrite, quiet=True)
+    except FolderError as error:
+        raise click.BadParameter(
+            str(error).replace("overwrite=True", "--overwrite"), param_hint="OUT"
+        ) from error
+    report, kept = result.report(), result.rows - result.new_rows
+    text = (
+        f"Wrote {result.new_rows:,} rows to {result.out} in {result.seconds:,.1f} s, kept {kept:,}, and "
+        f"{len(result.failed):,} failed. It has {result.files:,} file(s)."
     )
+    fields = {
+        name: getattr(result, name) for name in ("out", "rows", "new_rows", "gone_rows", "files", "seconds")
+    }
+    failed = [{"key": key, "reason": reason} for key, reason in result.failed.items()]
+    return Result(
+        text + f"\n\n{report}" * bool(result.new_rows),
+        {**fields, "failed": failed, "report": report.to_dict()},
+    )
+
+
+@contextlib.contextmanager
+def _quiet_ray() -> Iterator[None]:
+    from ray_torchsource._ray.compat import be_quiet
+    from ray_torchsource._ray.session import ray_for_a_command
+
+    with ray_for_a_command() as is_ours:
+        if is_ours:
+            be_quiet()
+        yield

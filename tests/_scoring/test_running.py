@@ -9,10 +9,15 @@ import torch
 from ray_torchsource._core import timing
 from ray_torchsource._core.device import resolve_device
 from ray_torchsource._core.timing import Stopwatch
+from ray_torchsource._scoring import running
 from ray_torchsource._scoring.outputs import name_outputs
-from ray_torchsource._scoring.running import argument_names, run_batches
+from ray_torchsource._scoring.running import argument_names
 
 X = torch.ones(2, 3)
+
+
+def run_batches(model, *given, **options):
+    return running.run_batches(lambda batch: name_outputs(model(batch)), *given, **options)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

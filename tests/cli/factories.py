@@ -45,6 +45,24 @@ def linear():
     return torch.nn.Linear(2, 1, bias=False)
 
 
+def tripling():
+    model = linear()
+    model.weight.data.fill_(1.5)
+    return model
+
+
+def name(dataset, index):
+    return f"n{index}"
+
+
+def halved(output, batch):
+    return {"half": output[:, 0] / 2}
+
+
+def shifted(columns):
+    return columns["x"] + columns["label"][:, None]
+
+
 in_memory = [1, 2, 3]
 empty = []
 mixed = [{"n": 1, "object": {1, 2}, "none": None, "tags": []}]

@@ -16,13 +16,17 @@ def test_export_writes_the_rows_in_order_and_reports_the_skipped(cli, cluster, t
     assert (fields["rows"], fields["report"]["skipped"]) == (48, [20, 41])
     rows = cluster.data.read_parquet(str(tmp_path / "out"), override_num_blocks=1).take_all()
     expected = [([n, n], n % 3) for n in range(50) if n not in (20, 41)]
-    assert [(row["x"].tolist(), row["label"]) for row in rows] == expected
-    assert "already exists" in cli("export @Numbers out", 2).stderr
+    assert [(list(row["x"]), row["label"]) for row in rows] == expected
+    again = json.loads(cli("export @Numbers out --column-names x,label --engine local --json").stdout)
+    assert (again["rows"], again["new_rows"], again["failed"]) == (50, 2, [])
+    assert "--overwrite" in cli("export @Numbers out --engine local", 2).stderr
+    assert "Wrote 9 rows" in cli("export @Numbers out --engine local --overwrite --limit 9").stdout
 
 
-def test_export_stops_an_endless_stream_at_the_limit(cli, cluster):
-    assert "Wrote 7 rows" in cli("export @endless out --limit 7").stdout
-    assert pq.read_table("out")["n"].to_pylist() == list(range(7))
+def test_export_stops_an_endless_stream_at_the_limit(cli, engine):
+    assert "Wrote 7 rows" in cli(f"export @endless out --limit 7 --engine {engine}").stdout
+    assert "Wrote 293 rows" in cli("export @endless out --limit 300 --engine local").stdout
+    assert pq.read_table("out")["n"].to_pylist() == list(range(300))
 
 
 def test_predict_scores_with_the_flags_options(cli, cluster):
@@ -37,7 +41,7 @@ def test_predict_scores_with_the_flags_options(cli, cluster):
 
 
 def test_predict_refuses_wrong_arguments_before_it_starts(cli, tmp_path):
-    assert "CHECKPOINT" in cli("predict nowhere @Numbers out", 2).stderr
+    assert "MODEL" in cli("predict nowhere @Numbers out", 2).stderr
     assert "the word block" in cli("predict model @Numbers out --preprocess-batch-size big", 2).stderr
     assert list(tmp_path.iterdir()) == []
 
@@ -78,12 +82,12 @@ def test_workers_import_from_the_current_folder_and_stdout_holds_only_json(tmp_p
     assert pq.read_table(tmp_path / "out")["item"].to_pylist() == list(range(30))
 
 
-def test_a_bad_sample_fails_with_a_message_and_leaves_nothing(cli, cluster, tmp_path):
-    message = cli("export @damaged out --override-num-blocks 1", 1).stderr
+def test_a_bad_sample_fails_with_a_message_and_leaves_no_marker(cli, engine, tmp_path):
+    message = cli(f"export @damaged out --engine {engine}", 1).stderr
     assert (
         "Error: SampleError: sample 20 of Numbers could not be read (OSError: cannot open 20.jpg)" in message
     )
-    assert list(tmp_path.iterdir()) == []
+    assert not (tmp_path / "out" / "_SUCCESS").exists()
 
 
 @pytest.mark.release
@@ -94,18 +98,40 @@ def test_rays_own_log_shows_no_traceback_either(tmp_path, monkeypatch):
     assert done.stderr.rstrip().endswith("It came from photos.py, line 11."), done.stderr
 
 
-def test_a_secret_in_a_uri_is_never_printed(cli, cluster, s3):
+def test_a_secret_in_a_uri_is_never_printed(cli, s3):
     out = s3.uri("secrets/out").replace("test:test@", "test:hunter2@")
-    done = cli(f"export tests.cli.factories:Numbers {out} --json")
-    refused = cli(f"--traceback export tests.cli.factories:Numbers {out}", 2)
+    done = cli(f"export tests.cli.factories:Numbers {out} --engine local --json")
+    refused = cli(f"--traceback export tests.cli.factories:in_memory {out} --engine local", 2)
     assert json.loads(done.stdout)["out"].startswith("s3://***@bucket/secrets/out")
-    assert "already exists" in refused.stderr
+    assert "--overwrite" in refused.stderr
     assert "hunter2" not in done.stdout + done.stderr + refused.stderr
 
 
-def test_predict_unpickles_a_model_only_with_trust(cli, cluster):
+def test_predict_unpickles_a_model_only_with_trust(cli):
     import torch
 
     rts.TorchCheckpoint.from_model(torch.nn.Identity()).to_uri("model")
     assert "--trust" in cli("predict model @Numbers out", 2).stderr
-    assert "Wrote 50 rows" in cli("predict model @Numbers out --feature-columns item_0 --trust").stdout
+    assert (
+        "Wrote 50 rows"
+        in cli("predict model @Numbers out --feature-columns item_0 --trust --engine local").stdout
+    )
+
+
+@pytest.mark.parametrize("model", ["@tripling", "w.pt --model @linear", "w.SafeTensors --model @linear"])
+def test_the_model_is_a_factory_or_a_file_of_weights(model, cli):
+    import safetensors.torch
+    import torch
+
+    torch.save(weights := {"weight": torch.tensor([[1.0, 2.0]])}, "w.pt")
+    safetensors.torch.save_file(weights, "w.SafeTensors")
+    cli(f"predict {model} @Numbers out --engine local --key @name --postprocess @halved")
+    expected = [{"key": f"n{n}", "half": 1.5 * n, "item_1": n % 3} for n in range(50)]
+    assert pq.read_table("out").to_pylist() == expected
+    assert "--model" in cli("predict w.pt @Numbers other", 2).stderr
+
+
+def test_collate_fn_gets_the_features_as_numpy_columns(cli):
+    flags = "--column-names x,label --feature-columns x,label --keep-columns label --dtype float32"
+    cli(f"predict @tripling @Numbers out --engine local --collate-fn @shifted {flags}")
+    assert pq.read_table("out")["predictions"].to_pylist() == [[3.0 * (n + n % 3)] for n in range(50)]

@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pyarrow import fs
 
+from ray_torchsource._columns.types import FOLDER_KEY, FOLDER_VERSION
 from ray_torchsource._datasets.parquet.extensions import as_type, type_of
 from ray_torchsource._datasets.parquet.files import reading
 from ray_torchsource._datasets.parquet.footer import open_parquet, parse_footer, read_footer
@@ -40,6 +41,9 @@ class Part:
         self.constants: dict[str, pa.Scalar] = {}
         self.ranges: dict[str, range] = {}
         self.with_nans: list[str] = []
+        self.is_a_jobs = FOLDER_KEY in (schema.metadata or {})
+        if self.is_a_jobs and int(schema.metadata[FOLDER_KEY]) > FOLDER_VERSION:
+            raise ValueError(f"{path} was written by a newer ray-torchsource. Upgrade it.")
         # Other writers copy pandas' note along, whether or not it still fits.
         with suppress(ValueError, LookupError, TypeError):
             self._read_note(json.loads((schema.metadata or {})[b"pandas"]))

@@ -10,6 +10,7 @@ import torch
 from torch.utils.data import default_collate
 
 from ray_torchsource._columns.decode import decode
+from ray_torchsource._columns.stored import from_stored
 from ray_torchsource._columns.types import map_children
 from ray_torchsource._core.torch_compat import register_collate
 from ray_torchsource._datasets.parquet.codecs import COMPRESSED, IMAGE, check_codec, decode_column
@@ -32,6 +33,7 @@ class RowDecoder:
 
     def __init__(self, store: Store) -> None:
         self._columns, self._with_nans, self._unstored = store.columns, store.with_nans, store.unstored
+        self._is_a_jobs = store.is_a_jobs
         self._fields = {name: store.fields[name] for name in store.columns if name in store.fields}
         for field in self._fields.values():
             check_codec(field)
@@ -58,6 +60,8 @@ class RowDecoder:
         array = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
         if name in self._with_nans:
             array = _with_nans(array)
+        if self._is_a_jobs:
+            array = from_stored(array)
         try:
             field = self._fields.get(name)
             return decode(array, typed=True) if field is None else decode_column(field, array)

@@ -43,6 +43,8 @@ def common(one: pa.DataType, other: pa.DataType) -> pa.DataType:
         return Tensors(pa.struct({"data": data, "shape": pa.list_(pa.int64())}), None, one.axes)
     if all(map(types.is_map, both)):
         return pa.map_(common(one.key_type, other.key_type), common(one.item_type, other.item_type))
+    if all(map(types.is_fixed_size_list, both)) and one.list_size == other.list_size:
+        return pa.list_(common(one.value_type, other.value_type), one.list_size)
     if all(isinstance(kind, LISTS) and not types.is_map(kind) for kind in both):
         make = pa.list_ if all(map(types.is_list, both)) else pa.large_list
         return make(common(one.value_type, other.value_type))

@@ -54,6 +54,7 @@ class Store:
         self._groups = [(part, number) for part in parts for number in range(len(part.lengths))]
         self.rows = np.array([rows for groups in lengths for rows in groups], dtype=np.int64)
         self.with_nans = {name for part in parts for name in part.with_nans}
+        self.is_a_jobs = all(part.is_a_jobs for part in parts)
         self.unstored = [name for name in self.columns if all(name in part.ranges for part in parts)]
 
     def reader(self) -> Callable[[int], tuple[str, pa.Table]]:

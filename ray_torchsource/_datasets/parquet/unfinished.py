@@ -7,6 +7,7 @@ from posixpath import basename
 
 from pyarrow import fs
 
+from ray_torchsource._columns.types import RECORD
 from ray_torchsource._datasets.parquet.files import reading
 from ray_torchsource._datasets.parquet.footer import open_parquet
 
@@ -48,7 +49,11 @@ def _faults(filesystem: fs.FileSystem, root: str, found: Collection[str], paths:
         if listed := {f"{root}/{name}" for name in names if name}:
             yield from (f"{summary} lists {path}, which is missing" for path in sorted(listed - paths))
             yield from (f"{summary} lacks {p}" for p in sorted(paths - listed) if _has_rows(filesystem, p))
-    # On an object store, only the marker shows that our own export has ended.
+    # An unfinished job can hold a changed file's row twice.
+    for folder in (path.removesuffix(RECORD) for path in found if basename(path) == RECORD):
+        if f"{folder}_SUCCESS" not in found:
+            yield f"the job that writes {folder} has left no _SUCCESS"
+    # On an object store, only the marker shows that an export without a record has ended.
     is_export = paths and all(_EXPORTED.fullmatch(basename(path)) for path in paths)
     if (
         is_export

@@ -12,15 +12,14 @@ import torch
 from ray import cloudpickle
 from torch import nn
 
-from ray_torchsource._core.torch_compat import COMPILED_CHILD, layer_versions, uncompiled
 from ray_torchsource._ray.checkpoint import unpickling
 from ray_torchsource._ray.checkpoint.files import File, MemoryFile
 from ray_torchsource._ray.checkpoint.layout import Contents
+from ray_torchsource._scoring.weights import built_model, read_state, unwrapped, with_weights
 
 ModelOrFactory = nn.Module | Callable[[], nn.Module]
 
 _STATE_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
-_STATE_KEYS = ("state_dict", "model_state_dict", "model_state", "model")
 
 
 def pack_model(model: ModelOrFactory) -> Contents:
@@ -30,7 +29,7 @@ def pack_model(model: ModelOrFactory) -> Contents:
             f"from_model() takes a torch.nn.Module or a function that returns one, "
             f"but got {type(model).__name__}.{hint}"
         )
-    kind, value = ("module", _unwrapped(model)) if isinstance(model, nn.Module) else ("factory", model)
+    kind, value = ("module", unwrapped(model)) if isinstance(model, nn.Module) else ("factory", model)
     buffer = io.BytesIO()
     try:
         # cloudpickle also carries a class that a script or a notebook defined.
@@ -62,8 +61,9 @@ def unpack_model(contents: Contents, model: ModelOrFactory | None) -> nn.Module:
     if contents.model is not None and contents.kind != "state_dict":
         if model is not None:
             warnings.warn("The checkpoint holds a whole model, so model= is ignored.", stacklevel=3)
+        reader = pa.BufferReader(pa.py_buffer(contents.model.read()))
         try:
-            return _built(_load(contents.model, weights_only=False))
+            return built_model(torch.load(reader, "cpu", unpickling, weights_only=False))
         except (ImportError, AttributeError) as error:
             error.add_note("The checkpoint's model refers to code that must be importable here.")
             raise
@@ -73,33 +73,7 @@ def unpack_model(contents: Contents, model: ModelOrFactory | None) -> nn.Module:
             "The checkpoint holds only weights. Pass model=, a torch.nn.Module to load them into, "
             "or a function that returns one."
         )
-    state, module = _load_state(name, file), _built(model)
-    target = _unwrapped(module)
-    try:
-        target.load_state_dict(_renamed(state, target))
-    except RuntimeError as error:
-        raise ValueError(f"The checkpoint's weights do not fit the model that was passed. {error}") from error
-    return module
-
-
-def _load(file: File, *, weights_only: bool) -> Any:
-    reader = pa.BufferReader(pa.py_buffer(file.read()))
-    return torch.load(reader, "cpu", None if weights_only else unpickling, weights_only=weights_only)
-
-
-def _load_state(name: str, file: File) -> Mapping[str, Any]:
-    file = MemoryFile(file.read())
-    try:
-        state = _load(file, weights_only=True)
-    except Exception as error:  # What torch raises for a broken file depends on where it is broken.
-        raise ValueError(
-            f"{name} is damaged, or holds more than tensors and plain values ({type(error).__name__}). "
-            "Pickled code is never run here: save model.state_dict() with torch.save."
-        ) from error
-    if not isinstance(state, Mapping):
-        raise ValueError(f"{name} holds a {type(state).__name__}. Save model.state_dict() instead.")
-    # Training loops often keep the weights beside the optimizer's state and the epoch.
-    return next((state[key] for key in _STATE_KEYS if isinstance(state.get(key), Mapping)), state)
+    return with_weights(model, read_state(name, file.read()))
 
 
 def _only_state_file(files: Mapping[str, File]) -> tuple[str, File]:
@@ -111,38 +85,3 @@ def _only_state_file(files: Mapping[str, File]) -> tuple[str, File]:
             "Load the right one with torch.load, and call TorchCheckpoint.from_state_dict()."
         )
     return names[0], files[names[0]]
-
-
-def _built(model: Any) -> nn.Module:
-    built = model() if callable(model) and not isinstance(model, nn.Module) else model
-    if not isinstance(built, nn.Module):
-        raise TypeError(
-            "A model must be a torch.nn.Module or a function that returns one, "
-            f"but got {type(built).__name__}."
-        )
-    return built
-
-
-def _unwrapped(model: nn.Module) -> nn.Module:
-    if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
-        return _unwrapped(model.module)
-    return model if uncompiled(model) is model else _unwrapped(uncompiled(model))
-
-
-def _renamed(state: Mapping[str, Any], target: nn.Module) -> Mapping[str, Any]:
-    """`state` under the names that `target` uses, whichever of the two was compiled or under DDP."""
-
-    def parts(name: str) -> tuple[str, ...]:
-        return tuple(part for part in str(name).split(".") if part not in (COMPILED_CHILD, ""))
-
-    wanted = {parts(name): name for name in target.state_dict()}
-    saved = [parts(name) for name in state]
-    # A model may have a child of its own named `module`, so a prefix goes only if that fits better.
-    depths = [depth for depth in range(3) if all(name[:depth] == ("module",) * depth for name in saved)]
-    depth = max(depths, key=lambda depth: sum(name[depth:] in wanted for name in saved))
-    renamed: Any = OrderedDict(
-        (wanted.get(parts(name)[depth:], name), value) for name, value in state.items()
-    )
-    versions = {parts(name)[depth:]: value for name, value in layer_versions(state).items()}
-    layer_versions(renamed).update({n: versions.get(parts(n), {}) for n, _ in target.named_modules()})
-    return renamed

@@ -7,9 +7,9 @@ from typing import Any, Literal
 
 import ray
 
+from ray_torchsource._core.report import Report, make_report
 from ray_torchsource._ray.monitor.host import Client, Host, JobServer, start_host
 from ray_torchsource._ray.monitor.reads import GetSkipped, ReadServer
-from ray_torchsource._ray.monitor.report import Report, make_report
 from ray_torchsource._ray.monitor.totals import GetTotals, Reporter, Totals, TotalsServer
 from ray_torchsource._ray.session import ensure_ray
 

@@ -5,12 +5,13 @@ import socket
 import time
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any
 
 import ray
 
+from ray_torchsource._core.report import Totals
 from ray_torchsource._core.timing import queued_per_cpu_second
 from ray_torchsource._ray.monitor.host import Client, JobServer
 
@@ -32,15 +33,6 @@ class Add:
 @dataclass(frozen=True)
 class GetTotals:
     """Is answered with `Totals`."""
-
-
-@dataclass
-class Totals:
-    """`seconds` is summed over the workers; `workers` is the most that were in a phase at one time."""
-
-    rows: int = 0
-    seconds: dict[str, float] = field(default_factory=dict)
-    workers: dict[str, int] = field(default_factory=dict)
 
 
 class TotalsServer(JobServer):

@@ -1,24 +1,13 @@
 """Checks of `predict`'s arguments, made on the driver before any worker starts."""
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from ray_torchsource._core.checks import amount, whole_number
 from ray_torchsource._ray.pools import Pool
 from ray_torchsource._ray.predict.predictor import FunctionPredictor, Predictor
 from ray_torchsource._ray.predict.torch_predictor import TorchPredictor, check_options
-
-
-def column_list(argument: str, names: Any) -> tuple[str, ...] | None:
-    if names is None:
-        return None
-    listed = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
-    if not all(isinstance(name, str) for name in listed):
-        raise TypeError(f"{argument} must be a list of column names, but got {names!r}.")
-    if len(set(listed)) < len(listed):
-        raise ValueError(f"{argument} names a column twice: {names!r}.")
-    return tuple(listed)
 
 
 def asked_pool(least: Any, most: Any, cpus: Any, gpus: Any) -> Pool:

@@ -13,7 +13,7 @@ import ray.data
 from ray.data.preprocessor import Preprocessor
 from ray.train import Checkpoint
 
-from ray_torchsource._core.checks import whole_number
+from ray_torchsource._core.checks import column_list, whole_number
 from ray_torchsource._ray import compat
 from ray_torchsource._ray.checkpoint.torch_checkpoint import TorchCheckpoint
 from ray_torchsource._ray.monitor.monitor import Monitor
@@ -145,8 +145,8 @@ class BatchPredictor:
         )
         scoring = Scoring(
             batch_size=DEFAULT_BATCH_SIZE if batch_size is None else whole_number("batch_size", batch_size),
-            feature_columns=arguments.column_list("feature_columns", feature_columns),
-            keep_columns=arguments.column_list("keep_columns", keep_columns) or (),
+            feature_columns=column_list("feature_columns", feature_columns),
+            keep_columns=column_list("keep_columns", keep_columns) or (),
             predict_kwargs=predict_kwargs,
         )
         if scoring.feature_columns == ():

@@ -14,6 +14,7 @@ from ray_torchsource._core.tree import summary
 from ray_torchsource._ray.blocks.importing import from_batch
 from ray_torchsource._ray.blocks.joining import concat
 from ray_torchsource._ray.blocks.ray_types import plain_column, to_ray
+from ray_torchsource._scoring.outputs import check_rows
 
 
 def to_table(outputs: Sequence[Any], rows: Sequence[int]) -> pa.Table:
@@ -39,15 +40,7 @@ def checked(output: Any, rows: int) -> Any:
         raise TypeError(
             f"A predictor must return an array, a dict of arrays or a DataFrame, but got {summary(output)}."
         )
-    for name, column in _columns(output).items():
-        is_sized = hasattr(column, "__len__") and getattr(column, "ndim", None) != 0
-        count = len(column) if is_sized else "no"
-        if count != rows:
-            raise ValueError(
-                f"The model returned {count} rows in {name!r} for a batch of {rows}, so they cannot be "
-                "matched to their inputs. It must return one row per input row, with the batch dimension "
-                "first; return a list with one mapping per row where their sizes vary."
-            )
+    check_rows(_columns(output), rows)
     return output
 
 

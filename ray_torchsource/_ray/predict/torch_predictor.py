@@ -21,7 +21,7 @@ from ray_torchsource._ray.checkpoint.torch_checkpoint import TorchCheckpoint
 from ray_torchsource._ray.predict.outputs import to_table
 from ray_torchsource._ray.predict.predictor import Predictor
 from ray_torchsource._scoring.outputs import Outputs, name_outputs
-from ray_torchsource._scoring.running import argument_names, run_batches
+from ray_torchsource._scoring.running import argument_names, check_autocast, run_batches
 
 logger = logging.getLogger(__name__)
 
@@ -168,8 +168,7 @@ def as_torch_checkpoint(checkpoint: Checkpoint | None) -> TorchCheckpoint:
 def check_options(*, collate_fn: Any = None, autocast: Any = None, dtype: Any = None, **_: Any) -> None:
     if collate_fn is not None and not callable(collate_fn):
         raise TypeError(f"collate_fn must be a function of one batch, but got {collate_fn!r}.")
-    if autocast not in (None, True, False, torch.float16, torch.bfloat16):
-        raise ValueError(f"autocast must be True, torch.float16 or torch.bfloat16, but got {autocast!r}.")
+    check_autocast(autocast)
     check_dtypes("dtype", dtype)
 
 

@@ -5,20 +5,13 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from ray_torchsource._core.errors import ProcessDied
 from ray_torchsource._datasets.indexed import Fetcher
 from ray_torchsource._datasets.kinds import MapStyle
 from ray_torchsource._ray.attempts import DEATHS_IN_A_BATCH, DEATHS_IN_A_SAMPLE, Attempt
 
 _SAMPLE, _CHUNKS, _STRETCH = "sample ", "chunks ", "stretch "
 _STRETCH_SAMPLES = 256
-
-
-class ProcessDied(RuntimeError):
-    def __init__(self) -> None:
-        super().__init__("fetching it ends the process every time, by a crash or by running out of memory")
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return ProcessDied, ()
 
 
 def _deaths(attempt: Attempt, kind: str) -> dict[Any, int]:

@@ -29,7 +29,7 @@ from ray_torchsource._ray.read.ledger import open_columns, replay_may_differ
 from ray_torchsource._ray.read.plan import Plan
 from ray_torchsource._ray.read.planning import plan_and_build
 from ray_torchsource._ray.read.shipping import ShippedDataset
-from ray_torchsource._ray.read.task import ReadPass, build_key
+from ray_torchsource._ray.read.task import ReadPass, Then, build_key
 from ray_torchsource._ray.session import cluster_cpus, ensure_ray
 from ray_torchsource._ray.worker import load_job
 
@@ -74,6 +74,7 @@ class TorchDatasource(Datasource):
         self._own_count: int | None = None
         self._server: Client | None = None
         self._reporter: Reporter | None = None
+        self._then: Then | None = None
         # A datasource never sees its dataset's context in time, so this goes on the one that it will copy.
         compat.watch_passes(DataContext.get_current())
 
@@ -105,11 +106,12 @@ class TorchDatasource(Datasource):
             limit=per_task_row_limit,
             server=self._server,
             reporter=self._reporter,
+            then=self._then,
         )
-        schema = plan.schema
+        schema = None if self._then else plan.schema
         if schema is not None and read.columns:
             schema = pa.schema([schema.field(name) for name in read.columns])
-        counted = plan.length is not None and not options.max_errors
+        counted = plan.length is not None and not (options.max_errors or self._then)
         # Ray also asks for tasks that it only counts. Those that run share one stored copy of the pass.
         stored = read if data_context is None else ray.put(read)
         tasks = [
@@ -123,7 +125,7 @@ class TorchDatasource(Datasource):
             )
             for task in range(read.tasks)
         ]
-        return compat.delivering_at_once(tasks) if plan.length is None else tasks
+        return compat.delivering_at_once(tasks) if plan.length is None or self._then else tasks
 
     def supports_projection_pushdown(self) -> bool:
         return self._prepare().layout is not None

@@ -11,6 +11,7 @@ import pyarrow as pa
 import ray
 from ray.data import ActorPoolStrategy, Dataset, TaskPoolStrategy
 
+from ray_torchsource._columns.layout import Carry
 from ray_torchsource._core.checks import whole_number
 from ray_torchsource._core.seeding import all_generators
 from ray_torchsource._datasets.factory import Factory
@@ -68,8 +69,20 @@ def from_torch(
         data.context.execution_options.preserve_order = preserve_order
         return data
 
+    resources = {"num_cpus": num_cpus, "num_gpus": num_gpus, "memory": memory}
+    return read_source(source, local_read, preserve_order, override_num_blocks, compute, resources)
+
+
+def read_source(
+    source: TorchDatasource,
+    local_read: bool,
+    preserve_order: bool,
+    override_num_blocks: int | None,
+    compute: ActorPoolStrategy | TaskPoolStrategy | None,
+    resources: dict[str, Any],
+) -> Dataset:
     ensure_ray()
-    resources: dict[str, Any] = {"num_cpus": num_cpus, "num_gpus": num_gpus, "memory": memory}
+    options, num_cpus, num_gpus = source._options, resources.get("num_cpus"), resources.get("num_gpus")
     slots = _slots(num_cpus, num_gpus, compute)
     if local_read:
         node = ray.get_runtime_context().get_node_id()
@@ -81,7 +94,9 @@ def from_torch(
     plan = source._prepare(slots, **resources)
 
     source._own_count = tasks = sizing.task_count(plan, options, slots, ordered=preserve_order)
-    blocks = override_num_blocks or tasks
+    # What a job has made of a task's rows is written only once all earlier tasks have ended.
+    is_scored = isinstance(options.unpack, Carry)
+    blocks = override_num_blocks or (sizing.tasks_for_a_write(plan, tasks) if is_scored else tasks)
     if plan.split.max_shards == 1 and (override_num_blocks is None or plan.live):
         blocks = max(
             blocks, 2

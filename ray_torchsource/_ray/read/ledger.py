@@ -4,15 +4,16 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 
 from ray_torchsource._columns.layout import Layout
-from ray_torchsource._core.errors import SampleError
+from ray_torchsource._core.errors import ProcessDied, SampleError
 from ray_torchsource._core.storage import redact
-from ray_torchsource._datasets.indexed import Failure
+from ray_torchsource._datasets.indexed import BadSample, Failure
 from ray_torchsource._datasets.options import ReadOptions
 from ray_torchsource._ray import compat
 from ray_torchsource._ray.monitor.host import Client
 from ray_torchsource._ray.monitor.reads import Agree, Skip
-from ray_torchsource._ray.read.crashes import ProcessDied
 from ray_torchsource._ray.read.plan import Plan
+
+_UNREPORTED = 10_000  # A job hears of bad samples only with a block, which may never come.
 
 
 def replay_may_differ(plan: Plan, options: ReadOptions) -> bool:
@@ -35,12 +36,17 @@ class Ledger:
     task: int
     cuts_of: str
     file_of: Callable[[int], str | None] = lambda index: None
+    skipped: list[BadSample] | None = None  # A job collects them here, and holds the budget itself.
     _settled: set[str] = field(default_factory=set)
 
     def fail(self, index: int, sample: Failure | None) -> None:
         """Skips a bad sample, if the whole read's budget allows it, or raises."""
         error = sample.error if sample else None
-        cause = f"{type(error).__name__}: {error}" if sample else "it is None, unlike the other samples"
+        bad = BadSample.of(index, sample, in_stream=self.plan.length is None)
+        if self.skipped is not None and len(self.skipped) <= self.options.max_errors + _UNREPORTED:
+            self.skipped.append(bad)
+            return
+        cause = bad.reason
         if (file := self.file_of(index)) and file not in cause:
             cause = f"{file}: {cause}"
         cause = redact(cause)

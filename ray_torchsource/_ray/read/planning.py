@@ -4,12 +4,11 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from ray_torchsource._core.torch_compat import counts_per_worker
 from ray_torchsource._datasets.factory import Factory
-from ray_torchsource._datasets.kinds import AnyDataset, is_map_style
+from ray_torchsource._datasets.kinds import AnyDataset
 from ray_torchsource._datasets.options import ReadOptions
-from ray_torchsource._datasets.streams import Shard, Split, find_split
-from ray_torchsource._datasets.streams.plain import WITH_EPOCH
+from ray_torchsource._datasets.streams import Shard
+from ray_torchsource._datasets.streams.disjoint import split_of
 from ray_torchsource._ray.attempts import DEATHS_IN_A_SAMPLE, Attempt
 from ray_torchsource._ray.read.building import Build, build
 from ray_torchsource._ray.read.indexed import look_at_indexed
@@ -43,14 +42,5 @@ def plan_and_build(
 
 def outline(dataset: Any, options: ReadOptions, *, by_factory: bool = False) -> Plan:
     """What can be known without fetching a sample."""
-    name = type(dataset).__name__
-    map_style = is_map_style(dataset) and not by_factory
-    options.check_kind(name, map_style=map_style)
-    if map_style or by_factory:
-        kind = "map-style dataset" if map_style else "stream, sharded by its factory"
-        split = Split(kind, 1 if options.sharding == "none" else None, None)
-    else:
-        split = find_split(dataset, options.sharding)
-        split = Split(split.kind, 1, WITH_EPOCH) if counts_per_worker(dataset) else split
-    length = len(dataset) if map_style else None
-    return Plan(name=name, split=split, length=length, live=not map_style)
+    split, length = split_of(dataset, options, by_factory=by_factory)
+    return Plan(name=type(dataset).__name__, split=split, length=length, live=length is None)

@@ -1,6 +1,6 @@
 """One read task: its share of the samples, as blocks."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,14 +13,14 @@ from numpy.typing import NDArray
 
 from ray_torchsource._columns.builder import BlockBuilder
 from ray_torchsource._core.permutation import contiguous_share, mix, permute
-from ray_torchsource._core.seeding import GENERATORS, RandomStream, all_generators, seed_all
+from ray_torchsource._core.seeding import GENERATORS, RandomStream, seed_all
 from ray_torchsource._core.timing import Stopwatch
 from ray_torchsource._datasets.factory import Factory
-from ray_torchsource._datasets.indexed import Fetcher, SeededFetcher, ThreadedFetcher, file_of
-from ray_torchsource._datasets.kinds import is_map_style, pass_on_epoch
-from ray_torchsource._datasets.options import ReadOptions
+from ray_torchsource._datasets.indexed import BadSample, Fetcher, SeededFetcher, ThreadedFetcher, file_of
+from ray_torchsource._datasets.options import ORDER, SAMPLE_DRAWS, STREAM_SHUFFLE, TASK_DRAWS, ReadOptions
 from ray_torchsource._datasets.streams import Shard
-from ray_torchsource._datasets.streams.seeded import seeded_stream, stream_chunks
+from ray_torchsource._datasets.streams.disjoint import seeded_shard
+from ray_torchsource._datasets.streams.seeded import stream_chunks
 from ray_torchsource._ray import compat
 from ray_torchsource._ray.attempts import Attempt
 from ray_torchsource._ray.blocks.digests import digest
@@ -34,11 +34,12 @@ from ray_torchsource._ray.read.filling import Filled, Filler, Stack
 from ray_torchsource._ray.read.indexed import checked_build, listings_of, take_probes
 from ray_torchsource._ray.read.ledger import Ledger, replay_may_differ
 from ray_torchsource._ray.read.plan import Plan
-from ray_torchsource._ray.read.streams import check_worker, open_shard
+from ray_torchsource._ray.read.streams import check_worker
 
-_ORDER, _TASK_DRAWS, _SAMPLE_DRAWS, _STREAM_SHUFFLE, _SET_UP = range(5)
 _LATER_STAGE = "Lower its batch size, or run its function alone on those rows."
 _PERMUTED_AT_ONCE = 16384
+# A job's own step inside each task. It gets the task's number, a block, the bad samples and the seconds.
+Then = Callable[[int, pa.Table | None, list[BadSample], dict[str, float]], Iterable[pa.Table]]
 
 
 def build_key(factory: Factory, epoch: int | None) -> Hashable:
@@ -60,12 +61,14 @@ class ReadPass:
     limit: int | None = None
     server: Client | None = None
     reporter: Reporter | None = None
+    then: Then | None = None
 
     def share(self, task: int) -> range:
         return contiguous_share(self.plan.length or 0, task, self.tasks)
 
     def blocks(self, task: int) -> Iterator[pa.Table]:
         ledger = Ledger(self.plan, self.options, self.server, self.pass_id, task, self.factory.id)
+        ledger.skipped = [] if self.then else None
         recorded, attempt = replay_may_differ(self.plan, self.options), Attempt.current()
         number = 0
         for block, extent, seconds in self._filled(task, ledger):
@@ -76,14 +79,24 @@ class ReadPass:
             if self.reporter:
                 self.reporter.send(block.num_rows, seconds, key=(self.pass_id, task, number))
             with attempt.doing(f"A stage after the read, on block {number} of task {task},", _LATER_STAGE):
-                yield block
+                yield from self._passed_on(task, block, seconds, ledger)
             number += 1
+        if ledger.skipped:
+            yield from self._passed_on(task, None, {}, ledger)
         if recorded:
             ledger.record(number, "end")
         if self.reporter:
             self.reporter.flush()
         # Ray holds blocks back, so later stages may get to them only now.
         attempt.enter(f"A stage after the read, on the last blocks of task {task},", _LATER_STAGE)
+
+    def _passed_on(
+        self, task: int, block: pa.Table | None, seconds: dict[str, float], ledger: Ledger
+    ) -> Iterable[pa.Table]:
+        if self.then is None or ledger.skipped is None:
+            return [block]
+        skipped, ledger.skipped = ledger.skipped, []
+        return self.then(task, block, skipped, seconds)
 
     def _filled(self, task: int, ledger: Ledger) -> Iterator[Filled]:
         options, plan = self.options, self.plan
@@ -100,7 +113,7 @@ class ReadPass:
         def is_full(builder: BlockBuilder) -> bool:
             return builder.rows >= rows or builder.nbytes >= sizing.BLOCK_BYTES
 
-        draws, watch = RandomStream(self._key(_TASK_DRAWS, task)), Stopwatch()
+        draws, watch = RandomStream(self._key(TASK_DRAWS, task)), Stopwatch()
         with watch.phase("factory"), draws:
             if plan.length is not None:
                 filler = self._open_indexed(task, size, builder, ledger)
@@ -127,7 +140,7 @@ class ReadPass:
         return min(rows, self.limit or rows)
 
     def _key(self, purpose: int, *more: int) -> int:
-        epoch = self._order_epoch if purpose in (_ORDER, _STREAM_SHUFFLE) else self.epoch
+        epoch = self._order_epoch if purpose in (ORDER, STREAM_SHUFFLE) else self.epoch
         return mix(self.seed, epoch, purpose, *more)
 
     @property
@@ -136,21 +149,19 @@ class ReadPass:
 
     def _shard(self, index: int = 0, count: int = 1) -> Shard:
         # Epoch 0 leaves alone whatever epoch the factory set.
-        return Shard(index, count, self._key(_STREAM_SHUFFLE), self._order_epoch or self.options.epoch)
+        return Shard(index, count, self._key(STREAM_SHUFFLE), self._order_epoch or self.options.epoch)
 
     def _stream(self, task: int) -> Iterator[Any]:
         shard, factory, options = self._shard(task, self.tasks), self.factory, self.options
         check_worker(self.plan, factory, options.sharding)
         dataset = build(factory, shard).dataset
-        if shard.epoch is not None and not is_map_style(dataset):
-            pass_on_epoch(dataset, None, shard.epoch)
-        samples = seeded_stream(
+        samples = seeded_shard(
             dataset,
-            lambda: open_shard(dataset, shard, options.sharding, by_factory=factory.takes_shard),
-            all_generators(dataset),
+            shard,
+            options,
             self.plan.stream_draws,
-            epoch_seed=mix(options.seed or 0, self._order_epoch, _SET_UP),
-            sample_seed=lambda _: self._key(_TASK_DRAWS, task),
+            by_factory=factory.takes_shard,
+            sample_seed=self._key(TASK_DRAWS, task),
         )
         return noted_stream(attempt, samples) if (attempt := Attempt.current()).number else samples
 
@@ -165,7 +176,7 @@ class ReadPass:
             return Filler(builder, ledger, fetcher.chunks(chunks), fetch_again=fetcher.one)
         spare = (lambda: built) if plan.repeatable else partial(build, self.factory, self._shard())
         fetcher.fatal = fatal_samples(attempt, plan.name, lambda: Fetcher(spare().dataset))
-        seed_all(self._key(_TASK_DRAWS, task), GENERATORS | built.own_generators)  # As in the first attempt.
+        seed_all(self._key(TASK_DRAWS, task), GENERATORS | built.own_generators)  # As in the first attempt.
         noted = noted_chunks(attempt, chunks, fetcher.chunks_in_flight(size))
         return Filler(builder, ledger, fetcher.chunks(noted), fetch_again=fetcher.one)
 
@@ -189,7 +200,7 @@ class ReadPass:
 
     def _fetcher(self, built: Build, task: int) -> Fetcher:
         plan, dataset, generators = self.plan, built.dataset, GENERATORS | built.own_generators
-        seed_all(self._key(_TASK_DRAWS, task), generators)
+        seed_all(self._key(TASK_DRAWS, task), generators)
         if plan.in_turn:
             return Fetcher(dataset, batched=plan.batched)
         if self.options.io_threads > 1:
@@ -200,7 +211,7 @@ class ReadPass:
         return SeededFetcher(
             dataset,
             batched=plan.batched,
-            key=self._key(_SAMPLE_DRAWS),
+            key=self._key(SAMPLE_DRAWS),
             draws=plan.draws,
             unread=lambda: dataset if plan.repeatable else build(self.factory, self._shard()).dataset,
             generators=generators,
@@ -211,5 +222,5 @@ class ReadPass:
         for start in share[::step]:
             indices = np.arange(start, min(start + step, share.stop))
             if self.options.shuffle:
-                indices = permute(indices, self.plan.length or 0, self._key(_ORDER))
+                indices = permute(indices, self.plan.length or 0, self._key(ORDER))
             yield from (indices[at : at + size] for at in range(0, len(indices), size))

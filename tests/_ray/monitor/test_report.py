@@ -5,8 +5,8 @@ import pytest
 
 from ray_torchsource import Monitor
 from ray_torchsource._core import timing
+from ray_torchsource._core.report import make_report
 from ray_torchsource._ray.monitor import totals
-from ray_torchsource._ray.monitor.report import make_report
 from ray_torchsource._ray.monitor.totals import Add, GetTotals, Totals, TotalsServer
 
 

@@ -1,12 +1,11 @@
-"""What a monitored job did, and what holds it back."""
+"""What a job did, and what holds it back."""
 
 import dataclasses
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
-from ray_torchsource._ray.monitor.totals import Totals
-
-PHASES = ("factory", "waiting", "decoding", "conversion", "preprocessing", "copies", "model")
+PHASES = ("factory", "waiting", "decoding", "conversion", "preprocessing", "copies", "model", "writing")
 LABELS = {"waiting": "__getitem__, waiting", "decoding": "__getitem__, decoding"}
 ADVICE = {
     "factory": "Each worker builds the dataset once, and that outweighs reading it. "
@@ -27,6 +26,15 @@ ADVICE = {
 NOTHING_YET = "No block has been reported. Datasets are lazy: consume this one first."
 
 
+@dataclass
+class Totals:
+    """`seconds` is summed over the workers; `workers` is the most that were in a phase at one time."""
+
+    rows: int = 0
+    seconds: dict[str, float] = field(default_factory=dict)
+    workers: dict[str, int] = field(default_factory=dict)
+
+
 @dataclass(frozen=True)
 class Report:
     """A job's totals so far. `seconds` is summed over workers, and `workers` is the most at one time."""
@@ -36,6 +44,7 @@ class Report:
     skipped: list[int]
     seconds: dict[str, float]
     workers: dict[str, int]
+    advice_by_phase: Mapping[str, str] = field(default_factory=lambda: ADVICE, repr=False, compare=False)
 
     @property
     def rows(self) -> int:
@@ -50,12 +59,14 @@ class Report:
 
     @property
     def advice(self) -> str:
-        return ADVICE[self.bottleneck] if self.bottleneck else NOTHING_YET
+        return self.advice_by_phase.get(self.bottleneck or "", NOTHING_YET)
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values, ready for `json.dumps`."""
         verdict = {"bottleneck": self.bottleneck, "advice": self.advice}
-        return {"rows": self.rows, **dataclasses.asdict(self), **verdict}
+        fields = dataclasses.asdict(self)
+        del fields["advice_by_phase"]
+        return {"rows": self.rows, **fields, **verdict}
 
     def __str__(self) -> str:
         lines = [f"{self.rows_read:,} rows read, {self.rows_predicted:,} predicted, {self._skips()}", ""]

@@ -1,0 +1,187 @@
+"""Opening a stream's shard, and checking that the shards are disjoint."""
+
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import combinations, islice
+from typing import Any, NamedTuple
+
+from ray_torchsource._core.fingerprint import Fingerprint, differences, fingerprint
+from ray_torchsource._core.permutation import mix
+from ray_torchsource._core.seeding import DrawWatch, RandomStream, all_generators, seed_all
+from ray_torchsource._core.torch_compat import counts_per_worker, is_resampled, shard_urls
+from ray_torchsource._datasets.indexed import Failure
+from ray_torchsource._datasets.kinds import is_map_style, pass_on_epoch
+from ray_torchsource._datasets.options import SET_UP, ReadOptions
+from ray_torchsource._datasets.streams import Shard, Split, find_split, read_shard
+from ray_torchsource._datasets.streams.plain import WITH_EPOCH
+from ray_torchsource._datasets.streams.seeded import Draws, seeded_stream, stream_chunks
+
+_FEW = 8
+_SHARDS_COMPARED = 4
+_HEAD_SAMPLES = 256
+_HEAD_SECONDS = 0.1
+_KEPT_SAMPLES = 16
+_SLOW_CHECK_SECONDS = 3  # Past this, two shards are enough.
+_UNREPEATABLE = (
+    "a shard begins with other samples each time, so nothing shows that the shards are disjoint. Take its "
+    "random draws from the global generators or from a fixed seed; or pass verify=False if each shard is "
+    "sure to have samples of its own."
+)
+Head = list[Fingerprint]
+
+
+class Compared(NamedTuple):
+    split: Split
+    heads: dict[Shard, dict[int, Fingerprint]]  # How some shards begin, by position.
+    draws: Draws
+
+
+def split_of(dataset: Any, options: ReadOptions, *, by_factory: bool) -> tuple[Split, int | None]:
+    """How far any dataset can be split, and its length if it is read by index. It fetches no sample."""
+    map_style = is_map_style(dataset) and not by_factory
+    options.check_kind(type(dataset).__name__, map_style=map_style)
+    if map_style or by_factory:
+        kind = "map-style dataset" if map_style else "stream, sharded by its factory"
+        return Split(kind, 1 if options.sharding == "none" else None), len(dataset) if map_style else None
+    split = find_split(dataset, options.sharding)
+    return Split(split.kind, 1, WITH_EPOCH) if counts_per_worker(dataset) else split, None
+
+
+def open_shard(dataset: Any, shard: Shard, sharding: str, *, by_factory: bool) -> Iterator[Any]:
+    """A factory that takes the shard has built just that, and all of it is read."""
+    if not by_factory:
+        return read_shard(dataset, shard, sharding)
+    if is_map_style(dataset):
+        return (dataset[index] for index in range(len(dataset)))
+    return read_shard(dataset, replace(shard, index=0, count=1), "none")
+
+
+def seeded_shard(
+    dataset: Any, shard: Shard, options: ReadOptions, draws: Draws, *, by_factory: bool, sample_seed: int
+) -> Iterator[Any]:
+    """A shard as a read gives it. Take all its samples inside one `RandomStream`."""
+    if shard.epoch is not None and not is_map_style(dataset):
+        pass_on_epoch(dataset, None, shard.epoch)
+    return seeded_stream(
+        dataset,
+        lambda: open_shard(dataset, shard, options.sharding, by_factory=by_factory),
+        all_generators(dataset),
+        draws,
+        epoch_seed=mix(options.seed or 0, shard.epoch or 0, SET_UP),
+        sample_seed=lambda _: sample_seed,
+    )
+
+
+class Heads:
+    """Takes the first samples of shards, each time from a new build and under the same seeds."""
+
+    def __init__(self, build: Callable[[Shard], Any], sharding: str, *, by_factory: bool) -> None:
+        self.build, self.sharding, self.by_factory = build, sharding, by_factory
+        self.drawn: frozenset[str] = frozenset()
+        self.are_urls = False
+
+    def take(self, shard: Shard, count: int | None = None, *, varied: str | None = None) -> Head:
+        """`count` samples, or what a moment allows. The generator `varied` gets another seed for them."""
+        dataset = self.build(shard)
+        # A WebDataset shuffles by the clock, after it has split. So its files stand for it.
+        if (urls := shard_urls(dataset)) is not None:
+            self.are_urls = True
+            return [fingerprint(url) for url in urls[: count or _HEAD_SAMPLES]]
+        generators, head = all_generators(dataset), Head()
+        with RandomStream(0):
+            seed: Callable[[str], int] = lambda name: mix(1, name == varied)  # noqa: E731
+            opened = self._opener(dataset, shard)
+            samples = seeded_stream(dataset, opened, generators, Draws(), epoch_seed=1, sample_seed=seed)
+            watch, deadline = DrawWatch({}), 0.0
+            for chunk in islice(stream_chunks(samples, lambda: 1), count or _HEAD_SAMPLES):
+                if isinstance(chunk.samples[0], Failure):
+                    break
+                head.append(fingerprint(chunk.samples[0]))
+                if len(head) == 1:
+                    watch, deadline = DrawWatch(generators), time.perf_counter() + _HEAD_SECONDS
+                elif count is None and len(head) >= _FEW // 2 and time.perf_counter() > deadline:
+                    break
+            self.drawn |= watch.drawn()
+        return head
+
+    def per_sample(self, shard: Shard) -> frozenset[str]:
+        """The generators that the first sample draws from just as the second does."""
+        dataset = self.build(shard)
+        generators = {name: g for name, g in all_generators(dataset).items() if name in self.drawn}
+        marks, samples = [], None
+        with RandomStream(0):
+            for _ in range(2):
+                seed_all(1, generators)
+                samples = samples or stream_chunks(self._opener(dataset, shard)(), lambda: 1)
+                next(samples, None)
+                marks.append({name: generator.mark() for name, generator in generators.items()})
+        return frozenset(name for name in generators if marks[0][name] == marks[1][name])
+
+    def _opener(self, dataset: Any, shard: Shard) -> Callable[[], Iterator[Any]]:
+        return lambda: open_shard(dataset, shard, self.sharding, by_factory=self.by_factory)
+
+
+def compare_shards(heads: Heads, name: str, split: Split, first: Shard) -> Compared:
+    """Compares how a few shards begin: with themselves, and with each other."""
+    first = replace(first, count=min(first.count, split.max_shards or first.count))
+    deadline = time.perf_counter() + _SLOW_CHECK_SECONDS
+    found = {first: (head := heads.take(first))}
+    again = heads.take(first, len(head) or None)
+    unstable = {path for pair in zip(head, again, strict=False) for path in differences(*pair)}
+    # We split the other kinds ourselves, and the shards of a WebDataset all hold the same list of files.
+    by_user = heads.by_factory or (split.kind == "stream" and heads.sharding == "worker_info")
+    for index in range(1, min(first.count, _SHARDS_COMPARED) if by_user else 0):
+        if index == 1 or time.perf_counter() < deadline:
+            shard = replace(first, index=index)
+            found[shard] = heads.take(shard, len(head) or None)
+    found = {
+        shard: [{path: leaf for path, leaf in sample.items() if path not in unstable} for sample in samples]
+        for shard, samples in found.items()
+    }
+    if unstable and len({_key(sample) for samples in found.values() for sample in samples}) == 1:
+        if heads.by_factory:
+            raise ValueError(f"This factory's shards cannot be checked: {_UNREPEATABLE}")
+        return Compared(Split(split.kind, 1, _UNREPEATABLE), {}, Draws())
+    for (one, its), (other, others) in combinations(found.items(), 2):
+        if _overlap(its, others) and not is_resampled(heads.build(one)):
+            raise ValueError(
+                f"Shards {one.index} and {other.index} of this {name} begin with the same samples, so "
+                "rows would be repeated. Take each shard's own share, by shard_index and num_shards or by "
+                "get_worker_info(). A factory's random draws are the same in all shards: for data of each "
+                "shard's own, seed a generator with shard_index. If samples are equal on purpose, pass "
+                "verify=False."
+            )
+    draws = Draws()
+    if heads.drawn and not heads.are_urls:
+        deciding = [n for n in heads.drawn if _moved(head, heads.take(first, len(head), varied=n))]
+        draws = Draws(heads.per_sample(first), frozenset(deciding))
+    kept = {
+        shard: dict(list(enumerate(samples))[:: -(-len(samples) // _KEPT_SAMPLES) or 1])
+        for shard, samples in found.items()
+    }
+    return Compared(split, kept, draws)
+
+
+def _key(sample: Fingerprint) -> str:
+    return repr(sorted(sample.items()))
+
+
+def _overlap(one: Head, other: Head) -> bool:
+    """Whether two shards share more than chance or a constant would explain."""
+    ones, others = list(map(_key, one)), list(map(_key, other))
+    if ones and ones == others:
+        return len(ones) == 1 or len(set(ones)) > 1
+    are_ids = len({*ones}) + len({*others}) == len(ones) + len(others)
+    return are_ids and len({*ones} & {*others}) > max(_FEW, min(len(ones), len(others)) // 2)
+
+
+def _moved(head: Head, varied: Head) -> bool:
+    """Whether other draws gave some of the same samples in other places: they shuffle or filter."""
+    for path in head[0] if head else ():
+        ones, others = ([repr(sample.get(path)) for sample in samples] for samples in (head, varied))
+        places = {value: place for place, value in enumerate(ones)}
+        are_ids = len(places) == len(ones) and len(set(others)) == len(others)
+        if are_ids and any(places.get(value, place) != place for place, value in enumerate(others)):
+            return True
+    return False

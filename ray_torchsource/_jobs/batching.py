@@ -1,0 +1,74 @@
+"""Cutting samples into batches: how many go into one, and which go together."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from ray_torchsource._columns.tensors import is_image_class
+from ray_torchsource._core.tree import children
+from ray_torchsource._jobs.keys import Indices
+from ray_torchsource._jobs.settings import Batching
+from ray_torchsource._scoring.inputs import Batch, Collator
+
+# The most bytes in a batch, its most rows, and its most rows from a `collate_fn`, which often pads.
+_ON_CPU = 4 * 2**20, 256, 32
+_ON_GPU = 64 * 2**20, 256, 128
+_LEAST_ROWS = 4
+_EXPORTED_ROWS = 256
+_WINDOW_BATCHES = 16
+_WINDOW_BYTES = 32 * 2**20
+
+
+def sample_bytes(sample: Any, depth: int = 4) -> int:
+    """Roughly. A token takes one byte in a list and about four in a text, so lengths compare within a kind."""
+    if isinstance(sample, str | bytes):
+        return len(sample)
+    if isinstance(sample, torch.Tensor | np.ndarray):
+        return sample.nbytes if getattr(sample, "layout", torch.strided) == torch.strided else 1
+    if is_image_class(type(sample)):
+        return 3 * sample.width * sample.height
+    if isinstance(sample, list) and sample and isinstance(sample[0], int | float):
+        return len(sample)
+    return sum(sample_bytes(child, depth - 1) for _, child in (depth and children(sample)) or ()) or 1
+
+
+def batch_size(batching: Batching, sample: Any) -> int:
+    """By the sample's size alone, so that it is the same in every run."""
+    if batching.batch_size:
+        return batching.batch_size
+    most_bytes, most, most_collated = _ON_GPU if batching.on_gpu else _ON_CPU
+    fitting = 2 ** max(0, (most_bytes // max(1, sample_bytes(sample))).bit_length() - 1)
+    return max(_LEAST_ROWS, min(fitting, most_collated if batching.collate_fn else most))
+
+
+def window(batching: Batching, size: int, sample: Any) -> int:
+    """The samples that make one piece. Only a `collate_fn` can pad, so only there does sorting gain."""
+    fitting = _WINDOW_BYTES // (size * max(1, sample_bytes(sample)))
+    return size * (min(_WINDOW_BATCHES, fitting) if batching.collate_fn and fitting >= 4 else 1)
+
+
+def collated(
+    collate: Collator, samples: Sequence[Any], size: int, *, sorts: bool
+) -> tuple[list[tuple[Indices, Batch]], bool]:
+    """The batches, each with its rows, and whether they are sorted by length, the longest first."""
+    order, lengths = (
+        np.arange(len(samples)),
+        np.array([sample_bytes(s) for s in samples] if len(samples) > size else [1]),
+    )
+    if is_sorted := sorts and bool(lengths.max() > 1.25 * lengths.min()):
+        order = np.argsort(-lengths, kind="stable")
+    groups = [order[at : at + size] for at in range(0, len(order), size)]
+    return [(rows, collate([samples[row] for row in rows.tolist()])) for rows in groups], is_sorted
+
+
+def chunk_rows(batching: Batching | None, io_threads: int, sample: Any, *, sliced: bool = False) -> int:
+    """The samples that a worker fetches for one parcel."""
+    if batching is None:
+        rows = max(1, min(2**16 if sliced else _EXPORTED_ROWS, _ON_CPU[0] // max(1, sample_bytes(sample))))
+    else:
+        rows = window(batching, batch_size(batching, sample), sample)
+        sizes = [step.size for stage in batching.stages for step in stage.steps]
+        rows *= -(-max([1, *(size for size in sizes if isinstance(size, int))]) // rows)
+    return rows if io_threads == 1 else rows * -(-2 * io_threads // rows)

@@ -1,0 +1,227 @@
+"""`predict`, `export` and `write_parquet`: their arguments, and the choice of an engine."""
+
+import logging
+import os
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, RandomSampler, SequentialSampler, default_collate
+
+from ray_torchsource._core.checks import column_list, is_instance, one_of, whole_number
+from ray_torchsource._core.device import resolve_device
+from ray_torchsource._core.storage import StrPath
+from ray_torchsource._datasets.kinds import check_dataset, is_factory, is_map_style
+from ray_torchsource._datasets.options import ReadOptions, takes_read_options
+from ray_torchsource._jobs.keys import KeyArgument
+from ray_torchsource._jobs.local.engine import LocalEngine
+from ray_torchsource._jobs.result import Result
+from ray_torchsource._jobs.run import Engine, run
+from ray_torchsource._jobs.settings import Batching, Job
+from ray_torchsource._scoring.model import Calling
+from ray_torchsource._scoring.running import check_autocast
+
+logger = logging.getLogger(__name__)
+
+ENGINES = ("auto", "local", "ray")
+
+
+@takes_read_options
+def predict(
+    model: Any,
+    data: Any,
+    out: StrPath | None = None,
+    *,
+    inputs: str | Sequence[str] | None = None,
+    keep: str | Sequence[str] | None = None,
+    key: KeyArgument = None,
+    collate_fn: Callable[[list[Any]], Any] | None = None,
+    postprocess: Callable[[Any, Any], Any] | None = None,
+    batch_size: int | None = None,
+    preprocess_batch_size: int | str | None = None,
+    autocast: bool | torch.dtype | None = None,
+    device: str | torch.device | None = "auto",
+    num_workers: int | None = None,
+    overwrite: bool = False,
+    engine: str = "auto",
+    **read_options: Any,
+) -> Result:
+    """Scores a dataset into a folder of Parquet files. The same call again does only what is missing.
+
+    Args:
+        model: A module, a function that returns one, or a `TorchCheckpoint`. It is left as it was.
+        data: A dataset, a function that returns one, a `DataLoader`, or a Ray dataset.
+        out: A folder, or a URI such as s3://bucket/scores. Without it, the rows stay in memory.
+        inputs: The fields of a batch that the model gets. By default the first of a tuple, and of a
+            mapping those that `forward` names, or else its only tensor of more than one dimension.
+        keep: The sample's fields to store beside the outputs. By default, numbers and short text.
+        key: The field that names a sample, or a function of (dataset, index). By default a file's path
+            under its dataset's root, or else the index.
+        collate_fn: From a list of samples to a batch, as for a `DataLoader`.
+        postprocess: From (output, batch) to what is stored. It runs on the model's device.
+        batch_size: The most rows in one call of the model. By default it follows from a sample's size.
+        preprocess_batch_size: The most rows in one call of a checkpoint's preprocessor.
+        autocast: True for the device's usual half precision, or a dtype.
+        device: "auto" is a GPU if there is one.
+        num_workers: Processes that fetch samples. By default, one for each core.
+        overwrite: Replace the rows that an earlier job left in `out`.
+        engine: "local" for `DataLoader` workers, or "ray". "auto" is Ray if it is running, RAY_ADDRESS is
+            set, `data` is a Ray dataset or the machine has several GPUs.
+    """
+    job = prediction(
+        new_job("predict", data, key, num_workers, read_options),
+        model,
+        Calling(column_list("inputs", inputs), postprocess, autocast, device),
+        Batching(keep=column_list("keep", keep), collate_fn=collate_fn, batch_size=batch_size),
+        preprocess_batch_size,
+    )
+    if job.calling.inputs == ():
+        raise ValueError("inputs is empty. Name a field, or leave it out.")
+    return run(job, out, engine_for(job, engine), overwrite=overwrite)
+
+
+@takes_read_options
+def export(
+    data: Any,
+    out: StrPath,
+    *,
+    key: KeyArgument = None,
+    num_workers: int | None = None,
+    overwrite: bool = False,
+    engine: str = "auto",
+    **read_options: Any,
+) -> Result:
+    """Writes a dataset's samples into a folder of Parquet files. The same call again does only what is missing.
+
+    Args:
+        data, key, num_workers, overwrite, engine: As for `predict`.
+        out: A folder, or a URI such as s3://bucket/photos.
+    """
+    job = new_job("export", data, key, num_workers, read_options)
+    return run(job, out, engine_for(job, engine), overwrite=overwrite)
+
+
+def write_parquet(ds: Any, out: StrPath, *, overwrite: bool = False) -> Result:
+    """Writes a Ray dataset, in order, into a folder with one schema. The same call again adds no row twice.
+
+    Args:
+        ds: A `ray.data.Dataset`.
+        out: A folder, or a URI such as s3://bucket/rows.
+        overwrite: Replace the rows that an earlier job left in `out`.
+    """
+    if not _is_rays(ds):
+        raise TypeError(
+            f"ds must be a ray.data.Dataset, but got a {type(ds).__name__}. Use export for any other."
+        )
+    job = Job(call="write_parquet", data=ds)
+    return run(job, out, engine_for(job, "ray"), overwrite=overwrite)
+
+
+def new_job(
+    call: str, data: Any, key: KeyArgument, num_workers: int | None, read_options: dict[str, Any]
+) -> Job:
+    if not (isinstance(key, str | None) or callable(key)):
+        raise TypeError(f"key must be a field's name or a function of (dataset, index), but got {key!r}.")
+    options = ReadOptions(**read_options)
+    workers = None if num_workers is None else whole_number("num_workers", num_workers, minimum=0)
+    job = Job(call=call, data=data, options=options, key=key, num_workers=workers)
+    if _is_rays(data):
+        if callable(key) or options != ReadOptions(max_errors=options.max_errors):
+            raise ValueError(
+                "A Ray dataset is read already, so it takes no read option, and only a column as key."
+            )
+    elif isinstance(data, DataLoader):
+        return _from_loader(job, data)
+    elif not is_factory(data):
+        check_dataset(data, "Expected a dataset, or a function that returns one, but got")
+    return job
+
+
+def _from_loader(job: Job, loader: DataLoader[Any]) -> Job:
+    if loader.batch_sampler is None:
+        raise ValueError(
+            "This DataLoader has batch_size=None, so its samples may be batches. Pass its dataset."
+        )
+    is_plain = loader.batch_size and type(loader.sampler) in (SequentialSampler, RandomSampler)
+    if is_map_style(loader.dataset) and not is_plain:
+        logger.warning(
+            "The DataLoader's sampler is not used: every sample is read once. For fewer, pass a Subset."
+        )
+    collate_fn = None if loader.collate_fn is default_collate else loader.collate_fn
+    return replace(
+        job,
+        data=loader.dataset,
+        batching=Batching(collate_fn=collate_fn, batch_size=loader.batch_size)
+        if job.call == "predict"
+        else None,
+        # A stream's would shard it once more.
+        worker_init_fn=loader.worker_init_fn if is_map_style(loader.dataset) else None,
+    )
+
+
+def prediction(
+    job: Job, model: Any, calling: Calling, batching: Batching, preprocess_batch_size: Any, build: Any = None
+) -> Job:
+    """`build` gives the module for a checkpoint of weights alone."""
+    for name, function in ("collate_fn", batching.collate_fn), ("postprocess", calling.postprocess):
+        if function is not None and not callable(function):
+            raise TypeError(f"{name} must be a function, but got {function!r}.")
+    check_autocast(calling.autocast)
+    if str(calling.device) not in ("auto", "cuda"):  # Those may be a cluster's.
+        resolve_device(calling.device)
+    loaders = job.batching or Batching()
+    size = (
+        loaders.batch_size if batching.batch_size is None else whole_number("batch_size", batching.batch_size)
+    )
+    batching = replace(batching, batch_size=size, collate_fn=batching.collate_fn or loaders.collate_fn)
+    if is_instance(model, "ray.train", "Checkpoint"):
+        from ray_torchsource._ray.predict.torch_predictor import as_torch_checkpoint
+        from ray_torchsource._ray.preprocess.stages import plan_stages
+
+        (checkpoint := as_torch_checkpoint(model))._check_trust()
+        stages = plan_stages(
+            checkpoint.get_preprocessor(), caller_size=preprocess_batch_size, fallback_size=size
+        )
+        model, batching = (
+            partial(checkpoint._portable(with_preprocessor=False).get_model, build),
+            replace(batching, stages=stages),
+        )
+    elif not callable(model):
+        raise TypeError(
+            f"model must be a torch.nn.Module, a function that returns one, or a TorchCheckpoint, but got a "
+            f"{type(model).__name__}. The order is predict(model, data, out)."
+        )
+    return replace(job, model=model, calling=calling, batching=batching)
+
+
+def engine_for(job: Job, engine: str) -> type[Engine]:
+    needs_ray = _is_rays(job.data) or job.pool or job.read_tasks
+    if one_of("engine", engine, ENGINES) == "local" and needs_ray:
+        raise ValueError(
+            'engine="local" takes neither a Ray dataset nor an option for Ray\'s workers. Leave it out.'
+        )
+    if engine == "local" or (engine == "auto" and not (needs_ray or _suggests_ray(job))):
+        return LocalEngine
+    from ray_torchsource._jobs.on_ray import RayEngine
+
+    return RayEngine
+
+
+def _is_rays(data: object) -> bool:
+    return is_instance(data, "ray.data", "Dataset")
+
+
+def _suggests_ray(job: Job) -> bool:
+    if os.environ.get("RAY_ADDRESS") or ("ray" in sys.modules and sys.modules["ray"].is_initialized()):
+        return True
+    # A model that is on GPUs already may need them all.
+    is_placed = isinstance(job.model, torch.nn.Module) and len({p.device for p in job.model.parameters()}) > 1
+    return (
+        job.model is not None
+        and job.calling.device == "auto"
+        and not is_placed
+        and torch.cuda.device_count() > 1
+    )

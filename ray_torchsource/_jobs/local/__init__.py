@@ -1,0 +1,1 @@
+"""The local engine: `DataLoader` workers fetch, and this process scores and writes."""

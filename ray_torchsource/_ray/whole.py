@@ -1,0 +1,97 @@
+"""What a whole job asks of Ray: a read with a step of its own, blocks by reference, and plain tasks."""
+
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from dataclasses import fields
+from typing import Any, TypeVar
+
+import pyarrow as pa
+import ray
+from ray.data import Dataset, TaskPoolStrategy
+from ray.exceptions import RayTaskError
+
+from ray_torchsource._datasets.options import ReadOptions
+from ray_torchsource._ray import compat
+from ray_torchsource._ray.read.datasource import TorchDatasource
+from ray_torchsource._ray.read.from_torch import read_source
+from ray_torchsource._ray.read.task import Then
+from ray_torchsource._ray.worker import load_job
+
+T = TypeVar("T")
+
+
+def is_dataset(data: object) -> bool:
+    return isinstance(data, Dataset)
+
+
+def has_gpus() -> bool:
+    return ray.cluster_resources().get("GPU", 0) > 0
+
+
+def call(function: Callable[[], T]) -> T:
+    """Runs the user's code in a task."""
+    try:
+        return ray.get(_call.remote([ray.put(function)]))
+    except RayTaskError as error:
+        raise compat.made_brief(error) from None
+
+
+@ray.remote
+def _call(stored: list[ray.ObjectRef]) -> Any:
+    with compat.blaming_the_data():
+        return load_job(*stored)()
+
+
+def submit(function: Callable[..., T], *arguments: Any, here: bool) -> Future[T]:
+    """In a task that takes no CPU, since the stages before it may hold them all for hours."""
+    node = {"label_selector": {"ray.io/node-id": ray.get_runtime_context().get_node_id()}} if here else {}
+    return _apply.options(**node).remote(function, *arguments).future()
+
+
+# By value, so that its worker need not import this module, and with it torch and Ray Data.
+_apply = ray.remote(num_cpus=0, max_retries=-1)(lambda function, *arguments: function(*arguments))
+
+
+def read(
+    dataset: Any, options: ReadOptions, then: Then, *, tasks: int | None, at_once: int | None
+) -> Dataset:
+    source = TorchDatasource(
+        dataset, **{field.name: getattr(options, field.name) for field in fields(options)}
+    )
+    source._then = then
+    data = read_source(source, False, True, tasks, TaskPoolStrategy(size=at_once) if at_once else None, {})
+    return _quiet(data)
+
+
+def mapped(data: Dataset, step: Callable[[pa.Table], Iterator[pa.Table]], *, at_once: bool) -> Dataset:
+    """In order. With `at_once`, no stage waits until it has a large block to pass on."""
+    data = _quiet(compat.with_own_context(data))
+    data.context.execution_options.preserve_order = True
+    compat.watch_passes(data.context)
+    if at_once:
+        compat.deliver_at_once(data.context)
+
+    def prepare(block: pa.Table) -> Iterator[pa.Table]:
+        with compat.blaming_the_data():
+            yield from step(block)
+
+    return compat.map_tables(data, prepare, batch_size=None)
+
+
+def _quiet(data: Dataset) -> Dataset:
+    """The job has a progress bar of its own."""
+    data.context.enable_progress_bars = data.context.print_on_execution_start = False
+    return data
+
+
+def blocks(data: Dataset) -> Iterator[tuple[ray.ObjectRef, int, int]]:
+    """Runs the dataset, and yields each block's reference, rows and bytes."""
+    bundles = data.iter_internal_ref_bundles()
+    try:
+        for bundle in bundles:
+            for reference, metadata in zip(bundle.block_refs, bundle.metadata, strict=True):
+                yield reference, metadata.num_rows, metadata.size_bytes
+    except RayTaskError as error:
+        raise error.with_traceback(None) from None
+    finally:
+        compat.stop_execution(data)

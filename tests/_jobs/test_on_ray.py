@@ -1,0 +1,85 @@
+"""What only the Ray engine does."""
+
+import os
+import signal
+
+import numpy as np
+import pytest
+import torch
+
+import ray_torchsource as rts
+from tests._jobs.data import Numbers, Photos, Shade, column, linear, read_by_all, snapshot, write_photo
+
+
+def rows(cluster, ids):
+    return cluster.data.from_items(
+        [{"id": n, "x": np.full(2, n, np.float32)} for n in ids], override_num_blocks=4
+    )
+
+
+def test_write_parquet_gives_one_schema_and_no_row_twice(cluster, tmp_path, small_parts):
+    def padded(batch):
+        return {"key": batch["id"] // 2, "y": np.ones((len(batch["id"]), 2, 1 + batch["id"].max() // 10))}
+
+    def data(ids):
+        return rows(cluster, ids).map_batches(padded)
+
+    out = tmp_path / "out"
+    assert rts.write_parquet(data(range(40)), out).rows == 40
+    expected = [{"key": n // 2, "y": [[1.0] * (1 + n // 10)] * 2} for n in range(40)]
+    assert all(found == expected for found in read_by_all(out).values())
+    before = snapshot(out)
+    assert rts.write_parquet(data(range(40)), out).new_rows == 0
+    with pytest.raises(ValueError, match="the data has changed"):
+        rts.write_parquet(data(range(2, 42)), out)
+    assert snapshot(out) == before
+    for name in "_SUCCESS", "part-000003.parquet":
+        (out / name).unlink()
+    assert rts.write_parquet(data(range(40)), out).to_arrow().to_pylist() == expected
+
+
+@pytest.mark.parametrize("key", ["id", None])
+def test_a_ray_dataset_is_scored_and_resumed(key, cluster, tmp_path):
+    for count in 20, 30:
+        result = rts.predict(linear(), rows(cluster, range(count)), tmp_path / "out", key=key, device="cpu")
+    assert (column(result), result.new_rows) == ({n: [3.0 * n] for n in range(30)}, 10)
+    with pytest.raises(ValueError, match="overwrite=True"):
+        rts.predict(
+            linear(),
+            rows(cluster, range(40)),
+            tmp_path / "out",
+            key=key,
+            device="cpu",
+            postprocess=lambda y, _: -y,
+        )
+
+
+def test_workers_write_to_s3_from_a_stage_of_gpu_actors(cluster, s3):
+    result = rts.predict(linear(), Numbers, s3.uri("jobs/gpu"), batch_size=4)
+    assert column(result) == {n: [3.0 * n] for n in range(50)}
+
+
+def test_files_that_appear_while_the_job_starts_are_never_given_others_keys(cluster, tmp_path):
+    for n in range(2, 12):
+        write_photo(tmp_path / "in", n)
+
+    def changing():
+        photos = Photos(tmp_path / "in")
+        (tmp_path / "in/a/0010.png").unlink(missing_ok=True)
+        write_photo(tmp_path / "in", 0)
+        return photos
+
+    with pytest.raises(ValueError, match="other samples than the one whose keys were listed"):
+        rts.predict(Shade(), changing, device="cpu")
+
+
+@pytest.mark.release
+def test_a_scoring_worker_that_is_killed_costs_no_row(cluster, tmp_path):
+    def dying(output, batch):
+        if len(output) > 1 and torch.any(output == 90) and not (tmp_path / "killed").exists():
+            (tmp_path / "killed").touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return output
+
+    result = rts.predict(linear(), Numbers(), tmp_path / "out", postprocess=dying, batch_size=2, device="cpu")
+    assert column(result) == {n: [3.0 * n] for n in range(50)} and (tmp_path / "killed").exists()
