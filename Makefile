@@ -26,7 +26,7 @@ release: models .venv/oldest-ray
 	PYTHONPATH=$(CURDIR)/.venv/oldest-ray $(BIN)/python -m pytest -q $(ON_EVERY_RAY)
 	$(BIN)/python -m release_tests
 
-bench: models
+bench: models .venv/peers
 	$(BIN)/python -m benchmarks $(SUITES)
 
 $(BIN)/python:
@@ -44,6 +44,10 @@ $(BIN)/python:
 
 models: .venv/.dev
 	$(BIN)/python -m devtools.models
+
+# Only the benchmarks' own processes import these. What else they need, the tests have.
+.venv/peers: | .venv/.dev
+	$(INSTALL) --no-deps --target $@ daft sentence-transformers spdl spdl-core spdl-io
 
 .venv/oldest-ray: .venv/.dev
 	rm -rf $@

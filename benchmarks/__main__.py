@@ -11,7 +11,19 @@ from benchmarks.harness import Row
 from devtools.loopback import ROOT, confine
 
 # Each is a module here with `run(quick: bool) -> Iterable[Row]`.
-SUITES = ["reading", "streams", "predicting", "writing", "gpu", "tokens", "loader", "parquet", "monitoring"]
+SUITES = [
+    "jobs",
+    "updating",
+    "reading",
+    "streams",
+    "predicting",
+    "writing",
+    "gpu",
+    "tokens",
+    "loader",
+    "parquet",
+    "monitoring",
+]
 RESULTS = ROOT / "out" / "benchmarks"
 
 

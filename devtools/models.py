@@ -8,7 +8,12 @@ from huggingface_hub import snapshot_download, try_to_load_from_cache
 GPT2 = "openai-community/gpt2"
 DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 RESNET = "timm/resnet18.a1_in1k"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 MODELS = {
+    MINILM: [
+        *("config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"),
+        *("modules.json", "sentence_bert_config.json", "1_Pooling/config.json"),
+    ],
     GPT2: ["config.json", "tokenizer.json", "tokenizer_config.json", "vocab.json", "merges.txt"],
     DISTILBERT: ["config.json", "tokenizer_config.json", "vocab.txt", "model.safetensors"],
     RESNET: ["config.json", "model.safetensors"],

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ray_torchsource._core.errors import SampleError as SampleError
     from ray_torchsource._core.tree import to_device as to_device
+    from ray_torchsource._datasets.images.folder import ImageFolder as ImageFolder
     from ray_torchsource._datasets.parquet.dataset import ParquetDataset as ParquetDataset
     from ray_torchsource._datasets.tokens.nanoset import Nanoset as Nanoset
     from ray_torchsource._jobs.calls import export as export
@@ -37,6 +38,7 @@ _HOMES = {
     "BatchPredictor": "_ray.predict.batch_predictor",
     "Chain": "_ray.preprocess.chain",
     "DatasetConfig": "_ray.train.config",
+    "ImageFolder": "_datasets.images.folder",
     "JobServer": "_ray.monitor.host",
     "Loader": "_loader.loader",
     "Monitor": "_ray.monitor.monitor",

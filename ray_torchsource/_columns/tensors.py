@@ -19,7 +19,7 @@ KEEP_IMAGES = ContextVar("keep_images", default=False)
 
 
 def is_image_class(cls: type) -> bool:
-    # Pillow is optional, and a dataset that gives its images has imported it.
+    # A dataset that gives Pillow's images has imported it.
     pillow = sys.modules.get("PIL.Image")
     return pillow is not None and issubclass(cls, pillow.Image)
 

@@ -27,7 +27,7 @@ from ray_torchsource._core.seeding import (
     seed_all,
 )
 from ray_torchsource._core.storage import redact
-from ray_torchsource._datasets.kinds import MapStyle
+from ray_torchsource._datasets.kinds import MapStyle, is_image_folder
 
 _FILE_NAME = re.compile(r"[^\n]{1,4096}\.[A-Za-z][A-Za-z0-9]{0,7}")
 
@@ -78,6 +78,8 @@ def file_of(dataset: Any, index: int) -> str | None:
     if isinstance(dataset, ConcatDataset):
         part = bisect_right(dataset.cumulative_sizes, index)
         return file_of(dataset.datasets[part], index - (dataset.cumulative_sizes[part - 1] if part else 0))
+    if is_image_folder(dataset):
+        return dataset._file_of(index)
     for listed in getattr(dataset, "__dict__", {}).values():
         if isinstance(listed, list | tuple) and len(listed) == len(dataset):
             entry = listed[index]

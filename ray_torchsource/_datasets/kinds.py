@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Protocol, TypeAlias, TypeGuard
 
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from ray_torchsource._core.checks import is_instance
 from ray_torchsource._core.held import held
@@ -55,3 +55,17 @@ def pass_on_epoch(dataset: object, seed: int | None, epoch: int) -> None:
     for value in dataset, *(value for _, value, _ in held(dataset)):
         if callable(follow := getattr(type(value), "_follow", None)) and follow.__module__.startswith(_OURS):
             follow(value, seed, epoch)
+
+
+def is_image_folder(dataset: object) -> bool:
+    return is_instance(dataset, f"{_OURS}._datasets.images.folder", "ImageFolder")
+
+
+def advice_on_decoding(dataset: Any) -> str | None:
+    """For a dataset whose samples keep the CPU busy."""
+    if isinstance(dataset, Subset):
+        return advice_on_decoding(dataset.dataset)
+    is_folder = is_instance(dataset, "torchvision.datasets", "DatasetFolder")
+    if not (is_folder and getattr(dataset.loader, "__name__", "") in ("default_loader", "pil_loader")):
+        return None
+    return "PIL decodes these images. ray_torchsource.ImageFolder(root, resize=..., crop=...) does it in about half the time."

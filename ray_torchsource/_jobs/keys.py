@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from torch.utils.data import Subset
 
 from ray_torchsource._core.checks import is_instance
+from ray_torchsource._datasets.kinds import is_image_folder
 
 Key = str | int
 KeyArgument = str | Callable[[Any, int], Key] | None
@@ -149,8 +150,11 @@ def _own_listing(dataset: Any, column: str | None) -> Listing | None:
         return Listing(
             inner.kind, lambda at: inner.keys(chosen[at]), stamps and (lambda at: stamps(chosen[at]))
         )
-    if callable(getattr(type(dataset), "_files", None)) and column in (None, "path"):
-        return Listing("the path", *dataset._files())
+    if is_image_folder(dataset) and column in (None, "path") and len(dataset) == len(dataset._names):
+        names = dataset._names
+        return Listing(
+            "the path", lambda at: names.take(at).cast(pa.string()), lambda at: stamps_of(dataset._listed(at))
+        )
     is_folder = is_instance(dataset, "torchvision.datasets", "DatasetFolder")
     if is_folder and column is None and len(dataset.samples) == len(dataset):
         return _of_torchvision(dataset.samples, os.path.join(os.path.expanduser(dataset.root), ""))

@@ -16,6 +16,7 @@ from ray_torchsource._core.held import held
 from ray_torchsource._core.permutation import mix, permute
 from ray_torchsource._core.tree import is_dense
 from ray_torchsource._datasets.factory import Factory
+from ray_torchsource._datasets.kinds import advice_on_decoding
 from ray_torchsource._datasets.options import ORDER, ReadOptions
 from ray_torchsource._datasets.streams import Shard, Split
 from ray_torchsource._datasets.streams.disjoint import split_of
@@ -109,6 +110,7 @@ class Survey:
         return replace(
             work,
             key_kind=listing.kind,
+            decoding_advice=advice_on_decoding(dataset),
             contents=_contents(dataset, length) if listing.kind == BY_INDEX else None,
             indices=order[chosen],
             probes=len(probes),

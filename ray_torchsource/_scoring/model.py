@@ -123,21 +123,19 @@ class Model:
         return replace(batch, value={name: fields[name] for name in self.arguments.names}, names=None)
 
     def _call_tuned(self, batch: Batch) -> Outputs:
-        rows = min(batch.rows, self._most_rows or batch.rows)
-        self._tuner.see(rows, lambda count: partial(self._call, batch.slice(0, count)))
         while True:
             size = min(batch.rows, self._most_rows or batch.rows)
+            parts = (
+                [batch]
+                if size == batch.rows
+                else [batch.slice(at, at + size) for at in range(0, batch.rows, size)]
+            )
             try:
-                if size == batch.rows:
-                    return self._call(batch)
-                return join_outputs(
-                    [self._call(batch.slice(at, at + size)) for at in range(0, batch.rows, size)]
-                )
+                return join_outputs([self._tuner.run(part, self._call, spare=True) for part in parts])
             except Exception as error:
-                if is_out_of_memory(error):
-                    self._halve(batch, size, error)
-                elif not self._tuner.undo():
+                if not is_out_of_memory(error):
                     raise
+                self._halve(batch, size, error)
 
     def _halve(self, batch: Batch, size: int, error: Exception) -> None:
         try:

@@ -4,15 +4,19 @@ import contextlib
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
+from ray_torchsource._core.errors import is_out_of_memory
 from ray_torchsource._core.seeding import RandomStream
 from ray_torchsource._core.torch_compat import is_compiled, without_tf32
+from ray_torchsource._core.tree import map_leaves, map_values
+from ray_torchsource._scoring.inputs import Batch
 from ray_torchsource._scoring.outputs import Outputs, agree
 
 logger = logging.getLogger(__name__)
@@ -28,7 +32,7 @@ Call = Callable[[], Outputs]
 
 
 class Tuner:
-    """Show it the first batches. `undo` gives the model back as it was."""
+    """It tunes on the first batches that it runs. `undo` gives the model back as it was."""
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
         self._model, self._device = model, device
@@ -37,21 +41,36 @@ class Tuner:
         self._undoing: Edits = []
         self.kept: list[str] = []
 
-    def see(self, rows: int, on_first: Callable[[int], Call]) -> None:
-        """`on_first(n)` gives the call of the model on the first n of this batch's `rows`."""
-        if not self._batches_left:
-            return
-        self._batches_left -= 1
+    def run(self, batch: Batch, call: Callable[[Batch], Outputs], *, spare: bool = False) -> Outputs:
+        """`call(batch)`, after tuning on it if it is one of the first.
+
+        A model may write to its input and then fail. With `spare`, the batch stays fit for another try.
+        """
+        if self._batches_left:
+            self._try_on(batch, call)
         try:
-            few = on_first(min(rows, _CPU_ROWS))
+            return call(map_leaves(_cloned, batch) if spare or self.kept else batch)
+        except Exception as error:  # A branch that the first batches did not take may refuse a change.
+            if is_out_of_memory(error) or not self.undo():
+                raise
+        return self.run(batch, call, spare=spare)
+
+    def _try_on(self, batch: Batch, call: Callable[[Batch], Outputs]) -> None:
+        def on_first(rows: int) -> Call:  # On copies, since a model may write to its input.
+            return lambda: call(map_leaves(_cloned, batch.slice(0, rows)))
+
+        self._batches_left -= 1
+        few = on_first(_CPU_ROWS)
+        try:
             if self._batches_left == CHECKED_BATCHES - 1:
-                self._tune(few, few if self._device.type == "cpu" else on_first(rows))
+                self._tune(few, few if self._device.type == "cpu" else on_first(batch.rows))
             elif self.kept:
-                tuned, edits, kept = self._exactly(few), self._revert(0), self.kept
-                self.kept = kept if agree(self._exactly(few), tuned, ROUNDING) else []
+                tuned, edits = self._exactly(few), self._revert(0)
+                self.kept = self.kept if agree(self._exactly(few), tuned, ROUNDING) else []
                 self._apply(edits if self.kept else [])
-        except Exception:  # If the fault is the model's own, the real call meets it too.
+        except Exception as error:  # If the fault is the model's own, the real call meets it too.
             self.undo()
+            self._batches_left = CHECKED_BATCHES * is_out_of_memory(error)
 
     def undo(self) -> bool:
         """Says whether there was anything to undo."""
@@ -96,7 +115,7 @@ class Tuner:
     def _exactly(self, call: Call) -> Outputs:
         """In full precision, where only rounding can hide a change."""
         with RandomStream(0), torch.autocast(self._device.type, enabled=False), without_tf32():
-            return call()
+            return map_leaves(_cloned, call())  # The next call may fill the same buffers.
 
     def _seconds(self, call: Call) -> float:
         if self._device.type != "cpu":
@@ -126,6 +145,12 @@ def _swap(layer: nn.Module, name: str, value: Any) -> tuple[nn.Module, str, Any]
     else:
         setattr(layer, name, value)
     return layer, name, old
+
+
+def _cloned(leaf: Any) -> Any:
+    if isinstance(leaf, Mapping):
+        return map_values(partial(map_leaves, _cloned), leaf)
+    return leaf.clone() if isinstance(leaf, torch.Tensor) else leaf
 
 
 def _frozen(tensor: torch.Tensor) -> nn.Parameter:

@@ -135,13 +135,14 @@ def test_the_users_model_and_generators_are_left_as_they_were():
 def test_a_batch_that_runs_out_of_memory_is_halved_and_that_is_said_once(caplog):
     class Small(nn.Module):
         def forward(self, x):
+            x += 1
             if len(x) > 5:
                 raise torch.OutOfMemoryError("CUDA out of memory")
             return x.sum(1)
 
     with caplog.at_level(logging.WARNING):
         result = predict(Small(), Numbers(), batch_size=16, postprocess=lambda out, batch: out + batch[1])
-    assert column(result) == {n: 2 * n + n % 3 for n in range(50)}
+    assert column(result) == {n: 2 * n + 2 + n % 3 for n in range(50)}
     assert caplog.text.count("ran out of memory") == 1
 
 

@@ -20,8 +20,10 @@ from ray_torchsource._ray.checkpoint.models import ModelOrFactory
 from ray_torchsource._ray.checkpoint.torch_checkpoint import TorchCheckpoint
 from ray_torchsource._ray.predict.outputs import to_table
 from ray_torchsource._ray.predict.predictor import Predictor
+from ray_torchsource._scoring.inputs import Batch
 from ray_torchsource._scoring.outputs import Outputs, name_outputs
 from ray_torchsource._scoring.running import argument_names, check_autocast, run_batches
+from ray_torchsource._scoring.tuning import Tuner
 
 logger = logging.getLogger(__name__)
 
@@ -62,6 +64,7 @@ class TorchPredictor(Predictor):
         self._collate_fn = collate_fn
         self._autocast = autocast
         self._left_out: set[str] = set()
+        self._tuner: Tuner | None = None
 
     @classmethod
     def from_checkpoint(
@@ -114,6 +117,8 @@ class TorchPredictor(Predictor):
         steps = ("predict", "_predict_numpy", "_predict_pandas")
         if self._preprocessor is not None or any(self._overrides(step, TorchPredictor) for step in steps):
             return super()._score(tables, watch, **kwargs)
+        # Only here, on a worker, is the model a copy of our own.
+        self._tuner = self._tuner or Tuner(self.model, self.device)
         return self._run(tables, watch, **kwargs)
 
     def _run(self, tables: Iterable[pa.Table], watch: Stopwatch, dtype: Dtypes = None) -> Iterator[Outputs]:
@@ -125,8 +130,15 @@ class TorchPredictor(Predictor):
                 rows.append(table.num_rows)
                 yield self._inputs(table, dtype)
 
+        def named(batch: Any, count: int) -> Outputs:
+            return name_outputs(self._call(batch), left_out=self._left_out, one_row=count == 1)
+
         def call(batch: Any) -> Outputs:
-            return name_outputs(self._call(batch), left_out=self._left_out, one_row=rows.popleft() == 1)
+            count = rows.popleft()
+            if self._tuner is None:
+                return named(batch, count)
+            whole = Batch(batch, count, tuple(map(str, range(len(batch)))) if type(batch) is tuple else None)
+            return self._tuner.run(whole, lambda some: named(some.value, some.rows))
 
         batches = watch.timed("conversion", inputs())
         return run_batches(call, batches, self.device, autocast=self._autocast, watch=watch)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from ray_torchsource._datasets.factory import Factory
-from ray_torchsource._datasets.kinds import AnyDataset
+from ray_torchsource._datasets.kinds import AnyDataset, advice_on_decoding
 from ray_torchsource._datasets.options import ReadOptions
 from ray_torchsource._datasets.streams import Shard
 from ray_torchsource._datasets.streams.disjoint import split_of
@@ -18,7 +18,10 @@ from ray_torchsource._ray.read.streams import check_shards, look_at_stream
 
 def make_plan(function: Callable[..., AnyDataset], options: ReadOptions, *, shards: int = 1) -> Plan:
     """Plans in this process, for a person to look at: it takes samples from any stream."""
-    return plan_and_build(Factory(function), options, shards, always_look=True)[0]
+    plan, built = plan_and_build(Factory(function), options, shards, always_look=True)
+    is_busy = 2 * plan.cpu_seconds_per_row > plan.seconds_per_row
+    advice = advice_on_decoding(built.dataset) if is_busy else None
+    return replace(plan, advice=(*plan.advice, advice)) if advice else plan
 
 
 def plan_and_build(

@@ -20,6 +20,7 @@ _ORDERED_TASK_BYTES = 256 * 2**20
 _WRITTEN_TASK_ROWS = 4096
 _CHUNK_ROWS = 256
 _CHUNK_BYTES = 2**20
+_BATCHED_CHUNK_BYTES = 4 * 2**20
 _LIVE_CHUNK_SECONDS = 0.1
 _TURN_SECONDS = 0.025
 _THREAD_HANDOVER_SECONDS = 5e-5
@@ -60,7 +61,9 @@ def chunk_rows(plan: Plan, options: ReadOptions) -> int:
         return block_rows(plan, options)
     if plan.reuses_samples:
         return 1
-    return max(1, min(_CHUNK_ROWS, int(_CHUNK_BYTES / plan.bytes_per_row), block_rows(plan, options)))
+    # `__getitems__` may fetch a chunk's samples side by side.
+    most_bytes = _BATCHED_CHUNK_BYTES if plan.batched else _CHUNK_BYTES
+    return max(1, min(_CHUNK_ROWS, int(most_bytes / plan.bytes_per_row), block_rows(plan, options)))
 
 
 def turn_rows(plan: Plan, options: ReadOptions) -> int:

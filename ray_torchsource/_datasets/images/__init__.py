@@ -1,0 +1,1 @@
+"""`ImageFolder`: image files as tensors."""
