@@ -35,9 +35,11 @@ def line(row: Row) -> str:
 
 def run(suite: str, quick: bool) -> None:
     confine()
-    rows = list(importlib.import_module(f"benchmarks.{suite}").run(quick))
+    rows = []
     print(f"\n### {suite}\n\n| workload | measured | target | detail |\n|---|---|---|---|")
-    print(*map(line, rows), sep="\n", flush=True)
+    for row in importlib.import_module(f"benchmarks.{suite}").run(quick):
+        print(line(row), flush=True)
+        rows.append(row)
     if not quick:
         RESULTS.mkdir(parents=True, exist_ok=True)
         (RESULTS / f"{suite}.json").write_text(json.dumps([dataclasses.asdict(row) for row in rows]))

@@ -58,7 +58,9 @@ def in_a_process(side: str, job: str, data: Path, out: Path) -> None:
         raise RuntimeError(f"{side} failed:\n{done.stderr[-3000:]}")
 
 
-def timed(runs: dict, scratch: Path, *, passes: int, warm: int = 0) -> dict[str, float]:
+def timed(
+    runs: dict, scratch: Path, *, passes: int, warm: int = 0, tolerance: float = 2e-3
+) -> dict[str, float]:
     """Each of `runs` takes a folder to write. The outputs are compared outside the timing."""
     written = []
 
@@ -69,7 +71,7 @@ def timed(runs: dict, scratch: Path, *, passes: int, warm: int = 0) -> dict[str,
     seconds = race({side: partial(run, side) for side in runs}, passes=passes, warm=warm)
     expected = outputs(written[0][1])
     for side, out in written:
-        most = (0.05 if side in _OWN_RESIZE else 2e-3) * np.abs(expected).max()
+        most = (0.05 if side in _OWN_RESIZE else tolerance) * np.abs(expected).max()
         np.testing.assert_allclose(outputs(out), expected, rtol=0, atol=most, err_msg=side)
         shutil.rmtree(out)
     return seconds

@@ -21,14 +21,10 @@ logger = logging.getLogger(__name__)
 _IN_NUMPY = {torch.bool, torch.uint8, torch.int16, torch.int32, torch.int64, torch.float32, torch.float64}
 
 
-def dumps(value: Any, set_aside: Callable[[Any], Any] | None = None) -> bytes:
-    """`set_aside` is pickle's `persistent_id`."""
+def dumps(value: Any, buffer_callback: Callable[[pickle.PickleBuffer], bool] | None = None) -> bytes:
     # Under Ray, only its own pickler gets a class from the user's script back to the driver as that class.
     kind = _pickler_class(getattr(sys.modules.get("ray.cloudpickle"), "CloudPickler", pickle.Pickler))
-    pickler = kind(file := io.BytesIO(), protocol=5)
-    if set_aside:
-        pickler.persistent_id = set_aside
-    pickler.dump(value)
+    kind(file := io.BytesIO(), protocol=5, buffer_callback=buffer_callback).dump(value)
     return file.getvalue()
 
 

@@ -9,7 +9,6 @@ import signal
 import struct
 import sys
 import threading
-import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import lru_cache
@@ -356,9 +355,7 @@ def worker_deaths_deferred() -> Iterator[Callable[[Iterator[Any]], Any]]:
 
 
 def is_worker_death(error: Exception) -> bool:
-    # A batch in shared memory is fetched from its worker, over a connection that ends with it.
-    is_cut_off = isinstance(error, ConnectionError | EOFError | FileNotFoundError)
-    return is_cut_off or (isinstance(error, RuntimeError) and str(error).startswith("DataLoader worker (pid"))
+    return isinstance(error, RuntimeError) and str(error).startswith("DataLoader worker (pid")
 
 
 def stop_workers(batches: Any) -> None:
@@ -378,13 +375,11 @@ def stop_workers(batches: Any) -> None:
 
 
 def dead_workers(batches: Any) -> list[int]:
-    """A connection ends a moment before its process does, so this waits up to a second for the first."""
-    workers, deadline = getattr(batches, "_workers", ()), time.monotonic() + 1
-    while not (dead := [number for number, worker in enumerate(workers) if worker.exitcode]):
-        if time.monotonic() > deadline:
-            break
-        time.sleep(0.01)
-    return dead
+    return [
+        number
+        for number, worker in enumerate(getattr(batches, "_workers", ()))
+        if worker.exitcode is not None
+    ]
 
 
 class WorkerError:

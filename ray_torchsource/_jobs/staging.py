@@ -40,7 +40,7 @@ class Staging:
     replayed: int | None = None
     stores_keys: bool = True
 
-    def __call__(self, *payloads: Piece | pa.Table) -> Receipt:
+    def __call__(self, *payloads: bytes | pa.Table) -> Receipt:
         started = time.perf_counter()
         pieces = [self._placed(first, piece) for first, piece in _numbered(payloads, self.first)]
         probes, every = (
@@ -83,11 +83,11 @@ class Staging:
         return piece
 
 
-def _numbered(payloads: Iterable[Piece | pa.Table], first: int) -> Iterator[tuple[int, Piece]]:
+def _numbered(payloads: Iterable[bytes | pa.Table], first: int) -> Iterator[tuple[int, Piece]]:
     for payload in payloads:
-        if isinstance(payload, Piece):
-            count = len(payload)
-            yield first, payload
+        if isinstance(payload, bytes):
+            count = len(piece := pickle.loads(payload))
+            yield first, piece
         else:
             count, column = payload.num_rows, payload[PIECE] if payload.num_rows else pa.nulls(0)
             for row in np.flatnonzero(np.asarray(column.is_valid())).tolist():

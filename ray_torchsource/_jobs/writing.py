@@ -1,5 +1,6 @@
 """Gathering finished pieces into parts, by size and by the clock, on a thread that Ctrl-C does not reach."""
 
+import pickle
 import queue
 import threading
 import time
@@ -8,6 +9,7 @@ from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 from ray_torchsource._jobs.folder.folder import Submit
+from ray_torchsource._jobs.pieces import Piece
 from ray_torchsource._jobs.progress import Progress
 
 PART_BYTES = 32 * 2**20
@@ -72,7 +74,10 @@ class Writer:
             except queue.Empty:
                 payload = Payload(None, 0, 0)
             if payload is not None and payload.value is not None:
-                group.append(payload.value)
+                # The many small allocations of a piece that waits would each hold a freed activation apart.
+                group.append(
+                    pickle.dumps(payload.value, 5) if isinstance(payload.value, Piece) else payload.value
+                )
                 samples, nbytes, due = (
                     samples + payload.samples,
                     nbytes + payload.nbytes,

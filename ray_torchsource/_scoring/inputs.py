@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.data import default_collate
 
 from ray_torchsource._columns.layout import Layout, is_structured
 from ray_torchsource._columns.tensors import as_array, as_tensor, is_image_class, is_numeric
@@ -94,7 +93,7 @@ def _collate(values: Sequence[Any]) -> Any:
     elif all(map(_is_numbers, values)):
         values = [torch.from_numpy(np.array(value)) for value in values]
     if isinstance(values[0], torch.Tensor):
-        return default_collate(list(values)) if len({v.shape for v in values}) == 1 else list(values)
+        return torch.stack(list(values)) if len({v.shape for v in values}) == 1 else list(values)
     if isinstance(first, int | float | np.number | np.bool_):
         return torch.from_numpy(np.array(values))
     return list(values)

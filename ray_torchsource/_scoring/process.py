@@ -3,12 +3,15 @@
 import contextlib
 import ctypes
 import gc
+import mmap
 import platform
 from collections.abc import Iterator
 
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
 _M_MMAP_MAX = -4
+_SLACK_BYTES = 128 * 2**20
+_most_resident: float | None = None  # While freed memory is kept: 0 until a batch has shown what it needs.
 
 
 @contextlib.contextmanager
@@ -25,7 +28,9 @@ def keep_freed_memory(keep: bool = True) -> None:
     """By default glibc hands each large activation back to the system when it is freed, and the next
     layer takes a page fault for every 4 KiB of it.
     """
+    global _most_resident
     if platform.libc_ver()[0] == "glibc":
+        _most_resident = 0 if keep else None
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0 if keep else 65536)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1 if keep else 2**26)
@@ -33,3 +38,19 @@ def keep_freed_memory(keep: bool = True) -> None:
         libc.mallopt(_M_MMAP_THRESHOLD, 2**25)
         if not keep:
             libc.malloc_trim(0)
+
+
+def bound_kept_memory() -> None:
+    """Call it after each batch. Before 2.38, glibc often cannot use an aligned block again for one of the
+    same size, and so the heap of a model that keeps its outputs grows with every batch.
+    """
+    global _most_resident
+    if _most_resident is None:
+        return
+    with open("/proc/self/statm", "rb") as file:
+        resident = int(file.read().split()[1]) * mmap.PAGESIZE
+    if not _most_resident:
+        _most_resident = resident + max(_SLACK_BYTES, resident / 4)
+    elif resident > _most_resident:
+        ctypes.CDLL(None).malloc_trim(0)
+        _most_resident = 0

@@ -14,6 +14,7 @@ from ray_torchsource._core.timing import Stopwatch
 from ray_torchsource._core.torch_compat import uncompiled
 from ray_torchsource._core.tree import map_leaves, summary
 from ray_torchsource._scoring.outputs import Outputs
+from ray_torchsource._scoring.process import bound_kept_memory
 
 
 class Scorer(Protocol):
@@ -54,6 +55,7 @@ def run_batches(
             download.wait()
         with watch.phase("copies"):
             outputs = download.result()
+            bound_kept_memory()
         yield outputs
 
 

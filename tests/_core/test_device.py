@@ -1,3 +1,5 @@
+from collections import UserDict
+
 import pytest
 import torch
 
@@ -107,3 +109,19 @@ def test_sparse_packed_and_empty_tensors_reach_the_gpu():
     assert sparse.is_cuda and packed.data.is_cuda and empty.is_cuda
     assert packed.batch_sizes.is_cpu
     assert torch.equal(sparse.to_dense().cpu(), torch.eye(3))
+
+
+@pytest.mark.gpu
+def test_a_mapping_with_its_own_to_is_pinned_and_every_pass_shares_one_stream():
+    class Encoding(UserDict):
+        def to(self, device):
+            assert self["ids"].is_cuda
+            return self
+
+    def one_pass():
+        (moved,) = prefetch_to_device([Encoding(ids=torch.ones(2**22))], resolve_device("auto"))
+        assert type(moved) is Encoding and moved["ids"].sum() == 2**22
+        return torch.cuda.memory_reserved()
+
+    reserved = [one_pass() for _ in range(40)]
+    assert reserved[-1] == reserved[5]

@@ -4,10 +4,9 @@ import contextlib
 import multiprocessing
 from collections.abc import Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import replace
 from typing import Any
-
-import torch
 
 from ray_torchsource._datasets.factory import Factory
 from ray_torchsource._datasets.kinds import is_factory
@@ -17,7 +16,8 @@ from ray_torchsource._datasets.streams.seeded import Draws
 from ray_torchsource._jobs.folder.folder import Folder
 from ray_torchsource._jobs.folder.lock import STORAGE
 from ray_torchsource._jobs.local.fetching import NOWHERE, Indexed, Shared, Streamed
-from ray_torchsource._jobs.local.parcel import Parcel
+from ray_torchsource._jobs.local.parcel import Parcel, Trays
+from ray_torchsource._jobs.local.threads import sharing_cores
 from ray_torchsource._jobs.local.workers import CONTEXT, PREFETCHED, Workers, cores
 from ray_torchsource._jobs.pieces import Piece
 from ray_torchsource._jobs.preparing import preparer_for
@@ -72,17 +72,21 @@ class LocalEngine:
             keep_freed_memory()
             stack.callback(keep_freed_memory, False)
             preparer = preparer_for(job, work, self._folder.finished.keys)
-            shared = Shared(preparer, CONTEXT.RawArray("q", max(1, count)), CONTEXT.RawValue("b", 1))
+            trays = Trays(count * (CONTEXT.get_start_method() == "fork"), PREFETCHED + 1)
+            shared = Shared(preparer, CONTEXT.RawArray("q", max(1, count)), CONTEXT.RawValue("b", 1), trays)
             read = self._stream if work.length is None else self._indexed
-            parcels = stack.enter_context(
-                contextlib.closing(read(Workers(shared, job.worker_init_fn), shared, count))
+            parcels = stack.enter_context(closing(read(Workers(shared, job.worker_init_fn), shared, count)))
+            pinned = scorer is not None and scorer.model.device.type == "cuda"
+            pieces: Iterator[Piece] = (
+                piece for parcel in parcels for piece in trays.open(parcel, pinned=pinned)
             )
-            pieces: Iterator[Piece] = (piece for parcel in parcels for piece in parcel.open())
             if scorer is not None:
-                stack.callback(torch.set_num_threads, torch.get_num_threads())
-                pieces = _sharing_cores(scorer.score(pieces), scorer, shared)
+                pieces = scorer.score(
+                    stack.enter_context(closing(sharing_cores(pieces))) if count else pieces
+                )
             for piece in pieces:
                 failed += len(piece.failed)
+                shared.sorts.value = scorer is None or scorer.sorts is not False
                 is_fatal = failed > job.options.max_errors or any(f.ends_stream for f in piece.failed)
                 yield Payload(
                     piece,
@@ -129,19 +133,3 @@ class LocalEngine:
             if parcel.end == NOWHERE:
                 del reached[parcel.shard]
             yield parcel
-
-
-def _sharing_cores(pieces: Iterator[Piece], scorer: PieceScorer, shared: Shared) -> Iterator[Piece]:
-    """Gives the model as many threads as its share of the work. Workers that are ahead take no core."""
-    most, fetching, scoring = torch.get_num_threads(), 1e-9, 0.0
-    for piece in pieces:
-        shared.sorts.value = scorer.sorts is not False
-        seconds, threads = piece.seconds, torch.get_num_threads()
-        # Recent pieces count most, since the first ones also pay for tuning.
-        fetching = 0.8 * fetching + sum(
-            seconds.get(phase, 0.0) for phase in ("getitem_cpu", "conversion", "preprocessing")
-        )
-        scoring = 0.8 * scoring + seconds["model"] * threads * (scorer.model.device.type == "cpu")
-        if (wanted := max(1, min(most, round(cores() * scoring / (scoring + fetching) + 0.1)))) != threads:
-            torch.set_num_threads(wanted)
-        yield piece

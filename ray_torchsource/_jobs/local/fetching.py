@@ -30,7 +30,7 @@ from ray_torchsource._datasets.streams.disjoint import seeded_shard
 from ray_torchsource._datasets.streams.seeded import Draws, take_chunk
 from ray_torchsource._jobs.batching import chunk_rows
 from ray_torchsource._jobs.keys import SHARD_STRIDE, Indices
-from ray_torchsource._jobs.local.parcel import Parcel
+from ray_torchsource._jobs.local.parcel import Parcel, Trays
 from ray_torchsource._jobs.pieces import Piece
 from ray_torchsource._jobs.preparing import Preparer, stamped
 from ray_torchsource._jobs.selected import Selected
@@ -42,11 +42,12 @@ _CHUNK_SECONDS = 8
 
 @dataclass
 class Shared:
-    """What the workers start from. Only `in_hand` and `sorts` are in shared memory, and change while they run."""
+    """What the workers start from. `in_hand`, `sorts` and `trays` are in shared memory."""
 
     preparer: Preparer
     in_hand: Any  # For each worker, the index that it is fetching.
     sorts: Any
+    trays: Trays
     fatal: set[int] = field(default_factory=set)  # The indices that end a process.
     careful_until: int = 0  # Up to this position, samples are fetched one by one, so that `in_hand` is exact.
 
@@ -54,6 +55,9 @@ class Shared:
     def slot(self) -> int:
         worker = get_worker_info()
         return 0 if worker is None else worker.id
+
+    def pack(self, pieces: Iterator[Piece], shard: int, end: int, rows: int) -> Parcel:
+        return self.trays.pack(self.slot, pieces, shard, end, rows)
 
 
 class _Taker:
@@ -141,7 +145,7 @@ class _Source:
                 yield piece
             yield from [preparer.failures(shard, bad)] if bad else ()
 
-        return Parcel.of(
+        return self._shared.pack(
             _with_seconds(pieces(), watch), shard, end, first is not None and self._chunk_rows(first)
         )
 
@@ -187,7 +191,7 @@ class Indexed(_Source):
                 (builder := self._builder()).add_stacked(fields, indices)
                 piece = preparer.from_columns(0, at, builder.finish())
             rows = self._chunk_rows([field[0] for field in fields], sliced=True)
-            return Parcel.of(_with_seconds([piece], watch), 0, positions.stop, rows)
+            return self._shared.pack(_with_seconds([piece], watch), 0, positions.stop, rows)
         with watch.phase("getitem"):
             samples = self._fetched(list(positions))
             for row, position in enumerate(positions if self._options.retries else ()):

@@ -1,34 +1,27 @@
-"""What a DataLoader worker sends. Only large tensors go through shared memory, which costs time for each."""
+"""What a DataLoader worker sends.
 
-import functools
-import io
+Torch would make new shared memory for each tensor, whose first touch costs a tenth of decoding a photo, and
+which a container's small /dev/shm may not hold. So large arrays go through memory that is used again.
+"""
+
+import mmap
 import pickle
-import shutil
 import traceback
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
+import numpy as np
 import torch
 
 from ray_torchsource._columns.pickling import dumps
 from ray_torchsource._core.errors import InWorker
 from ray_torchsource._core.storage import redact
 from ray_torchsource._core.torch_compat import iterate_as_worker
-from ray_torchsource._core.tree import is_dense
 from ray_torchsource._jobs.pieces import Piece
 
-_LARGE_BYTES = 2**18
-_ROOMY_BYTES = 2**30
-
-
-@functools.cache
-def _has_room() -> bool:
-    """A container often has only 64 MB of shared memory, and a worker that fills it is killed."""
-    try:
-        return shutil.disk_usage("/dev/shm").free > _ROOMY_BYTES
-    except OSError:
-        return True
+_LARGE_BYTES = 2**16
+_TRAY_BYTES = 2**28  # Only the pages that are written take memory.
 
 
 @dataclass
@@ -36,52 +29,66 @@ class Parcel:
     """`end` is the position that its shard has reached, and `rows` how many samples suit one parcel."""
 
     pickled: bytes
-    large: list[torch.Tensor]
-    shard: int
-    end: int
-    rows: int
+    shard: int = 0
+    end: int = 0
+    rows: int = 0
+    tray: int | None = None
+    spans: tuple[slice, ...] = ()
     trace: str | None = None  # Of the error that it holds in the place of pieces.
-
-    @classmethod
-    def of(cls, pieces: Iterator[Piece], shard: int, end: int, rows: int) -> "Parcel":
-        large: list[torch.Tensor] = []
-
-        def set_aside(value: Any) -> int | None:
-            if not (is_dense(value) and value.nbytes >= _LARGE_BYTES):
-                return None
-            # A view would take all of its storage along.
-            is_view = value.untyped_storage().nbytes() > value.nbytes
-            large.append(value.detach().clone() if is_view else value.detach())
-            return len(large) - 1
-
-        if _has_room():
-            return cls(dumps(list(pieces), set_aside), large, shard, end, rows)
-        # Torch's collate would allocate there too, if it knew that it is in a worker.
-        return cls(dumps(list(iterate_as_worker(pieces, None))), large, shard, end, rows)
 
     @classmethod
     def of_error(cls, error: Exception) -> "Parcel":
         """Torch would make a new exception of the text, without its attributes and its notes."""
-        trace = redact("".join(traceback.format_exception(error)))
         try:
             pickle.loads(pickled := dumps(error))
         except Exception:
             pickled = dumps(RuntimeError(f"{type(error).__name__}: {error}"))
-        return cls(pickled, [], 0, 0, 0, trace)
+        return cls(pickled, trace=redact("".join(traceback.format_exception(error))))
 
     def check(self) -> "Parcel":
         if self.trace is not None:
             raise pickle.loads(self.pickled) from InWorker(f"\n{self.trace}")
         return self
 
-    def open(self) -> list[Piece]:
-        large = self.large
 
-        class Unpickler(pickle.Unpickler):
-            def persistent_load(self, number: int) -> torch.Tensor:
-                return large[number]
+class Trays:
+    """Memory that forked workers share with this process. A tray's first byte says whether it is in use."""
 
-        try:
-            return Unpickler(io.BytesIO(self.pickled)).load()
-        finally:
-            large.clear()  # The class is in a cycle, and so outlives this call.
+    def __init__(self, workers: int, each: int) -> None:
+        self._each, self._trays = each, list[np.ndarray]()
+        with suppress(OSError):  # What finds no tray goes through the DataLoader's pipe.
+            self._trays += (
+                np.frombuffer(mmap.mmap(-1, _TRAY_BYTES), np.uint8) for _ in range(workers * each)
+            )
+
+    def clear(self) -> None:
+        for tray in self._trays:
+            tray[0] = 0
+
+    def pack(self, worker: int, pieces: Iterator[Piece], shard: int, end: int, rows: int) -> Parcel:
+        own = range(len(self._trays))[worker * self._each : (worker + 1) * self._each]
+        number, spans = next((n for n in own if not self._trays[n][0]), None), [slice(0, 1)]
+
+        def stays_inside(buffer: pickle.PickleBuffer) -> bool:
+            start, content = spans[-1].stop, buffer.raw()
+            if number is None or not _LARGE_BYTES <= len(content) <= _TRAY_BYTES - start:
+                return True
+            spans.append(slice(start, start + len(content)))
+            self._trays[number][spans[-1]], self._trays[number][0] = np.frombuffer(content, np.uint8), 1
+            return False
+
+        # Torch's collate allocates shared memory where it knows that it is in a worker.
+        pickled = dumps(list(iterate_as_worker(pieces, None)), stays_inside)
+        return Parcel(pickled, shard, end, rows, number if spans[1:] else None, tuple(spans[1:]))
+
+    def open(self, parcel: Parcel, *, pinned: bool) -> list[Piece]:
+        buffers = []
+        if parcel.tray is not None:
+            tray = self._trays[parcel.tray]
+            for span in parcel.spans:
+                buffers.append(
+                    torch.empty(span.stop - span.start, dtype=torch.uint8, pin_memory=pinned).numpy()
+                )
+                buffers[-1][:] = tray[span]
+            tray[0] = 0
+        return pickle.loads(parcel.pickled, buffers=buffers)

@@ -2,7 +2,6 @@
 
 import gc
 import multiprocessing
-import multiprocessing.util
 import os
 import sys
 from collections import Counter
@@ -53,7 +52,6 @@ class Workers:
         self, count: int, source: Callable[[], tuple[Any, Iterable[range] | None]]
     ) -> Iterator[Parcel]:
         """`source` gives the dataset and its sampler, for what has not been delivered yet."""
-        multiprocessing.util.get_temp_dir()  # Made here, it is also deleted here, however the workers end.
         with worker_deaths_deferred() as take:
             while True:
                 batches = iter(self._loader(count, *source()))
@@ -76,6 +74,7 @@ class Workers:
             raise
 
     def _loader(self, count: int, dataset: Any, sampler: Iterable[range] | None) -> DataLoader[Any]:
+        self._shared.trays.clear()
         self._shared.in_hand[:] = [NOWHERE] * len(self._shared.in_hand)
         options: dict[str, Any] = (
             {"multiprocessing_context": CONTEXT, "prefetch_factor": PREFETCHED} if count else {}

@@ -1,0 +1,35 @@
+"""Sharing the cores between the model's threads and the workers that fetch."""
+
+import time
+from collections.abc import Generator, Iterable
+from typing import TypeVar
+
+import torch
+
+T = TypeVar("T")
+_SECONDS = 0.3
+_STARVED, _FED = 0.15, 0.03  # Shares of its time that the model waits for samples.
+
+
+def sharing_cores(pieces: Iterable[T]) -> Generator[T, None, None]:
+    """Gives the consumer fewer threads while it waits for `pieces`, and more while it does not.
+
+    A thread that waits for the model's next step spins, and so takes a core from the workers.
+    """
+    most, source = torch.get_num_threads(), iter(pieces)
+    began, waited = None, 0.0
+    try:
+        while True:
+            asked = time.perf_counter()
+            if (piece := next(source, None)) is None:
+                return
+            now = time.perf_counter()
+            began, waited = (now, 0.0) if began is None else (began, waited + now - asked)
+            if now - began > _SECONDS:
+                share, threads = waited / (now - began), torch.get_num_threads()
+                step = max(1, threads // 3) * (-1 if share > _STARVED else share < _FED)
+                torch.set_num_threads(min(most, max(1, threads + step)))
+                began, waited = now, 0.0
+            yield piece
+    finally:
+        torch.set_num_threads(most)
