@@ -21,6 +21,7 @@ SUITES = [
     "gpu",
     "tokens",
     "loader",
+    "feeding",
     "parquet",
     "monitoring",
 ]

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ray_torchsource._core.errors import SampleError as SampleError
     from ray_torchsource._core.tree import to_device as to_device
+    from ray_torchsource._datasets.blend.dataset import Blend as Blend
     from ray_torchsource._datasets.images.folder import ImageFolder as ImageFolder
     from ray_torchsource._datasets.parquet.dataset import ParquetDataset as ParquetDataset
     from ray_torchsource._datasets.tokens.nanoset import Nanoset as Nanoset
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "BatchMapper": "_ray.preprocess.mapper",
     "BatchPredictor": "_ray.predict.batch_predictor",
+    "Blend": "_datasets.blend.dataset",
     "Chain": "_ray.preprocess.chain",
     "DatasetConfig": "_ray.train.config",
     "ImageFolder": "_datasets.images.folder",

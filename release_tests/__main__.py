@@ -15,14 +15,16 @@ FULL = {
     "waiting": "--rows 4800 --passes 3",
     "tensors": "--rows 1200 --passes 2",
     "images": "--rows 480 --objects 96 --passes 2",
-    "prediction": "--rows 3000 --passes 1",
+    "prediction": "--rows 3200 --passes 1 --milliseconds 0 --model-milliseconds 20",
+    "feeding": "--rows 400 --passes 3",
     "ceilings": "--rows 2000000 --image-rows 2000 --blocks 1000 --passes 2",
 }
 SMALL = {
     "waiting": "--rows 30 --passes 1",
     "tensors": "--rows 50 --passes 1",
     "images": "--rows 20 --objects 8 --passes 1",
-    "prediction": "--rows 300 --passes 1",
+    "prediction": "--rows 150 --passes 1",
+    "feeding": "--rows 20 --passes 1",
     "ceilings": "--rows 1000 --image-rows 20 --blocks 20 --passes 1",
 }
 

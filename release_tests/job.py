@@ -33,10 +33,10 @@ def cluster_cpus() -> int:
 
 def consume(ds: ray.data.Dataset, rows: int, check: Check) -> Result:
     """Times one pass, and raises unless each row came once and passed the check."""
-    indices, size, first = [], 0, None
+    indices, times, size = [], [], 0
     start = time.perf_counter()
     for batch in rts.iter_torch_batches(ds, batch_size=256, device="cpu"):
-        first = first or time.perf_counter() - start
+        times.append(time.perf_counter() - start)
         if not check(batch):
             raise AssertionError(f"The batch from index {batch['index'][0]} holds wrong values.")
         # A copy, since a view would keep the whole block alive.
@@ -46,7 +46,15 @@ def consume(ds: ray.data.Dataset, rows: int, check: Check) -> Result:
     seen = np.sort(np.concatenate(indices)) if indices else np.arange(0)
     if not np.array_equal(seen, np.arange(rows)):
         raise AssertionError(f"Wanted {rows} rows once each, but got {len(seen)}, {len(set(seen))} distinct.")
-    return {"seconds": seconds, "first_batch_seconds": first, "bytes": size}
+    # From the middle, when every worker runs, to before the first one runs out of work.
+    early, late = np.interp([0.5 * rows, 0.9 * rows], np.cumsum(list(map(len, indices))), times)
+    steady = 0.4 * rows / (late - early) if late > early else rows / seconds
+    return {
+        "seconds": seconds,
+        "first_batch_seconds": times[0],
+        "steady_rows_per_second": steady,
+        "bytes": size,
+    }
 
 
 def time_passes(ds: ray.data.Dataset, options: argparse.Namespace, check: Check) -> Result:

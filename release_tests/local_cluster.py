@@ -13,7 +13,7 @@ _NODE_DISCOVERY_SECONDS = 21
 
 
 @contextmanager
-def local_cluster() -> Iterator[Callable[[int], None]]:
+def local_cluster() -> Iterator[Callable[[int], Cluster]]:
     """Connects to a head without CPUs, and yields `grow(n)`, which brings the worker nodes up to n.
 
     Each worker node has one CPU and one logical GPU.
@@ -32,12 +32,13 @@ def local_cluster() -> Iterator[Callable[[int], None]]:
         ray.data.DataContext.get_current().enable_progress_bars = False
         logging.getLogger("ray.data").setLevel(logging.WARNING)
 
-        def grow(nodes: int) -> None:
+        def grow(nodes: int) -> Cluster:
             had_nodes = bool(cluster.worker_nodes)
             while len(cluster.worker_nodes) < nodes:
                 cluster.add_node(num_cpus=1, num_gpus=1, object_store_memory=2**30)
             if had_nodes:
                 time.sleep(_NODE_DISCOVERY_SECONDS)
+            return cluster
 
         yield grow
     finally:

@@ -5,7 +5,7 @@ from typing import Any
 Result = dict[str, Any]
 
 # For six nodes. The others' speed-up is bounded by this machine's cores, so it has no target here.
-WAITING_TARGET = 5.7
+TARGETS = {"waiting": 5.7, "prediction": 5.5, "feeding": 5.5}
 
 
 def summarise(results: list[Result]) -> Result:
@@ -15,12 +15,16 @@ def summarise(results: list[Result]) -> Result:
     for name in dict.fromkeys(result["job"] for result in results if result["job"] != "ceilings"):
         runs = [result for result in results if result["job"] == name]
         few, many = runs[0], runs[-1]
+        # Remote workers are set against one local worker.
+        base = many.get("local_rows_per_second", few["rows_per_second"])
         scaling[name] = {
             "nodes": [few["nodes"], many["nodes"]],
-            "rows_per_second": [few["rows_per_second"], many["rows_per_second"]],
-            "speed_up": many["rows_per_second"] / few["rows_per_second"],
-            "target": WAITING_TARGET if (name, few["nodes"], many["nodes"]) == ("waiting", 1, 6) else None,
-            "ends_at_cpus": last_useful_cpu(few, ceilings) if ceilings and name != "prediction" else None,
+            "rows_per_second": [base, many["rows_per_second"]],
+            "speed_up": many["rows_per_second"] / base,
+            "target": TARGETS.get(name) if (few["nodes"], many["nodes"]) == (1, 6) else None,
+            "ends_at_cpus": last_useful_cpu(few, ceilings)
+            if ceilings and name not in ("prediction", "feeding")
+            else None,
             "simulated": many["simulated"],
         }
     return {"version": 1, "scaling": scaling, "ceilings": ceilings}

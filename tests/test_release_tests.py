@@ -14,7 +14,14 @@ def test_every_job_runs_on_two_nodes_and_marks_what_is_simulated(tmp_path):
     done = subprocess.run(command, cwd=ROOT, stdin=subprocess.DEVNULL, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-5000:]
     results = {path.stem: json.loads(path.read_text()) for path in tmp_path.glob("*-2.json")}
-    rows = {"waiting-2": 30, "tensors-2": 50, "images-2": 20, "prediction-2": 300, "ceilings-2": None}
+    rows = {
+        "waiting-2": 30,
+        "tensors-2": 50,
+        "images-2": 20,
+        "prediction-2": 300,
+        "feeding-2": 20,
+        "ceilings-2": None,
+    }
     assert {name: result.get("rows") for name, result in results.items()} == rows
     for result in results.values():
         assert (result["nodes"], result["simulated"][0]) == (2, "3 Ray nodes share 1 machine(s)")

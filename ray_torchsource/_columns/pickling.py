@@ -8,7 +8,6 @@ import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import torch
 
@@ -38,8 +37,8 @@ def _pickler_class(base: Any) -> Any:
     class Pickler(base):
         def reducer_override(self, value: Any) -> Any:
             # A view would take the whole of its storage along, in every row.
-            if is_dense(value) and value.is_cpu and value.dtype in _IN_NUMPY:
-                return torch.from_numpy, (np.require(value.numpy(force=True), requirements=["C", "W"]),)
+            if is_dense(value) and value.is_cpu and value.dtype in _IN_NUMPY and value.is_contiguous():
+                return torch.from_numpy, (value.numpy(force=True),)
             if is_dense(value):
                 return value.detach().clone().__reduce_ex__(5)
             inherited = getattr(super(), "reducer_override", None)

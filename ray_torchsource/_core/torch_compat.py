@@ -11,7 +11,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import lru_cache, partial
 from types import ModuleType
 from typing import Any
 
@@ -24,7 +24,7 @@ from torch._utils import ExceptionWrapper
 from torch.utils.data import IterDataPipe, get_worker_info
 from torch.utils.data._utils import signal_handling
 from torch.utils.data._utils import worker as _worker
-from torch.utils.data._utils.collate import default_collate_fn_map
+from torch.utils.data._utils.collate import collate_tensor_fn, default_collate_fn_map
 from torch.utils.data.datapipes.iter.sharding import SHARDING_PRIORITIES
 from torch.utils.data.graph import traverse_dps
 from torch.utils.data.graph_settings import apply_sharding
@@ -380,6 +380,16 @@ def dead_workers(batches: Any) -> list[int]:
         for number, worker in enumerate(getattr(batches, "_workers", ()))
         if worker.exitcode is not None
     ]
+
+
+def become_worker(number: int, count: int, seed: int, dataset: Any) -> None:
+    """Makes this process a DataLoader's worker for good, but one whose batches need no shared memory."""
+    _worker._worker_info = _worker.WorkerInfo(id=number, num_workers=count, seed=seed, dataset=dataset)
+    default_collate_fn_map[torch.Tensor] = _stack_in_own_memory
+
+
+def _stack_in_own_memory(batch: Any, **options: Any) -> Any:
+    return next(iterate_as_worker(map(partial(collate_tensor_fn, **options), [batch]), None))
 
 
 class WorkerError:

@@ -61,6 +61,14 @@ def is_image_folder(dataset: object) -> bool:
     return is_instance(dataset, f"{_OURS}._datasets.images.folder", "ImageFolder")
 
 
+def is_parquet_dataset(dataset: object) -> bool:
+    """False for a subclass with an `__iter__` of its own."""
+    return (
+        getattr(getattr(type(dataset), "__iter__", None), "__module__", "")
+        == f"{_OURS}._datasets.parquet.dataset"
+    )
+
+
 def advice_on_decoding(dataset: Any) -> str | None:
     """For a dataset whose samples keep the CPU busy."""
     if isinstance(dataset, Subset):

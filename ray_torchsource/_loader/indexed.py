@@ -12,7 +12,7 @@ from ray_torchsource._loader import orders, state
 from ray_torchsource._loader.channel import Channel
 from ray_torchsource._loader.contents import Contents, differing, has_digests, settings
 from ray_torchsource._loader.dealing import Step, deal_batches, deal_samples
-from ray_torchsource._loader.fetching import Epoch, Fetcher, Fetching, is_nanoset
+from ray_torchsource._loader.fetching import Epoch, Fetcher, Fetching, is_blend
 from ray_torchsource._loader.lockstep import Lockstep, hold_back
 from ray_torchsource._loader.ranks import Ranks
 from ray_torchsource._loader.source import Options, Pass, Source, count_steps, length_of
@@ -32,7 +32,7 @@ class IndexedSource(Source):
         self._dataset: Any = loader.dataset
         batches: Any = loader.batch_sampler
         # torch's own batching is redone after dealing. Any other batch sampler is dealt batch by batch.
-        regroups = type(batches) is BatchSampler
+        regroups = _is_torchs(batches, BatchSampler)
         self._sampler: Any = loader.sampler if batches is None else batches.sampler if regroups else batches
         self._batch_size: int = batches.batch_size if regroups else 1
         self._drop_last: bool = regroups and batches.drop_last
@@ -46,8 +46,8 @@ class IndexedSource(Source):
         drawn_from = getattr(self._sampler, "dataset" if self._is_torchs else "data_source", None)
         covers_all = self._by_index and length_of(drawn_from) == length_of(self._dataset)
         self._fetcher = Fetcher(loader, by_index=self._by_index, covers_all=covers_all)
-        self._fetching = Fetching(loader, self._fetcher)
-        self._blend: Any = self._dataset if is_nanoset(self._dataset) and covers_all else None
+        self._fetching = Fetching(loader, self._fetcher, options)
+        self._blend: Any = self._dataset if is_blend(self._dataset) and covers_all else None
         self._seen: tuple[object, Contents] | None = None
         self._opened: Any = None
 
@@ -61,7 +61,11 @@ class IndexedSource(Source):
         return own_length and self._options.uneven != "exact" and self.is_shared(ranks)
 
     def steps(self, ranks: Ranks) -> int:
-        uneven, total, dealt_to = self._options.uneven, length_of(self._sampler), self._dealt_to(ranks)
+        uneven, total, dealt_to = (
+            self._uneven(Place(), ranks),
+            length_of(self._sampler),
+            self._dealt_to(ranks),
+        )
         if self._is_torchs:
             total = len(orders.undivided(self._sampler))
             dealt_to = Ranks(self._sampler.rank, self._sampler.num_replicas)
@@ -69,22 +73,27 @@ class IndexedSource(Source):
             return UNKNOWN
         return count_steps(total, dealt_to, uneven, self._batch_size, self._drop_last)
 
-    def save(self, place: Place, seed: int, ranks: Ranks) -> dict[str, int]:
-        numbers = self._data(ranks) | self._layout(place, ranks)
+    def save(self, place: Place, seed: int, ranks: Ranks) -> dict[str, Any]:
+        numbers: dict[str, Any] = self._data(ranks) | self._layout(place, ranks)
         if self._is_own(ranks):
             return numbers
         if self._blend is not None:
-            return numbers | self._blend._bookmark(place.epoch) | {"first": place.first or 1}
-        numbers |= self._inner_blends()
+            in_order = self.order == Order.SEQUENTIAL and not self.already_split
+            position = place.position if place.rules > 1 and (in_order or not place.begun) else None
+            numbers |= self._blend._bookmark(place.epoch, position) | {"first": place.first or 1}
+            if self._blend._knows_its_samples:
+                return numbers
+        else:
+            numbers |= self._inner_blends()
         # Between epochs, a look would move a dataset on to an epoch that has not begun.
         if self._fetcher.followers and not place.begun:
             return numbers
         return numbers | self._contents(place, seed).digests | {"first": place.first or 1}
 
-    def restore(self, saved: Mapping[str, int], place: Place, seed: int, ranks: Ranks) -> Place:
+    def restore(self, saved: Mapping[str, Any], place: Place, seed: int, ranks: Ranks) -> Place:
         # A dataset's own set_epoch may change its length.
-        if varies := place.rules > 1 and not all(map(is_nanoset, self._fetcher.followers)):
-            self._fetcher.enter(_epoch(place, seed))
+        if varies := place.rules > 1 and not all(map(is_blend, self._fetcher.followers)):
+            self._fetcher.enter(self._epoch(place, seed))
         data, length = self._data(ranks), saved.get("length", UNKNOWN)
         if varies and not place.begun:
             del data["length"]
@@ -92,18 +101,22 @@ class IndexedSource(Source):
             data |= self._inner_blends()
         bookmarked = self._blend is not None and "blend" in saved and not self._is_own(ranks)
         can_grow = bookmarked and (not place.begun or (self.order == Order.SEQUENTIAL and place.rules > 1))
-        if grew := can_grow and data["length"] > length:
+        is_same = not (bookmarked and place.first) or saved["blend"] == self._dataset._recipe()
+        if resized := (can_grow and data["length"] > length) or not is_same:
             data["length"] = length
         state.check_data(saved, place, data)
         state.check_layout(saved, place, self._layout(place, ranks))
         if bookmarked:
-            if place.first and saved["blend"] != self._dataset._bookmark(0)["blend"]:
-                raise state.other_data(place, "the Nanoset's files, weights, seed, order or windows differ")
-            place = replace(place, position=min(place.position, length)) if grew else place
-            self._dataset._reopen(saved, place.epoch, place.position, length)
+            place = replace(place, position=min(place.position, length)) if resized else place
+            try:
+                self._dataset._reopen(saved, place.epoch, place.position, length, is_same=is_same)
+            except ValueError as error:
+                raise state.other_data(place, str(error)) from None
             self._fetching.restart()
-        elif (
+            self._seen = None
+        if (
             place.first
+            and not resized
             and has_digests(saved)
             and (field := differing(self._contents(place, seed).digests, saved))
         ):
@@ -146,24 +159,37 @@ class IndexedSource(Source):
             )
 
     def start(self, place: Place, seed: int, ranks: Ranks, channel: Channel | None) -> Pass:
-        uneven, size = self._options.uneven_at(place), self._batch_size
+        uneven, size = self._uneven(place, ranks), self._batch_size
         order, dealt_to, first = self._open(place, seed, ranks)
         self._opened = None
         state.check_replay(place, first)
         # A state counts a DistributedSampler's samples as one rank sees them.
         scale = dealt_to.count if self.already_split else 1
+        base = getattr(order, "base", 0)  # An order may be of the rest of an epoch only.
+        # A rank whose whole batch is bad still needs a step, and takes it with one of the epoch's first samples.
+        spares = None
+        if self._options.max_errors and (self._drop_last or (ranks.count > 1 and uneven != "exact")):
+            is_sampled = isinstance(order, orders.Sampled)
+            spares = order.head[:HEAD] if is_sampled else order.reach(0, 1) and order.at(range(HEAD))
+            spares = (
+                [index for batch in spares for index in batch]
+                if self.order == Order.BATCH_SAMPLER
+                else spares
+            )
         if self.order == Order.BATCH_SAMPLER:
             steps = deal_batches(order, place.position, dealt_to, uneven)
         else:
-            steps = deal_samples(order, place.position * scale, dealt_to, uneven, size, self._drop_last)
-        if scale > 1:
-            steps = (step._replace(position=step.position // scale) for step in steps)
+            steps = deal_samples(
+                order, place.position * scale - base, dealt_to, uneven, size, self._drop_last
+            )
+        if scale > 1 or base:
+            steps = (step._replace(position=step.position // scale + base) for step in steps)
         marked: Iterator[tuple[Step, bool]] = ((step, False) for step in steps)
         if channel and uneven == "auto" and size > 1 and not self._drop_last:
             marked = hold_back(steps, ranks.count, lambda step: len(step.tickets))
         own_draws = self._is_own(ranks) or (self.already_split and not self._by_index)
         key = mix(seed, place.epoch, ranks.index + 1 if own_draws else 0, 1)
-        pieces = self._fetching.pieces(marked, _epoch(place, seed), key)
+        pieces = self._fetching.pieces(marked, self._epoch(place, seed), key, spares)
         if channel:
             collate = self._fetcher.collated
             lockstep = Lockstep(channel, uneven, size, self._drop_last, lambda s, n: collate(s, mix(key, n)))
@@ -172,7 +198,7 @@ class IndexedSource(Source):
 
     def _open(self, place: Place, seed: int, ranks: Ranks) -> tuple[Any, Ranks, int]:
         """The epoch's order, the ranks that share it, and a digest of the indices that it begins with."""
-        self._fetcher.enter(_epoch(place, seed), again=True)
+        self._fetcher.enter(self._epoch(place, seed), again=True)
         if self._opened is not None and self._opened[0] == (place, seed, ranks):
             return self._opened[1]
         sampler, dealt_to, key = self._sampler, self._dealt_to(ranks), mix(seed, place.epoch)
@@ -188,12 +214,18 @@ class IndexedSource(Source):
 
     def _contents(self, place: Place, seed: int) -> Contents:
         """Looks once, or once in each epoch where the samples depend on that."""
-        epoch = _epoch(place, seed)
+        epoch = self._epoch(place, seed)
         key = length_of(self._dataset), epoch if self._fetcher.followers else None
         if self._seen is None or self._seen[0] != key:
             self._fetcher.enter(epoch, again=True)
             self._seen = key, self._fetching.look()
         return self._seen[1]
+
+    def _uneven(self, place: Place, ranks: Ranks) -> str:
+        return self._options.uneven_at(place)
+
+    def _epoch(self, place: Place, seed: int) -> Epoch:
+        return Epoch(place.epoch if place.rules > 1 else None, seed)
 
     def _data(self, ranks: Ranks) -> dict[str, int]:
         differs = self._is_own(ranks) and self._distributed is None
@@ -201,7 +233,7 @@ class IndexedSource(Source):
         return {"order": int(self.order), "length": length, "already_split": int(self.already_split)}
 
     def _inner_blends(self) -> dict[str, int]:
-        digests = [part._bookmark(0)["blend"] for part in self._fetcher.followers if is_nanoset(part)]
+        digests = [part._recipe() for part in self._fetcher.followers if is_blend(part)]
         return {"blends": mix(*digests) >> 32} if digests else {}
 
     def _layout(self, place: Place, ranks: Ranks) -> dict[str, int]:
@@ -218,15 +250,17 @@ class IndexedSource(Source):
         return ranks.count > 1 and self._options.sharding == "none"
 
 
-def _epoch(place: Place, seed: int) -> Epoch:
-    return Epoch(place.epoch if place.rules > 1 else None, seed)
+def _is_torchs(sampler: Any, kind: type) -> bool:
+    """A StatefulDataLoader has subclasses of the same names, which only add a state."""
+    own = type(sampler)
+    return own is kind or (own.__name__ == kind.__name__ and own.__module__.startswith("torchdata.stateful"))
 
 
 def _order_of(sampler: Any) -> Order:
     if type(sampler) is SequentialSampler:
         return Order.SEQUENTIAL
     if (
-        type(sampler) is RandomSampler
+        _is_torchs(sampler, RandomSampler)
         and not sampler.replacement
         and len(sampler) == len(sampler.data_source)
     ):

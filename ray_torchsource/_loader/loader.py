@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from ray_torchsource._core.checks import is_instance, one_of, whole_number
 from ray_torchsource._core.device import resolve_device
 from ray_torchsource._core.torch_compat import prefetching_trainer_epoch
+from ray_torchsource._datasets.kinds import is_parquet_dataset
 from ray_torchsource._datasets.options import SHARDINGS
 from ray_torchsource._loader.dataloader2 import dataloader2_source
 from ray_torchsource._loader.indexed import IndexedSource
@@ -22,7 +23,7 @@ from ray_torchsource._loader.passes import Batches, on_device
 from ray_torchsource._loader.ranks import Ranks, check_group, find_ranks
 from ray_torchsource._loader.readers import stream_for
 from ray_torchsource._loader.source import Options, Pass, Piece, Source
-from ray_torchsource._loader.state import UNKNOWN, VERSION, Place, check_data, read
+from ray_torchsource._loader.state import UNKNOWN, VERSION, Order, Place, check_data, read
 from ray_torchsource._loader.streamed import StreamedSource
 from ray_torchsource._loader.workers import Batching
 
@@ -40,11 +41,13 @@ def setup_dataloader(
     sharding: str = "auto",
     group: ProcessGroup | None = None,
     seed: int | None = None,
+    remote_workers: int | None = None,
+    max_errors: int = 0,
 ) -> "Loader":
     """Makes a `DataLoader` or `DataLoader2` give this rank's share of each epoch, on `device`.
 
     Args:
-        loader: A `DataLoader` over any dataset, or an unused `DataLoader2`.
+        loader: A `DataLoader` or `StatefulDataLoader` over any dataset, or an unused `DataLoader2`.
         device: Where batches go. "auto" is this process's CUDA device, if it has one. None moves nothing.
         uneven: Where the ranks' shares differ: "auto" evens out the last batches, "pad" repeats samples,
             "drop" leaves some out, and "exact" lets the ranks take different numbers of steps.
@@ -53,11 +56,16 @@ def setup_dataloader(
         group: The data-parallel process group, where that is not the world.
         seed: Decides the order and the samples' draws. By default it is drawn as `DataLoader` draws its own,
             and all ranks take rank 0's.
+        remote_workers: Make this rank's batches in so many Ray workers, anywhere in the cluster, in place of
+            the loader's own. The batches are the same.
+        max_errors: Samples that this rank may skip in an epoch, because they raise or are None.
     """
     options = Options(
         uneven=one_of("uneven", uneven, ("auto", "pad", "drop", "exact")),
         sharding=one_of("sharding", sharding, SHARDINGS),
         seed=None if seed is None else whole_number("seed", seed, minimum=0),
+        remote_workers=None if remote_workers is None else whole_number("remote_workers", remote_workers),
+        max_errors=whole_number("max_errors", max_errors, minimum=0),
     )
     if device != "auto":
         resolve_device(device)
@@ -96,7 +104,7 @@ class Loader:
     def __init__(
         self, loader: Any, options: Options, device: str | torch.device | None, group: ProcessGroup | None
     ) -> None:
-        self._source = _source_for(loader, options)
+        self._source = self._todays_source = _source_for(loader, options)
         self._original = loader
         self._options = options
         self._seed = options.seed
@@ -155,13 +163,13 @@ class Loader:
             self._move_to(Place(epoch))
         self._rewind()
 
-    def state_dict(self) -> dict[str, int]:
-        """A few integers that say where the loader stands, after the last batch that it handed out."""
+    def state_dict(self) -> dict[str, Any]:
+        """A few integers and strings that say where the loader stands, after the last batch that it handed out."""
         ranks = find_ranks(self._group)
         place, seed = self._place(), self._own_seed(ranks, advance=False)
         return {"version": VERSION, **vars(place), "seed": seed, **self._source.save(place, seed, ranks)}
 
-    def load_state_dict(self, state: Mapping[str, int]) -> None:
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Makes the next pass go on from a saved position.
 
         Args:
@@ -170,12 +178,17 @@ class Loader:
         place, seed = read(state)
         if self._options.seed is not None:
             check_data(state, place, {"seed": self._options.seed})
-        self._move_to(self._source.restore(state, place, seed, find_ranks(self._group)))
+        source = self._source_under(place.rules)
+        self._move_to(source.restore(state, place, seed, find_ranks(self._group)), source)
         self._seed, self._peeks = seed, 0
         self._passes += 1
 
-    def _move_to(self, place: Place) -> None:
-        self._start = place
+    def _source_under(self, rules: int) -> Source:
+        is_stream = rules < 3 and self._todays_source.order == Order.PARQUET
+        return _streamed(self._original, self._options) if is_stream else self._todays_source
+
+    def _move_to(self, place: Place, source: Source | None = None) -> None:
+        self._start, self._source = place, source or self._todays_source
         self._rewind()
         self._has_drawn = self._met = False
         self._peeked: tuple[Piece, Pass] | None = None
@@ -319,18 +332,34 @@ def _source_for(loader: Any, options: Options) -> Source:
     if isinstance(loader, Loader):
         raise TypeError("This loader is already set up. Pass each DataLoader to setup_dataloader() once.")
     if is_instance(loader, "torchdata.dataloader2", "DataLoader2"):
+        if options.remote_workers:
+            raise TypeError(
+                "A DataLoader2 has workers of its own. For remote_workers, give its pipe to a DataLoader."
+            )
         return dataloader2_source(loader, options)
     if not isinstance(loader, DataLoader):
         raise TypeError(
             f"setup_dataloader() takes a DataLoader or a DataLoader2, but got {type(loader).__name__}. "
             "Wrap a dataset in one: DataLoader(dataset, batch_size=...)."
         )
-    if type(loader).__iter__ is not DataLoader.__iter__:
+    # A StatefulDataLoader's own only keeps its state, which is our job here.
+    if type(loader).__iter__.__qualname__ not in (
+        "DataLoader.__iter__",
+        "StatefulDataLoader.__iter__",
+    ) or not type(loader).__iter__.__module__.startswith(("torch.", "torchdata.")):
         raise TypeError(
             f"{type(loader).__name__} has an __iter__ of its own, which setup_dataloader() would bypass. "
             "Pass a plain DataLoader, and wrap the result instead."
         )
     if not isinstance(loader.dataset, IterableDataset):
         return IndexedSource(loader, options)
+    if is_parquet_dataset(loader.dataset) and options.sharding != "none":
+        from ray_torchsource._loader.parquet import ParquetSource
+
+        return ParquetSource(loader, options)
+    return _streamed(loader, options)
+
+
+def _streamed(loader: DataLoader, options: Options) -> Source:
     batching = Batching(loader.batch_size, loader.drop_last, loader.collate_fn)
     return StreamedSource(stream_for(loader.dataset, options.sharding), batching, options, loader)

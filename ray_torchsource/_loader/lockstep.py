@@ -46,6 +46,8 @@ class Lockstep:
     size: int
     drop_last: bool
     collate: Callable[[list[Any], int], Any]  # Samples, and their step's number.
+    # Hears every rank's mark at each step, so that one rank's state serves all.
+    note: Callable[[int, int, Any], None] | None = None
 
     def run(self, pieces: Iterator[Piece], place: Place, stride: int) -> Iterator[Piece]:
         """Goes on after `place`. `pieces` begin at its position, and each moves that on by `stride`."""
@@ -55,7 +57,11 @@ class Lockstep:
         position, rank = place.position, self.channel.ranks.index
         while True:
             piece = next(self._pieces, None)
-            flags = self.channel.gather(_flag(piece))
+            flags, marks = map(
+                list, zip(*self.channel.gather((_flag(piece), piece and piece.mark)), strict=True)
+            )
+            for other, mark in enumerate(marks if self.note else ()):
+                self.note(other, position + stride, mark)  # type: ignore[misc]
             if _EMPTY in flags and (self.uneven != "pad" or set(flags) == {_EMPTY}):
                 break
             position += stride

@@ -30,7 +30,7 @@ class Computed:
 
     def at(self, positions: range) -> list[Any]:
         start, step = positions.start, positions.step
-        if start not in self._run or positions[-1] not in self._run:
+        if step != self._run.step or start not in self._run or positions[-1] not in self._run:
             stop = max(positions.stop, min(start + _RUN * step, self._length))
             self._run, run = range(start, stop, step), np.arange(start, stop, step) % self._length
             self._indices = (run if self._key is None else permute(run, self._length, self._key)).tolist()

@@ -1,8 +1,9 @@
 """How a stream is divided among its readers: every worker of every rank, or the ranks themselves."""
 
+import copy
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext, suppress
 from itertools import chain, islice, repeat
 from typing import Any, NamedTuple
 
@@ -23,6 +24,9 @@ from ray_torchsource._core.torch_compat import is_split_by_node, reshuffles_safe
 from ray_torchsource._datasets.kinds import pass_on_epoch
 from ray_torchsource._datasets.streams import Shard, find_split, read_shard
 from ray_torchsource._loader.contents import is_opaque
+from ray_torchsource._loader.marks import Drawn, Mark, Marked, Tap, batch_checksum, has_state
+from ray_torchsource._loader.skipping import GoodSamples
+from ray_torchsource._loader.source import say_once
 from ray_torchsource._loader.state import HEAD
 
 # A batch's samples, or the error that reading them raised.
@@ -84,7 +88,7 @@ class UntouchedStream(Stream):
 
     def read(self, shard: Shard, rank: int) -> Iterator[Any]:
         self.before_workers(shard.epoch or 0, always_reshuffles=shard.always_reshuffles)
-        return iter(self.dataset)
+        return iter(shard.tapped(self.dataset))
 
     def before_workers(self, epoch: int, *, always_reshuffles: bool) -> None:
         if is_instance(self.dataset, "datasets", "IterableDataset"):
@@ -131,55 +135,129 @@ class Reader:
     """One reader's samples, in lists of `size`. Only the last list can be short.
 
     Where readers outnumber shards, several read copies of one shard, and each keeps every n-th sample.
+    `skipped` is the number of lists that it has passed over by going on from a mark.
     """
 
-    def __init__(self, stream: Stream, task: Assignment, size: int) -> None:
-        seed, epoch, rank = task.seed, task.epoch, task.rank
-        shards = task.count if task.split_by_init else stream.shards(task.count)
-        self._copy, shard = divmod(task.index, shards)
+    def __init__(
+        self, stream: Stream, task: Assignment, size: int, *, skips: bool, mark: Mark | None
+    ) -> None:
+        self._stream, self._task, self._size, self._skips = stream, task, size, skips
+        self.skipped = 0
+        self.last_bad: tuple[Any, ...] = ()  # The bad samples after its last list.
+        if mark is not None:
+            with suppress(Exception):
+                if self._resume(mark):
+                    return
+            say_once(
+                f"The state_dict of {type(stream.dataset).__name__} does not bring back the same samples, as "
+                "when a shuffle buffer is not in it. So the epoch is read again up to the saved position."
+            )
+        self._begin()
+
+    def _open(self, mark: Mark | None) -> Callable[[], Iterator[Any]]:
+        """Its result is to be called inside the reader's generators."""
+        stream, (seed, epoch, rules, rank, *_), task = self._stream, self._task, self._task
+        self._shards = shards = task.count if task.split_by_init else stream.shards(task.count)
+        self._copy, self._shard = divmod(task.index, shards)
         self._copies = task.count // shards
-        self._size = size
-        own_seed = mix(seed, epoch, shard, rank + 1 if stream.already_split else 0)
-        self._randomness = RandomStream(own_seed, per_batch=True, share_python=self._copies == 1)
+        self._seed = mix(seed, epoch, self._shard, rank + 1 if stream.already_split else 0)
+        self._randomness = RandomStream(self._seed, per_batch=True, share_python=self._copies == 1)
         # Where Python's generator is left in place, it must not be the training loop's.
-        self._python = PythonStream(own_seed) if get_worker_info() is None else nullcontext()
+        self._python = PythonStream(self._seed) if get_worker_info() is None else nullcontext()
         stream.follow(task)
-        part = (0, 1) if task.split_by_init else (shard, shards)
+        self._tap, self._good = Tap(mark) if has_state(stream.dataset) else None, None
+        self._failures, self._ahead, self._number = list[Exception](), list[Run](), 0
+        part = (0, 1) if task.split_by_init else (self._shard, shards)
+
+        def samples() -> Iterator[Any]:
+            self._drawn = Drawn() if self._tap else None
+            # islice and chain call __iter__ again, which rewinds a stream that is its own iterator.
+            found: Iterator[Any] = map(
+                next, repeat(stream.read(Shard(*part, seed, epoch, rules == 1, self._tap), rank))
+            )
+            self._good = GoodSamples(found) if self._skips else None
+            return self._good or found
+
+        return samples
+
+    def _begin(self) -> None:
+        opener, task, stream = self._open(None), self._task, self._stream
         with self._python, self._randomness:
             # What a stream draws before it takes its own share must be the same in all shards.
-            common, common_seed = None, mix(seed, epoch)
-            if task.rules > 1 and shards > 1 and (stream.may_split_by_rank or task.split_by_init):
+            common, common_seed = None, mix(task.seed, task.epoch)
+            if task.rules > 1 and self._shards > 1 and (stream.may_split_by_rank or task.split_by_init):
                 seed_all(common_seed)
                 common = DrawWatch()
-            # islice and chain call __iter__ again, which rewinds a stream that is its own iterator.
-            samples = map(next, repeat(stream.read(Shard(*part, seed, epoch, task.rules == 1), rank)))
+            samples = opener()
             try:
                 head = list(islice(samples, 1))
                 if common:  # As on Ray, but for a generator that the stream has seeded itself.
                     theirs = seeded_by_others(common_seed, common.drawn())
-                    seed_all(own_seed, {name: g for name, g in GENERATORS.items() if name not in theirs})
-                head, self._failures = [*head, *islice(samples, min(HEAD, size * self._copies) - 1)], []
+                    seed_all(self._seed, {name: g for name, g in GENERATORS.items() if name not in theirs})
+                head += islice(samples, min(HEAD, self._size * self._copies) - 1)
             except Exception as error:
                 if self._copies > 1:
                     raise
                 head, self._failures = [], [error]
         first = 0 if not head else stored_checksum(head) if task.rules == 1 else checksum(head) + 1
-        self.start = ShardStart(shard, first, self._copies > 1 and is_opaque(head))
-        self._samples = chain(head, samples)
+        self.start = ShardStart(self._shard, first, self._copies > 1 and is_opaque(head))
+        self._samples: Iterator[Any] = chain(head, samples)
+
+    def _resume(self, mark: Mark) -> bool:
+        opener, self.start = self._open(mark), ShardStart(*mark.start)
+        with self._python, self._randomness:
+            self._samples = opener()
+            Drawn.restore(mark.draws)
+            run = self._take()
+        if not (run and self._tap and self._tap.stream is not None and batch_checksum(run) == mark.checksum):
+            return False
+        self._ahead, self.skipped, self._number = [run := Marked(run)], mark.number, mark.number + 1
+        run.mark = mark
+        return True
+
+    def _take(self) -> list[Any]:
+        return list(islice(self._samples, self._copy, self._size * self._copies, self._copies))
+
+    def _take_marked(self) -> Marked:
+        tap, mark = self._tap, None
+        # The first list's samples have been read already.
+        if tap and self._drawn and self._number and has_state(tap.stream):
+            with suppress(Exception):  # Without a mark, it resumes by replay.
+                mark = Mark(
+                    self._number,
+                    tuple(self.start),
+                    copy.deepcopy(tap.stream.state_dict()),
+                    self._drawn.states(),
+                )
+        run = Marked(self._take())
+        if mark is not None and len(run) == self._size:
+            run.mark = mark._replace(checksum=batch_checksum(run))
+        if self._good:  # Every copy meets every bad sample, and one of them answers for it.
+            run.bad, self._good.bad = (
+                tuple(b for b in self._good.bad if b.at % self._copies == self._copy),
+                [],
+            )
+        return run
 
     def __iter__(self) -> Iterator[Run]:
+        yield from self._ahead
         while self._failures:
+            self._number += 1
             yield self._failures.pop()
+        take = self._take_marked if self._tap or self._good else self._take
         while True:
             try:
                 # All copies stop at the same places, since exchanging NumPy's generator drops a cached draw.
                 with self._python, self._randomness:
-                    run = list(islice(self._samples, self._copy, self._size * self._copies, self._copies))
+                    run: Run = take()
             except Exception as error:
-                yield error
-                if self._copies > 1:  # This copy may no longer be level with the others.
-                    return
-                continue
+                run = error
+            self._number += 1
             if not run:
+                self.last_bad = getattr(run, "bad", ())
                 return
             yield run
+            if (
+                isinstance(run, Exception) and self._copies > 1
+            ):  # This copy may no longer be level with the others.
+                return

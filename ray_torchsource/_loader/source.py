@@ -14,12 +14,24 @@ from ray_torchsource._loader.state import UNKNOWN, Order, Place
 
 logger = logging.getLogger("ray_torchsource.loading")
 
+# in_order is left on: a position means nothing if batches can overtake each other.
+WORKER_SETTINGS = (
+    "num_workers",
+    "pin_memory",
+    "timeout",
+    "multiprocessing_context",
+    "prefetch_factor",
+    "persistent_workers",
+)
+
 
 @dataclass(frozen=True)
 class Options:
     uneven: str
     sharding: str
     seed: int | None
+    remote_workers: int | None = None
+    max_errors: int = 0
 
     def uneven_at(self, place: Place) -> str:
         return "pad" if place.rules == 1 and self.uneven == "auto" else self.uneven
@@ -38,6 +50,7 @@ class Piece(NamedTuple):
     error: Exception | None = None
     extra: int = 0
     loose: bool = False  # `batch` is a list of samples, held back to even out the ranks' last steps.
+    mark: tuple[int, bytes] | None = None  # A stream's worker, and its pickled `Mark` from before this batch.
 
 
 class Pass(NamedTuple):
@@ -62,10 +75,10 @@ class Source(Protocol):
     def steps(self, ranks: Ranks) -> int:
         """This rank's batches in a whole epoch, or UNKNOWN."""
 
-    def save(self, place: Place, seed: int, ranks: Ranks) -> dict[str, int]:
+    def save(self, place: Place, seed: int, ranks: Ranks) -> dict[str, Any]:
         """Numbers that tell this data from other data, and those that a position depends on."""
 
-    def restore(self, state: Mapping[str, int], place: Place, seed: int, ranks: Ranks) -> Place:
+    def restore(self, state: Mapping[str, Any], place: Place, seed: int, ranks: Ranks) -> Place:
         """Checks a state against this data, and returns where to go on."""
 
     def describe(self, place: Place, seed: int, ranks: Ranks) -> tuple[dict[str, Any], Any]:
@@ -131,16 +144,7 @@ def rebuild(loader: DataLoader, dataset: Any, **changes: Any) -> DataLoader:
 
     Its own generator leaves the global one untouched.
     """
-    # in_order is left on: a position means nothing if batches can overtake each other.
-    kept = (
-        "num_workers",
-        "pin_memory",
-        "timeout",
-        "multiprocessing_context",
-        "prefetch_factor",
-        "persistent_workers",
-    )
-    arguments = {name: getattr(loader, name) for name in kept} | changes
+    arguments = {name: getattr(loader, name) for name in WORKER_SETTINGS} | changes
     return DataLoader(
         dataset, batch_size=None, collate_fn=unchanged, generator=torch.Generator(), **arguments
     )

@@ -7,7 +7,7 @@ from typing import Any
 
 from ray_torchsource._core.checks import whole_number
 
-VERSION = 2
+VERSION = 3
 UNKNOWN = -1
 # How many samples of a sequence stand for it.
 HEAD = 8
@@ -22,6 +22,7 @@ class Order(IntEnum):
     SAMPLER = 2
     BATCH_SAMPLER = 3
     STREAM = 4
+    PARQUET = 5
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class Place:
     # Failed batches that the loop went on after.
     errors: int = 0
     # The version under which the epoch began. Under 1, datasets get no epoch or seed, and shares are padded.
+    # Under 2, a ParquetDataset is a stream like any other.
     rules: int = VERSION
 
     @property

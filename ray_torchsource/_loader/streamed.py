@@ -1,18 +1,22 @@
-"""Streams: divided among ranks and workers, checked at their start, and resumed by replay."""
+"""Streams: divided among ranks and workers, checked at their start, and resumed by their state or by replay."""
 
+import pickle
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import islice
+from itertools import chain, islice, repeat
 from typing import Any
 
 from torch.utils.data import DataLoader
 
+from ray_torchsource._core.checks import is_instance
 from ray_torchsource._core.permutation import mix
 from ray_torchsource._loader import state
 from ray_torchsource._loader.channel import Channel
 from ray_torchsource._loader.lockstep import Lockstep, try_pack
+from ray_torchsource._loader.marks import Marks, has_state
 from ray_torchsource._loader.meeting import failed_elsewhere
 from ray_torchsource._loader.ranks import Ranks
-from ray_torchsource._loader.readers import Assignment, Reader, Run, ShardStart, Stream
+from ray_torchsource._loader.readers import Assignment, Reader, Run, ShardStart, Stream, UntouchedStream
+from ray_torchsource._loader.skipping import Budget
 from ray_torchsource._loader.source import (
     Options,
     Pass,
@@ -39,9 +43,12 @@ class StreamedSource(Source):
         self._stream = stream
         self._batching = batching
         self._options = options
+        has_workers = loader is not None and (loader.num_workers or options.remote_workers)
         self._workers = (
-            Workers(loader, stream, batching) if loader is not None and loader.num_workers else None
+            Workers(loader, stream, batching, options) if loader is not None and has_workers else None
         )
+        self._marks = Marks() if has_state(stream.dataset) else None
+        self._marked_epoch = -1
         self._length = length_of(stream.dataset)
         self._name = type(stream.dataset).__name__
         self._split_by_init = False
@@ -61,12 +68,18 @@ class StreamedSource(Source):
         uneven = "exact" if ranks.group is None else self._options.uneven
         return count_steps(self._length, ranks, uneven, self._batching.size, self._batching.drop_last)
 
-    def save(self, place: Place, seed: int, ranks: Ranks) -> dict[str, int]:
-        return self._data(ranks) | self._layout(place, ranks)
+    def save(self, place: Place, seed: int, ranks: Ranks) -> dict[str, Any]:
+        numbers: dict[str, Any] = self._data(ranks) | self._layout(place, ranks)
+        if self._marks is not None:
+            is_current = place.begun and place.epoch == self._marked_epoch
+            numbers["marks"] = self._marks.as_text(place.position) if is_current else ""
+        return numbers
 
-    def restore(self, saved: Mapping[str, int], place: Place, seed: int, ranks: Ranks) -> Place:
+    def restore(self, saved: Mapping[str, Any], place: Place, seed: int, ranks: Ranks) -> Place:
         state.check_data(saved, place, self._data(ranks))
         state.check_layout(saved, place, self._layout(place, ranks))
+        if self._marks is not None:
+            self._marks, self._marked_epoch = Marks.from_text(saved.get("marks", "")), place.epoch
         return place
 
     def describe(self, place: Place, seed: int, ranks: Ranks) -> tuple[dict[str, Any], Any]:
@@ -86,9 +99,20 @@ class StreamedSource(Source):
             seed, place.epoch, place.rules, ranks.index, dealt_to.index, dealt_to.count,
             holds_for=ranks.count * holds, split_by_init=self._split_by_init,
         )  # fmt: skip
+        if (
+            self._options.remote_workers
+            and isinstance(self._stream, UntouchedStream)
+            and ranks.count > 1
+            and not is_instance(self._stream.dataset, "datasets", "IterableDataset")
+        ):
+            raise ValueError(
+                f'With sharding="none", {self._name} takes its own share by rank, and a remote worker has no rank. '
+                'Have it shard by get_worker_info() alone, and pass sharding="worker_info".'
+            )
+        marks = self._marks_at(place, ranks.index)
         gather = channel.gather if channel else lambda value: [value]
         try:
-            starts, pieces, replayed = self._replay(place, task)
+            starts, pieces, replayed = self._replay(place, task, marks)
         except Exception:
             gather(None)
             raise
@@ -103,6 +127,10 @@ class StreamedSource(Source):
         first = self._compare(all_starts)
         if ranks.index == 0 and not self._split_by_init:
             self._advise(dealt_to.count * len(starts))
+        in_lockstep = channel is not None and uneven != "exact"
+        note = None if self._marks is None else self._marks.note
+        if note and not in_lockstep:
+            pieces = (note(ranks.index, piece.position, piece.mark) or piece for piece in pieces)  # type: ignore[func-returns-value]
         if len(reports) < ranks.count:
             return Pass(pieces, 0)
         state.check_replay(place, first)
@@ -111,21 +139,37 @@ class StreamedSource(Source):
                 f"This state was saved after {place.position} batches, but the stream ends after {longest}. "
                 f"It is from other data; call set_epoch({place.epoch + 1}) to go on with the next epoch."
             )
-        if channel and uneven != "exact":
+        if channel and in_lockstep:
             collate = batching.seeded(mix(seed, place.epoch, ranks.index, 1))
-            pieces = Lockstep(channel, uneven, batching.size, batching.drop_last, collate).run(
+            pieces = Lockstep(channel, uneven, batching.size, batching.drop_last, collate, note).run(
                 pieces, place, 1
             )
         return Pass(pieces, first)
 
-    def _replay(self, place: Place, task: Assignment) -> tuple[list[ShardStart], Iterator[Piece], int]:
+    def _marks_at(self, place: Place, rank: int) -> dict[int, bytes]:
+        """This rank's, by worker. Later marks are of a pass that is over, and are forgotten."""
+        if self._marks is None:
+            return {}
+        found = (
+            list(self._marks.at(place.position)) if place.begun and place.epoch == self._marked_epoch else []
+        )
+        self._marks, self._marked_epoch = Marks(), place.epoch
+        for owner, worker, step, mark in found:
+            self._marks.note(owner, step, (worker, mark))
+        return {worker: mark for owner, worker, _, mark in found if owner == rank}
+
+    def _replay(
+        self, place: Place, task: Assignment, marks: dict[int, bytes]
+    ) -> tuple[list[ShardStart], Iterator[Piece], int]:
         """Opens the stream and passes over the batches before `place`. Also returns how many there were."""
         self._stream.before_workers(place.epoch, always_reshuffles=place.rules == 1)
         if self._workers:
-            starts, pieces = self._workers.start(task)
+            starts, pieces = self._workers.start(task, marks)
             return starts, pieces, _skip((piece.error for piece in pieces), place)
-        reader = Reader(self._stream, task, self._batching.size)
-        runs = filter(self._batching.keeps, reader)
+        mark, most = pickle.loads(marks[0]) if marks else None, self._options.max_errors
+        reader = Reader(self._stream, task, self._batching.size, skips=most > 0, mark=mark)
+        runs: Iterator[Any] = _within_budget(reader, Budget(self._name, most)) if most else iter(reader)
+        runs = chain(repeat(None, reader.skipped), filter(self._batching.keeps, runs))
         replayed = _skip(runs, place)
         return [reader.start], self._collated(runs, task, place.position), replayed
 
@@ -134,11 +178,12 @@ class StreamedSource(Source):
         for step, (run, held) in enumerate(marked(runs, task.holds_for), position + 1):
             if isinstance(run, Exception):
                 yield Piece(error=run)
-            elif held and (packed := try_pack(run)):
+            elif held and (packed := try_pack(list(run))):
                 yield Piece(packed, loose=True)
             else:
+                mark = getattr(run, "mark", None)
                 batch, error = attempt(collate, run, step)
-                yield Piece(batch, len(run), step, 0, error)
+                yield Piece(batch, len(run), step, 0, error, mark=mark and (0, pickle.dumps(mark)))
 
     def _data(self, ranks: Ranks) -> dict[str, int]:
         length = UNKNOWN if self.already_split and ranks.count > 1 else self._length
@@ -189,6 +234,13 @@ class StreamedSource(Source):
                 "sample may arrive once per worker. Shard by get_worker_info(), or use one worker."
             )
         return (mix(*firsts.values()) >> 33) + 1
+
+
+def _within_budget(reader: Reader, budget: Budget) -> Iterator[Run]:
+    for run in reader:
+        yield budget.spend(getattr(run, "bad", ())) or run
+    if error := budget.spend(reader.last_bad):
+        yield error
 
 
 def _skip(items: Iterator[Any], place: Place) -> int:

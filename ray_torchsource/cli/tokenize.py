@@ -68,6 +68,7 @@ _STEPS = 1000
 @click.option(
     "--num-workers", type=click.IntRange(min=1), help="Cores to use, except under torchrun.  [default: all]"
 )
+@click.option("--max-errors", type=click.IntRange(min=0), default=0, help="Bad lines that may be left out.")
 @reporting
 def tokenize(
     inputs: tuple[str, ...],
@@ -83,6 +84,7 @@ def tokenize(
     eos_token: str | None,
     shard_size: int,
     num_workers: int | None,
+    max_errors: int,
 ) -> Result:
     """Turn text into token files for Nanoset.
 
@@ -112,6 +114,7 @@ def tokenize(
             whole_text=text_document == "file",
             encoding=encoding,
             quoting=quoting,
+            max_errors=max_errors,
         )
         bar = stack.enter_context(click.progressbar(length=_STEPS, label="Tokenising", file=sys.stderr))
         summary = tokenize_corpus(
@@ -127,7 +130,7 @@ def tokenize(
         bar.update(_STEPS - bar.pos)
     text = (
         f"{summary.output_prefix}: {summary.tokens:,} tokens ({summary.dtype}) from {summary.documents:,} "
-        f"documents, {summary.empty_documents:,} empty left out; "
+        f"documents, {summary.empty_documents:,} empty and {summary.bad_lines:,} bad left out; "
         f"shards: {summary.shards:,}, of which {summary.shards_reused:,} were finished before."
     )
     return Result(text, dataclasses.asdict(summary))

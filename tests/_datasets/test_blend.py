@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ray_torchsource._core.permutation import mix, permute
-from ray_torchsource._datasets.blend import LazyBlend, NanotronBlend, Span, shares
+from ray_torchsource._datasets.blend.orders import LazyBlend, NanotronBlend, Span, shares
 
 
 def lazy(lengths, weights, size, seed):

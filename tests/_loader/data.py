@@ -1,6 +1,7 @@
 """Small datasets whose samples are their own ids, and ways to read a loader."""
 
 import contextlib
+import multiprocessing
 import os
 import random
 from unittest import mock
@@ -135,3 +136,44 @@ def assert_each_sample_once_per_epoch(results_by_rank):
             assert sorted(flat(share[epoch] for share in shares)) == list(range(24))
             assert {len(share[epoch]) for share in shares} == {24 // len(shares)}
         assert shares[0][0] != shares[0][1]
+
+
+class Faulty:
+    def __init__(self, length, bad=(), none=()):
+        self.length, self.bad, self.none = length, bad, none
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        if index in self.bad:
+            raise OSError(f"cannot open {index}")
+        return None if index in self.none else index
+
+
+class Stateful(IterableDataset):
+    """(number, draw), sharded by worker. With `uneven`, worker 0 gets a quarter. `reads` counts all samples."""
+
+    reads = multiprocessing.Value("i", 0)
+
+    def __init__(self, length, uneven=False):
+        self.length, self.uneven, self.at = length, uneven, 0
+
+    def __iter__(self):
+        worker = get_worker_info()
+        index, count = (worker.id, worker.num_workers) if worker else (0, 1)
+        own = [
+            n for n in range(self.length) if (min(n % 4, count - 1) if self.uneven else n % count) == index
+        ]
+        while self.at < len(own):
+            self.at += 1
+            with self.reads.get_lock():
+                self.reads.value += 1
+            yield own[self.at - 1], torch.randint(1000, ()).item() + random.randrange(1000)
+        self.at = 0
+
+    def state_dict(self):
+        return {"at": self.at}
+
+    def load_state_dict(self, state):
+        self.at = state["at"]

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 from torch.utils.data import DataLoader, DistributedSampler, WeightedRandomSampler
 
 import ray_torchsource as rts
-from tests._loader.data import Buckets, Ids, SelfSharding, ShuffledIds, on_ranks, pipe
+from tests._loader.data import Buckets, Ids, SelfSharding, ShuffledIds, Stateful, on_ranks, pipe
 
 STAGES = """
 parallelism: {{dp: 1}}
@@ -54,6 +54,8 @@ def makers(folder):
         "pipe": lambda: (pipe(21), {}),
         "parquet": lambda: (parquet(), {}),
         "chained parquet": lambda: (parquet() + parquet(), {}),
+        "stream with a state": lambda: (Stateful(41), {}),
+        "blend": lambda: (rts.Blend({"a": range(9), "b": range(10, 30)}, [1, 2]), {}),
         "nanoset": lambda: (rts.Nanoset(tokens, sequence_length=1, num_samples=21), {}),
         "second stage": lambda: (rts.Nanoset.from_config(config, stage=1), {}),
     }
@@ -71,7 +73,7 @@ def record(name, make, workers):
     loader = build(name, make, workers, seed=5)
     loader.set_epoch(1)
     batches = iter(loader)
-    list(islice(batches, 2))
+    list(islice(batches, 4 if name == "stream with a state" else 2))
     return loader.state_dict(), list(batches)
 
 

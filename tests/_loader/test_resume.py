@@ -190,7 +190,7 @@ def test_a_stream_needs_the_same_numbers_only_in_mid_epoch():
 @pytest.mark.parametrize(
     ("change", "error", "said"),
     [
-        (lambda state: state | {"version": 3}, ValueError, "version 3.*Upgrade"),
+        (lambda state: state | {"version": 4}, ValueError, "version 4.*Upgrade"),
         (lambda state: state | {"position": -1}, ValueError, "'position' must be 0 or more"),
         (lambda state: state | {"epoch": "1"}, TypeError, "'epoch' must be a whole number"),
         (lambda state: {"model": state}, ValueError, "not a state from Loader"),
@@ -212,7 +212,7 @@ def test_states_of_version_1_still_resume_where_they_were_saved():
         assert ids(loader) == sample[name]["rest"]
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_stored_states_of_every_kind_give_the_rest_of_their_epoch(version, tmp_path):
     makers = stored.makers(tmp_path)
     for line in (SAMPLES / f"loader-states-v{version}.jsonl").read_text().splitlines():

@@ -203,3 +203,15 @@ def test_lightnings_trainer_keeps_step_on_an_uneven_stream(seen):
     first, second = seen("trainer stream")
     assert len(first) == len(second) == 8
     assert sorted(flat(first[:4] + second[:3])) == sorted(flat(first[4:] + second[4:7])) == list(range(13))
+
+
+def test_rank_0s_state_restores_every_ranks_stream_without_a_replay(seen):
+    (middle, late), (other_middle, other_late) = seen("stateful")
+    assert middle[0] and late[0] and other_middle[0] and other_late[0]
+    assert middle[1] + other_middle[1] <= 203 - 2 * 4 * 9 + 2 * 16
+
+
+def test_bad_samples_leave_the_ranks_in_step(seen):
+    first, second = seen("bad samples")
+    assert len(first) == len(second)
+    assert sorted(flat(first + second)) == sorted({*range(21)} - {0, 2, 7, 20})

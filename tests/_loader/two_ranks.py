@@ -24,11 +24,13 @@ from ray_torchsource._loader.source import say_once
 from ray_torchsource.lightning import Fabric
 from tests._loader.data import (
     Buckets,
+    Faulty,
     Ids,
     Noisy,
     SelfSharding,
     ShuffledIds,
     SizedIds,
+    Stateful,
     batches,
     default,
     ids,
@@ -276,6 +278,30 @@ def cnn():
     return run(1), run(99, saved=run(1, stop=7))
 
 
+def stateful():
+    """Rank 0's state serves both, from the middle and from among the batches that are handed over."""
+
+    def make():
+        loader = DataLoader(Stateful(203, uneven=True), 4, collate_fn=list)
+        return rts.setup_dataloader(loader, sharding="worker_info", seed=0)
+
+    found = []
+    for steps in 10, 20:
+        first, second = make(), make()
+        list(islice(rest := iter(first), steps))
+        dist.broadcast_object_list(state := [first.state_dict()])
+        rest = list(rest)
+        second.load_state_dict(state[0])
+        Stateful.reads.value = 0
+        found.append((list(second) == rest, Stateful.reads.value))
+    return found
+
+
+def bad_samples():
+    loader = rts.setup_dataloader(DataLoader(Faulty(21, bad={0, 2, 7}, none={20}), 2), max_errors=3)
+    return [batch[: len(batch) - loader.repeated].tolist() for batch in loader]
+
+
 SCENARIOS = {
     "split subset": lambda: count(Subset(range(120), range(dist.get_rank(), 120, 2))),
     "split at random": split_by_rank,
@@ -337,6 +363,8 @@ SCENARIOS = {
     "resume pipe": lambda: resumed(lambda: setup(pipe(21), batch_size=2), 2),
     "resume while padding": lambda: resumed(lambda: setup(own_rows("stream"), sharding="none"), 5),
     "resume own map": lambda: resumed(lambda: setup(own_rows("map"), sharding="none", shuffle=True), 5),
+    "stateful": stateful,
+    "bad samples": bad_samples,
     "own groups": own_groups,
     "explicit group": explicit_group,
     "rank 0 alone": rank_0_alone,

@@ -116,7 +116,7 @@ class ImageFolder(Dataset[dict[str, Any]]):
     def _label(self, name: str) -> int | None:
         return self.class_to_idx[name.partition("/")[0]] if self.classes else None
 
-    def _listed(self, indices: NDArray[np.int64]) -> list[tuple[int, int, int | None]]:
+    def _listed(self, indices: NDArray[np.int64]) -> list[Any]:
         """Each file's size, time and label, as it was when the folder was listed."""
         names = self._names.take(indices).to_pylist()
         return [

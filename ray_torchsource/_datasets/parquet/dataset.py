@@ -34,23 +34,28 @@ class ParquetDataset(IterableDataset[dict[str, Any]]):
 
     Args:
         path_or_uri: A file, a folder or a glob pattern: a local path, or a URI such as `s3://bucket/key`.
+            Or a list of them, on one file system.
         columns: The columns to read, in this order. All by default.
         filters: The rows to keep: a `pyarrow.compute.Expression`, a list of `(column, op, value)`
             that must all hold, or a list of such lists of which one must.
         shuffle: Whether to shuffle the row groups, and then the rows within a window.
         seed: With the epoch, it fixes the shuffled order.
+        transform: A function of each row's dict. What it returns is the sample.
     """
 
     def __init__(
         self,
-        path_or_uri: StrPath,
+        path_or_uri: StrPath | Sequence[StrPath],
         *,
         columns: Sequence[str] | None = None,
         filters: Filters = None,
         shuffle: bool = False,
         seed: int = 0,
+        transform: Callable[[dict[str, Any]], Any] | None = None,
     ) -> None:
-        self._shuffle = shuffle
+        if not (transform is None or callable(transform)):
+            raise TypeError(f"transform must be a function of a row's dict, but got {transform!r}.")
+        self._shuffle, self.transform = shuffle, transform
         self._seed = whole_number("seed", seed, minimum=0)
         self._epoch = Epoch()
         self._seed_of_pass: tuple[int, ...] = ()
@@ -79,7 +84,15 @@ class ParquetDataset(IterableDataset[dict[str, Any]]):
         self._seed_of_pass = () if seed is None else (seed,)
         self._epoch.set(epoch)
 
-    def _read_shard(self, shard: Shard) -> Iterator[Row]:
+    def _digest(self) -> int:
+        """A positive number that stands for the rows, in the form of a loader's digests."""
+        return (1 + (mix(self._store.checksum, self._seed, *self._store.rows.tolist()) >> 40)) * 2**28
+
+    def _read_shard(self, shard: Shard) -> Iterator[Any]:
+        rows = self._rows(shard)
+        return rows if self.transform is None else map(self.transform, rows)
+
+    def _rows(self, shard: Shard) -> Iterator[Row]:
         if not self._shuffle:
             return (row for rows, _ in self._decoded(shard, None) for row in rows)
         epoch = self._epoch.of_next_pass(self) if shard.epoch is None else shard.epoch

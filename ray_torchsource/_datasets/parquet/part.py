@@ -34,8 +34,9 @@ class Part:
             footer = read_footer(file)
             opened = parse_footer(footer)
             schema, metadata = opened.schema_arrow, opened.metadata
-        self._checksum = zlib.crc32(footer)
+        self.checksum = zlib.crc32(footer)
         self.lengths = [metadata.row_group(number).num_rows for number in range(metadata.num_row_groups)]
+        self.nbytes = sum(metadata.row_group(n).total_byte_size for n in range(metadata.num_row_groups))
         key = schema.remove_metadata().serialize().to_pybytes()
         self.stored = known.get(key) or known.setdefault(key, _types(schema))
         self.constants: dict[str, pa.Scalar] = {}
@@ -80,7 +81,7 @@ class Part:
     def footer(self, filesystem: fs.FileSystem) -> bytes:
         with reading(self.path), filesystem.open_input_file(self.path) as file:
             footer = read_footer(file)
-        if zlib.crc32(footer) != self._checksum:
+        if zlib.crc32(footer) != self.checksum:
             raise OSError(f"{self.path} has changed since it was opened. Create the ParquetDataset again.")
         return footer
 

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial, reduce
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +14,8 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from pyarrow import fs
 
-from ray_torchsource._core.storage import StrPath, locate
+from ray_torchsource._core.permutation import mix
+from ray_torchsource._core.storage import StrPath, locate, redact
 from ray_torchsource._datasets.parquet import files
 from ray_torchsource._datasets.parquet.filters import Filter, Filters, columns_of, parse_filters
 from ray_torchsource._datasets.parquet.footer import parse_footer
@@ -31,17 +33,16 @@ _UNNAMED_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")
 class Store:
     """`rows[g]` is how many rows of row group g pass the filters. It holds no open file, so it pickles."""
 
-    def __init__(self, path_or_uri: StrPath, columns: Sequence[str] | None, filters: Filters) -> None:
-        if not isinstance(path_or_uri, str | os.PathLike):
-            kind = type(path_or_uri).__name__
-            raise TypeError(f"path_or_uri must be one file, folder or URI, or a pattern, but got a {kind}.")
+    def __init__(
+        self, path_or_uri: StrPath | Sequence[StrPath], columns: Sequence[str] | None, filters: Filters
+    ) -> None:
         _check_names(columns)
         expression = parse_filters(filters)
-        self._filesystem, self.path = locate(path_or_uri)
-        root, paths, self.fields = _find_files(self._filesystem, self.path)
+        self._filesystem, self.path, roots, self.fields = _find_all(path_or_uri)
+        paths = list(roots)
         with ThreadPoolExecutor(_FOOTER_THREADS) as pool:
             self._parts = parts = list(pool.map(partial(Part, self._filesystem, known={}), paths))
-            self._add_partitions(root)
+            self._add_partitions(roots)
             names = list(dict.fromkeys(name for part in parts for name in part.names))
             self.columns = self._all_columns(names) if columns is None else list(columns)
             if absent := [name for name in self.columns if name not in names]:
@@ -54,6 +55,10 @@ class Store:
         self._groups = [(part, number) for part in parts for number in range(len(part.lengths))]
         self.rows = np.array([rows for groups in lengths for rows in groups], dtype=np.int64)
         self.with_nans = {name for part in parts for name in part.with_nans}
+        self.nbytes, self.checksum = (
+            sum(part.nbytes for part in parts),
+            mix(*(part.checksum for part in parts)),
+        )
         self.is_a_jobs = all(part.is_a_jobs for part in parts)
         self.unstored = [name for name in self.columns if all(name in part.ranges for part in parts)]
 
@@ -79,8 +84,8 @@ class Store:
 
         return read
 
-    def _add_partitions(self, root: str) -> None:
-        folders = {part: files.partition_values(root, part.path) for part in self._parts}
+    def _add_partitions(self, roots: dict[str, str]) -> None:
+        folders = {part: files.partition_values(roots[part.path], part.path) for part in self._parts}
         for name in dict.fromkeys(name for values in folders.values() for name in values):
             texts = {
                 part: own[name] for part, own in folders.items() if name in own and name not in part.stored
@@ -157,6 +162,30 @@ class Store:
             table = part.read(self._filesystem, metadata, number, schema)
             counts[number] = len(self._filter.apply(table, part))
         return [counts[number] for number in range(len(part.lengths))]
+
+
+def _find_all(
+    given: StrPath | Sequence[StrPath],
+) -> tuple[fs.FileSystem, str, dict[str, str], dict[str, Field]]:
+    """The file system, a name for messages, each data file's root, and the fields of a Petastorm store."""
+    places: Any = given if isinstance(given, list | tuple) else [given]
+    if not (places and all(isinstance(place, str | os.PathLike) for place in places)):
+        raise TypeError(
+            f"path_or_uri must be a file, a folder, a URI, a pattern, or a list of them, but got {redact(repr(given)):.200}."
+        )
+    (filesystem, first), *_ = located = list(map(locate, places))
+    roots: dict[str, str] = {}
+    fields: dict[str, Field] | None = None
+    for other, path in located:
+        if not other.equals(filesystem):
+            raise ValueError(f"{first} and {path} are on different file systems. Make a dataset of each.")
+        root, paths, own = _find_files(filesystem, path)
+        if twice := roots.keys() & paths:
+            raise ValueError(f"{min(twice)} is named twice, so its rows would be repeated. Name it once.")
+        if fields not in (None, own):
+            raise ValueError(f"{first} and {path} differ in their Petastorm schemas. Make a dataset of each.")
+        roots, fields = roots | dict.fromkeys(paths, root), own
+    return filesystem, first + ", ..." * (len(located) > 1), roots, fields or {}
 
 
 def _find_files(filesystem: fs.FileSystem, path: str) -> tuple[str, list[str], dict[str, Field]]:

@@ -1,7 +1,7 @@
 """What the adapters have in common."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 USE_A_FACTORY = "pass a factory with the parameters (shard_index, num_shards)"
@@ -19,10 +19,15 @@ class Shard:
     seed: int = 0
     epoch: int | None = None
     always_reshuffles: bool = False  # As the epoch did that a loader state of version 1 lies in.
+    # It is shown the object that the shard iterates over, and gives the one to use.
+    tap: Callable[[Any], Any] | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         if not 0 <= self.index < self.count:
             raise ValueError(f"A shard's index must lie in range({self.count}), but got {self.index}.")
+
+    def tapped(self, stream: Any) -> Any:
+        return stream if self.tap is None else self.tap(stream)
 
 
 @dataclass(frozen=True)

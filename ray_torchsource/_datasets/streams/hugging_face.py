@@ -39,4 +39,4 @@ class HuggingFaceStream(Adapter):
             # shard() sets the epoch back to 0.
             stream = stream_at_epoch(stream.shard(count, shard.index, contiguous=True), stream.epoch)
         # Inside a DataLoader worker it would split itself once more, and lose rows.
-        return read_whole(stream, sharding)
+        return read_whole(shard.tapped(stream), sharding)

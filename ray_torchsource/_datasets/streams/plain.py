@@ -51,7 +51,7 @@ class PlainStream(Adapter):
 
     def read(self, dataset: Any, shard: Shard, sharding: str) -> Iterator[Any]:
         set_epoch(dataset, shard)
-        return read_whole(dataset, sharding)
+        return read_whole(shard.tapped(dataset), sharding)
 
 
 class SelfSharding(Adapter):
@@ -70,7 +70,7 @@ class SelfSharding(Adapter):
 
     def read(self, dataset: Any, shard: Shard, sharding: str) -> Iterator[Any]:
         set_epoch(dataset, shard)
-        return read_as_worker(dataset, shard)
+        return read_as_worker(shard.tapped(dataset), shard)
 
 
 def _kind(dataset: object) -> str:

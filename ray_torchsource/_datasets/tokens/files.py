@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-_MEGATRON_HEADER = struct.Struct("<9sQBQQ")
+MEGATRON_HEADER = struct.Struct("<9sQBQQ")
 _MEGATRON_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 _LLMC_HEADER_BYTES = 1024
 _LLMC_DTYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
@@ -23,6 +23,8 @@ class TokenFile(NamedTuple):
     tokens: int
     offset: int = 0
     tokenizer: str | None = None
+    parting: int | None = None  # The token between its documents, where that is needed and known.
+    parts_before: bool = False  # That token opens each document, and does not end it.
 
     def check_size(self, size: int) -> None:
         expected = self.offset + self.tokens * self.dtype.itemsize
@@ -110,8 +112,8 @@ def _datatrove(path: Path, size: int) -> TokenFile | None:
 def _megatron(path: Path) -> TokenFile:
     index = path.with_suffix(".idx")
     with index.open("rb") as file:
-        head = file.read(_MEGATRON_HEADER.size).ljust(_MEGATRON_HEADER.size, b"\0")
-    magic, version, code, sequences, boundaries = _MEGATRON_HEADER.unpack(head)
+        head = file.read(MEGATRON_HEADER.size).ljust(MEGATRON_HEADER.size, b"\0")
+    magic, version, code, sequences, boundaries = MEGATRON_HEADER.unpack(head)
     if (magic, version) != (b"MMIDIDX\0\0", 1):
         raise ValueError(f"{index} does not start as a Megatron index of version 1 does. Write it again.")
     if index.stat().st_size < len(head) + 12 * sequences + 8 * boundaries:
@@ -143,4 +145,6 @@ def _llmc(path: Path, magic: int, version: int, tokens: int) -> TokenFile:
         raise ValueError(f"{path} holds llm.c's evaluation questions, not a stream of tokens. Leave it out.")
     if (magic, version) not in _LLMC_DTYPES:
         raise ValueError(f"{path} has version {version} of llm.c's header, but only 1 and 7 are known.")
-    return TokenFile(str(path), np.dtype(_LLMC_DTYPES[magic, version]), tokens, _LLMC_HEADER_BYTES)
+    return TokenFile(
+        str(path), np.dtype(_LLMC_DTYPES[magic, version]), tokens, _LLMC_HEADER_BYTES, parts_before=True
+    )

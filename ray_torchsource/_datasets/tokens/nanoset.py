@@ -1,11 +1,13 @@
 """The dataset: sources of token windows, in a blended order."""
 
+import copy
 import logging
-import operator
 import os
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import accumulate, pairwise
 from typing import Any, Self
 
 import numpy as np
@@ -15,18 +17,13 @@ from numpy.typing import DTypeLike, NDArray
 from ray_torchsource._core.checks import one_of, whole_number
 from ray_torchsource._core.fingerprint import checksum
 from ray_torchsource._core.storage import StrPath
-from ray_torchsource._datasets.blend import (
-    MAX_DRAWS,
-    Cursor,
-    LazyBlend,
-    NanotronBlend,
-    Span,
-    new_cursor,
-    shares,
-)
+from ray_torchsource._datasets.blend.dataset import Blend, Order
+from ray_torchsource._datasets.blend.orders import Cursor, Span, new_cursor, shares
+from ray_torchsource._datasets.blend.weights import exact_weights
 from ray_torchsource._datasets.tokens.config import read_config
+from ray_torchsource._datasets.tokens.documents import with_end_token
 from ray_torchsource._datasets.tokens.files import TokenFile, read_header
-from ray_torchsource._datasets.tokens.sources import exact_weights, find_files, is_datatrove_folder
+from ray_torchsource._datasets.tokens.sources import find_files, is_datatrove_folder
 from ray_torchsource._datasets.tokens.windows import Windows
 
 logger = logging.getLogger(__name__)
@@ -35,7 +32,7 @@ _INDEX_CHUNK = 2**16
 _NANOTRON_FILE_SEED = 42
 
 
-class Nanoset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
+class Nanoset(Blend):
     """Windows of `sequence_length + 1` tokens from memory-mapped files, blended by weight and shuffled.
 
     Args:
@@ -48,7 +45,11 @@ class Nanoset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
         order: "lazy" needs no index. "nanotron" builds one, and gives nanotron's order exactly.
         stride: Tokens from one window's start to the next; by default `sequence_length`.
         dtype: The tokens' type, for files that do not record theirs.
+        positions: Add `position_ids`, which restart at each document.
+        eos_token_id: The token that ends a document, in files with no index. By default, their last token.
     """
+
+    _knows_its_samples = True
 
     def __init__(
         self,
@@ -61,32 +62,24 @@ class Nanoset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
         order: str = "lazy",
         stride: int | None = None,
         dtype: DTypeLike | None = None,
+        positions: bool = False,
+        eos_token_id: int | None = None,
     ) -> None:
         as_nanotron = one_of("order", order, ("lazy", "nanotron")) == "nanotron"
         seed = whole_number("seed", seed, minimum=0)
         paths, given = _paths_and_weights(dataset_paths, dataset_weights)
         weights = None if given is None else exact_weights(given, paths, allow_zero=not as_nanotron)
+        end = None if eos_token_id is None else whole_number("eos_token_id", eos_token_id, minimum=0)
         self._windows = _open_sources(
             paths,
             whole_number("sequence_length", sequence_length),
             None if stride is None else whole_number("stride", stride),
             None if dtype is None else _token_dtype(dtype),
             as_nanotron,
+            partial(with_end_token, given=end) if positions else None,
         )
-        lengths = self._windows.lengths
-        self._size = sum(lengths) if num_samples is None else whole_number("num_samples", num_samples)
-        if self._size > MAX_DRAWS:
-            raise ValueError(f"num_samples must be at most 2**62, but got {num_samples}.")
-        self._weights = weights and [weight / sum(weights) for weight in weights]
-        self._seed, self._order = seed, order
-        self._cursors: list[Cursor] | None = None
-        # A later stage's blend differs from the one that begins each source anew.
-        self._blend = self._anew = self._staged = (
-            NanotronBlend(lengths, weights, seed) if as_nanotron else LazyBlend(lengths, weights, seed)
-        )
-        self._span = Span(0, self._size)
-        # An epoch and its span, from which the later ones follow.
-        self._anchor = 0, self._span
+        self._names, self._positions = list(range(len(paths))), positions
+        self._arrange(self._windows.lengths, weights, num_samples, seed, order)
 
     @classmethod
     def from_config(cls, path: StrPath, *, stage: str | int | None = None, **overrides: Any) -> Self:
@@ -101,43 +94,45 @@ class Nanoset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
             *earlier, arguments = read_config(path, stage, overrides)
             self = cls(**arguments)
             if earlier:
-                self._cursors = _cursors_after(earlier, arguments)
-                self._staged = LazyBlend(self._windows.lengths, self._weights, self._seed, self._cursors)
-                self.set_epoch(0)
+                cursors = _cursors_after(earlier, arguments)
+                self._arrange(self._lengths, self._weights, self._num_samples, self._seed, cursors=cursors)
             return self
         except (ValueError, TypeError, FileNotFoundError) as error:
             kind = next(k for k in (ValueError, TypeError, FileNotFoundError) if isinstance(error, k))
             raise kind(f"{os.fspath(path)}: {error}") from error
 
-    def __repr__(self) -> str:
-        return f"Nanoset({self._size:,} samples from {len(self._windows.lengths)} source(s))"
-
-    def __len__(self) -> int:
-        return self._size
-
     def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
-        return {"input_ids": torch.from_numpy(self._windows.read(*self._locate([index]))[0])}
+        return Nanoset.__getitems__(self, [index])[0]
 
     def __getitems__(self, indices: Sequence[int]) -> list[dict[str, torch.Tensor]]:
-        rows = self._windows.read(*self._locate(indices))
-        return [{"input_ids": row} for row in torch.from_numpy(rows).unbind()]
+        rows = self._windows.read(*(places := self._locate(indices)))
+        tokens = torch.from_numpy(rows).unbind()
+        if not self._positions:
+            return [{"input_ids": row} for row in tokens]
+        positions = torch.from_numpy(self._windows.positions(*places, rows)).unbind()
+        return [{"input_ids": row, "position_ids": its} for row, its in zip(tokens, positions, strict=True)]
 
-    def set_epoch(self, epoch: int) -> None:
-        """Makes the positions stand for the samples that come after those of epoch `epoch - 1`.
-
-        Args:
-            epoch: A whole number, from 0. `setup_dataloader` needs no call.
-        """
-        self._show(self._staged, self._span_of(whole_number("epoch", epoch, minimum=0)))
-
-    def source_of(self, index: int) -> tuple[int, int]:
-        """Returns the number of the source that `self[index]` comes from, and of its sample there.
+    def split(self, *fractions: float) -> tuple[Self, ...]:
+        """Blends with these weights over disjoint tokens: each gets its fraction of every source, in order.
 
         Args:
-            index: A position in this dataset.
+            *fractions: Such as 0.99 and 0.01. They also divide a `num_samples` that was given.
         """
-        sources, samples = self._locate([index])
-        return int(sources[0]), int(samples[0])
+        exact = exact_weights(
+            fractions, [f"part {n}" for n in range(len(fractions))], allow_zero=True, argument="fractions"
+        )
+        if len(exact) < 2 or not all(exact) or abs(float(sum(exact)) - 1) > 1e-9:
+            raise ValueError(
+                f"split takes two or more positive fractions that add up to 1, but got {fractions}."
+            )
+        parts, bounds = [], [bound / sum(exact) for bound in accumulate(exact, initial=Fraction(0))]
+        for start, stop in pairwise(bounds):
+            parts.append(part := copy.copy(self))
+            part._windows, count = self._windows.between(start, stop), self._num_samples
+            vars(part).pop("_ids", None)
+            count = count and max(1, round(count * stop) - round(count * start))
+            part._arrange(part._windows.lengths, self._weights, count, self._seed, self._order, self._cursors)
+        return tuple(parts)
 
     @property
     def dataset_index(self) -> NDArray[np.signedinteger]:
@@ -160,51 +155,33 @@ class Nanoset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
         sources.flags.writeable = samples.flags.writeable = False
         return sources, samples
 
-    def _locate(self, indices: Sequence[int]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        size, positions = self._size, list(map(operator.index, indices))
-        for position in positions:
-            if not -size <= position < size:
-                raise IndexError(f"Index {position} is out of range for a Nanoset of {size} samples.")
-        wrapped = np.array([position % size for position in positions], dtype=np.int64)
-        return self._blend.locate(wrapped, self._span)
-
-    def _span_of(self, epoch: int) -> Span:
-        anchored, span = self._anchor
-        if epoch != anchored:
-            start = span.start + (epoch - anchored) * self._size if epoch > anchored else epoch * self._size
-            span = Span(start, self._size)
-        if span.start + span.size > MAX_DRAWS:
-            raise ValueError(f"Epoch {epoch} would end after 2**62 samples. Lower num_samples.")
-        return span
-
-    def _show(self, blend: LazyBlend | NanotronBlend, span: Span) -> None:
-        self._blend, self._span = blend, span
+    def _show(self, blend: Order, span: Span) -> None:
+        super()._show(blend, span)
         vars(self).pop("_indices", None)
 
-    # The next three serve the loader's state.
-
-    def _rewind(self) -> None:
-        """Shows the order that every epoch and stage has under a state of version 1."""
-        self._show(self._anew, Span(0, self._size))
-
-    def _bookmark(self, epoch: int) -> dict[str, int]:
-        """What `_reopen` needs. "blend" stands for all that decides the samples, but for their number."""
-        lengths = np.array(self._windows.lengths)
-        sources = np.arange(len(lengths))
-        tokens = [
-            self._windows.read(sources, samples) for samples in (0 * lengths, lengths // 2, lengths - 1)
+    def _some_windows(self) -> list[np.ndarray]:
+        lengths = np.array(self._lengths)
+        return [
+            self._windows.read(np.arange(len(lengths)), at) for at in (0 * lengths, lengths // 2, lengths - 1)
         ]
-        recipe = repr((self._order, self._seed, self._weights, self._cursors))
-        start, _, (low, high) = self._span_of(epoch)
-        return {"blend": checksum([recipe, lengths, tokens]), "drawn": start, "low": low, "high": high}
 
-    def _reopen(self, bookmark: Mapping[str, int], epoch: int, position: int, size: int) -> None:
-        """Goes on from `position` in an epoch that had `size` samples, and may have more now."""
-        span = Span(bookmark["drawn"], size, (bookmark["low"], bookmark["high"]))
-        if size != self._size:
-            # The window in use must stay as it was, or its samples would be shuffled in again.
-            span = Span(span.start, self._size, self._staged.window(max(position - 1, 0), span))
-        self._anchor = epoch, span
+    def _recipe(self) -> int:
+        # Stored states hold this checksum, and so the cursors are spelled out as they were then.
+        cursors = self._cursors and ", ".join(f"Cursor(key={c.key}, turns={c.turns})" for c in self._cursors)
+        recipe = f"({self._order!r}, {self._seed}, {self._weights!r}, {cursors and f'[{cursors}]'})"
+        return checksum([recipe, np.array(self._lengths), self._some_windows()])
+
+    def _source_ids(self) -> list[str]:
+        return self._ids
+
+    @cached_property
+    def _ids(self) -> list[str]:
+        """By their tokens, so that files may move and the list may change its order."""
+        ids, seen = [], Counter[int]()
+        for windows in np.stack(self._some_windows(), axis=1):
+            seen[digest := checksum(windows)] += 1
+            ids.append(f"{digest:08x}-{seen[digest]}")
+        return ids
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_indices"}
@@ -228,7 +205,7 @@ def _cursors_after(earlier: list[dict[str, Any]], stage: dict[str, Any]) -> list
         else:
             weights = exact_weights(given, paths, allow_zero=True)
         for number, turns in enumerate(shares(weights, arguments["num_samples"])):
-            key, before = cursors.get(sources[number], new_cursor(arguments["seed"], number))
+            key, before, _ = cursors.get(sources[number], new_cursor(arguments["seed"], number))
             cursors[sources[number]] = Cursor(key, before + turns)
     return [cursors.get(name, new_cursor(stage["seed"], number)) for number, name in enumerate(wanted)]
 
@@ -264,7 +241,12 @@ def _token_dtype(dtype: DTypeLike) -> np.dtype:
 
 
 def _open_sources(
-    paths: list[str], sequence_length: int, stride: int | None, dtype: np.dtype | None, as_nanotron: bool
+    paths: list[str],
+    sequence_length: int,
+    stride: int | None,
+    dtype: np.dtype | None,
+    as_nanotron: bool,
+    with_documents: Callable[[TokenFile], TokenFile] | None,
 ) -> Windows:
     sources, strides = [], []
     for path in paths:
@@ -273,6 +255,7 @@ def _open_sources(
             files = [files[i] for i in np.random.default_rng(_NANOTRON_FILE_SEED).permutation(len(files))]
             usual_stride += 1
         sources.append([read_header(file, dtype) for file in files])
+        sources[-1] = list(map(with_documents, sources[-1])) if with_documents else sources[-1]
         strides.append(stride or usual_stride)
     _warn_of_mixed_tokenizers([file for files in sources for file in files])
     return Windows(sources, strides, sequence_length + 1)

@@ -1,6 +1,8 @@
 """Reading windows of tokens from many files, of which few are open at a time."""
 
+import copy
 from collections.abc import Sequence
+from fractions import Fraction
 from functools import lru_cache
 from itertools import accumulate
 from typing import Any
@@ -8,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ray_torchsource._datasets.tokens.documents import beginnings_in, positions_from
 from ray_torchsource._datasets.tokens.files import TokenFile
 
 # Each map holds a file descriptor, and a process often has only 1,024.
@@ -35,12 +38,8 @@ class Windows:
 
     def read(self, sources: NDArray[np.int64], samples: NDArray[np.int64]) -> NDArray[np.int64]:
         """Returns one row of tokens for each (source, sample)."""
-        numbers = self._source_starts[sources] + samples
-        files = self._file_starts.searchsorted(numbers, "right") - 1
-        starts = (numbers - self._file_starts[files]) * self._strides[sources]
-        width, tokens_of = self._width, self._tokens_of
-        rows = np.empty((len(numbers), width), dtype=np.int64)
-        places = list(zip(files.tolist(), starts.tolist(), strict=True))
+        width, tokens_of, places = self._width, self._tokens_of, self._places(sources, samples)
+        rows = np.empty((len(places), width), dtype=np.int64)
         # A view keeps its file open, so a large batch is copied in runs.
         for first in range(0, len(places), _OPEN_FILES):
             run = slice(first, first + _OPEN_FILES)
@@ -48,12 +47,46 @@ class Windows:
             np.concatenate(views, out=rows[run].reshape(-1))
         return rows
 
+    def positions(
+        self, sources: NDArray[np.int64], samples: NDArray[np.int64], rows: NDArray[np.int64]
+    ) -> NDArray[np.int64]:
+        """Each token's position in its document, for the `rows` that `read` gave."""
+        positions = np.empty_like(rows)
+        for number, (file, start) in enumerate(self._places(sources, samples)):
+            positions[number] = positions_from(self._beginnings_of(file)(rows[number], start), self._width)
+        return positions
+
+    def between(self, start: Fraction, stop: Fraction) -> "Windows":
+        """That fraction of each source, without its last windows that reach into the next fraction."""
+        part, firsts = copy.copy(self), [round(length * start) for length in self.lengths]
+        overlaps = [(self._width - 1) // stride * (stop < 1) for stride in self._strides.tolist()]
+        part.lengths = [
+            round(n * stop) - first - overlap
+            for n, first, overlap in zip(self.lengths, firsts, overlaps, strict=True)
+        ]
+        if (least := min(part.lengths)) < 1:
+            source = part.lengths.index(least)
+            raise ValueError(
+                f"Source {source} has {self.lengths[source]:,} samples, so a part of {float(stop - start):g} "
+                "would get none of them. Make that part larger."
+            )
+        part._source_starts = self._source_starts + np.array([*firsts, 0])
+        return part
+
+    def _places(self, sources: NDArray[np.int64], samples: NDArray[np.int64]) -> list[tuple[int, int]]:
+        """Each sample's file, and its first token there."""
+        numbers = self._source_starts[sources] + samples
+        files = self._file_starts.searchsorted(numbers, "right") - 1
+        starts = (numbers - self._file_starts[files]) * self._strides[sources]
+        return list(zip(files.tolist(), starts.tolist(), strict=True))
+
     def _start_cache(self) -> None:
         files = self._files  # Closing over `self` would make a cycle, and keep the maps open.
         self._tokens_of = lru_cache(_OPEN_FILES)(lambda number: files[number].map())
+        self._beginnings_of = lru_cache(_OPEN_FILES)(lambda number: beginnings_in(files[number]))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_tokens_of"}
+        return {name: value for name, value in vars(self).items() if not name.endswith("_of")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

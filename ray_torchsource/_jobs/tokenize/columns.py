@@ -1,10 +1,18 @@
 """Finding the column that holds the text."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 Values = Iterator[tuple[int, Any]]
 """A column's values, each with its place: a line, a row or an item."""
+
+
+Skip = Callable[[str], None]
+"""Is told why a line is bad, and raises a ValueError unless that line may be left out."""
+
+
+def refuse(cause: str) -> None:
+    raise ValueError(cause)
 
 
 def find_column(names: Sequence[str], wanted: str) -> int | None:

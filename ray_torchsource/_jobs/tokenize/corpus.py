@@ -16,13 +16,24 @@ logger = logging.getLogger(__name__)
 
 
 class Corpus:
-    """The inputs' documents in order, as UTF-8. Empty ones are left out, and counted in `empty`."""
+    """The inputs' documents in order, as UTF-8. Empty ones are left out, and counted in `empty`; bad ones in `bad`."""
 
     def __init__(
-        self, inputs: Sequence[str], *, split: str | None = None, subset: str | None = None, **reading: Any
+        self,
+        inputs: Sequence[str],
+        *,
+        split: str | None = None,
+        subset: str | None = None,
+        max_errors: int = 0,
+        **reading: Any,
     ) -> None:
         self.inputs, self.empty, self._documents_read = inputs, 0, 0
-        self._split, self._subset, self._how = split, subset, formats.Reading(**reading)
+        self._split, self._subset, self._how = (
+            split,
+            subset,
+            formats.Reading(**reading, skip=self._skip, skips_undecodable=max_errors > 0),
+        )
+        self._max_errors, self.bad, self._part = max_errors, 0, ""
         # A Path is a file, and a str is a Hugging Face dataset.
         self._parts = [part for name in inputs for part in self._resolve(name)]
         self._sizes = [max(1, p.stat().st_size) if isinstance(p, Path) else 1 for p in self._parts]
@@ -36,7 +47,7 @@ class Corpus:
     def __iter__(self) -> Iterator[bytes]:
         for part, size in zip(self._parts, self._sizes, strict=True):
             self._before, self._size = self._before + self._size, size
-            before, self._within = self._documents_read, float
+            before, self._within, self._part = self._documents_read, float, str(part)
             try:
                 if isinstance(part, Path):
                     kind = formats.format_of(part)
@@ -52,24 +63,44 @@ class Corpus:
             if self._documents_read == before and len(self._parts) > 1:
                 logger.warning("%s holds no text.", part)
 
+    def _skip(self, cause: str) -> None:
+        if self.bad == self._max_errors:
+            fix = (
+                f"--max-errors {self.bad} is used up."
+                if self.bad
+                else "--max-errors N leaves out N such lines."
+            )
+            raise ValueError(f"{cause} {fix}")
+        self.bad += 1
+        logger.warning(
+            "Left out (%d of --max-errors %d): %s: %s", self.bad, self._max_errors, self._part, cause
+        )
+
     def _watch(self, fraction: Callable[[], float]) -> None:
         self._within = fraction
 
     def _documents(self, values: Values, unit: str) -> Iterator[bytes]:
         for place, value in values:
             if value is not None and not isinstance(value, str):
-                raise ValueError(
+                self._skip(
                     f"{unit} {place} holds {reprlib.repr(value)} in {self._how.column!r}, which is not text. "
                     "Name a column of strings with --column."
                 )
+                continue
             if not value or value.isspace():
                 self.empty += 1
                 continue
             if len(value) > formats.MAX_CHARACTERS:
-                raise ValueError(
+                self._skip(
                     f"the document at {unit} {place} is over the limit of {formats.MAX_CHARACTERS:,} "
                     "characters. Split it."
                 )
+                continue
+            if self._max_errors and formats.UNDECODABLE in value:
+                self._skip(
+                    f"{unit} {place} is not {self._how.encoding or 'UTF-8'} text. If others fail too, pass --encoding."
+                )
+                continue
             self._documents_read += 1
             try:
                 encoded = value.encode()

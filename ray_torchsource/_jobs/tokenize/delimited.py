@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import NamedTuple
 
-from ray_torchsource._jobs.tokenize.columns import Values, find_column, no_column
+from ray_torchsource._jobs.tokenize.columns import Skip, Values, find_column, no_column
 
 _SEPARATORS = ",;\t|"
 _HEADER_LINES = 20
@@ -20,7 +20,7 @@ class _Header(NamedTuple):
     wanted: int
 
 
-def read_delimited(lines: Iterator[str], column: str, *, tabs: bool, quoting: str) -> Values:
+def read_delimited(lines: Iterator[str], column: str, *, tabs: bool, quoting: str, skip: Skip) -> Values:
     """`tabs` is whether the file's name says so. `quoting` is "csv", "none" or "auto"."""
     head = list(islice(lines, _HEADER_LINES))
     if not "".join(head).strip():
@@ -46,12 +46,13 @@ def read_delimited(lines: Iterator[str], column: str, *, tabs: bool, quoting: st
             seen.clear()
             if "".join(row).strip() and (row != header or len(header) == 1):
                 if len(row) < len(header) or "".join(row[len(header) :]).strip():
-                    raise ValueError(
+                    skip(
                         f"line {number} has {len(row)} cells, but the header has {len(header)}. "
                         f"Give every row all its cells, and quote each cell that holds {separator!r}. "
                         "If the file quotes nothing, pass --quoting none."
                     )
-                yield number, row[wanted]
+                else:
+                    yield number, row[wanted]
             number = above + rows.line_num + 1
     except csv.Error as error:
         raise ValueError(

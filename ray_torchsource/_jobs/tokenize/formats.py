@@ -1,5 +1,6 @@
 """The documents of one file, by the ending of its name."""
 
+import codecs
 import csv
 import io
 import lzma
@@ -14,7 +15,7 @@ import pyarrow as pa
 
 from ray_torchsource._datasets.parquet.footer import extension_of, open_arrow, open_parquet
 from ray_torchsource._jobs.tokenize import json_text
-from ray_torchsource._jobs.tokenize.columns import Values, need_column
+from ray_torchsource._jobs.tokenize.columns import Skip, Values, need_column, refuse
 from ray_torchsource._jobs.tokenize.delimited import read_delimited
 
 # The tokenizer needs over 100 bytes of memory for each character of a document.
@@ -28,6 +29,9 @@ _FORMATS = {
 }
 _CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".zstd": "zstd", ".lz4": "lz4", ".xz": "xz"}
 _START = 4096
+# An error handler that leaves a mark, which no text holds, in the place of undecodable bytes.
+_MARK, UNDECODABLE = "ray_torchsource.mark", "\udc00\uffff"
+codecs.register_error(_MARK, lambda error: (UNDECODABLE, error.end))  # type: ignore[attr-defined]
 _NAME_IT = "Name its encoding with --encoding, such as cp1252, utf-16, utf-16-le or utf-8."
 
 Watch = Callable[[Callable[[], float]], None]
@@ -42,6 +46,8 @@ class Reading:
     whole_text: bool = False
     encoding: str | None = None
     quoting: str = "auto"
+    skip: Skip = refuse
+    skips_undecodable: bool = False
 
     def __post_init__(self) -> None:
         try:
@@ -68,7 +74,11 @@ def read_file(path: Path, kind: str | None, how: Reading, watch: Watch) -> Value
         size = max(1, path.stat().st_size)
         watch(lambda: 1 if raw.closed else raw.tell() / size)
         # Universal newlines hold inside quoted cells too, so a file saved with CRLF gives the same tokens.
-        text = io.TextIOWrapper(_decompressed(raw, _CODECS.get(path.suffix.lower())), how.encoding or "utf-8")
+        text = io.TextIOWrapper(
+            _decompressed(raw, _CODECS.get(path.suffix.lower())),
+            how.encoding or "utf-8",
+            _MARK if how.skips_undecodable else "strict",
+        )
         try:
             yield from _parse(text, kind, how)
         except UnicodeError as error:
@@ -99,11 +109,11 @@ def _parse(text: IO[str], kind: str | None, how: Reading) -> Values:
         return json_text.read_values(start, text.read, how.column, MAX_CHARACTERS)
     lines = _lines(start, text)
     if kind == "json":
-        return json_text.read_lines(lines, how.column)
+        return json_text.read_lines(lines, how.column, how.skip)
     if kind == "text":
         return _whole(lines) if how.whole_text else enumerate((x.removesuffix("\n") for x in lines), 1)
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CHARACTERS + 1))
-    return read_delimited(lines, how.column, tabs=kind == "tsv", quoting=how.quoting)
+    return read_delimited(lines, how.column, tabs=kind == "tsv", quoting=how.quoting, skip=how.skip)
 
 
 def _lines(start: str, text: IO[str]) -> Iterator[str]:

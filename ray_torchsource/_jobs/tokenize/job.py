@@ -26,6 +26,7 @@ class Summary:
     output_prefix: str
     documents: int
     empty_documents: int
+    bad_lines: int
     tokens: int
     dtype: str
     shards: int
@@ -70,6 +71,7 @@ def tokenize_corpus(
         output_prefix=prefix,
         documents=sum(record.documents for record in records),
         empty_documents=corpus.empty,
+        bad_lines=corpus.bad,
         tokens=sum(record.tokens for record in records),
         dtype=f"uint{8 * encoder.token_bytes}",
         shards=cutter.shards,

@@ -5,13 +5,13 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from ray_torchsource._jobs.tokenize.columns import Values, need_column
+from ray_torchsource._jobs.tokenize.columns import Skip, Values, need_column
 
 _CHUNK = 2**16
 _NOT_SPACE = re.compile(r"[^ \t\n\r\ufeff]")
 
 
-def read_lines(lines: Iterable[str], column: str) -> Values:
+def read_lines(lines: Iterable[str], column: str, skip: Skip) -> Values:
     for number, line in enumerate(lines, 1):
         if not line.strip():
             continue
@@ -19,10 +19,14 @@ def read_lines(lines: Iterable[str], column: str) -> Values:
             row = json.loads(line)
         except (ValueError, RecursionError) as error:
             cause = f"{error.msg}: column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
-            raise ValueError(
-                f"line {number} is not valid JSON ({cause}). Write one whole object on each line."
-            ) from None
-        yield number, row[column] if type(row) is dict and column in row else _field(row, column, number)
+            skip(f"line {number} is not valid JSON ({cause}). Write one whole object on each line.")
+            continue
+        try:
+            value = row[column] if type(row) is dict and column in row else _field(row, column, number)
+        except ValueError as error:
+            skip(str(error))
+        else:
+            yield number, value
 
 
 def _field(row: Any, column: str, line: int) -> Any:

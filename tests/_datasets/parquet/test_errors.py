@@ -92,5 +92,5 @@ def test_a_wrong_path_is_named(tmp_path):
         ParquetDataset(tmp_path / "absent")
     with pytest.raises(FileNotFoundError, match="holds no Parquet files"):
         ParquetDataset(tmp_path)
-    with pytest.raises(TypeError, match="one file, folder or URI"):
-        ParquetDataset([tmp_path])
+    with pytest.raises(TypeError, match="or a list of them"):
+        ParquetDataset({tmp_path})

@@ -57,14 +57,13 @@ def test_a_split_keeps_its_members(blend):
     [
         {"seed": 1},
         {"order": "nanotron"},
-        {"dataset_weights": [2, 1.01]},
         {"sequence_length": 5},
         {"stride": 3},
     ],
     ids=str,
 )
 def test_a_state_of_another_blend_is_refused(blend, change):
-    with pytest.raises(ValueError, match="Nanoset's files, weights"):
+    with pytest.raises(ValueError, match="Nanoset's sources, seed"):
         loader(blend(**change)).load_state_dict(loader(blend()).state_dict())
     with pytest.raises(ValueError, match="other data"):
         loader(ConcatDataset([blend(**change)])).load_state_dict(

@@ -284,3 +284,23 @@ def test_a_document_over_the_limit_is_refused(monkeypatch, content, whole_text):
     monkeypatch.setattr(formats, "MAX_CHARACTERS", 100)
     with pytest.raises(ValueError, match=r"a\.txt: .*over the limit of 100 characters"):
         read("a.txt", content, whole_text=whole_text)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "bad"),
+    [
+        (
+            "a.jsonl",
+            b'{"text": "a"}\n{"text": "cut\n[1]\n{"id": 1}\n{"text": 5}\n{"text": "\xff"}\n{"text": "b"}\n',
+            5,
+        ),
+        ("a.csv", b"id,text\n0,a\n1\n2,x,y\n3,b\n", 2),
+        ("a.txt", b"a\ncaf\xe9\nb\n", 1),
+    ],
+)
+def test_max_errors_leaves_out_so_many_bad_lines_and_names_each(name, content, bad, caplog):
+    Path(name).write_bytes(content)
+    corpus = Corpus([name], max_errors=bad)
+    assert (list(corpus), corpus.bad, caplog.text.count(f"{name}: line")) == ([b"a", b"b"], bad, bad)
+    with pytest.raises(ValueError, match=r"is used up|not UTF-8"):
+        list(Corpus([name], max_errors=bad - 1))

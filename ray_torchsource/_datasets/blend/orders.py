@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 from fractions import Fraction
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Any, NamedTuple
 
 import numba
@@ -22,10 +22,11 @@ Indices = NDArray[np.int64]
 
 
 class Cursor(NamedTuple):
-    """How far a source has been read: `turns` samples, of the order that `key` picks."""
+    """How far a source has been read: `turns` samples, of the order that `key` picks, but for those `owed`."""
 
     key: int
     turns: int = 0
+    owed: tuple[int, ...] = ()  # They were in a window that a run left unfinished, and come first.
 
 
 class Span(NamedTuple):
@@ -65,18 +66,46 @@ class LazyBlend:
         self._bounds = [0, *accumulate(_smallest_integers(weights or [Fraction(n) for n in lengths]))]
         self._int64_bounds = np.array(self._bounds if self._bounds[-1] < 2**63 else [], dtype=np.int64)
         self._window_key = np.uint64(mix(seed, 0))
-        keys, turns = zip(*(cursors or [new_cursor(seed, n) for n in range(len(lengths))]), strict=True)
+        self._weights = weights or [Fraction(n) for n in lengths]
+        self._cursors = cursors or [new_cursor(seed, n) for n in range(len(lengths))]
+        keys, turns, owed = zip(*self._cursors, strict=True)
+        self._owed, self._owing = np.array([*chain(*owed), 0], dtype=np.int64), np.array(list(map(len, owed)))
+        self._owes = any(owed)
         self._keys, self._turns = np.array(keys, dtype=np.uint64), np.array(turns, dtype=np.int64)
 
     def locate(self, positions: Indices, span: Span) -> tuple[Indices, Indices]:
         """Returns the source and its sample at each position, which must lie in range(span.size)."""
+        sources, turns = self._turns_at(positions, span)
+        return sources, _shuffle_passes(sources, turns, self._lengths, self._turns, self._keys)
+
+    def cursors_at(self, position: int, span: Span) -> list[Cursor]:
+        """Where each source stands once the positions before this one have been read."""
+        stop = self.window(position - 1, span)[1] if position and span.start + position else position
+        sources, turns = self._turns_at(np.arange(position, stop), span)
+        return [
+            Cursor(
+                key,
+                before + max(0, count - len(owed)),
+                (*sorted((before + turns[sources == source]).tolist()), *owed[count:]),
+            )
+            for source, ((key, before, owed), count) in enumerate(
+                zip(self._cursors, shares(self._weights, span.start + stop), strict=True)
+            )
+        ]
+
+    def _turns_at(self, positions: Indices, span: Span) -> tuple[Indices, Indices]:
+        """Each position's source, and its turn there, counted from the source's cursor."""
         draws = _shuffle_windows(positions, span.start, span.size, *span.cuts, self._period, self._window_key)
         sources, turns = np.empty_like(draws), np.empty_like(draws)
         if (2 * (span.start + span.size) + 2) * self._bounds[-1] < 2**63:
             _compiled_route(draws, self._int64_bounds, sources, turns)
         else:
             _route(draws.tolist(), self._bounds, sources, turns)
-        return sources, _shuffle_passes(sources, turns, self._lengths, self._turns, self._keys)
+        if self._owes:
+            owing = self._owing[sources]
+            owed = self._owed[(self._owing.cumsum() - self._owing)[sources] + np.minimum(turns, owing)]
+            turns = np.where(turns < owing, owed - self._turns[sources], turns - owing)
+        return sources, turns
 
     def window(self, position: int, span: Span) -> tuple[int, int]:
         """The positions that are shuffled together with this one."""

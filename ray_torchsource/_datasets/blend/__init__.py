@@ -1,0 +1,1 @@
+"""Blending datasets by weight, in an order that is computed from the position."""

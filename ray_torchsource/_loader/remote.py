@@ -1,0 +1,111 @@
+"""Workers on other machines: what the loader asks of them, and what runs inside one."""
+
+import pickle
+from collections.abc import Iterator
+from importlib import import_module
+from itertools import islice
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader
+
+from ray_torchsource._columns.pickling import dumps
+from ray_torchsource._core.fingerprint import checksum
+from ray_torchsource._core.hangs import watch_for_hangs
+from ray_torchsource._core.seeding import seed_all
+from ray_torchsource._core.torch_compat import become_worker
+from ray_torchsource._scoring.process import bound_kept_memory, keep_freed_memory
+
+_LARGE_BYTES = 2**14
+
+
+class Settings(NamedTuple):
+    """The DataLoader's own."""
+
+    ahead: int
+    timeout: float
+    pinned: bool
+    persistent: bool
+    is_stream: bool
+
+
+class Remote(Protocol):
+    """Gives what a DataLoader with `count` workers would, in the same order."""
+
+    count: int
+
+    def results(self, requests: Iterator[Any], seed: int) -> Iterator[Any]:
+        """`dataset[request]` for each."""
+
+    def messages(self, start: Any, seed: int) -> Iterator[Any]:
+        """The items of each worker's dataset, once that is assigned `start`, in turn."""
+
+    def refresh(self) -> None:
+        """The next pass sends the dataset again."""
+
+
+def remote_workers(loader: DataLoader, dataset: Any, count: int, *, is_stream: bool) -> Remote:
+    settings = Settings(
+        loader.prefetch_factor or 2, loader.timeout, loader.pin_memory, loader.persistent_workers, is_stream
+    )
+    # By name, since this is the one place where the loader reaches up to Ray.
+    return import_module("ray_torchsource._ray.remote_workers").RemoteWorkers(dataset, count, settings)
+
+
+def pack(value: Any) -> tuple[bytes, list[np.ndarray]]:
+    """A pickle, and beside it the memory of each large tensor, which is not copied."""
+    buffers: list[np.ndarray] = []
+
+    def stays_inside(buffer: pickle.PickleBuffer) -> bool:
+        if is_large := buffer.raw().nbytes >= _LARGE_BYTES:
+            buffers.append(np.frombuffer(buffer.raw(), np.uint8))
+        return not is_large
+
+    return dumps(value, stays_inside), buffers
+
+
+class Ended:
+    """A worker's stream has no more messages."""
+
+
+class Served:
+    """The inner DataLoader's dataset, in a process that is set up as torch sets up a worker."""
+
+    def __init__(self, dataset: Any, number: int, count: int, seed: int) -> None:
+        self._dataset, self._pass = dataset, ""
+        # As torch derives it from the generator that the loader has seeded.
+        base = int(torch.empty((), dtype=torch.int64).random_(generator=torch.Generator().manual_seed(seed)))
+        self._number, self._is_started = number, False
+        torch.set_num_threads(1)
+        seed_all(base + number)
+        become_worker(number, count, base + number, dataset)
+        watch_for_hangs()
+        keep_freed_memory()
+
+    def _start(self) -> None:
+        if not self._is_started:
+            self._dataset.init_worker(self._number)
+            self._is_started = True
+
+    def fetch(self, request: Any) -> Any:
+        self._start()
+        result = self._dataset[request]
+        bound_kept_memory()
+        return result
+
+    def message(self, this_pass: str, start: Any, number: int, before: int | None) -> tuple[Any, int]:
+        """Also returns the message's checksum. A worker that takes over in mid-pass reads up to `number`
+        first, and must find the checksum `before` just ahead of it.
+        """
+        if this_pass != self._pass:
+            self._dataset.assign(start)
+            self._start()
+            self._pass, self._messages = this_pass, iter(self._dataset)
+            if number and checksum(next(islice(self._messages, number - 1, None), None)) != before:
+                raise RuntimeError(
+                    "A remote worker was lost, and its stream gives other samples when it is read again, so some "
+                    "would be lost or repeated. Take its order from the global generators or from a fixed seed."
+                )
+        bound_kept_memory()
+        return (message := next(self._messages, Ended())), checksum(message)

@@ -1,0 +1,86 @@
+"""Bad samples under `max_errors`: leaving them out where they are read, and counting them on each rank."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from ray_torchsource._core.errors import InWorker, SampleError
+from ray_torchsource._datasets.indexed import BadSample, Failure
+from ray_torchsource._loader.source import logger
+
+# A stream's reader reports with its next batch, which may never come.
+_MOST_IN_A_ROW = 10_000
+
+
+class Budget:
+    """One rank's, for one pass."""
+
+    def __init__(self, name: str, most: int) -> None:
+        self._name, self._most, self._used = name, most, 0
+
+    def spend(self, bad: Iterable[BadSample]) -> SampleError | None:
+        for sample in bad:
+            if self._used == self._most:
+                error = SampleError(
+                    f"sample {sample.at} of {self._name} could not be read ({sample.reason}).\nThis rank has "
+                    f"already skipped max_errors={self._most} samples in this epoch. Raise that, or mend the data.",
+                    sample.at,
+                )
+                error.__cause__ = InWorker(f"\n{sample.trace}") if sample.trace else None
+                return error
+            self._used += 1
+            logger.warning(
+                "Skipped sample %s (%d of max_errors=%d): %s",
+                sample.at,
+                self._used,
+                self._most,
+                sample.reason,
+            )
+        return None
+
+
+def good_samples(fetch: Callable[[int], Any], indices: Sequence[Any], bad: list[BadSample]) -> list[Any]:
+    """`fetch` takes a place in `indices`. The others go to `bad`."""
+    samples = []
+    for place, index in enumerate(indices):
+        try:
+            sample = fetch(place)
+        except Exception as error:
+            bad.append(BadSample.of(index, Failure(error)))
+            continue
+        if sample is None:
+            bad.append(BadSample.of(index, None))
+        else:
+            samples.append(sample)
+    return samples
+
+
+class GoodSamples(Iterator[Any]):
+    """A stream without its Nones and its errors. A generator ends with its error, so that one is raised."""
+
+    def __init__(self, samples: Iterator[Any]) -> None:
+        self._samples = samples
+        self.position = 0
+        self.bad: list[BadSample] = []
+
+    def __next__(self) -> Any:
+        failure = None
+        for _ in range(_MOST_IN_A_ROW):
+            self.position += 1
+            try:
+                if (sample := next(self._samples)) is not None:
+                    return sample
+                failure = None
+            except StopIteration:
+                if failure is None:
+                    raise
+                self.bad.pop()
+                failure.error.add_note(
+                    "The stream ended with this. To skip a sample, catch it and yield None."
+                )
+                raise failure.error from None
+            except Exception as error:
+                failure = Failure(error)
+            self.bad.append(BadSample.of(self.position - 1, failure))
+        raise SampleError(
+            f"{_MOST_IN_A_ROW:,} samples in a row are bad ({self.bad[-1].reason}).", self.position - 1
+        )
