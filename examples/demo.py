@@ -101,9 +101,7 @@ def main():
         np.testing.assert_array_equal(rows["key"], np.arange(len(digits)))
         np.testing.assert_allclose(logits, expected, atol=1e-2 if torch.cuda.is_available() else 1e-4)
         right = (logits.argmax(axis=1) == rows["label"])[is_held_out(rows["key"])]
-        print(
-            f"The predictions equal a plain PyTorch loop's. On {len(right):,} held-out images: {right.mean():.1%}"
-        )
+        print(f"The predictions equal a plain loop's. On {len(right):,} held-out images: {right.mean():.1%}")
 
     print("\nThe same call again, on the other engine's folder, finds nothing left to do:", flush=True)
     rts.predict(model, digits, out / "ray", column_names=("image", "label"), engine="local")

@@ -13,7 +13,7 @@ _NODE_DISCOVERY_SECONDS = 21
 
 
 @contextmanager
-def local_cluster() -> Iterator[Callable[[int], Cluster]]:
+def local_cluster(missed_health_checks: int = 60) -> Iterator[Callable[[int], Cluster]]:
     """Connects to a head without CPUs, and yields `grow(n)`, which brings the worker nodes up to n.
 
     Each worker node has one CPU and one logical GPU.
@@ -26,7 +26,7 @@ def local_cluster() -> Iterator[Callable[[int], Cluster]]:
             object_store_memory=2**30,
             include_dashboard=False,
             # Nodes that share a few cores can be slow to answer, and must not be taken for dead.
-            _system_config={"health_check_failure_threshold": 60, "worker_niceness": 0},
+            _system_config={"health_check_failure_threshold": missed_health_checks, "worker_niceness": 0},
         )
         ray.init(address=cluster.address)
         ray.data.DataContext.get_current().enable_progress_bars = False

@@ -61,7 +61,10 @@ def training(cluster, _):
 def killed_trainer(cluster, _):
     import ray
 
-    script = "from examples.train_with_remote_workers import *; train(make_loader(3), after_step=lambda _: os.kill(os.getpid(), 9))"
+    script = (
+        "from examples.train_with_remote_workers import *\n"
+        "train(make_loader(3), after_step=lambda _: os.kill(os.getpid(), 9))"
+    )
     assert (
         subprocess.run(
             [sys.executable, "-c", script], env={**os.environ, "RAY_ADDRESS": cluster.address}
@@ -86,7 +89,7 @@ def launchers(cluster, _):
         subprocess.check_output([sys.executable, *torchrun.split()], env=env, text=True).count("epoch 1:")
         == 2
     )
-    rts.TorchTrainer(lambda: train(make_loader(2)), scaling_config=ScalingConfig(num_workers=1)).fit()
+    rts.TorchTrainer(lambda: bool(train(make_loader(2))), scaling_config=ScalingConfig(num_workers=1)).fit()
 
     from tests._loader.trainer import fit
 
@@ -104,12 +107,12 @@ def launchers(cluster, _):
 def on_three_nodes(name, out):
     from release_tests.local_cluster import local_cluster
 
-    with local_cluster() as grow:
+    with local_cluster(missed_health_checks=10) as grow:
         globals()[name](grow(3), out)
 
 
 @pytest.mark.parametrize("name", ["job", "training", "killed_trainer", "launchers"])
 def test_on_three_nodes(name, tmp_path):
-    script = f"from tests.test_lost_node import *; on_three_nodes({name!r}, {str(tmp_path / 'out')!r})"
+    script = f"from tests.test_on_nodes import *; on_three_nodes({name!r}, {str(tmp_path / 'out')!r})"
     done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-4000:]

@@ -76,4 +76,4 @@ def advice_on_decoding(dataset: Any) -> str | None:
     is_folder = is_instance(dataset, "torchvision.datasets", "DatasetFolder")
     if not (is_folder and getattr(dataset.loader, "__name__", "") in ("default_loader", "pil_loader")):
         return None
-    return "PIL decodes these images. ray_torchsource.ImageFolder(root, resize=..., crop=...) does it in about half the time."
+    return "PIL decodes these images. ray_torchsource.ImageFolder(root, resize=..., crop=...) is faster."

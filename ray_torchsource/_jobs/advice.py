@@ -9,10 +9,10 @@ def advice_for(work: Work, *, on_ray: bool) -> dict[str, str]:
     return ADVICE | {
         "factory": "Building the dataset and listing its keys outweighs the work that was left to do.",
         "decoding": f"__getitem__ is busy on the CPU. {work.decoding_advice or more + '.'}",
-        "conversion": "Collating the samples outweighs reading them. Return tensors or arrays of a small dtype.",
+        "conversion": "Collating samples outweighs reading them. Return tensors or arrays of a small dtype.",
         "preprocessing": f"collate_fn or the preprocessor takes the most time. {more}.",
-        "copies": "Moving batches to and from the model takes the most time. Send uint8 and convert it in the "
-        "model, and store less with postprocess.",
+        "copies": "Moving batches to and from the model takes the most time. Send uint8 and convert it in "
+        "the model, and store less with postprocess.",
         "model": "The model takes the most time. Try autocast, another batch_size, or more GPUs.",
         "writing": "Writing Parquet takes the most time. Store fewer or smaller values.",
     }

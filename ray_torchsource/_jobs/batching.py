@@ -22,7 +22,7 @@ _WINDOW_BYTES = 32 * 2**20
 
 
 def sample_bytes(sample: Any, depth: int = 4) -> int:
-    """Roughly. A token takes one byte in a list and about four in a text, so lengths compare within a kind."""
+    """Roughly. A token counts one in a list and about four in a text, so lengths compare within a kind."""
     if isinstance(sample, str | bytes):
         return len(sample)
     if isinstance(sample, torch.Tensor | np.ndarray):

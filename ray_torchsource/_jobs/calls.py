@@ -94,7 +94,7 @@ def export(
     engine: str = "auto",
     **read_options: Any,
 ) -> Result:
-    """Writes a dataset's samples into a folder of Parquet files. The same call again does only what is missing.
+    """Writes a dataset's samples into a folder of Parquet files. A second call does only what is missing.
 
     Args:
         data, key, num_workers, overwrite, engine: As for `predict`.

@@ -78,8 +78,8 @@ def common_schema(schemas: Iterable[pa.Schema]) -> pa.Schema:
                 types[name] = common(types.get(name, pa.null()), kind)
             except TypeError:
                 raise ValueError(
-                    f"Column {name!r} is {types[name]} in some rows and {kind} in others, and a folder has one "
-                    "schema. Give every row the same type and rank."
+                    f"Column {name!r} is {types[name]} in some rows and {kind} in others, and a folder has "
+                    "one schema. Give every row the same type and rank."
                 ) from None
     return pa.schema(types)
 

@@ -29,7 +29,7 @@ _SCALARS = (int, float, str, np.number, np.bool_, os.PathLike, type(None))
 
 @dataclass
 class Preparer:
-    """`finished` is given where keys come only with their samples. `at` are positions, in the work or a shard."""
+    """`finished` is given where keys come only with samples. `at` are positions in the work or a shard."""
 
     work: Work
     options: ReadOptions
@@ -125,7 +125,7 @@ class Preparer:
     def _sorted_out(
         self, shard: int, at: Indices, keys: pa.Array | None
     ) -> tuple[Piece, pa.Table, list[int], Indices]:
-        """A piece with the finished keys, the table of keys, and the rows that are probes and that are new."""
+        """A piece with the finished keys, the table of keys, and which rows are probes and which new."""
         keys = self._known_keys(shard, at) if keys is None else keys
         is_probe = at < self.work.probes
         probes, is_finished = np.flatnonzero(is_probe).tolist(), np.zeros(len(at), bool)

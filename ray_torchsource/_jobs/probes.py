@@ -69,13 +69,14 @@ class Witness:
         steady = {str([leaf for path, leaf in p.values.items() if path not in self._noise]) for p in probes}
         if self._verify and self._work.probes and self._noise and len(steady) == 1 < len(probes):
             raise ValueError(
-                f"A sample of {self._work.name} gives another row each time it is fetched, and no field shows "
-                "that it follows its index. Make __getitem__ go by its index alone, with draws from the global "
-                "generators or from one that the dataset holds. If the noise is meant, pass verify=False."
+                f"A sample of {self._work.name} gives another row each time it is fetched, and no field "
+                "shows that it follows its index. Make __getitem__ go by its index alone, with draws from "
+                "the global generators or from one that the dataset holds. If the noise is meant, pass "
+                "verify=False."
             )
 
     def _compare_with_stored(self, probes: list[Probe]) -> None:
-        """A stored row was scored in a batch, so fields that this has changed in a sound probe are passed over."""
+        """A stored row was scored in a batch, so fields that batching changes in a probe are passed over."""
         if found := [(probe, pair) for probe in probes if (pair := self._beside_stored(probe))]:
             sound = [pair for probe in self._matched[:PROBES] if (pair := self._beside_stored(probe))]
             self._noise, self._matched = self._noise | self._differing(sound), []

@@ -156,7 +156,7 @@ class Progress:
 
     def _error(self, failure: Failed, budget: int) -> SampleError:
         if failure.ends_stream:
-            fix = "A stream cannot go on after that. Catch an exception there and yield None, with max_errors=N."
+            fix = "A stream cannot go on after that. Catch the error there and yield None, with max_errors=N."
         elif budget:
             fix = f"The job has already skipped max_errors={budget} samples. Raise that, or mend the data."
         else:

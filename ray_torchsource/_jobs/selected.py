@@ -67,8 +67,8 @@ def selecting(factory: Factory, work: Work, options: ReadOptions, key: KeyArgume
         dataset = factory.build(Shard(0, 1, epoch=options.epoch))
         if len(dataset) != work.length or not (factory.is_snapshot or _has_the_keys(dataset, work, key)):
             raise ValueError(
-                f"A worker's {work.name} has other samples than the one whose keys were listed. If files were "
-                "added meanwhile, call again. Otherwise sort whatever comes from os.listdir, glob or a set."
+                f"A worker's {work.name} has other samples than the one whose keys were listed. If files "
+                "were added meanwhile, call again. Otherwise sort what comes from os.listdir, glob or a set."
             )
         return Subset(dataset, work.indices) if find_gather(dataset) else Selected(dataset, work, options)  # type: ignore[arg-type]
 

@@ -30,7 +30,7 @@ class Receipt:
 
 @dataclass(frozen=True)
 class Staging:
-    """`first` counts the samples before these. With `replayed`, a row's key is that count, and so many are done."""
+    """`first` counts the samples before these. With `replayed`, so many are done, and keys are counts."""
 
     place: Place | None
     schema: pa.Schema

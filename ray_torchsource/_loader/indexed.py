@@ -166,7 +166,7 @@ class IndexedSource(Source):
         # A state counts a DistributedSampler's samples as one rank sees them.
         scale = dealt_to.count if self.already_split else 1
         base = getattr(order, "base", 0)  # An order may be of the rest of an epoch only.
-        # A rank whose whole batch is bad still needs a step, and takes it with one of the epoch's first samples.
+        # A rank whose whole batch is bad still needs a step, and takes it with an early sample of the epoch.
         spares = None
         if self._options.max_errors and (self._drop_last or (ranks.count > 1 and uneven != "exact")):
             is_sampled = isinstance(order, orders.Sampled)

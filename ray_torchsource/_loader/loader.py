@@ -164,7 +164,7 @@ class Loader:
         self._rewind()
 
     def state_dict(self) -> dict[str, Any]:
-        """A few integers and strings that say where the loader stands, after the last batch that it handed out."""
+        """A few integers and strings that say where the loader stands, after its last batch."""
         ranks = find_ranks(self._group)
         place, seed = self._place(), self._own_seed(ranks, advance=False)
         return {"version": VERSION, **vars(place), "seed": seed, **self._source.save(place, seed, ranks)}

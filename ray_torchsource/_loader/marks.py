@@ -106,7 +106,7 @@ class Marks:
         torch.save(marks, file := io.BytesIO())
         if torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(file.getvalue())):
             say_once(
-                "The stream's state_dict holds more than plain values and tensors, so it will resume by replay."
+                "The stream's state_dict holds more than plain values and tensors, so it resumes by replay."
             )
             return ""
         return base64.b64encode(zlib.compress(file.getvalue())).decode() if marks else ""

@@ -1,6 +1,6 @@
 """A `ParquetDataset`, dealt by position: each worker reads one stretch of the epoch, which is its lane.
 
-What is left of an epoch is then a few ranges of positions, and any number of ranks and workers can share those.
+What is left of an epoch is then a few ranges of positions, which any number of ranks and workers can share.
 """
 
 import json

@@ -104,8 +104,8 @@ class Served:
             self._pass, self._messages = this_pass, iter(self._dataset)
             if number and checksum(next(islice(self._messages, number - 1, None), None)) != before:
                 raise RuntimeError(
-                    "A remote worker was lost, and its stream gives other samples when it is read again, so some "
-                    "would be lost or repeated. Take its order from the global generators or from a fixed seed."
+                    "A remote worker was lost, and its stream gives other samples when it is read again, so "
+                    "some would be lost or repeated. Take its order from the global generators or a seed."
                 )
         bound_kept_memory()
         return (message := next(self._messages, Ended())), checksum(message)

@@ -22,7 +22,8 @@ class Budget:
             if self._used == self._most:
                 error = SampleError(
                     f"sample {sample.at} of {self._name} could not be read ({sample.reason}).\nThis rank has "
-                    f"already skipped max_errors={self._most} samples in this epoch. Raise that, or mend the data.",
+                    f"already skipped max_errors={self._most} samples in this epoch. Raise that, or mend "
+                    "the data.",
                     sample.at,
                 )
                 error.__cause__ = InWorker(f"\n{sample.trace}") if sample.trace else None

@@ -1,4 +1,4 @@
-"""Streams: divided among ranks and workers, checked at their start, and resumed by their state or by replay."""
+"""Streams: divided among ranks and workers, checked at their start, and resumed by state or by replay."""
 
 import pickle
 from collections.abc import Iterator, Mapping, Sequence
@@ -106,8 +106,8 @@ class StreamedSource(Source):
             and not is_instance(self._stream.dataset, "datasets", "IterableDataset")
         ):
             raise ValueError(
-                f'With sharding="none", {self._name} takes its own share by rank, and a remote worker has no rank. '
-                'Have it shard by get_worker_info() alone, and pass sharding="worker_info".'
+                f'With sharding="none", {self._name} takes its own share by rank, and a remote worker has '
+                'no rank. Have it shard by get_worker_info() alone, and pass sharding="worker_info".'
             )
         marks = self._marks_at(place, ranks.index)
         gather = channel.gather if channel else lambda value: [value]

@@ -1,4 +1,4 @@
-"""What the loader's remote workers need of a cluster. It spares a trainer and its workers Ray Data's import."""
+"""What the loader's remote workers need of a cluster. It does not import Ray Data."""
 
 import pickle
 import time
@@ -26,8 +26,9 @@ class Shipped:
             return pack(dataset)
         except Exception as error:
             raise TypeError(
-                f"remote_workers must send the dataset and the collate_fn to other machines, but they cannot be "
-                f"pickled ({error}). Open files, locks and connections on first use, or in a worker_init_fn."
+                f"remote_workers must send the dataset and the collate_fn to other machines, but they "
+                f"cannot be pickled ({error}). Open files, locks and connections on first use, or in a "
+                "worker_init_fn."
             ) from error
 
     @classmethod

@@ -1,4 +1,4 @@
-"""A DataLoader's workers as Ray actors. They take requests in turn, as torch's do, and a lost one is replaced."""
+"""A DataLoader's workers as Ray actors. They take requests in turn, and a lost one is replaced."""
 
 import logging
 import pickle
@@ -92,13 +92,13 @@ class RemoteWorkers(Remote):
 
     def _no_room(self, free: float) -> ValueError:
         return ValueError(
-            f"remote_workers={self.count} needs as many free CPUs on each rank, but the Ray cluster has {free:g} "
-            f"free of {ray.cluster_resources().get('CPU', 0):g}. Lower it, add nodes, or set RAY_ADDRESS to "
-            "the cluster that has them."
+            f"remote_workers={self.count} needs as many free CPUs on each rank, but the Ray cluster has "
+            f"{free:g} free of {ray.cluster_resources().get('CPU', 0):g}. Lower it, add nodes, or set "
+            "RAY_ADDRESS to the cluster that has them."
         )
 
     def _prepare(self, seed: int) -> None:
-        """Starts the workers. Unless they are to be persistent, they get the dataset again if it has changed."""
+        """Starts the workers. Unless they are persistent, they get the dataset again if it has changed."""
         ensure_ray()
         self._seed = seed
         if not self._actors:
@@ -115,8 +115,8 @@ class RemoteWorkers(Remote):
                 except RayTaskError as error:
                     self._shipped = None
                     raise RuntimeError(
-                        f"A remote worker could not load the dataset ({error.cause!r}). Its code and its files "
-                        "must be on every node: pass runtime_env={'working_dir': '.'} to ray.init."
+                        f"A remote worker could not load the dataset ({error.cause!r}). Its code and its "
+                        "files must be on every node: pass runtime_env={'working_dir': '.'} to ray.init."
                     ) from error
 
     def _start(self) -> None:
@@ -163,7 +163,7 @@ class RemoteWorkers(Remote):
             waiting.popleft()
             return _unpacked(*answer, pinned=self._settings.pinned and torch.cuda.is_available())
         raise RuntimeError(
-            f"One batch has ended {_DEATHS_IN_A_BATCH} remote workers, by a crash or by running out of memory. "
+            f"One batch has ended {_DEATHS_IN_A_BATCH} remote workers, by a crash or for lack of memory. "
             "Run the loader without remote_workers to see which sample does that."
         )
 

@@ -49,7 +49,8 @@ def name_outputs(output: Any, *, left_out: set[str] | None = None, one_row: bool
         if not columns:
             raise ValueError(
                 f"The model's output {name!r} is a {kind}, which cannot become a column. With "
-                "postprocess or TorchPredictor.call_model, return tensors, alone or in a mapping, tuple or list."
+                "postprocess or TorchPredictor.call_model, return tensors, alone or in a mapping, tuple "
+                "or list."
             )
         _say_left_out(name, kind)
     if not columns:

@@ -20,7 +20,8 @@ def built_model(model: Any) -> nn.Module:
     built = model() if callable(model) and not isinstance(model, nn.Module) else model
     if not isinstance(built, nn.Module):
         raise TypeError(
-            f"A model must be a torch.nn.Module or a function that returns one, but got {type(built).__name__}."
+            f"A model must be a torch.nn.Module or a function that returns one, but got "
+            f"{type(built).__name__}."
         )
     return built
 

@@ -225,7 +225,8 @@ def test_a_result_shows_its_counts_and_escapes_a_reason(capsys):
 def test_the_local_engine_imports_no_ray_and_a_writer_no_torch(monkeypatch):
     monkeypatch.delenv("RAY_ADDRESS")
     script = (
-        "import sys, ray_torchsource._jobs.staging; print('torch' in sys.modules); import torch, ray_torchsource as r;"
+        "import sys, ray_torchsource._jobs.staging; print('torch' in sys.modules);"
+        "import torch, ray_torchsource as r;"
         "print(r.predict(torch.nn.Identity(), [1.0, 2.0]).rows, 'ray' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == [

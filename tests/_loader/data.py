@@ -152,7 +152,7 @@ class Faulty:
 
 
 class Stateful(IterableDataset):
-    """(number, draw), sharded by worker. With `uneven`, worker 0 gets a quarter. `reads` counts all samples."""
+    """(number, draw), sharded by worker. With `uneven`, worker 0 gets a quarter. `reads` counts samples."""
 
     reads = multiprocessing.Value("i", 0)
 

@@ -22,7 +22,7 @@ Indices = NDArray[np.int64]
 
 
 class Cursor(NamedTuple):
-    """How far a source has been read: `turns` samples, of the order that `key` picks, but for those `owed`."""
+    """How far a source has been read: `turns` samples of the order that `key` picks, less those `owed`."""
 
     key: int
     turns: int = 0

@@ -1,4 +1,4 @@
-"""An image file's bytes as an upright RGB tensor, resized and cropped. It spares the import of torchvision."""
+"""An image file's bytes as an upright RGB tensor, resized and cropped. It does not import torchvision."""
 
 import io
 from contextlib import suppress

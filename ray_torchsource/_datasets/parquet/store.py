@@ -171,7 +171,8 @@ def _find_all(
     places: Any = given if isinstance(given, list | tuple) else [given]
     if not (places and all(isinstance(place, str | os.PathLike) for place in places)):
         raise TypeError(
-            f"path_or_uri must be a file, a folder, a URI, a pattern, or a list of them, but got {redact(repr(given)):.200}."
+            f"path_or_uri must be a file, a folder, a URI, a pattern, or a list of them, "
+            f"but got {redact(repr(given)):.200}."
         )
     (filesystem, first), *_ = located = list(map(locate, places))
     roots: dict[str, str] = {}

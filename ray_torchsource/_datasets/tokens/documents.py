@@ -34,8 +34,8 @@ def with_end_token(file: TokenFile, given: int | None) -> TokenFile:
     parting, ids = int(tokens[0 if file.parts_before else -1]), np.unique(tokens[-_LOOKED_AT:])
     if not (file.parts_before or parting in ids[:_SPECIAL_IDS] or parting in ids[-_SPECIAL_IDS:]):
         raise ValueError(
-            f"{file.path} has no index of its documents, and its last token, {parting}, does not look like an "
-            "end token. For positions=True, pass eos_token_id."
+            f"{file.path} has no index of its documents, and its last token, {parting}, does not look like "
+            "an end token. For positions=True, pass eos_token_id."
         )
     logger.info("The documents of %s are parted by the token %d.", file.path, parting)
     return file._replace(parting=parting)

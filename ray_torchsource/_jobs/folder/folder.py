@@ -61,8 +61,8 @@ class Folder:
         foreign = [n for n in foreign if n.endswith(".parquet")] if RECORD in names else foreign + parts
         if foreign:
             raise FolderError(
-                f"{self.place.path} already exists and holds {min(foreign)}, which no job with a record wrote. "
-                "It is never overwritten or added to. Name a new folder."
+                f"{self.place.path} already exists and holds {min(foreign)}, which no job with a record "
+                "wrote. It is never overwritten or added to. Name a new folder."
             )
         if overwrite or not parts:
             self._doomed = parts

@@ -68,7 +68,7 @@ def _by_the_system(place: Place) -> Iterator[Callable[[], None]]:
 
 @contextlib.contextmanager
 def _by_a_lease(place: Place) -> Iterator[Callable[[], None]]:
-    """Each job keeps rewriting a file of its own, and then looks for others'. Only the store's clock counts."""
+    """Each job keeps rewriting its own file, and then looks for others'. Only the store's clock counts."""
     own, ended, lost = f"{LOCK}-{uuid.uuid4().hex}", threading.Event(), threading.Event()
 
     def check() -> None:

@@ -251,7 +251,7 @@ class Streamed(_Source, IterableDataset[Parcel]):
                 return
 
     def _chunk(self, samples: Iterator[Any], position: int, skipping: int) -> list[Any]:
-        """As many samples as suit the first, or fewer from a slow stream, so that its rows are saved in time."""
+        """As many samples as suit the first, or fewer from a slow stream, whose rows are then saved soon."""
         chunk = take_chunk(samples, position, 1).samples
         size = skipping or (self._chunk_rows(chunk[0]) if chunk else 0)
         deadline = time.monotonic() + _CHUNK_SECONDS

@@ -98,8 +98,9 @@ class Workers:
                 self._shared.fatal.add(index)
         if self._deaths[NOWHERE] >= _DEATHS_ELSEWHERE:
             raise RuntimeError(
-                f"Workers have died {_DEATHS_ELSEWHERE} times in a row, and not inside any one sample. They may be "
-                "running out of memory: lower num_workers or batch_size. If not, run collate_fn alone."
+                f"Workers have died {_DEATHS_ELSEWHERE} times in a row, and not inside any one sample. "
+                "They may be running out of memory: lower num_workers or batch_size. If not, run collate_fn "
+                "alone."
             ) from error
         return bool(dead)
 

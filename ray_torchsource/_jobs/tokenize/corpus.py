@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 
 
 class Corpus:
-    """The inputs' documents in order, as UTF-8. Empty ones are left out, and counted in `empty`; bad ones in `bad`."""
+    """The inputs' documents in order, as UTF-8. `empty` and `bad` count those that are left out."""
 
     def __init__(
         self,
@@ -98,7 +98,8 @@ class Corpus:
                 continue
             if self._max_errors and formats.UNDECODABLE in value:
                 self._skip(
-                    f"{unit} {place} is not {self._how.encoding or 'UTF-8'} text. If others fail too, pass --encoding."
+                    f"{unit} {place} is not {self._how.encoding or 'UTF-8'} text. If others fail too, "
+                    "pass --encoding."
                 )
                 continue
             self._documents_read += 1
