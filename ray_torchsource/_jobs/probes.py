@@ -39,6 +39,7 @@ class Witness:
         self._folder, self._work, self._verify = folder, work, verify
         self._remembered = {(probe["key"], probe["stamp"]): probe["values"] for probe in folder.record.probes}
         self._is_verified, self._is_adopted = not len(folder.finished.keys), False
+        self._compared = 0
         self._noise: set[str] = set()
         self._matched: list[Probe] = []
 
@@ -55,7 +56,8 @@ class Witness:
         if known := [probe for probe in probes if (probe.key, probe.stamp) in self._remembered]:
             self._compare([(self._remembered[p.key, p.stamp], p.values) for p in known], known[0].key)
             self._matched += known
-        if not self._is_verified or self._work.key_kind == BY_POSITION:
+        # One key is too few: its outputs may be zeros under either model.
+        if self._compared < PROBES or self._work.key_kind == BY_POSITION:
             self._compare_with_stored([probe for probe in probes if probe not in known])
         if probes and not self._is_adopted and (self._is_verified or self._work.keys is not None):
             self._is_adopted = True
@@ -115,7 +117,7 @@ class Witness:
                 f"holds other rows than this call gives: {min(differing)} differs for keys such as {key!r}, "
                 f"so {causes} has changed{data}"
             )
-        self._is_verified = True
+        self._is_verified, self._compared = True, self._compared + len(pairs)
 
     def _differing(self, pairs: list[tuple[Values, Values]]) -> set[str]:
         scales: dict[str, float] = defaultdict(float)

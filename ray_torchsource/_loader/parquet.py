@@ -120,8 +120,7 @@ class ParquetSource(IndexedSource):
 
     def _uneven(self, place: Place, ranks: Ranks) -> str:
         """As for any stream, ranks without a process group get each row once."""
-        is_apart = ranks.count > 1 and ranks.group is None and self._options.uneven == "auto"
-        return "exact" if is_apart else self._options.uneven
+        return "exact" if ranks.count > 1 and ranks.group is None else self._options.uneven
 
     def _epoch(self, place: Place, seed: int) -> Epoch:
         return Epoch(place.epoch, seed, self._window)
