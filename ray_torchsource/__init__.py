@@ -6,6 +6,8 @@ Names load on first use, so that what needs no Ray imports none.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from ray_torchsource._core.collecting import collecting_rarely
+
 if TYPE_CHECKING:
     from ray_torchsource._core.errors import SampleError as SampleError
     from ray_torchsource._core.tree import to_device as to_device
@@ -69,7 +71,8 @@ __all__ = list(_HOMES)
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    with collecting_rarely():
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -15,6 +15,9 @@ from typing import Any
 import ray
 from ray._private import auto_init_hook
 from ray.data import DataContext, Dataset, Datasource, ReadTask
+from ray.data._internal.cluster_autoscaler.default_autoscaling_coordinator import (
+    get_or_create_autoscaling_coordinator,
+)
 from ray.data._internal.execution.execution_callback import ExecutionCallback
 from ray.data._internal.execution.interfaces.physical_operator import DataOpTask
 from ray.data._internal.execution.operators.actor_pool_map_operator import ActorPoolMapOperator
@@ -22,6 +25,7 @@ from ray.data._internal.execution.operators.map_transformer import MapTransforme
 from ray.data._internal.logical.interfaces import Rule
 from ray.data._internal.logical.operators import Read, Write
 from ray.data._internal.logical.optimizers import get_logical_ruleset
+from ray.data._internal.stats import get_or_create_stats_actor
 from ray.data.iterator import _IterableFromIterator
 from ray.data.preprocessor import Preprocessor
 from ray.data.preprocessors import Chain
@@ -149,10 +153,12 @@ def made_brief(error: Exception) -> Exception:
     return error
 
 
-def delivering_at_once(tasks: list[ReadTask]) -> list[ReadTask]:
-    """Ray would hold a slow stream's blocks back until there are 128 MiB of them."""
+def delivering_at_once(tasks: list[ReadTask], *, if_fused: bool) -> list[ReadTask]:
+    """Ray would hold a task's blocks back until there are 128 MiB of them. A fused stage may need that
+    shaping, since it also cuts large blocks.
+    """
     for task in tasks:
-        task.delivers_at_once = True
+        task.delivers_at_once_if_fused = if_fused
     return tasks
 
 
@@ -172,10 +178,10 @@ def _apply_transform(self: MapTransformer, blocks: Iterable[Any], *args: Any, **
     if _RaiseLostErrors not in DataContext.get_current().custom_execution_callback_classes:
         return _rays_apply_transform(self, blocks, *args, **kwargs)
     first = list(islice(blocks := iter(blocks), 1))
-    if DataContext.get_current().get_config(_AT_ONCE, False) or any(
-        hasattr(task, "delivers_at_once") for task in first
-    ):
-        for step in self.get_transform_fns():
+    steps, if_fused = self.get_transform_fns(), getattr(first and first[0], "delivers_at_once_if_fused", None)
+    is_bare_read = if_fused is not None and len(steps) == 1
+    if if_fused or is_bare_read or DataContext.get_current().get_config(_AT_ONCE, False):
+        for step in steps:
             step._disable_block_shaping = True
     outputs = _rays_apply_transform(self, chain(first, blocks), *args, **kwargs)
     task, attempt = task_attempt()
@@ -288,6 +294,12 @@ class _RefreshLimits(ExecutionCallback):
             manager._global_limits_last_update_time = 0
             return False
         return True
+
+
+def start_ray_datas_actors() -> None:
+    """Every pass needs these two, and would else wait for them to import Ray Data."""
+    get_or_create_autoscaling_coordinator()
+    get_or_create_stats_actor()
 
 
 def known_count(data: Dataset) -> int | None:

@@ -10,6 +10,8 @@ from typing import Any, TypeVar
 
 import ray
 
+from ray_torchsource._core.collecting import collecting_rarely
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -48,6 +50,18 @@ def ray_for_a_command(**options: Any) -> Iterator[bool]:
 
 def cluster_cpus() -> int:
     return max(1, int(ray.cluster_resources().get("CPU", 1)))
+
+
+def first_task(function: Callable[[], Any], **options: Any) -> ray.ObjectRef:
+    """Runs `function` in a task whose worker is likely new, and has yet to import what that needs."""
+    return _load_and_call.options(**options).remote([ray.put(function)])
+
+
+@ray.remote
+def _load_and_call(stored: list[ray.ObjectRef]) -> Any:
+    with collecting_rarely():
+        function = ray.get(stored[0])
+    return function()
 
 
 def map_in_order(fn: Callable[[Item], Result], items: Iterable[Item], most: int | None) -> Iterator[Result]:

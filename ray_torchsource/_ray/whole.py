@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import fields
+from functools import partial
 from typing import Any, TypeVar
 
 import pyarrow as pa
@@ -15,6 +16,7 @@ from ray_torchsource._ray import compat
 from ray_torchsource._ray.read.datasource import TorchDatasource
 from ray_torchsource._ray.read.from_torch import read_source
 from ray_torchsource._ray.read.task import Then
+from ray_torchsource._ray.session import first_task
 from ray_torchsource._ray.worker import load_job
 
 T = TypeVar("T")
@@ -31,12 +33,11 @@ def has_gpus() -> bool:
 def call(function: Callable[[], T]) -> T:
     """Runs the user's code in a task."""
     try:
-        return ray.get(_call.remote([ray.put(function)]))
+        return ray.get(first_task(partial(_call, [ray.put(function)])))
     except RayTaskError as error:
         raise compat.made_brief(error) from None
 
 
-@ray.remote
 def _call(stored: list[ray.ObjectRef]) -> Any:
     with compat.blaming_the_data():
         return load_job(*stored)()

@@ -5,6 +5,7 @@ from typing import Any
 
 import ray
 
+from ray_torchsource._core.collecting import collecting_rarely
 from ray_torchsource._core.freshness import forget_edited_modules, note_modules
 from ray_torchsource._core.hangs import watch_for_hangs
 from ray_torchsource._ray import compat
@@ -38,7 +39,8 @@ class FreshCode:
 
 def load_job(stored: ray.ObjectRef, cpus: float | None = None) -> Any:
     """Fetches what refers to the user's code, as that is on disk now."""
-    prepare_worker(cpus)
-    job = ray.get(stored)
+    with collecting_rarely():
+        prepare_worker(cpus)
+        job = ray.get(stored)
     note_modules()
     return job

@@ -1,27 +1,14 @@
 """Settings for a process while it scores."""
 
-import contextlib
 import ctypes
-import gc
 import mmap
 import platform
-from collections.abc import Iterator
 
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
 _M_MMAP_MAX = -4
 _SLACK_BYTES = 128 * 2**20
 _most_resident: float | None = None  # While freed memory is kept: 0 until a batch has shown what it needs.
-
-
-@contextlib.contextmanager
-def collector_paused() -> Iterator[None]:
-    """The garbage collector would scan a library's modules again and again as they load."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.enable()
 
 
 def keep_freed_memory(keep: bool = True) -> None:

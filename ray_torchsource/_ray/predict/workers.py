@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import pyarrow as pa
 import ray
 
+from ray_torchsource._core.collecting import collecting_rarely
 from ray_torchsource._core.freshness import Sources, note_modules, traced_sources
 from ray_torchsource._ray import compat
 from ray_torchsource._ray.monitor.totals import Reporter
@@ -32,7 +33,7 @@ class Job:
     reporter: Reporter | None
 
     def load(self) -> "BlockScorer":
-        with process.collector_paused():
+        with collecting_rarely():
             scorer = load_job(self.stored, self.cpus).scorer()
         note_modules()
         # Last, so that what loading needed only for a moment has gone back to the system.
@@ -62,7 +63,7 @@ class Predict:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._scorer: BlockScorer | None = None
-        with process.collector_paused():
+        with collecting_rarely():
             import ray_torchsource._ray.predict.scorer  # noqa: F401
 
             gc.freeze()  # Modules live as long as the process.

@@ -12,6 +12,7 @@ from typing import Any
 import ray
 from filelock import FileLock
 
+from ray_torchsource._core.collecting import collecting_rarely
 from ray_torchsource._core.freshness import Sources, note_modules, traced_sources
 from ray_torchsource._core.seeding import Generators, held_generators
 from ray_torchsource._datasets.factory import Factory
@@ -63,7 +64,11 @@ def build(factory: Factory, shard: Shard) -> Build:
 
 def _traced(factory: Factory, shard: Shard) -> Build:
     advice = "Run it alone to see why, or give each task more memory."
-    with Attempt.current().doing("The dataset factory", advice), traced_sources() as sources:
+    with (
+        Attempt.current().doing("The dataset factory", advice),
+        traced_sources() as sources,
+        collecting_rarely(),
+    ):
         dataset = factory.build(shard)
     note_modules()
     sources.traced |= factory.is_snapshot

@@ -30,14 +30,14 @@ from ray_torchsource._ray.read.plan import Plan
 from ray_torchsource._ray.read.planning import plan_and_build
 from ray_torchsource._ray.read.shipping import ShippedDataset
 from ray_torchsource._ray.read.task import ReadPass, Then, build_key
-from ray_torchsource._ray.session import cluster_cpus, ensure_ray
+from ray_torchsource._ray.session import cluster_cpus, ensure_ray, first_task
 from ray_torchsource._ray.worker import load_job
 
 logger = logging.getLogger(__name__)
 
 _WARMED_WORKERS = 32
 _WARMING_SECONDS = 5
-_PLANNING_ATTEMPTS = 20
+_PLANNING_ATTEMPTS = 20  # Each sample that ends the process costs one.
 _say_once = cache(logger.warning)
 
 
@@ -125,7 +125,7 @@ class TorchDatasource(Datasource):
             )
             for task in range(read.tasks)
         ]
-        return compat.delivering_at_once(tasks) if plan.length is None or self._then else tasks
+        return compat.delivering_at_once(tasks, if_fused=plan.length is None or self._then is not None)
 
     def supports_projection_pushdown(self) -> bool:
         return self._prepare().layout is not None
@@ -163,8 +163,10 @@ class TorchDatasource(Datasource):
         if self._plan is not None:
             return self._plan
         stored = [ray.put(self._factory)]  # In a list, so that the worker decides when to load it.
-        planning = _plan.options(**task_options).remote(stored, self._options, 2 * (slots or cluster_cpus()))
+        plan_it = partial(_plan, stored, self._options, 2 * (slots or cluster_cpus()))
+        planning = first_task(plan_it, name="plan", max_retries=_PLANNING_ATTEMPTS, **task_options)
         warming = [] if task_options else _warm_workers(stored)
+        compat.start_ray_datas_actors()
         try:
             plan: Plan = ray.get(planning)
         except Exception as error:
@@ -183,8 +185,6 @@ class TorchDatasource(Datasource):
         return plan
 
 
-# Each sample that ends the process costs one attempt.
-@ray.remote(max_retries=_PLANNING_ATTEMPTS)
 def _plan(stored: list[ray.ObjectRef], options: ReadOptions, shards: int) -> Plan:
     factory = load_job(*stored)
     try:
@@ -200,10 +200,9 @@ def _plan(stored: list[ray.ObjectRef], options: ReadOptions, shards: int) -> Pla
 def _warm_workers(stored: list[ray.ObjectRef]) -> list[ray.ObjectRef]:
     """Has idle workers import torch and the factory's modules while the plan is made, not after it."""
     count = min(_WARMED_WORKERS, int(ray.available_resources().get("CPU", 0)) - 1)
-    return [_warm.remote(stored) for _ in range(count)]
+    return [first_task(partial(_warm, stored), name="warm") for _ in range(count)]
 
 
-@ray.remote
 def _warm(stored: list[ray.ObjectRef]) -> None:
     with suppress(Exception):  # Planning meets the same error, and reports it.
         load_job(*stored)

@@ -1,0 +1,20 @@
+"""Keeping the garbage collector out of the way while libraries load."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_NEW_OBJECTS = 500_000
+
+
+@contextmanager
+def collecting_rarely() -> Iterator[None]:
+    """At its usual pace, the collector takes a quarter of the time that importing torch and Ray does."""
+    usual = gc.get_threshold()
+    if is_ours := 0 < usual[0] < _NEW_OBJECTS:
+        gc.set_threshold(_NEW_OBJECTS)
+    try:
+        yield
+    finally:
+        if is_ours and gc.get_threshold()[0] == _NEW_OBJECTS:
+            gc.set_threshold(*usual)
