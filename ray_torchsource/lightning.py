@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from ray_torchsource._core.checks import require
-from ray_torchsource._core.torch_compat import check_launched
+from ray_torchsource._core.torch_compat.launchers import check_launched
 from ray_torchsource._loader.loader import Loader, setup_dataloader
 
 if TYPE_CHECKING:

@@ -15,7 +15,12 @@ from numpy.random import get_bit_generator, set_bit_generator  # type: ignore[at
 
 from ray_torchsource._core.held import held
 from ray_torchsource._core.permutation import mix
-from ray_torchsource._core.torch_compat import numpy_state, python_state, set_numpy_state, set_python_state
+from ray_torchsource._core.torch_compat.generators import (
+    numpy_state,
+    python_state,
+    set_numpy_state,
+    set_python_state,
+)
 
 
 class Generator(NamedTuple):

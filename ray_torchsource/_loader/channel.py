@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from ray_torchsource._core.torch_compat import group_store, group_timeout
+from ray_torchsource._core.torch_compat.launchers import group_store, group_timeout
 from ray_torchsource._loader.ranks import Ranks
 from ray_torchsource._loader.source import logger
 

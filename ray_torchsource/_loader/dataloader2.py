@@ -5,7 +5,11 @@ from dataclasses import replace
 from typing import Any
 
 from ray_torchsource._core.permutation import mix
-from ray_torchsource._core.torch_compat import datapipe_branches, is_sharding_filter, shard_across_ranks
+from ray_torchsource._core.torch_compat.datapipes import (
+    datapipe_branches,
+    is_sharding_filter,
+    shard_across_ranks,
+)
 from ray_torchsource._datasets.streams import Shard, find_split
 from ray_torchsource._loader.readers import Stream
 from ray_torchsource._loader.source import Options, Source, unchanged

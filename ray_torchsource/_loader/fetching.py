@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, Dataset, Subset, get_worker_info
 from ray_torchsource._core.checks import is_instance
 from ray_torchsource._core.permutation import mix, scramble
 from ray_torchsource._core.seeding import RandomStream
-from ray_torchsource._core.torch_compat import WorkerError, show_in_worker_info
+from ray_torchsource._core.torch_compat.workers import WorkerError, show_in_worker_info
 from ray_torchsource._datasets.indexed import BadSample, has_getitems
 from ray_torchsource._loader.contents import Contents, look_at
 from ray_torchsource._loader.dealing import Step

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from ray_torchsource._core.checks import is_instance, one_of, whole_number
 from ray_torchsource._core.device import resolve_device
-from ray_torchsource._core.torch_compat import prefetching_trainer_epoch
+from ray_torchsource._core.torch_compat.launchers import prefetching_trainer_epoch
 from ray_torchsource._datasets.kinds import is_parquet_dataset
 from ray_torchsource._datasets.options import SHARDINGS
 from ray_torchsource._loader.dataloader2 import dataloader2_source

@@ -20,7 +20,7 @@ from ray_torchsource._core.seeding import (
     seed_all,
     seeded_by_others,
 )
-from ray_torchsource._core.torch_compat import is_split_by_node, reshuffles_safely
+from ray_torchsource._core.torch_compat.hugging_face import is_split_by_node, reshuffles_safely
 from ray_torchsource._datasets.kinds import pass_on_epoch
 from ray_torchsource._datasets.streams import Shard, find_split, read_shard
 from ray_torchsource._loader.contents import is_opaque

@@ -14,7 +14,7 @@ from ray_torchsource._columns.pickling import dumps
 from ray_torchsource._core.fingerprint import checksum
 from ray_torchsource._core.hangs import watch_for_hangs
 from ray_torchsource._core.seeding import seed_all
-from ray_torchsource._core.torch_compat import become_worker
+from ray_torchsource._core.torch_compat.workers import become_worker
 from ray_torchsource._scoring.process import bound_kept_memory, keep_freed_memory
 
 _LARGE_BYTES = 2**14

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from ray_torchsource._core.fingerprint import checksum
 from ray_torchsource._core.seeding import RandomStream
-from ray_torchsource._core.torch_compat import iterate_with
+from ray_torchsource._core.torch_compat.workers import iterate_with
 from ray_torchsource._datasets.streams import Shard, read_shard
 from ray_torchsource._loader.contents import is_opaque, settings
 from ray_torchsource._loader.state import HEAD

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate, defau
 
 from ray_torchsource._core.permutation import mix
 from ray_torchsource._core.seeding import seed_all
-from ray_torchsource._core.torch_compat import WorkerError, iterate_as_worker
+from ray_torchsource._core.torch_compat.workers import WorkerError, iterate_as_worker
 from ray_torchsource._loader.draws import Draws
 from ray_torchsource._loader.lockstep import hold_back, try_pack
 from ray_torchsource._loader.marks import Drawn, has_state

@@ -11,7 +11,7 @@ import torch
 
 from ray_torchsource._columns.layout import Layout, is_structured
 from ray_torchsource._columns.tensors import as_array, as_tensor, is_image_class, is_numeric
-from ray_torchsource._core.torch_compat import uncompiled
+from ray_torchsource._core.torch_compat.models import uncompiled
 from ray_torchsource._core.tree import children, map_leaves, summary, take_rows
 from ray_torchsource._scoring.running import argument_names
 

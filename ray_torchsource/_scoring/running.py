@@ -11,7 +11,7 @@ import torch
 from ray_torchsource._core.device import one_ahead, prefetch_to_device, side_stream
 from ray_torchsource._core.hangs import named_if_stuck
 from ray_torchsource._core.timing import Stopwatch
-from ray_torchsource._core.torch_compat import uncompiled
+from ray_torchsource._core.torch_compat.models import uncompiled
 from ray_torchsource._core.tree import map_leaves, summary
 from ray_torchsource._scoring.outputs import Outputs
 from ray_torchsource._scoring.process import bound_kept_memory

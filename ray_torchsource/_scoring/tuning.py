@@ -14,7 +14,7 @@ from torch.nn.utils.fusion import fuse_conv_bn_weights
 
 from ray_torchsource._core.errors import is_out_of_memory
 from ray_torchsource._core.seeding import RandomStream
-from ray_torchsource._core.torch_compat import is_compiled, without_tf32
+from ray_torchsource._core.torch_compat.models import is_compiled, without_tf32
 from ray_torchsource._core.tree import map_leaves, map_values
 from ray_torchsource._scoring.inputs import Batch
 from ray_torchsource._scoring.outputs import Outputs, agree

@@ -10,7 +10,7 @@ import torch
 import xxhash
 from torch import nn
 
-from ray_torchsource._core.torch_compat import COMPILED_CHILD, layer_versions, uncompiled
+from ray_torchsource._core.torch_compat.models import COMPILED_CHILD, layer_versions, uncompiled
 from ray_torchsource._core.tree import is_dense
 
 _STATE_KEYS = ("state_dict", "model_state_dict", "model_state", "model")

@@ -6,7 +6,7 @@ from torch.utils.data import default_collate, get_worker_info
 from torch.utils.data.datapipes.iter import IterableWrapper
 from torch.utils.data.datapipes.iter.sharding import SHARDING_PRIORITIES
 
-from ray_torchsource._core import torch_compat
+from ray_torchsource._core.torch_compat import datapipes, generators, workers
 
 
 def worker_infos():
@@ -15,20 +15,20 @@ def worker_infos():
 
 
 def test_an_emulated_worker_is_seen_by_the_dataset_and_not_by_its_consumer():
-    worker = torch_compat.EmulatedWorker(2, 3, 7, "data")
-    samples = torch_compat.iterate_as_worker(worker_infos(), worker)
+    worker = workers.EmulatedWorker(2, 3, 7, "data")
+    samples = workers.iterate_as_worker(worker_infos(), worker)
     for _ in range(2):
         assert next(samples) is worker
         assert get_worker_info() is None
 
 
 def test_a_worker_can_be_hidden():
-    hidden = torch_compat.iterate_as_worker(worker_infos(), None)
-    assert next(torch_compat.iterate_as_worker(hidden, torch_compat.EmulatedWorker(0, 2, 0, None))) is None
+    hidden = workers.iterate_as_worker(worker_infos(), None)
+    assert next(workers.iterate_as_worker(hidden, workers.EmulatedWorker(0, 2, 0, None))) is None
 
 
 def test_only_reading_the_id_counts_as_asking():
-    worker = torch_compat.EmulatedWorker(2, 3, 7, "data")
+    worker = workers.EmulatedWorker(2, 3, 7, "data")
     assert (worker.num_workers, worker.seed, worker.dataset, worker.asked) == (3, 7, "data", False)
     assert (worker.id, worker.asked) == (2, True)
 
@@ -37,9 +37,9 @@ def test_branches_lead_from_the_end_of_a_datapipe_to_each_source():
     left, right = IterableWrapper([1]), IterableWrapper([2])
     filtered = left.sharding_filter()
     both = filtered.zip(right)
-    branches = torch_compat.datapipe_branches(both)
+    branches = datapipes.datapipe_branches(both)
     assert branches == [[both, filtered, left], [both, right]]
-    assert [torch_compat.is_sharding_filter(step) for step in branches[0]] == [False, True, False]
+    assert [datapipes.is_sharding_filter(step) for step in branches[0]] == [False, True, False]
 
 
 def test_a_sharding_filter_that_was_set_by_hand_is_recognised():
@@ -47,7 +47,7 @@ def test_a_sharding_filter_that_was_set_by_hand_is_recognised():
     shared.apply_sharding(2, 1)
     grouped.apply_sharding(1, 0, SHARDING_PRIORITIES.DISTRIBUTED)
     listening = IterableWrapper([1]).sharding_filter(SHARDING_PRIORITIES.MULTIPROCESSING)
-    answers = [torch_compat.is_set_by_hand(step) for step in (plain, shared, grouped, listening)]
+    answers = [datapipes.is_set_by_hand(step) for step in (plain, shared, grouped, listening)]
     assert answers == [False, True, True, True]
 
 
@@ -55,7 +55,7 @@ def test_a_registered_type_is_collated_our_way_inside_any_sample():
     class Marked(dict):
         pass
 
-    torch_compat.register_collate(Marked, lambda batch, *, collate_fn_map: len(batch))
+    workers.register_collate(Marked, lambda batch, *, collate_fn_map: len(batch))
     count, numbers = default_collate([(Marked(), 1), (Marked(), 2)])
     assert count == 2
     assert torch.equal(numbers, torch.tensor([1, 2]))
@@ -65,7 +65,7 @@ def test_a_ranks_share_of_a_pipe_can_be_divided_again_by_dataloader2s_workers():
     from torch.utils.data.datapipes.iter import IterableWrapper
     from torch.utils.data.datapipes.iter.sharding import SHARDING_PRIORITIES
 
-    from ray_torchsource._core.torch_compat import shard_across_ranks
+    from ray_torchsource._core.torch_compat.datapipes import shard_across_ranks
 
     pipe = IterableWrapper(range(8)).sharding_filter()
     shard_across_ranks(pipe, 1, 2)
@@ -75,17 +75,17 @@ def test_a_ranks_share_of_a_pipe_can_be_divided_again_by_dataloader2s_workers():
 
 
 def test_pythons_generator_is_copied_through_its_memory():
-    state, public = torch_compat.python_state(), random.getstate()
+    state, public = generators.python_state(), random.getstate()
     random.gauss()
-    assert isinstance(state[0], bytes) and torch_compat.python_state() != state
-    torch_compat.set_python_state(state)
+    assert isinstance(state[0], bytes) and generators.python_state() != state
+    generators.set_python_state(state)
     assert random.getstate() == public
 
 
 def test_numpys_generator_is_copied_through_its_memory():
     np.random.seed(0), np.random.randn()  # It now holds a spare normal draw.
-    state, expected = torch_compat.numpy_state(), [np.random.randn()]
-    assert isinstance(state, tuple) and torch_compat.numpy_state() != state
+    state, expected = generators.numpy_state(), [np.random.randn()]
+    assert isinstance(state, tuple) and generators.numpy_state() != state
     expected += np.random.randn(700).tolist()
-    torch_compat.set_numpy_state(state)
+    generators.set_numpy_state(state)
     assert np.random.randn(701).tolist() == expected

@@ -30,7 +30,7 @@ def test_a_pass_knows_its_resources_before_its_first_task(cluster, monkeypatch):
         def before_execution_starts(self, executor):
             seen.append(executor._resource_manager.get_global_limits().cpu)
 
-    monkeypatch.setattr(compat, "_LIMITS_WAIT_SECONDS", 120)
+    monkeypatch.setattr(compat.executor, "_LIMITS_WAIT_SECONDS", 120)
     data = ray.data.range(1)
     compat.watch_passes(data.context)
     data.context.custom_execution_callback_classes.append(Watch)
@@ -88,3 +88,9 @@ def test_an_error_in_a_retry_is_raised_though_ray_drops_it(cluster, tmp_path):
     compat.watch_passes(data.context)
     with pytest.raises(KeyError, match="only in the retry"):
         data.materialize()
+
+
+def test_ray_datas_actors_can_be_started_ahead_of_a_pass(cluster):
+    compat.start_ray_datas_actors()
+    names = {actor["name"] for actor in ray.util.list_named_actors(all_namespaces=True)}
+    assert {"AutoscalingCoordinator", "datasets_stats_actor"} <= names

@@ -12,7 +12,7 @@ from torch.utils.data import default_collate
 from ray_torchsource._columns.decode import decode
 from ray_torchsource._columns.stored import from_stored
 from ray_torchsource._columns.types import map_children
-from ray_torchsource._core.torch_compat import register_collate
+from ray_torchsource._core.torch_compat.workers import register_collate
 from ray_torchsource._datasets.parquet.codecs import COMPRESSED, IMAGE, check_codec, decode_column
 from ray_torchsource._datasets.parquet.store import Store
 

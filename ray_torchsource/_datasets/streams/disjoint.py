@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from ray_torchsource._core.fingerprint import Fingerprint, differences, fingerprint
 from ray_torchsource._core.permutation import mix
 from ray_torchsource._core.seeding import DrawWatch, RandomStream, all_generators, seed_all
-from ray_torchsource._core.torch_compat import counts_per_worker, is_resampled, shard_urls
+from ray_torchsource._core.torch_compat.web_dataset import counts_per_worker, is_resampled, shard_urls
 from ray_torchsource._datasets.indexed import Failure
 from ray_torchsource._datasets.kinds import is_map_style, pass_on_epoch
 from ray_torchsource._datasets.options import SET_UP, ReadOptions

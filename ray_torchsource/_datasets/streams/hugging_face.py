@@ -4,7 +4,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from ray_torchsource._core.checks import is_instance
-from ray_torchsource._core.torch_compat import reshuffles_safely, stream_at_epoch, unsplittable_step
+from ray_torchsource._core.torch_compat.hugging_face import (
+    reshuffles_safely,
+    stream_at_epoch,
+    unsplittable_step,
+)
 from ray_torchsource._datasets.streams.base import USE_A_FACTORY, Adapter, Shard, Split
 from ray_torchsource._datasets.streams.plain import read_whole
 

@@ -8,15 +8,14 @@ from torch.utils.data import get_worker_info
 
 from ray_torchsource._core.checks import is_instance
 from ray_torchsource._core.permutation import mix
-from ray_torchsource._core.torch_compat import (
-    EmulatedWorker,
+from ray_torchsource._core.torch_compat.web_dataset import (
     allowed_to_be_empty,
     counts_per_worker,
     is_resampled,
-    iterate_as_worker,
     on_one_node,
     shuffles_before_it_splits,
 )
+from ray_torchsource._core.torch_compat.workers import EmulatedWorker, iterate_as_worker
 from ray_torchsource._datasets.streams.base import USE_A_FACTORY, Adapter, Shard, Split
 
 WITH_EPOCH = "with_epoch(n) would give n samples in each shard. Leave it out, and use limit(n) if need be."

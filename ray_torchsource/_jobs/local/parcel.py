@@ -17,7 +17,7 @@ import torch
 from ray_torchsource._columns.pickling import dumps
 from ray_torchsource._core.errors import InWorker
 from ray_torchsource._core.storage import redact
-from ray_torchsource._core.torch_compat import iterate_as_worker
+from ray_torchsource._core.torch_compat.workers import iterate_as_worker
 from ray_torchsource._jobs.pieces import Piece
 
 _LARGE_BYTES = 2**16

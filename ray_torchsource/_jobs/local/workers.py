@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from ray_torchsource._core.hangs import watch_for_hangs
-from ray_torchsource._core.torch_compat import (
+from ray_torchsource._core.torch_compat.workers import (
     dead_workers,
     is_worker_death,
     stop_workers,

@@ -1,0 +1,151 @@
+"""DataLoader's workers and its collate function."""
+
+import signal
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch._utils import ExceptionWrapper
+from torch.utils.data import get_worker_info
+from torch.utils.data._utils import signal_handling
+from torch.utils.data._utils import worker as _worker
+from torch.utils.data._utils.collate import collate_tensor_fn, default_collate_fn_map
+
+
+class EmulatedWorker:
+    """What `get_worker_info()` returns in a worker. `asked` tells whether anything has read its id."""
+
+    def __init__(self, index: int, count: int, seed: int, dataset: object) -> None:
+        self._index = index
+        self.num_workers = count
+        self.seed = seed
+        self.dataset = dataset
+        self.asked = False
+
+    @property
+    def id(self) -> int:
+        self.asked = True
+        return self._index
+
+
+class iterate_with(Iterator[Any]):
+    """Iterates with `module.name` set to `value` while a sample is being made, and only then.
+
+    It is no generator, since one of those could not go on after a sample's error.
+    """
+
+    def __init__(self, samples: Iterable[Any], module: ModuleType, name: str, value: object) -> None:
+        self._samples, self._names, self._name, self._value = samples, vars(module), name, value
+        self._iterator: Iterator[Any] | None = None
+
+    def __next__(self) -> Any:
+        names, name = self._names, self._name
+        outside, names[name] = names[name], self._value
+        try:
+            if self._iterator is None:
+                self._iterator = iter(())  # If __iter__ raises, the stream has ended.
+                self._iterator = iter(self._samples)
+            return next(self._iterator)
+        finally:
+            names[name] = outside
+
+
+def iterate_as_worker(samples: Iterable[Any], worker: EmulatedWorker | None) -> Iterator[Any]:
+    """Iterates while `get_worker_info()` gives `worker`; the consumer still sees the real answer."""
+    return iterate_with(samples, _worker, "_worker_info", worker)
+
+
+def register_collate(sample_type: type, collate: Any) -> None:
+    """Makes torch's default collate hand batches of `sample_type` to `collate`."""
+    default_collate_fn_map[sample_type] = collate
+
+
+def show_in_worker_info(dataset: object) -> None:
+    """Makes `get_worker_info().dataset` the user's, in a worker that runs a wrapper of ours."""
+    object.__setattr__(get_worker_info(), "dataset", dataset)
+
+
+@contextmanager
+def worker_deaths_deferred() -> Iterator[Callable[[Iterator[Any]], Any]]:
+    """Torch raises a worker's death from a signal handler, in whatever the main thread is doing. Inside
+    this, it is raised only by the `next` that is yielded, which gives None at a DataLoader iterator's end.
+    """
+    is_main, is_waiting = threading.current_thread() is threading.main_thread(), False
+
+    def take(batches: Iterator[Any]) -> Any:
+        nonlocal is_waiting
+        try:
+            is_waiting = True
+            signal_handling._error_if_any_worker_fails()
+            return next(batches, None)
+        finally:
+            is_waiting = False
+
+    if not (is_main and hasattr(signal, "SIGCHLD")):
+        yield take
+        return
+    signal_handling._set_SIGCHLD_handler()
+    torchs: Any = signal.getsignal(signal.SIGCHLD)
+    signal.signal(signal.SIGCHLD, lambda *given: is_waiting and callable(torchs) and torchs(*given))
+    try:
+        yield take
+    finally:
+        signal.signal(signal.SIGCHLD, torchs)
+
+
+def is_worker_death(error: Exception) -> bool:
+    return isinstance(error, RuntimeError) and str(error).startswith("DataLoader worker (pid")
+
+
+def stop_workers(batches: Any) -> None:
+    """Ends a DataLoader iterator's workers now. Torch would wait five seconds for each that is busy."""
+    if not hasattr(batches, "_workers") or batches._shutdown:
+        return
+    if batches._worker_pids_set:
+        signal_handling._remove_worker_pids(id(batches))
+        batches._worker_pids_set = False
+    batches._shutdown = True
+    for worker in batches._workers:
+        worker.kill()
+    for worker, queue in zip(batches._workers, batches._index_queues, strict=True):
+        worker.join()
+        queue.cancel_join_thread()
+        queue.close()
+
+
+def dead_workers(batches: Any) -> list[int]:
+    return [
+        number
+        for number, worker in enumerate(getattr(batches, "_workers", ()))
+        if worker.exitcode is not None
+    ]
+
+
+def become_worker(number: int, count: int, seed: int, dataset: Any) -> None:
+    """Makes this process a DataLoader's worker for good, but one whose batches need no shared memory."""
+    _worker._worker_info = _worker.WorkerInfo(id=number, num_workers=count, seed=seed, dataset=dataset)
+    default_collate_fn_map[torch.Tensor] = _stack_in_own_memory
+
+
+def _stack_in_own_memory(batch: Any, **options: Any) -> Any:
+    return next(iterate_as_worker(map(partial(collate_tensor_fn, **options), [batch]), None))
+
+
+class WorkerError:
+    """An exception, in a form that leaves a worker as torch's own do."""
+
+    def __init__(self, error: Exception) -> None:
+        worker: Any = get_worker_info()
+        info: Any = type(error), error, error.__traceback__
+        self._wrapper = ExceptionWrapper(info, where=f"in DataLoader worker process {worker.id}")
+
+    def unwrap(self) -> Exception:
+        try:
+            self._wrapper.reraise()
+        except Exception as error:
+            return error.with_traceback(None)
+        raise AssertionError

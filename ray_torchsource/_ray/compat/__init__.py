@@ -1,0 +1,43 @@
+"""Every use of a Ray internal. tests/_ray/test_compat.py pins each."""
+
+from ray_torchsource._ray.compat.errors import blaming_the_data, made_brief
+from ray_torchsource._ray.compat.executor import (
+    be_quiet,
+    deliver_at_once,
+    delivering_at_once,
+    is_split_by_position,
+    start_ray_datas_actors,
+    stop_execution,
+    watch_passes,
+)
+from ray_torchsource._ray.compat.plans import (
+    chain_members,
+    datasources,
+    has_blocks_of,
+    is_held_by_write,
+    known_count,
+    map_tables,
+    may_enlarge_rows,
+    passes_done,
+    select_columns,
+    selected_columns,
+    set_passes_done,
+    size_for_task_count,
+    upstream_needs,
+    with_own_context,
+)
+from ray_torchsource._ray.compat.processes import (
+    in_worker,
+    note,
+    process_start_time,
+    recall,
+    started_by_this_process,
+    task_attempt,
+    when_ray_starts_itself,
+)
+from ray_torchsource._ray.compat.train import (
+    datasets_to_split,
+    default_execution_options,
+    records_rows_seen,
+    watch_train_worker,
+)

@@ -1,0 +1,192 @@
+"""Steering a running pass of Ray Data, and mending its faults."""
+
+import logging
+import os
+import tempfile
+import threading
+import time
+import traceback
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
+from typing import Any
+
+import ray
+from ray.data import DataContext, Dataset, ReadTask
+from ray.data._internal.cluster_autoscaler.default_autoscaling_coordinator import (
+    get_or_create_autoscaling_coordinator,
+)
+from ray.data._internal.execution.execution_callback import ExecutionCallback
+from ray.data._internal.execution.interfaces.physical_operator import DataOpTask
+from ray.data._internal.execution.operators.actor_pool_map_operator import ActorPoolMapOperator
+from ray.data._internal.execution.operators.map_transformer import MapTransformer
+from ray.data._internal.stats import get_or_create_stats_actor
+from ray.exceptions import RayError, RayTaskError
+
+from ray_torchsource._ray.compat.errors import (
+    made_brief,
+)
+from ray_torchsource._ray.compat.processes import (
+    in_worker,
+    note,
+    take_notes,
+    task_attempt,
+)
+
+_SPLIT_BY_POSITION = "ray_torchsource_split_by_position"
+_AT_ONCE = "ray_torchsource_at_once"
+_STDERR = threading.Lock()
+_LIMITS_WAIT_SECONDS = 0.1
+
+
+def watch_passes(context: DataContext) -> None:
+    """Mends faults of Ray's executor, for the datasets that have or copy `context`."""
+    callbacks = context.custom_execution_callback_classes
+    ours = _RefreshLimits, _RaiseLostErrors, _FindRandomSplits
+    callbacks += [callback for callback in ours if callback not in callbacks]
+
+
+def delivering_at_once(tasks: list[ReadTask], *, if_fused: bool) -> list[ReadTask]:
+    """Ray would hold a task's blocks back until there are 128 MiB of them. A fused stage may need that
+    shaping, since it also cuts large blocks.
+    """
+    for task in tasks:
+        task.delivers_at_once_if_fused = if_fused
+    return tasks
+
+
+def deliver_at_once(context: DataContext) -> None:
+    """As `delivering_at_once`, for every stage of a dataset."""
+    context.set_config(_AT_ONCE, True)
+
+
+def stop_execution(data: Dataset) -> None:
+    """Ends a pass that is running. Ray would go on with it until the dataset is collected."""
+    if data._current_executor is not None:
+        data._current_executor.shutdown(force=True)
+
+
+def _apply_transform(self: MapTransformer, blocks: Iterable[Any], *args: Any, **kwargs: Any) -> Any:
+    """Stands around all that one task of a watched dataset does, whichever stages are fused into it."""
+    if _RaiseLostErrors not in DataContext.get_current().custom_execution_callback_classes:
+        return _rays_apply_transform(self, blocks, *args, **kwargs)
+    first = list(islice(blocks := iter(blocks), 1))
+    steps, if_fused = self.get_transform_fns(), getattr(first and first[0], "delivers_at_once_if_fused", None)
+    is_bare_read = if_fused is not None and len(steps) == 1
+    if if_fused or is_bare_read or DataContext.get_current().get_config(_AT_ONCE, False):
+        for step in steps:
+            step._disable_block_shaping = True
+    outputs = _rays_apply_transform(self, chain(first, blocks), *args, **kwargs)
+    task, attempt = task_attempt()
+    return _errors_kept(outputs, task) if attempt else outputs
+
+
+def _errors_kept(outputs: Iterable[Any], task: str) -> Iterator[Any]:
+    note(f"task:{task}:error", None)  # `retried_map_errors` runs a task again within one attempt.
+    try:
+        yield from outputs
+    except Exception as error:
+        note(f"task:{task}:error", RayTaskError("retried task", traceback.format_exc(), error).to_bytes())
+        raise
+
+
+def _start_actor(self: ActorPoolMapOperator, *args: Any, **kwargs: Any) -> Any:
+    """Ray's core prints an error about each actor that Ray Data starts, though the dataset keeps its
+    arguments alive. It is written straight to stderr, so that is filtered for the moment that this takes.
+    """
+    if _RaiseLostErrors not in self.data_context.custom_execution_callback_classes:
+        return _rays_start_actor(self, *args, **kwargs)
+    with _STDERR, tempfile.TemporaryFile() as held, open(os.dup(2), "wb") as stderr:
+        os.dup2(held.fileno(), 2)
+        try:
+            return _rays_start_actor(self, *args, **kwargs)
+        finally:
+            os.dup2(stderr.fileno(), 2)
+            held.seek(0)
+            stderr.writelines(line for line in held if b"has constructor arguments in the object" not in line)
+
+
+_rays_start_actor = ActorPoolMapOperator._start_actor
+ActorPoolMapOperator._start_actor = _start_actor
+# A worker imports this module as it loads a watched dataset's context, and so before it runs the task.
+_rays_apply_transform = MapTransformer.apply_transform
+MapTransformer.apply_transform = _apply_transform
+
+
+class _RaiseLostErrors(ExecutionCallback):
+    """Ray sends an error in the place of a task's next block, and drops what a retry sends for a place
+    that the first try filled. So a retry that fails early would end as a success, short of rows.
+    """
+
+    def __init__(self) -> None:
+        self._running: dict[str, DataOpTask] = {}
+
+    def on_execution_step(self, executor: Any) -> None:
+        tasks = (task for op in executor._topology for task in op.get_active_tasks())
+        before = self._running
+        self._running = {task.get_task_id().hex(): task for task in tasks if isinstance(task, DataOpTask)}
+        if ended := before.keys() - self._running.keys():
+            for task, kept in take_notes(ended):
+                if getattr(before[task], "task_error", None) is None:
+                    raise RayError.from_bytes(kept).as_instanceof_cause()
+
+    def after_execution_fails(self, executor: Any, error: Exception) -> None:
+        if ray.is_initialized():
+            take_notes(self._running.keys())
+        made_brief(error)
+
+
+class _FindRandomSplits(ExecutionCallback):
+    """`streaming_train_test_split` deals rows by their position, anew in each pass."""
+
+    def before_execution_starts(self, executor: Any) -> None:
+        steps = [step for op in executor._topology for step in op._logical_operators]
+        names = [getattr(getattr(step, "fn", None), "__qualname__", "") for step in steps]
+        is_split = "Dataset.streaming_train_test_split.<locals>.random_split" in names
+        for op in executor._topology:
+            op.data_context.set_config(_SPLIT_BY_POSITION, is_split)
+            for step in op._logical_operators if is_split else ():
+                if callback := getattr(getattr(step, "datasource", None), "_on_split_by_position", None):
+                    callback(on_actors=isinstance(op, ActorPoolMapOperator))
+
+
+def is_split_by_position() -> bool:
+    """Whether a later stage of this task's pass deals rows by their position."""
+    return in_worker() and DataContext.get_current().get_config(_SPLIT_BY_POSITION, False)
+
+
+class _RefreshLimits(ExecutionCallback):
+    """Ray asks for a pass's resources without waiting, and caches the empty first answer for a second.
+
+    In that second it runs one task. This asks again until there is an answer.
+    """
+
+    def before_execution_starts(self, executor: Any) -> None:
+        deadline = time.monotonic() + _LIMITS_WAIT_SECONDS
+        while not self._has_limits(executor) and time.monotonic() < deadline:
+            time.sleep(0.002)
+
+    def on_execution_step(self, executor: Any) -> None:
+        self._has_limits(executor)
+
+    @staticmethod
+    def _has_limits(executor: Any) -> bool:
+        manager = executor._resource_manager
+        if manager.get_global_limits().is_zero():
+            manager._global_limits_last_update_time = 0
+            return False
+        return True
+
+
+def start_ray_datas_actors() -> None:
+    """Every pass needs these two, and would else wait for them to import Ray Data."""
+    get_or_create_autoscaling_coordinator()
+    get_or_create_stats_actor()
+
+
+def be_quiet() -> None:
+    """Keeps Ray Data to warnings. Its errors are tracebacks of an exception that it then raises."""
+    context = DataContext.get_current()
+    context.enable_progress_bars = context.print_on_execution_start = False
+    for handler in logging.getLogger("ray.data").handlers:
+        if handler.name == "console":
+            handler.addFilter(lambda record: record.levelno == logging.WARNING and not record.exc_info)
