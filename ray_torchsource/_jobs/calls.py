@@ -12,6 +12,7 @@ import torch
 from torch.utils.data import DataLoader, RandomSampler, SequentialSampler, default_collate
 
 from ray_torchsource._core.checks import column_list, is_instance, one_of, whole_number
+from ray_torchsource._core.collecting import collecting_rarely
 from ray_torchsource._core.device import resolve_device
 from ray_torchsource._core.storage import StrPath
 from ray_torchsource._datasets.kinds import check_dataset, is_factory, is_map_style
@@ -205,8 +206,8 @@ def engine_for(job: Job, engine: str) -> type[Engine]:
         )
     if engine == "local" or (engine == "auto" and not (needs_ray or _suggests_ray(job))):
         return LocalEngine
-    from ray_torchsource._jobs.on_ray import RayEngine
-
+    with collecting_rarely():
+        from ray_torchsource._jobs.on_ray import RayEngine
     return RayEngine
 
 

@@ -87,11 +87,11 @@ def _quiet(data: Dataset) -> Dataset:
 
 def blocks(data: Dataset) -> Iterator[tuple[ray.ObjectRef, int, int]]:
     """Runs the dataset, and yields each block's reference, rows and bytes."""
-    bundles = data.iter_internal_ref_bundles()
     try:
-        for bundle in bundles:
-            for reference, metadata in zip(bundle.block_refs, bundle.metadata, strict=True):
-                yield reference, metadata.num_rows, metadata.size_bytes
+        with compat.only_warnings():
+            for bundle in data.iter_internal_ref_bundles():
+                for reference, metadata in zip(bundle.block_refs, bundle.metadata, strict=True):
+                    yield reference, metadata.num_rows, metadata.size_bytes
     except RayTaskError as error:
         raise error.with_traceback(None) from None
     finally:

@@ -1,7 +1,6 @@
 """`ray-torchsource export` and `ray-torchsource predict`."""
 
 import contextlib
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -136,7 +135,11 @@ def _run(job: "Job", out: str, engine: str, overwrite: bool) -> Result:
 
     engine_class = engine_for(job, engine)
     try:
-        with _quiet_ray() if engine_class.on_ray else contextlib.nullcontext():
+        with contextlib.ExitStack() as stack:
+            if engine_class.on_ray:
+                from ray_torchsource._ray.session import ray_for_a_command
+
+                stack.enter_context(ray_for_a_command())
             result = run(job, out, engine_class, overwrite=overwrite, quiet=True)
     except FolderError as error:
         raise click.BadParameter(
@@ -155,14 +158,3 @@ def _run(job: "Job", out: str, engine: str, overwrite: bool) -> Result:
         text + f"\n\n{report}" * bool(result.new_rows),
         {**fields, "failed": failed, "report": report.to_dict()},
     )
-
-
-@contextlib.contextmanager
-def _quiet_ray() -> Iterator[None]:
-    from ray_torchsource._ray.compat import be_quiet
-    from ray_torchsource._ray.session import ray_for_a_command
-
-    with ray_for_a_command() as is_ours:
-        if is_ours:
-            be_quiet()
-        yield

@@ -2,10 +2,10 @@
 
 from ray_torchsource._ray.compat.errors import blaming_the_data, made_brief
 from ray_torchsource._ray.compat.executor import (
-    be_quiet,
     deliver_at_once,
     delivering_at_once,
     is_split_by_position,
+    only_warnings,
     start_ray_datas_actors,
     stop_execution,
     watch_passes,

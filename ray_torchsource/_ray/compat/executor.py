@@ -7,6 +7,7 @@ import threading
 import time
 import traceback
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from itertools import chain, islice
 from typing import Any
 
@@ -21,16 +22,10 @@ from ray.data._internal.execution.operators.actor_pool_map_operator import Actor
 from ray.data._internal.execution.operators.map_transformer import MapTransformer
 from ray.data._internal.stats import get_or_create_stats_actor
 from ray.exceptions import RayError, RayTaskError
+from ray.util.debug import log_once
 
-from ray_torchsource._ray.compat.errors import (
-    made_brief,
-)
-from ray_torchsource._ray.compat.processes import (
-    in_worker,
-    note,
-    take_notes,
-    task_attempt,
-)
+from ray_torchsource._ray.compat.errors import made_brief
+from ray_torchsource._ray.compat.processes import in_worker, note, take_notes, task_attempt
 
 _SPLIT_BY_POSITION = "ray_torchsource_split_by_position"
 _AT_ONCE = "ray_torchsource_at_once"
@@ -183,10 +178,19 @@ def start_ray_datas_actors() -> None:
     get_or_create_stats_actor()
 
 
-def be_quiet() -> None:
+@contextmanager
+def only_warnings() -> Iterator[None]:
     """Keeps Ray Data to warnings. Its errors are tracebacks of an exception that it then raises."""
-    context = DataContext.get_current()
-    context.enable_progress_bars = context.print_on_execution_start = False
-    for handler in logging.getLogger("ray.data").handlers:
-        if handler.name == "console":
-            handler.addFilter(lambda record: record.levelno == logging.WARNING and not record.exc_info)
+    log_once("ray_data_progress_manager_disabled")  # Else it warns that its bars are off.
+    consoles = [handler for handler in logging.getLogger("ray.data").handlers if handler.name == "console"]
+
+    def is_warning(record: logging.LogRecord) -> bool:
+        return record.levelno == logging.WARNING and not record.exc_info
+
+    for console in consoles:
+        console.addFilter(is_warning)
+    try:
+        yield
+    finally:
+        for console in consoles:
+            console.removeFilter(is_warning)
