@@ -39,10 +39,10 @@ def ensure_ray(**options: Any) -> bool:
 
 
 @contextmanager
-def ray_for_a_command(**options: Any) -> Iterator[bool]:
+def ray_for_a_command(**options: Any) -> Iterator[None]:
     is_ours = ensure_ray(logging_level=logging.WARNING, **options)
     try:
-        yield is_ours
+        yield
     finally:
         if is_ours:  # Now, since Ray relays its workers' output to stdout until it stops.
             ray.shutdown()
