@@ -83,3 +83,11 @@ def test_a_scoring_worker_that_is_killed_costs_no_row(cluster, tmp_path):
 
     result = rts.predict(linear(), Numbers(), tmp_path / "out", postprocess=dying, batch_size=2, device="cpu")
     assert column(result) == {n: [3.0 * n] for n in range(50)} and (tmp_path / "killed").exists()
+
+
+def test_a_job_prints_its_summary_and_none_of_ray_datas_notices(cluster, tmp_path, capsys):
+    rts.predict(linear(), Numbers(), tmp_path / "out", device="cpu")
+    printed = capsys.readouterr().err
+    assert "50 new" in printed
+    assert "INFO" not in printed
+    assert "Progress bars disabled" not in printed
