@@ -19,6 +19,9 @@ _LEAST_ROWS = 4
 _EXPORTED_ROWS = 256
 _WINDOW_BATCHES = 16
 _WINDOW_BYTES = 32 * 2**20
+_WORTH_RECOUNTING = 0.9
+
+Batches = list[tuple[Indices, Batch]]  # Each with its rows.
 
 
 def sample_bytes(sample: Any, depth: int = 4) -> int:
@@ -50,17 +53,45 @@ def window(batching: Batching, size: int, sample: Any) -> int:
 
 
 def collated(
-    collate: Collator, samples: Sequence[Any], size: int, *, sorts: bool
-) -> tuple[list[tuple[Indices, Batch]], bool]:
-    """The batches, each with its rows, and whether they are sorted by length, the longest first."""
-    order, lengths = (
-        np.arange(len(samples)),
-        np.array([sample_bytes(s) for s in samples] if len(samples) > size else [1]),
-    )
-    if is_sorted := sorts and bool(lengths.max() > 1.25 * lengths.min()):
-        order = np.argsort(-lengths, kind="stable")
-    groups = [order[at : at + size] for at in range(0, len(order), size)]
-    return [(rows, collate([samples[row] for row in rows.tolist()])) for rows in groups], is_sorted
+    collate: Collator, samples: Sequence[Any], size: int, *, sorts: bool, recounts: bool = False
+) -> tuple[Batches, bool]:
+    """The batches, and whether they are sorted by length, the longest first.
+
+    A text's characters only suggest its tokens. With `recounts`, the samples are collated a second time
+    where the first time's masks show that a better order saves much padding.
+    """
+
+    def in_order(order: Indices) -> Batches:
+        groups = [order[at : at + size] for at in range(0, len(order), size)]
+        return [(rows, collate([samples[row] for row in rows.tolist()])) for rows in groups]
+
+    lengths = np.array([sample_bytes(s) for s in samples] if len(samples) > size else [1])
+    if not sorts or lengths.max() <= 1.25 * lengths.min():
+        return in_order(np.arange(len(samples))), False
+    order = np.argsort(-lengths, kind="stable")
+    batches = in_order(order)
+    if recounts and (tokens := _tokens(batches)) is not None:
+        better = np.argsort(-tokens, kind="stable")
+        if _padded(tokens[better], size) < _WORTH_RECOUNTING * _padded(tokens, size):
+            batches = in_order(order[better])
+    return batches, True
+
+
+def _tokens(batches: Batches) -> Indices | None:
+    """Each row's length, if the batches have Hugging Face's mask."""
+    masks = [(batch.fields() or {}).get("attention_mask") for _, batch in batches]
+    fitting = [
+        mask
+        for mask, (rows, _) in zip(masks, batches, strict=True)
+        if isinstance(mask, torch.Tensor) and mask.ndim == 2 and len(mask) == len(rows)
+    ]
+    if len(fitting) < len(masks):
+        return None
+    return torch.cat([mask.count_nonzero(1) for mask in fitting]).numpy(force=True)
+
+
+def _padded(lengths: Indices, size: int) -> int:
+    return sum(int(rows.max()) * len(rows) for rows in np.split(lengths, range(size, len(lengths), size)))
 
 
 def chunk_rows(batching: Batching | None, io_threads: int, sample: Any, *, sliced: bool = False) -> int:

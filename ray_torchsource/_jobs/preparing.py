@@ -92,11 +92,14 @@ class Preparer:
             table = beside(table, kept, kept.column_names)
             size = cutting.batch_size(self.batching, samples[0])
             window = cutting.window(self.batching, size, samples[0])
+        recounts = not self.batching.on_gpu  # A GPU would wait for the tokenizer.
 
         def rows_of(chosen: Indices) -> Rows:
             some = [samples[row] for row in chosen.tolist()]
             with watch.phase("preprocessing" if self.collate.function else "conversion"):
-                batches, is_sorted = cutting.collated(self.collate, some, size, sorts=self.sorts)
+                batches, is_sorted = cutting.collated(
+                    self.collate, some, size, sorts=self.sorts, recounts=recounts
+                )
                 return Rows(
                     table.take(chosen), self._stamps(at[chosen]), batches, some if is_sorted else None
                 )

@@ -168,6 +168,25 @@ def test_batches_are_sorted_by_length_only_where_padding_changes_nothing(reduce)
     assert (ours < 0.8 * sum(padded)) == (reduce == "sum")
 
 
+@pytest.mark.parametrize("num_workers", [0, 1])
+def test_texts_are_batched_by_their_tokens_where_the_mask_shows_them(num_workers):
+    shapes = []
+
+    def tokenize(texts):
+        words = pad([torch.tensor([len(word) for word in text.split()]) for text in texts])
+        return {"input_ids": words, "attention_mask": (words > 0).long()}
+
+    class Letters(nn.Module):
+        def forward(self, input_ids, attention_mask):
+            shapes.append(input_ids.shape)
+            return input_ids.sum(1).float()
+
+    texts = [" ".join(["a"] * 20) + "a" * n if n % 2 else "a" * (40 + n) for n in range(64)]
+    found = column(predict(Letters(), texts, collate_fn=tokenize, batch_size=8, num_workers=num_workers))
+    assert list(found.items()) == [(n, len(text.replace(" ", ""))) for n, text in enumerate(texts)]
+    assert [width for rows, width in shapes if rows == 8] == [20] * 4 + [1] * 4
+
+
 def test_a_checkpoints_preprocessor_runs_first_at_its_own_batch_size(engine):
     def double(batch):
         assert len(batch["x"]) <= 4

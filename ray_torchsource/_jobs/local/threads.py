@@ -2,16 +2,16 @@
 
 import time
 from collections.abc import Generator, Iterable
-from typing import TypeVar
 
 import torch
 
-T = TypeVar("T")
+from ray_torchsource._jobs.pieces import Piece
+
 _SECONDS = 0.3
 _STARVED, _FED = 0.15, 0.03  # Shares of its time that the model waits for samples.
 
 
-def sharing_cores(pieces: Iterable[T]) -> Generator[T, None, None]:
+def sharing_cores(pieces: Iterable[Piece]) -> Generator[Piece, None, None]:
     """Gives the consumer fewer threads while it waits for `pieces`, and more while it does not.
 
     A thread that waits for the model's next step spins, and so takes a core from the workers.
@@ -23,6 +23,9 @@ def sharing_cores(pieces: Iterable[T]) -> Generator[T, None, None]:
             asked = time.perf_counter()
             if (piece := next(source, None)) is None:
                 return
+            if began is None and piece.rows is None:  # The wait for the first rows is the workers' start.
+                yield piece
+                continue
             now = time.perf_counter()
             began, waited = (now, 0.0) if began is None else (began, waited + now - asked)
             if now - began > _SECONDS:
