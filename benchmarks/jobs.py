@@ -2,7 +2,7 @@
 
 The photos are JPEGs of 500 x 375, resized to 256 and cropped to 224. The texts are docstrings of Python's
 standard library, cut at 256 tokens. Daft and SPDL resize in ways of their own, so their outputs need only
-be near. `make bench` installs the peers in .venv/peers.
+be near. `make bench` installs the peers in .venv/peers. SPDL also needs FFmpeg's libraries.
 """
 
 import ast
