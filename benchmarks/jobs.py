@@ -138,9 +138,10 @@ def run(quick: bool) -> Iterable[Row]:
             ("ours", "spdl"): 1,
             ("ours_on_ray", "ray_data"): 2,
         }
-        yield from compare(
-            f"{count:,} JPEGs", "decode", photos, reading | {("ours_unchanged", "loop"): 1}, passes
-        )
+        yield from compare(f"{count:,} JPEGs", "decode", photos, reading, passes)
+        # Both sides run the same `__getitem__`, so they differ by less than two passes do.
+        unchanged = {("ours_unchanged", "loop"): 1}
+        yield from compare(f"{count:,} JPEGs", "decode", photos, unchanged, 3 * passes)
         yield warm(photos, passes)
         yield from compare(f"{10 * count:,} JPEGs", "decode", linked(photos, 10 * count), reading, 1)
         scoring = {("ours", "loop"): 1.5, ("ours", "daft"): 1.1, ("ours_unchanged", "loop"): 1.25}
