@@ -48,7 +48,7 @@ def consume(ds: ray.data.Dataset, rows: int, check: Check) -> Result:
         raise AssertionError(f"Wanted {rows} rows once each, but got {len(seen)}, {len(set(seen))} distinct.")
     # From the middle, when every worker runs, to before the first one runs out of work.
     early, late = np.interp([0.5 * rows, 0.9 * rows], np.cumsum(list(map(len, indices))), times)
-    steady = 0.4 * rows / (late - early) if late > early else rows / seconds
+    steady = 0.4 * rows / float(late - early) if late > early else rows / seconds
     return {
         "seconds": seconds,
         "first_batch_seconds": times[0],
