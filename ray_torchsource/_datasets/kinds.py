@@ -70,7 +70,7 @@ def is_parquet_dataset(dataset: object) -> bool:
 
 
 def advice_on_decoding(dataset: Any) -> str | None:
-    """For a dataset whose samples keep the CPU busy."""
+    """Names the faster decoder, for a dataset that is known to use PIL's."""
     if isinstance(dataset, Subset):
         return advice_on_decoding(dataset.dataset)
     is_folder = is_instance(dataset, "torchvision.datasets", "DatasetFolder")

@@ -95,7 +95,11 @@ def test_a_none_is_a_bad_sample_and_a_retry_can_mend_one(tmp_path):
     assert list(predict(linear(), Flaky(), retries=1, max_errors=1).failed) == [30]
 
 
-def test_ctrl_c_keeps_every_scored_row(tmp_path):
+def test_ctrl_c_keeps_every_scored_row(tmp_path, request):
+    # A shell starts its background jobs with SIGINT ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+
     def interrupting(output, batch):
         if len(output) > 1 and batch[0][0, 0] == 30:
             signal.raise_signal(signal.SIGINT)
