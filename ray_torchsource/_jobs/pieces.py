@@ -9,8 +9,8 @@ import pyarrow as pa
 from ray_torchsource._datasets.parquet.schema import common, conform
 
 if TYPE_CHECKING:  # A worker that only writes imports no torch.
-    from ray_torchsource._jobs.keys import Indices, Key, Stamps
-    from ray_torchsource._scoring.inputs import Batch
+    from ray_torchsource._jobs.batching import Batches
+    from ray_torchsource._jobs.keys import Key, Stamps
 
 KEY = "key"
 PIECE = "piece"  # The column that holds pickled pieces, on Ray.
@@ -31,7 +31,7 @@ class Rows:
 
     table: pa.Table
     stamps: "Stamps | None" = None
-    batches: "list[tuple[Indices, Batch]]" = field(default_factory=list)  # Each with its rows in `table`.
+    batches: "Batches" = field(default_factory=list)  # Each with its rows in `table`.
     samples: list[Any] | None = None  # If the batches are sorted by length, what they were made from.
     optional: Sequence[str] = ()  # The columns that are kept by default, unless they are long text.
 

@@ -18,8 +18,7 @@ from ray_torchsource._columns.tensors import is_numeric
 from ray_torchsource._core.errors import SampleError
 from ray_torchsource._core.seeding import RandomStream
 from ray_torchsource._core.timing import Stopwatch
-from ray_torchsource._jobs.batching import collated
-from ray_torchsource._jobs.keys import Indices
+from ray_torchsource._jobs.batching import Batches, collated
 from ray_torchsource._jobs.pieces import KEY, RAW, Piece, Rows, beside
 from ray_torchsource._jobs.preparing import this_process
 from ray_torchsource._jobs.settings import Job
@@ -103,7 +102,7 @@ class PieceScorer:
                 }
         return outputs
 
-    def _ignores_padding(self, samples: list[Any], batches: list[tuple[Indices, Batch]]) -> bool:
+    def _ignores_padding(self, samples: list[Any], batches: Batches) -> bool:
         order = np.concatenate([rows for rows, _ in batches]).tolist()
         short = [
             samples[row] for row in order[: len(order) // 2 : -max(1, len(order) // 8)][:_PADDING_TRIALS]
