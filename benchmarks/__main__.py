@@ -1,14 +1,12 @@
-"""`python -m benchmarks [SUITE ...]` prints a table per suite, and keeps its rows in out/benchmarks/."""
+"""`python -m benchmarks [SUITE ...]` prints a table per suite."""
 
 import argparse
-import dataclasses
 import importlib
-import json
 import subprocess
 import sys
 
 from benchmarks.harness import Row
-from devtools.loopback import ROOT, confine
+from devtools.loopback import confine
 
 # Each is a module here with `run(quick: bool) -> Iterable[Row]`.
 SUITES = [
@@ -25,7 +23,6 @@ SUITES = [
     "parquet",
     "monitoring",
 ]
-RESULTS = ROOT / "out" / "benchmarks"
 
 
 def line(row: Row) -> str:
@@ -36,14 +33,9 @@ def line(row: Row) -> str:
 
 def run(suite: str, quick: bool) -> None:
     confine()
-    rows = []
     print(f"\n### {suite}\n\n| workload | measured | target | detail |\n|---|---|---|---|")
     for row in importlib.import_module(f"benchmarks.{suite}").run(quick):
         print(line(row), flush=True)
-        rows.append(row)
-    if not quick:
-        RESULTS.mkdir(parents=True, exist_ok=True)
-        (RESULTS / f"{suite}.json").write_text(json.dumps([dataclasses.asdict(row) for row in rows]))
 
 
 def main() -> None:
