@@ -60,10 +60,24 @@ def queued_per_cpu_second() -> float:
     Waiting for a core and waiting for data both use no CPU, so on a crowded machine decoding would look
     like slow storage. It is 0 where the system does not tell, which is anywhere but on Linux.
     """
-    try:
-        ran, queued = map(int, _SCHEDSTAT.read_bytes().split()[:2])
-    except OSError:
-        return 0.0
+    ran, queued = _scheduled()
     ran_before, queued_before = getattr(_previous, "times", (0, 0))
     _previous.times = ran, queued
     return (queued - queued_before) / (ran - ran_before) if ran > ran_before else 0.0
+
+
+def uncrowded_clock() -> float:
+    """Seconds that stand still while this thread queues for a core."""
+    while True:
+        before, now, after = _scheduled()[1], time.perf_counter(), _scheduled()[1]
+        if before == after:  # Or else it is unknown on which side of `now` the thread queued.
+            return now - after / 1e9
+
+
+def _scheduled() -> tuple[int, int]:
+    """The nanoseconds that this thread has run, and has queued."""
+    try:
+        ran, queued = map(int, _SCHEDSTAT.read_bytes().split()[:2])
+    except OSError:
+        return 0, 0
+    return ran, queued

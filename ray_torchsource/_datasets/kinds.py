@@ -70,7 +70,7 @@ def is_parquet_dataset(dataset: object) -> bool:
 
 
 def advice_on_decoding(dataset: Any) -> str | None:
-    """Names the faster decoder, for a dataset that is known to use PIL's."""
+    """Names the faster decoder, for a dataset that keeps the CPU busy and is known to use PIL's."""
     if isinstance(dataset, Subset):
         return advice_on_decoding(dataset.dataset)
     is_folder = is_instance(dataset, "torchvision.datasets", "DatasetFolder")

@@ -12,6 +12,7 @@ from ray_torchsource._columns.layout import Layout, is_structured
 from ray_torchsource._core.errors import SampleError
 from ray_torchsource._core.fingerprint import Fingerprint
 from ray_torchsource._core.freshness import Sources
+from ray_torchsource._core.timing import uncrowded_clock
 from ray_torchsource._datasets.indexed import Chunk, Failure
 from ray_torchsource._datasets.options import ReadOptions
 from ray_torchsource._datasets.streams import Shard, Split
@@ -89,14 +90,14 @@ class Trial:
 
     def time(self, chunks: Iterable[Chunk]) -> None:
         deadline, fetched = time.perf_counter() + TRIAL_SECONDS, 0
-        wall, cpu = time.perf_counter(), time.process_time()
+        wall, cpu = uncrowded_clock(), time.process_time()
         for chunk in chunks:
             self.add(chunk)
-            rows, now = len(chunk.indices), time.perf_counter()
+            rows, now = len(chunk.indices), uncrowded_clock()
             self._costs.append(((now - wall) / rows, (time.process_time() - cpu) / rows))
             wall, cpu, fetched = now, time.process_time(), fetched + rows
             # The first chunk pays for opening files, so a second is timed however late it is.
-            late = now > deadline and len(self._costs) > 1
+            late = time.perf_counter() > deadline and len(self._costs) > 1
             if late or fetched >= TRIAL_ROWS or self._builder.nbytes > TRIAL_BYTES:
                 return
 

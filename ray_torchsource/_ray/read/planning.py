@@ -19,7 +19,8 @@ from ray_torchsource._ray.read.streams import check_shards, look_at_stream
 def make_plan(function: Callable[..., AnyDataset], options: ReadOptions, *, shards: int = 1) -> Plan:
     """Plans in this process, for a person to look at: it takes samples from any stream."""
     plan, built = plan_and_build(Factory(function), options, shards, always_look=True)
-    advice = advice_on_decoding(built.dataset)
+    is_busy = 2 * plan.cpu_seconds_per_row > plan.seconds_per_row
+    advice = advice_on_decoding(built.dataset) if is_busy else None
     return replace(plan, advice=(*plan.advice, advice)) if advice else plan
 
 

@@ -293,6 +293,20 @@ def test_a_waiting_dataset_gets_advice():
     assert "io_threads=" in plan.advice[0]
 
 
+def test_queueing_for_a_core_is_not_taken_for_the_samples_own_wait(monkeypatch):
+    queued = [0]
+
+    def crowded_out(index):
+        began = time.perf_counter_ns()
+        time.sleep(0.03)
+        queued[0] += time.perf_counter_ns() - began
+        return index
+
+    monkeypatch.setattr("ray_torchsource._core.timing._scheduled", lambda: (0, queued[0]))
+    plan = make_plan(lambda: Calls(50, crowded_out), ReadOptions())
+    assert plan.seconds_per_row < 0.03 and not plan.advice
+
+
 def test_the_first_build_on_a_machine_runs_alone(tmp_path):
     def download():
         if not (tmp_path / "data").exists():
