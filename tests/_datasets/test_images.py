@@ -1,10 +1,11 @@
 import io
 import pickle
+import time
 
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from PIL import Image, ImageOps
 from pyarrow import fs
@@ -13,6 +14,7 @@ from torchvision import datasets, transforms
 
 import ray_torchsource as rts
 from ray_torchsource._datasets.images.decoding import decode_image
+from ray_torchsource._datasets.images.resizing import resized_crop
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (30, 44, 3), np.uint8)
 PHOTO = Image.fromarray(PIXELS).resize((132, 90), Image.BICUBIC)
@@ -41,6 +43,8 @@ FILES = {
     "grey.jpeg": saved(PHOTO.convert("L"), "JPEG"),
     "cmyk.jpg": saved(PHOTO.convert("CMYK"), "JPEG"),
     "progressive.Jpg": saved(PHOTO, "JPEG", progressive=True),
+    "xmp.jpg": saved(PHOTO, "JPEG", xmp=b'<rdf:Description tiff:Orientation="6"/>', comment=b"\xff\xda"),
+    "unconverted.jpg": saved(PHOTO, "JPEG", keep_rgb=True),
     "padded.jpg": saved(PHOTO, "JPEG")[:-2] + b"\0\1\2" * 9 + b"\xff\xd9",
     "palette.PNG": saved(PHOTO.convert("P"), "PNG", transparency=b"\x80" * 9),
     "alpha.png": saved(PHOTO.convert("LA"), "PNG"),
@@ -73,13 +77,23 @@ sides = st.integers(1, 150)
 
 
 @given(
-    st.none() | sides | st.tuples(sides, sides), st.none() | st.tuples(sides, sides), st.sampled_from([1, 6])
+    st.none() | sides | st.tuples(sides, sides),
+    st.none() | st.tuples(sides, sides),
+    st.sampled_from([0, 1, 6]),
 )
 def test_any_resize_and_crop_is_within_2_of_torchvisions(resize, crop, orientation):
-    content = FILES[f"turned{orientation}.jpg"]
+    content = saved(PHOTO, "JPEG", orientation)
     assert (
         distance(decode_image(content, resize, crop, draft=False), torchvisions(content, resize, crop)) <= 2
     )
+
+
+@given(st.tuples(sides, sides), st.tuples(sides, sides), st.tuples(sides, sides), st.sampled_from([3, 4]))
+@example((20, 30), (40, 40), (1, 20), 4)  # The crop ends at the old length of each axis.
+def test_even_black_and_white_noise_is_resized_to_within_2(stored, size, crop, depth):
+    pixels = np.random.default_rng(0).integers(0, 2, (*stored, depth), np.uint8) * 255
+    content = saved(Image.fromarray(pixels[..., :3]), "BMP")
+    assert distance(resized_crop(pixels, size, crop), torchvisions(content, size, crop)) <= 2
 
 
 def test_16_bits_are_scaled_and_a_draft_is_close(tmp_path):
@@ -158,4 +172,8 @@ def test_the_summary_and_inspect_suggest_it_where_pil_decodes(tmp_path):
     assert "ray_torchsource.ImageFolder" in report.advice_by_phase["decoding"]
     assert any(
         "ray_torchsource.ImageFolder" in line for line in make_plan(lambda: photos, ReadOptions()).advice
+    )
+    photos.transform = lambda image: time.sleep(0.02) or transforms.PILToTensor()(image)
+    assert not any(
+        "ImageFolder" in a.partition(" ")[2] for a in make_plan(lambda: photos, ReadOptions()).advice
     )

@@ -18,7 +18,8 @@ from torch.utils.data import Dataset
 from ray_torchsource._core.checks import whole_number
 from ray_torchsource._core.listing import list_infos
 from ray_torchsource._core.storage import StrPath, locate
-from ray_torchsource._datasets.images.decoding import Size, decode_image
+from ray_torchsource._datasets.images.decoding import decode_image
+from ray_torchsource._datasets.images.resizing import Size
 
 logger = logging.getLogger(__name__)
 

@@ -1,0 +1,37 @@
+"""`Resize` and then `CenterCrop`, without resizing most of what the crop drops."""
+
+import numpy as np
+import torch
+
+from ray_torchsource._core.torch_compat.images import resized_start
+
+Size = tuple[int, int]  # Height and width.
+
+
+def resized_crop(pixels: np.ndarray, size: Size, crop: Size) -> torch.Tensor:
+    """From rows of pixels of three or four bytes, to RGB with the channels first."""
+    top, left = margins = _margin(size[0], crop[0]), _margin(size[1], crop[1])
+    # Down first, unless that adds rows: a pixel costs a third as much that way as across.
+    for axis in (0, 1) if size[0] <= len(pixels) else (1, 0):
+        pixels = _resized_part(pixels, axis, size[axis], max(margins[axis], 0), margins[axis] + crop[axis])
+    cropped = (np.empty if pixels.shape[:2] == crop else np.zeros)((3, *crop), np.uint8)
+    inside = cropped[:, max(-top, 0) :, max(-left, 0) :][:, : pixels.shape[0], : pixels.shape[1]]
+    if pixels.strides[1:] == (4, 1):  # NumPy narrows words twice as fast as it picks bytes.
+        words = pixels.view("<u4")[..., 0]
+        inside[0], inside[1], inside[2] = words, words >> 8, words >> 16
+    else:
+        inside[:] = pixels[..., :3].transpose(2, 0, 1)
+    return torch.from_numpy(cropped)
+
+
+def _margin(length: int, wanted: int) -> int:
+    """Where CenterCrop begins. It pads an image that is too small, and then this is negative."""
+    return round((length - wanted) / 2) if wanted <= length else -((wanted - length) // 2)
+
+
+def _resized_part(pixels: np.ndarray, axis: int, length: int, start: int, stop: int) -> np.ndarray:
+    """`[start:stop]` of one axis, as if all of it were resized to `length`."""
+    if pixels.shape[axis] != length:
+        batch = torch.from_numpy(np.require(pixels, requirements=["C", "W"]))[None].permute(0, 3, 1, 2)
+        pixels = resized_start(batch, axis, length, stop).numpy()[0].transpose(1, 2, 0)
+    return pixels[:, start:stop] if axis else pixels[start:stop]
