@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import ray
 import torch
 from ray.data import DataIterator, Dataset
 from ray.exceptions import RayTaskError
@@ -82,7 +83,11 @@ class _Batches:
     def _on_cpu(self) -> Iterator[Any]:
         # Ray Train's mid-epoch checkpoints count whatever Ray has handed over as seen, so there Ray cuts.
         size = self.size if records_rows_seen(self.data) else None
-        tables = self.data.iter_batches(batch_size=size, batch_format="pyarrow")
+        # To prefetch a block from another node, Ray holds back the one before it until it is made.
+        is_one_node = ray.is_initialized() and len(ray.nodes()) == 1
+        tables = self.data.iter_batches(
+            batch_size=size, batch_format="pyarrow", prefetch_batches=0 if is_one_node else 1
+        )
         for table in align(_without_rays_frames(tables), self.size):
             step = self.size or table.num_rows
             if self.drop_last and table.num_rows < step:

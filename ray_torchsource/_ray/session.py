@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import ray
 
 from ray_torchsource._core.collecting import collecting_rarely
+from ray_torchsource._ray.head import without_usage_server
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -31,7 +32,8 @@ def ensure_ray(**options: Any) -> bool:
     try:
         # With no address, Ray would join whichever cluster last ran on this machine.
         address = os.environ.get("RAY_ADDRESS") or "local"
-        ray.init(address, include_dashboard=False, ignore_reinit_error=True, **options)
+        with without_usage_server():
+            ray.init(address, include_dashboard=False, ignore_reinit_error=True, **options)
     finally:
         if is_unset:
             del os.environ["PYTHONHASHSEED"]

@@ -7,6 +7,7 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache, partial, update_wrapper
+from importlib import import_module
 from typing import Any
 
 import pyarrow as pa
@@ -14,6 +15,7 @@ import ray
 from ray.data import DataContext, Datasource, ReadTask
 from ray.data.block import BlockMetadata
 
+from ray_torchsource._core.collecting import collecting_rarely
 from ray_torchsource._datasets.factory import Factory
 from ray_torchsource._datasets.kinds import AnyDataset, check_dataset, is_factory
 from ray_torchsource._datasets.options import ReadOptions, takes_read_options
@@ -178,7 +180,9 @@ class TorchDatasource(Datasource):
         if self._monitor:
             self._server, self._reporter = self._monitor._read_client(), self._monitor._reporter("read")
         elif plan.length != 0 and (
-            replay_may_differ(plan, self._options) or open_columns(plan.layout) or self._factory.takes_epoch
+            replay_may_differ(plan, self._options)
+            or open_columns(plan, self._options)
+            or self._factory.takes_epoch
         ):
             self._server = start_host(read=ReadServer()).client("read")
         self._plan = plan
@@ -205,7 +209,9 @@ def _warm_workers(stored: list[ray.ObjectRef]) -> list[ray.ObjectRef]:
 
 def _warm(stored: list[ray.ObjectRef]) -> None:
     with suppress(Exception):  # Planning meets the same error, and reports it.
-        load_job(*stored)
+        for module in load_job(*stored).first_imports():
+            with collecting_rarely():
+                import_module(module)
 
 
 def _read_torch_dataset(read: ReadPass | ray.ObjectRef, task: int) -> Iterator[pa.Table]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 
-from ray_torchsource._columns.layout import Layout
+from ray_torchsource._columns.layout import Carry, Layout
 from ray_torchsource._core.errors import ProcessDied, SampleError
 from ray_torchsource._core.storage import redact
 from ray_torchsource._datasets.indexed import BadSample, Failure
@@ -22,9 +22,11 @@ def replay_may_differ(plan: Plan, options: ReadOptions) -> bool:
     return bool(plan.draws) and (options.io_threads > 1 or options.retries > 0)
 
 
-def open_columns(layout: Layout | None) -> bool:
+def open_columns(plan: Plan, options: ReadOptions) -> bool:
     """Whether some column's type is still unknown, so that tasks could each find another."""
-    return layout is None or None in layout.signatures().values()
+    if isinstance(options.unpack, Carry):
+        return False
+    return plan.layout is None or None in plan.layout.signatures().values()
 
 
 @dataclass
@@ -86,7 +88,7 @@ class Ledger:
 
     def settle_columns(self, layout: Layout, first_index: int) -> None:
         """Ray would pad or cast a column that two tasks typed differently."""
-        if self.server is None or not open_columns(self.plan.layout):
+        if self.server is None or not open_columns(self.plan, self.options):
             return
         known = self.plan.layout.signatures() if self.plan.layout else {}
         found = {
