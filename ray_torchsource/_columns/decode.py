@@ -48,7 +48,7 @@ def decode(array: pa.Array, *, typed: bool = False) -> list[Any]:
     if isinstance(type_, TensorType):
         return _tensors(array)
     if isinstance(type_, PickledType):
-        return list(map(pickle.loads, array.storage.to_pylist()))
+        return [pickle.loads(cell.as_buffer()) for cell in array.storage]
     if isinstance(type_, pa.FixedShapeTensorType):
         axes = type_.permutation or range(len(type_.shape))
         return [np.asarray(flat).reshape(type_.shape).transpose(axes) for flat in _lists(array.storage, True)]

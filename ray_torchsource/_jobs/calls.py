@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from ray_torchsource._core.device import resolve_device
 from ray_torchsource._core.storage import StrPath
 from ray_torchsource._datasets.kinds import check_dataset, is_factory, is_map_style
 from ray_torchsource._datasets.options import ReadOptions, takes_read_options
+from ray_torchsource._jobs.folder.folder import Folder
 from ray_torchsource._jobs.keys import KeyArgument
 from ray_torchsource._jobs.local.engine import LocalEngine
 from ray_torchsource._jobs.result import Result
@@ -198,7 +200,7 @@ def prediction(
     return replace(job, model=model, calling=calling, batching=batching)
 
 
-def engine_for(job: Job, engine: str) -> type[Engine]:
+def engine_for(job: Job, engine: str) -> Callable[[Job, Folder], Engine]:
     needs_ray = _is_rays(job.data) or job.pool or job.read_tasks
     if one_of("engine", engine, ENGINES) == "local" and needs_ray:
         raise ValueError(
@@ -206,9 +208,16 @@ def engine_for(job: Job, engine: str) -> type[Engine]:
         )
     if engine == "local" or (engine == "auto" and not (needs_ray or _suggests_ray(job))):
         return LocalEngine
+    return _started_on_ray
+
+
+def _started_on_ray(job: Job, folder: Folder) -> Engine:
     with collecting_rarely():
+        from ray_torchsource._ray.session import ensure_ray
+
+        ensure_ray(meanwhile=partial(import_module, "ray_torchsource._jobs.on_ray"))
         from ray_torchsource._jobs.on_ray import RayEngine
-    return RayEngine
+    return RayEngine(job, folder)
 
 
 def _is_rays(data: object) -> bool:

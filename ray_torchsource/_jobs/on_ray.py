@@ -31,25 +31,26 @@ from ray_torchsource._jobs.preprocessing import as_samples
 from ray_torchsource._jobs.scoring import PieceScorer
 from ray_torchsource._jobs.selected import selecting
 from ray_torchsource._jobs.settings import Job
+from ray_torchsource._jobs.staging import Receipt, Staging
 from ray_torchsource._jobs.work import BY_POSITION, Survey, Work, survey_of
-from ray_torchsource._jobs.writing import Payload
+from ray_torchsource._jobs.writing import Payload, in_a_thread
 from ray_torchsource._ray import whole
 from ray_torchsource._ray.blocks.ray_types import plain_column
 from ray_torchsource._ray.checkpoint.torch_checkpoint import TorchCheckpoint
 from ray_torchsource._ray.predict.batch_predictor import BatchPredictor
 from ray_torchsource._ray.predict.predictor import Predictor
 from ray_torchsource._ray.read.shipping import ShippedDataset
-from ray_torchsource._ray.session import cluster_cpus, ensure_ray
+from ray_torchsource._ray.session import cluster_cpus
 
 _BATCHES_PER_BLOCK = 8
 _CPUS_PER_WRITER = 8
+_DRIVERS_BYTES = 2**20  # A part this small is not worth a writer's process, which takes a second to start.
 
 
 class RayEngine:
     on_ray = True
 
     def __init__(self, job: Job, folder: Folder) -> None:
-        ensure_ray()
         self._folder, self.writers = folder, 2 + cluster_cpus() // _CPUS_PER_WRITER
         self._pool = dict(job.pool)
         if job.batching is not None:
@@ -87,6 +88,11 @@ class RayEngine:
         return whole.submit(
             function, *arguments, here=self._folder.place is None or self._folder.place.is_local
         )
+
+    def stage(self, staging: Staging, values: list[Any], nbytes: int) -> Future[Receipt]:
+        if nbytes <= _DRIVERS_BYTES:
+            return in_a_thread(staging, whole.fetched(values))
+        return self.submit(staging, *values)
 
     def payloads(self, work: Work) -> Generator[Payload, None, None]:
         job = self._job
@@ -175,6 +181,11 @@ def _block(pickles: list[bytes | None]) -> pa.Table:
     return pa.table({PIECE: pa.array(pickles, pa.large_binary())})
 
 
+def _cells(column: pa.ChunkedArray) -> Iterator[pa.Scalar]:
+    """Those that are not null, without the copy that `drop_null` makes."""
+    return (column[row] for row in np.flatnonzero(np.asarray(column.is_valid())).tolist())
+
+
 class _Scoring(Predictor):
     def __init__(self, job: Job) -> None:
         super().__init__()
@@ -189,7 +200,7 @@ class _Scoring(Predictor):
 
     def _score(self, tables: Iterable[pa.Table], watch: Stopwatch, **kwargs: Any) -> Iterator[pa.Table]:
         columns = [table[PIECE] for table in tables]
-        pieces = (pickle.loads(cell.as_buffer()) for column in columns for cell in column.drop_null())
+        pieces = (pickle.loads(cell.as_buffer()) for column in columns for cell in _cells(column))
         scored = self._scorer.score(pieces, whole=True)
         for column in columns:
             pickles = (dumps(piece) for piece in islice(scored, len(column) - column.null_count))

@@ -4,7 +4,7 @@ import contextlib
 import os
 import sys
 import time
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from concurrent.futures import Future
 from typing import Any, Protocol
 
@@ -15,6 +15,7 @@ from ray_torchsource._jobs.folder.folder import Folder, opened
 from ray_torchsource._jobs.progress import Progress
 from ray_torchsource._jobs.result import Result
 from ray_torchsource._jobs.settings import Job
+from ray_torchsource._jobs.staging import Receipt, Staging
 from ray_torchsource._jobs.work import Work
 from ray_torchsource._jobs.writing import Payload, Writer
 
@@ -23,8 +24,6 @@ class Engine(Protocol):
     on_ray: bool
     writers: int  # How many parts are staged at once.
 
-    def __init__(self, job: Job, folder: Folder) -> None: ...
-
     def survey(self) -> Work:
         """Builds the dataset, and finds what is left to do."""
 
@@ -32,7 +31,10 @@ class Engine(Protocol):
         """The finished pieces, in the order of the work."""
 
     def submit(self, function: Any, *arguments: Any) -> Future[Any]:
-        """Runs a function that writes. It gets a payload's pieces in the place of its value."""
+        """Runs a function that rewrites a part."""
+
+    def stage(self, staging: Staging, values: list[Any], nbytes: int) -> Future[Receipt]:
+        """Runs `staging` on the pieces that these payloads' values stand for."""
 
 
 class _Bar(tqdm):
@@ -40,15 +42,20 @@ class _Bar(tqdm):
 
 
 def run(
-    job: Job, out: StrPath | None, engine_class: type[Engine], *, overwrite: bool, quiet: bool = False
+    job: Job,
+    out: StrPath | None,
+    start: Callable[[Job, Folder], Engine],
+    *,
+    overwrite: bool,
+    quiet: bool = False,
 ) -> Result:
     started = time.perf_counter()
     with opened(out, job.call, overwrite=overwrite) as folder:
-        engine = engine_class(job, folder)
+        engine = start(job, folder)
         work = engine.survey()
         progress = Progress(job, work, folder, engine.submit)
         try:
-            _pump(job, work, engine, Writer(progress, engine.submit, engine.writers))
+            _pump(job, work, engine, Writer(progress, engine.stage, engine.writers))
         except BaseException as error:
             with contextlib.suppress(Exception):
                 folder.settle(engine.submit)

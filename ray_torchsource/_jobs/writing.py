@@ -5,17 +5,20 @@ import queue
 import threading
 import time
 from collections import deque
-from concurrent.futures import Future
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
-from ray_torchsource._jobs.folder.folder import Submit
+from ray_torchsource._jobs.folder.lock import STORAGE
 from ray_torchsource._jobs.pieces import Piece
 from ray_torchsource._jobs.progress import Progress
+from ray_torchsource._jobs.staging import Receipt, Staging
 
 PART_BYTES = 32 * 2**20
 # The time between parts doubles, so that a short job has something to keep, and a long one few files.
 FIRST_SECONDS, MOST_SECONDS = 1.0, 20.0
 _TICK_SECONDS = 0.05
+Stage = Callable[[Staging, list[Any], int], Future[Receipt]]
 
 
 class Payload(NamedTuple):
@@ -27,9 +30,24 @@ class Payload(NamedTuple):
     urgent: bool = False
 
 
+def in_a_thread(function: Callable[..., Any], arguments: Iterable[Any]) -> Future[Any]:
+    """For a function that uses storage. The thread is also the one that waits for `arguments`."""
+
+    def call() -> Any:
+        ready = list(arguments)
+        with STORAGE:
+            return function(*ready)
+
+    thread = ThreadPoolExecutor(1, "rts-part")
+    try:
+        return thread.submit(call)
+    finally:
+        thread.shutdown(wait=False)
+
+
 class Writer:
-    def __init__(self, progress: Progress, submit: Submit, at_once: int) -> None:
-        self._progress, self._submit, self._at_once = progress, submit, at_once
+    def __init__(self, progress: Progress, stage: Stage, at_once: int) -> None:
+        self._progress, self._stage, self._at_once = progress, stage, at_once
         self._queue: queue.Queue[Payload | None] = queue.Queue(maxsize=4)
         self._staging: deque[Future[Any]] = deque()
         self._error: BaseException | None = None
@@ -85,7 +103,7 @@ class Writer:
                 )
             is_due = due is not None and time.monotonic() >= due
             if group and (payload is None or payload.urgent or is_due or nbytes >= PART_BYTES):
-                self._staging.append(self._submit(self._progress.staging(first), *group))
+                self._staging.append(self._stage(self._progress.staging(first), group, nbytes))
                 interval = min(2 * interval, MOST_SECONDS) if is_due else interval
                 group, first, nbytes, due = [], samples, 0, None
             most = self._at_once - 1 if payload is not None and self._progress.is_settled else 0

@@ -1,19 +1,50 @@
-"""A Ray head with one process less. It is outside `compat`, whose import loads Ray Data."""
+"""A Ray head that starts and stops sooner. This is outside `compat`, whose import loads Ray Data."""
 
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from ray._private.node import Node
 
+_RAYLET_SECONDS = 10  # After these, Ray's own wait takes over.
+
 
 @contextmanager
-def without_usage_server() -> Iterator[None]:
-    """With the dashboard off, Ray still waits a second for its server, which then only gathers usage
-    statistics. `ray.init` does not send those.
-    """
-    rays = Node.start_api_server
-    Node.start_api_server = lambda node, **options: setattr(node, "_webui_url", "")
+def quick_head(meanwhile: Callable[[], object]) -> Iterator[None]:
+    """For a `ray.init` without the dashboard. If it starts a head, `meanwhile` runs while that comes up."""
+    start_api_server, start_raylet = Node.start_api_server, Node.start_raylet
+
+    def leave_out(node: Node, **options: Any) -> None:
+        """Ray would wait a second for a server that only gathers usage statistics, and never sends them."""
+        node._webui_url = ""
+
+    def start_and_work(node: Node, *arguments: Any, **options: Any) -> None:
+        start_raylet(node, *arguments, **options)
+        _stop_autoscaler_first(node)
+        meanwhile()
+        _wait_for_raylet(node)
+
+    Node.start_api_server, Node.start_raylet = leave_out, start_and_work
     try:
         yield
     finally:
-        Node.start_api_server = rays
+        Node.start_api_server, Node.start_raylet = start_api_server, start_raylet
+
+
+def _wait_for_raylet(node: Node) -> None:
+    """Ray itself looks only once a second."""
+    deadline = time.monotonic() + _RAYLET_SECONDS
+    while not node.get_gcs_client().get_all_node_info() and time.monotonic() < deadline:
+        time.sleep(0.02)
+
+
+def _stop_autoscaler_first(node: Node) -> None:
+    """Stopped after the cluster's store, it would try for a second to reach that."""
+    kill_all = node.kill_all_processes
+
+    def kill(*arguments: Any, **options: Any) -> None:
+        node.kill_monitor(check_alive=False)
+        kill_all(*arguments, **options)
+
+    node.kill_all_processes = kill

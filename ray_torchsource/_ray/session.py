@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import ray
 
 from ray_torchsource._core.collecting import collecting_rarely
-from ray_torchsource._ray.head import without_usage_server
+from ray_torchsource._ray.head import quick_head
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -22,8 +22,11 @@ Result = TypeVar("Result")
 os.register_at_fork(after_in_child=lambda: gc.freeze() if ray.is_initialized() else None)
 
 
-def ensure_ray(**options: Any) -> bool:
-    """Joins the cluster at RAY_ADDRESS or starts a local Ray, unless Ray is running. Says if it did."""
+def ensure_ray(meanwhile: Callable[[], object] = lambda: None, **options: Any) -> bool:
+    """Joins the cluster at RAY_ADDRESS or starts a local Ray, unless Ray is running. Says if it did.
+
+    `meanwhile` is work that may be done while a local Ray starts.
+    """
     if ray.is_initialized():
         return False
     # Workers inherit it, and then all list a set of file names in one order.
@@ -32,7 +35,7 @@ def ensure_ray(**options: Any) -> bool:
     try:
         # With no address, Ray would join whichever cluster last ran on this machine.
         address = os.environ.get("RAY_ADDRESS") or "local"
-        with without_usage_server():
+        with quick_head(meanwhile):
             ray.init(address, include_dashboard=False, ignore_reinit_error=True, **options)
     finally:
         if is_unset:

@@ -53,6 +53,11 @@ def submit(function: Callable[..., T], *arguments: Any, here: bool) -> Future[T]
 _apply = ray.remote(num_cpus=0, max_retries=-1)(lambda function, *arguments: function(*arguments))
 
 
+def fetched(references: list[ray.ObjectRef]) -> Iterator[Any]:
+    """Nothing is fetched until the first is asked for."""
+    yield from ray.get(references)
+
+
 def read(
     dataset: Any, options: ReadOptions, then: Then, *, tasks: int | None, at_once: int | None
 ) -> Dataset:

@@ -131,16 +131,17 @@ def _job(call: str, factory: str, flags: dict[str, Any]) -> "Job":
 def _run(job: "Job", out: str, engine: str, overwrite: bool) -> Result:
     from ray_torchsource._jobs.calls import engine_for
     from ray_torchsource._jobs.folder.lock import FolderError
+    from ray_torchsource._jobs.local.engine import LocalEngine
     from ray_torchsource._jobs.run import run
 
-    engine_class = engine_for(job, engine)
+    start = engine_for(job, engine)
     try:
         with contextlib.ExitStack() as stack:
-            if engine_class.on_ray:
+            if start is not LocalEngine:
                 from ray_torchsource._ray.session import ray_for_a_command
 
                 stack.enter_context(ray_for_a_command())
-            result = run(job, out, engine_class, overwrite=overwrite, quiet=True)
+            result = run(job, out, start, overwrite=overwrite, quiet=True)
     except FolderError as error:
         raise click.BadParameter(
             str(error).replace("overwrite=True", "--overwrite"), param_hint="OUT"

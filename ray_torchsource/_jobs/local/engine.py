@@ -3,7 +3,7 @@
 import contextlib
 import multiprocessing
 from collections.abc import Generator, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import closing
 from dataclasses import replace
 from typing import Any
@@ -14,7 +14,6 @@ from ray_torchsource._datasets.streams import Shard
 from ray_torchsource._datasets.streams.disjoint import Heads, compare_shards
 from ray_torchsource._datasets.streams.seeded import Draws
 from ray_torchsource._jobs.folder.folder import Folder
-from ray_torchsource._jobs.folder.lock import STORAGE
 from ray_torchsource._jobs.local.fetching import NOWHERE, Indexed, Shared, Streamed
 from ray_torchsource._jobs.local.parcel import Parcel, Trays
 from ray_torchsource._jobs.local.threads import sharing_cores
@@ -23,8 +22,9 @@ from ray_torchsource._jobs.pieces import Piece
 from ray_torchsource._jobs.preparing import preparer_for
 from ray_torchsource._jobs.scoring import PieceScorer
 from ray_torchsource._jobs.settings import Job
+from ray_torchsource._jobs.staging import Receipt, Staging
 from ray_torchsource._jobs.work import Work, survey_of
-from ray_torchsource._jobs.writing import Payload
+from ray_torchsource._jobs.writing import Payload, in_a_thread
 from ray_torchsource._scoring.process import keep_freed_memory
 
 _MOST_WORKERS = 32
@@ -49,13 +49,10 @@ class LocalEngine:
         return work
 
     def submit(self, function: Any, *arguments: Any) -> Future[Any]:
-        def call() -> Any:
-            with STORAGE:
-                return function(*arguments)
+        return in_a_thread(function, arguments)
 
-        with contextlib.ExitStack() as stack:
-            stack.callback((thread := ThreadPoolExecutor(1, "rts-part")).shutdown, wait=False)
-            return thread.submit(call)
+    def stage(self, staging: Staging, values: list[Any], nbytes: int) -> Future[Receipt]:
+        return in_a_thread(staging, values)
 
     def payloads(self, work: Work) -> Generator[Payload, None, None]:
         job, failed = self._job, 0
