@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 _NEW_OBJECTS = 500_000
+_MANY_OBJECTS = 20_000
 
 
 @contextmanager
@@ -17,4 +18,7 @@ def collecting_rarely() -> Iterator[None]:
         yield
     finally:
         if is_ours and gc.get_threshold()[0] == _NEW_OBJECTS:
+            if gc.get_count()[0] > _MANY_OBJECTS and not gc.get_freeze_count():
+                gc.freeze()  # This pair makes them old, which would else take two passes over them all.
+                gc.unfreeze()
             gc.set_threshold(*usual)

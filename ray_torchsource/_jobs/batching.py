@@ -6,14 +6,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from ray_torchsource._columns.tensors import is_image_class
-from ray_torchsource._core.tree import children
+from ray_torchsource._columns.basket import sample_bytes
 from ray_torchsource._jobs.keys import Indices
 from ray_torchsource._jobs.settings import Batching
 from ray_torchsource._scoring.inputs import Batch, Collator
 
 # The most bytes in a batch, its most rows, and its most rows from a `collate_fn`, which often pads.
-_ON_CPU = 4 * 2**20, 256, 32
+_ON_CPU = 6 * 2**20, 256, 32
 _ON_GPU = 64 * 2**20, 256, 128
 _LEAST_ROWS = 4
 _EXPORTED_ROWS = 256
@@ -22,19 +21,6 @@ _WINDOW_BYTES = 32 * 2**20
 _WORTH_RECOUNTING = 0.9
 
 Batches = list[tuple[Indices, Batch]]  # Each with its rows.
-
-
-def sample_bytes(sample: Any, depth: int = 4) -> int:
-    """Roughly. A token counts one in a list and about four in a text, so lengths compare within a kind."""
-    if isinstance(sample, str | bytes):
-        return len(sample)
-    if isinstance(sample, torch.Tensor | np.ndarray):
-        return sample.nbytes if getattr(sample, "layout", torch.strided) == torch.strided else 1
-    if is_image_class(type(sample)):
-        return 3 * sample.width * sample.height
-    if isinstance(sample, list) and sample and isinstance(sample[0], int | float):
-        return len(sample)
-    return sum(sample_bytes(child, depth - 1) for _, child in (depth and children(sample)) or ()) or 1
 
 
 def batch_size(batching: Batching, sample: Any) -> int:

@@ -15,6 +15,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
+from ray_torchsource._columns.basket import Samples
 from ray_torchsource._columns.decode import decode
 from ray_torchsource._columns.layout import Carry
 from ray_torchsource._columns.pickling import dumps
@@ -25,6 +26,7 @@ from ray_torchsource._datasets.kinds import is_factory
 from ray_torchsource._datasets.options import POSITION
 from ray_torchsource._datasets.streams import Split
 from ray_torchsource._jobs.folder.folder import Folder
+from ray_torchsource._jobs.keys import Indices
 from ray_torchsource._jobs.pieces import PIECE, Piece
 from ray_torchsource._jobs.preparing import Preparer, preparer_for, stamped
 from ray_torchsource._jobs.preprocessing import as_samples
@@ -132,19 +134,24 @@ def _work_of(survey: Survey) -> Work:
 class _Preparing:
     preparer: Preparer
 
+    @property
+    def takes_samples(self) -> bool:
+        """A `collate_fn` may write to its samples, and with them to the dataset, which a worker keeps."""
+        return self.preparer.batching is not None and self.preparer.batching.collate_fn is None
+
     def __call__(
-        self, task: int, block: pa.Table | None, bad: list[BadSample], seconds: dict[str, float]
+        self, task: int, block: pa.Table | Samples | None, bad: list[BadSample], seconds: dict[str, float]
     ) -> Iterator[pa.Table]:
         preparer, watch = self.preparer, Stopwatch()
         shard = task if preparer.work.length is None else 0
         watch.seconds.update(seconds, getitem_queued=seconds.get("getitem_cpu", 0) * queued_per_cpu_second())
 
         def pieces() -> Iterator[Piece]:
-            if block is not None and preparer.batching is None:
+            if isinstance(block, pa.Table) and preparer.batching is None:
                 columns = {name: plain_column(block[name]) for name in block.column_names if name != POSITION}
                 yield preparer.from_columns(shard, block[POSITION].to_numpy(), columns)
             elif block is not None:
-                at, samples = block[POSITION].to_numpy(), decode(plain_column(block.column(0)))
+                at, samples = _unpacked(block)
                 bad.extend(BadSample.of(int(at[row]), None) for row, s in enumerate(samples) if s is None)
                 rows = [row for row, sample in enumerate(samples) if sample is not None]
                 yield from preparer.from_samples(shard, at[rows], [samples[row] for row in rows], watch)
@@ -161,6 +168,12 @@ class _Preparing:
             columns = {name: plain_column(block[name]) for name in block.column_names}
             return _as_blocks(iter([self.preparer.from_columns(1, at, columns)]), watch)
         return _as_blocks(self.preparer.from_samples(1, at, as_samples(block), watch), watch)
+
+
+def _unpacked(block: pa.Table | Samples) -> tuple[Indices, list[Any]]:
+    if isinstance(block, Samples):
+        return np.array(block.indices, np.int64), block.values
+    return block[POSITION].to_numpy(), decode(plain_column(block.column(0)))
 
 
 def _as_blocks(pieces: Iterator[Piece], watch: Stopwatch) -> Iterator[pa.Table]:

@@ -10,6 +10,7 @@ import pyarrow as pa
 import torch
 from numpy.typing import NDArray
 
+from ray_torchsource._columns.basket import Basket, Samples
 from ray_torchsource._columns.builder import BlockBuilder
 from ray_torchsource._columns.layout import is_structured
 from ray_torchsource._core.errors import SampleError
@@ -30,7 +31,7 @@ class Stack(NamedTuple):
 
 
 class Filled(NamedTuple):
-    block: pa.Table
+    block: pa.Table | Samples
     extent: tuple[int, int]  # The samples fetched so far, and a checksum of the indices skipped.
     seconds: dict[str, float]
 
@@ -38,7 +39,7 @@ class Filled(NamedTuple):
 class Filler:
     def __init__(
         self,
-        builder: BlockBuilder,
+        builder: BlockBuilder | Basket,
         ledger: Ledger,
         chunks: Iterator[Chunk | Stack],
         fetch_again: Callable[[int], Any] | None = None,
@@ -49,10 +50,11 @@ class Filler:
         self._skipped = 0
         self.fetched = 0
 
-    def fill(self, is_full: Callable[[BlockBuilder], bool], room: int, watch: Stopwatch) -> Filled | None:
+    def fill(self, is_full: Callable[[Any], bool], room: int, watch: Stopwatch) -> Filled | None:
         """The next block, or None at the end. `room` is the most rows that it can come to."""
         builder, first_index = self._builder, None
-        if self._ledger.plan.layout is not None:  # Otherwise `room` rests on no measured row.
+        # Without a layout, `room` rests on no measured row.
+        if isinstance(builder, BlockBuilder) and self._ledger.plan.layout is not None:
             builder.reserve(room)
         with watch.phase("getitem"):
             for chunk in self._chunks:
@@ -71,17 +73,24 @@ class Filler:
         if not builder.rows:
             return None
         with watch.phase("conversion"):
-            block = to_block(builder.finish())
-            assert builder.layout is not None
-            self._ledger.settle_columns(builder.layout, first_index or 0)
+            block = self._finished(first_index or 0)
         seconds = {**watch.seconds, "getitem_cpu": watch.cpu_seconds["getitem"]}
         return Filled(block, (self.fetched, self._skipped), seconds)
 
     def close(self) -> None:
         getattr(self._chunks, "close", lambda: None)()
 
+    def _finished(self, first_index: int) -> pa.Table | Samples:
+        if isinstance(self._builder, Basket):
+            return self._builder.finish()
+        block = to_block(self._builder.finish())
+        assert self._builder.layout is not None
+        self._ledger.settle_columns(self._builder.layout, first_index)
+        return block
+
     def _add(self, chunk: Chunk | Stack) -> None:
         if isinstance(chunk, Stack):
+            assert isinstance(self._builder, BlockBuilder)
             self._builder.add_stacked(chunk.fields, chunk.indices)
             return
         while chunk.samples:

@@ -1,16 +1,17 @@
 """One read task: its share of the samples, as blocks."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from ray_torchsource._columns.basket import Basket, Samples
 from ray_torchsource._columns.builder import BlockBuilder
 from ray_torchsource._core.permutation import contiguous_share, mix, permute
 from ray_torchsource._core.seeding import GENERATORS, RandomStream, seed_all
@@ -38,8 +39,17 @@ from ray_torchsource._ray.read.streams import check_worker
 
 _LATER_STAGE = "Lower its batch size, or run its function alone on those rows."
 _PERMUTED_AT_ONCE = 16384
-# A job's own step inside each task. It gets the task's number, a block, the bad samples and the seconds.
-Then = Callable[[int, pa.Table | None, list[BadSample], dict[str, float]], Iterable[pa.Table]]
+
+
+class Then(Protocol):
+    """A job's own step inside each task. One that `takes_samples` never changes them."""
+
+    @property
+    def takes_samples(self) -> bool: ...
+
+    def __call__(
+        self, task: int, block: pa.Table | Samples | None, bad: list[BadSample], seconds: dict[str, float]
+    ) -> Iterable[pa.Table]: ...
 
 
 def build_key(factory: Factory, epoch: int | None) -> Hashable:
@@ -91,7 +101,7 @@ class ReadPass:
         attempt.enter(f"A stage after the read, on the last blocks of task {task},", _LATER_STAGE)
 
     def _passed_on(
-        self, task: int, block: pa.Table | None, seconds: dict[str, float], ledger: Ledger
+        self, task: int, block: pa.Table | Samples | None, seconds: dict[str, float], ledger: Ledger
     ) -> Iterable[pa.Table]:
         if self.then is None or ledger.skipped is None:
             return [block]
@@ -110,7 +120,7 @@ class ReadPass:
         rows, size = (self._limited(cut(plan, options)) for cut in (sizing.block_rows, sizing.chunk_rows))
         live = sizing.LiveSizes(builder, self.limit) if plan.live else None
 
-        def is_full(builder: BlockBuilder) -> bool:
+        def is_full(builder: BlockBuilder | Basket) -> bool:
             return builder.rows >= rows or builder.nbytes >= sizing.BLOCK_BYTES
 
         draws, watch = RandomStream(self._key(TASK_DRAWS, task)), Stopwatch()
@@ -169,16 +179,17 @@ class ReadPass:
         plan, attempt, built = self.plan, Attempt.current(), self._build()
         if plan.sliced and (gather := built.gather):
             return Filler(builder, ledger, (Stack(at, gather(at)) for at in self._indices(task, size)))
+        filled = Basket() if self.then and self.then.takes_samples and not plan.reuses_samples else builder
         ledger.file_of = partial(file_of, built.dataset)
         fetcher = self._fetcher(built, task)
         chunks = (at.tolist() for at in self._indices(task, size))
         if not attempt.number:
-            return Filler(builder, ledger, fetcher.chunks(chunks), fetch_again=fetcher.one)
+            return Filler(filled, ledger, fetcher.chunks(chunks), fetch_again=fetcher.one)
         spare = (lambda: built) if plan.repeatable else partial(build, self.factory, self._shard())
         fetcher.fatal = fatal_samples(attempt, plan.name, lambda: Fetcher(spare().dataset))
         seed_all(self._key(TASK_DRAWS, task), GENERATORS | built.own_generators)  # As in the first attempt.
         noted = noted_chunks(attempt, chunks, fetcher.chunks_in_flight(size))
-        return Filler(builder, ledger, fetcher.chunks(noted), fetch_again=fetcher.one)
+        return Filler(filled, ledger, fetcher.chunks(noted), fetch_again=fetcher.one)
 
     def _build(self) -> Build:
         """One whose samples do not repeat may be altered by reading, and so lasts one pass."""
