@@ -1,6 +1,7 @@
 """The dataset: which files it has, in which order, with which labels."""
 
 import copy
+import io
 import logging
 import os
 from collections.abc import Callable, Sequence
@@ -132,7 +133,8 @@ class ImageFolder(Dataset[dict[str, Any]]):
         return self._filesystem
 
     def _read(self, name: str) -> bytes:
-        with self._own_filesystem().open_input_file(f"{self.root}/{name}") as file:
+        path, is_local = f"{self.root}/{name}", isinstance(self._filesystem, fs.LocalFileSystem)
+        with io.FileIO(path) if is_local else self._own_filesystem().open_input_file(path) as file:
             return file.read()
 
     def _sample(self, name: str, content: bytes) -> dict[str, Any]:

@@ -16,9 +16,12 @@ def resized_crop(pixels: np.ndarray, size: Size, crop: Size) -> torch.Tensor:
         pixels = _resized_part(pixels, axis, size[axis], max(margins[axis], 0), margins[axis] + crop[axis])
     cropped = (np.empty if pixels.shape[:2] == crop else np.zeros)((3, *crop), np.uint8)
     inside = cropped[:, max(-top, 0) :, max(-left, 0) :][:, : pixels.shape[0], : pixels.shape[1]]
-    if pixels.strides[1:] == (4, 1):  # NumPy narrows words twice as fast as it picks bytes.
-        words = pixels.view("<u4")[..., 0]
-        inside[0], inside[1], inside[2] = words, words >> 8, words >> 16
+    if pixels.strides[1:] == (4, 1):  # NumPy narrows words faster than it picks bytes.
+        words = pixels.view("<u4")[..., 0].copy()
+        for channel in inside[:2]:
+            channel[:] = words
+            words >>= 8
+        inside[2] = words
     else:
         inside[:] = pixels[..., :3].transpose(2, 0, 1)
     return torch.from_numpy(cropped)
@@ -32,6 +35,8 @@ def _margin(length: int, wanted: int) -> int:
 def _resized_part(pixels: np.ndarray, axis: int, length: int, start: int, stop: int) -> np.ndarray:
     """`[start:stop]` of one axis, as if all of it were resized to `length`."""
     if pixels.shape[axis] != length:
-        batch = torch.from_numpy(np.require(pixels, requirements=["C", "W"]))[None].permute(0, 3, 1, 2)
+        pixels = pixels if pixels.flags.c_contiguous and pixels.flags.writeable else pixels.copy()
+        # Unlike `[None]`, this gives the batch the stride by which torch knows channels_last.
+        batch = torch.from_numpy(pixels.reshape(1, *pixels.shape).transpose(0, 3, 1, 2))
         pixels = resized_start(batch, axis, length, stop).numpy()[0].transpose(1, 2, 0)
     return pixels[:, start:stop] if axis else pixels[start:stop]
