@@ -15,9 +15,9 @@ from ray_torchsource._columns.tensors import as_array, is_image_class, is_numeri
 
 _DTYPE = attrgetter("dtype")
 _SHAPE = attrgetter("shape")
-# The block being built, the four that Ray gathers into one of its own, and the four before those.
-_KEPT_BUFFERS = 10
-_RECYCLED_BYTES = range(4 * 2**20, 40 * 2**20)
+# The block being built, the two or three that Ray gathers into one of its own, and the two before those.
+_KEPT_BUFFERS = 6
+_RECYCLED_BYTES = range(4 * 2**20, 72 * 2**20)
 
 
 def as_arrays(values: Sequence[Any]) -> Sequence[np.ndarray] | None:

@@ -1,4 +1,4 @@
-"""Every use of a Ray internal. tests/_ray/test_compat.py pins each."""
+"""Every use of a Ray internal, but for those in `head`. tests/_ray/test_compat.py pins each."""
 
 from ray_torchsource._ray.compat.errors import blaming_the_data, made_brief
 from ray_torchsource._ray.compat.executor import (

@@ -11,7 +11,7 @@ from ray_torchsource._ray.read.streams import ReuseWatch
 # Each task boundary idles a core for about 0.1 s.
 TASK_SECONDS = 5.0
 BLOCK_SECONDS = 1.0
-BLOCK_BYTES = 32 * 2**20
+BLOCK_BYTES = 64 * 2**20
 # Ray stores every task before it runs the first.
 _MAX_TASKS = 1000
 # In order, all but the oldest task's output waits in the object store.
