@@ -10,6 +10,7 @@ import pandas as pd
 import pyarrow.parquet as pq
 import pytest
 import torch
+from PIL import Image
 
 import ray_torchsource as rts
 from tests._jobs.data import Numbers, Photos, Shade, Stream, column, in_a_fork, linear, write_photo
@@ -39,6 +40,18 @@ def test_a_bad_file_is_named_by_its_key_saved_with_its_reason_and_tried_again(en
     write_photo(root, 0)
     result = predict(Shade(), Photos(root), out)
     assert (column(result), result.new_rows, recorded_failures(out)) == (expected, 1, [])
+
+
+def test_an_image_that_is_opened_but_cut_off_is_a_bad_sample(engine, tmp_path):
+    paths = [tmp_path / write_photo(tmp_path, n) for n in range(6)]
+    paths[4].write_bytes(paths[4].read_bytes()[:45])
+
+    class Opening(Numbers):
+        def __getitem__(self, index):
+            return {"x": torch.full((2,), float(index)), "photo": Image.open(paths[index])}
+
+    result = predict(linear(), Opening(6), engine=engine, inputs="x", max_errors=1)
+    assert (sorted(column(result)), list(result.failed)) == ([0, 1, 2, 3, 5], [4])
 
 
 def test_a_replaced_file_that_fails_loses_its_outdated_row(tmp_path):

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import ray_torchsource as rts
+from ray_torchsource._jobs import on_ray
 from tests._jobs.data import Numbers, Photos, Shade, column, linear, read_by_all, snapshot, write_photo
 
 
@@ -54,9 +55,21 @@ def test_a_ray_dataset_is_scored_and_resumed(key, cluster, tmp_path):
         )
 
 
-def test_workers_write_to_s3_from_a_stage_of_gpu_actors(cluster, s3):
+def test_workers_write_to_s3_from_a_stage_of_gpu_actors(cluster, s3, monkeypatch):
+    monkeypatch.setattr(on_ray, "_DRIVERS_BYTES", 0)
     result = rts.predict(linear(), Numbers, s3.uri("jobs/gpu"), batch_size=4)
     assert column(result) == {n: [3.0 * n] for n in range(50)}
+
+
+def test_parts_too_large_for_the_driver_and_small_ones_make_one_result(cluster, tmp_path, small_parts):
+    def wide(output, batch):
+        return [torch.full((100_000 if value < 24 else 1,), value) for value in output[:, 0].tolist()]
+
+    result = rts.predict(
+        linear(), Numbers(100), tmp_path / "out", postprocess=wide, batch_size=4, device="cpu"
+    )
+    found = {key: (len(row), set(row)) for key, row in column(result).items()}
+    assert found == {n: (100_000 if n < 8 else 1, {3.0 * n}) for n in range(100)}
 
 
 def test_files_that_appear_while_the_job_starts_are_never_given_others_keys(cluster, tmp_path):

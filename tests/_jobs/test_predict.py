@@ -208,14 +208,28 @@ def test_a_preprocessor_that_moves_rows_needs_a_key_column(rows):
     assert found == {n: TRIPLED[n] for n in ROWS[rows]}
 
 
-def test_a_dataset_that_fills_one_buffer_again_gives_each_row_its_own_values():
+def test_a_dataset_that_fills_one_buffer_again_gives_each_row_its_own_values(engine):
     class Reusing(Numbers):
         buffer = torch.zeros(2)
 
         def __getitem__(self, index):
             return self.buffer.fill_(index)
 
-    assert column(predict(linear(), Reusing(20))) == TRIPLED
+    assert column(predict(linear(), Reusing(20), engine=engine)) == TRIPLED
+
+
+def test_a_collate_fn_or_model_that_writes_to_its_input_leaves_the_dataset_alone(engine):
+    def doubling(samples):
+        return torch.stack([sample.mul_(2) for sample in samples])
+
+    class Doubling(nn.Module):
+        def forward(self, batch):
+            return batch.mul_(2)
+
+    samples = list(torch.arange(6.0)[:, None])
+    for model, options in 2 * [(nn.Identity(), {"collate_fn": doubling}), (Doubling(), {})]:
+        result = predict(model, samples, engine=engine, batch_size=1, **options)
+        assert column(result) == {n: [2.0 * n] for n in range(6)}
 
 
 def test_a_dataset_that_ignores_its_index_is_refused():

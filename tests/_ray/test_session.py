@@ -41,3 +41,25 @@ def test_a_good_job_is_quiet_and_never_joins_the_last_cluster():
     done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
     assert done.stdout.split() == ["500", "500"], done.stderr
     assert not re.findall(r".*(?:ERROR|WARNING|\d E \d|dashboard at).*", done.stderr)
+
+
+OWN_HEAD = """
+import psutil, ray
+from ray._private.node import Node
+from ray_torchsource._ray.session import ensure_ray
+
+methods, calls = dict(vars(Node)), []
+ensure_ray(meanwhile=lambda: calls.append(ray.is_initialized()))
+started = psutil.Process().children()
+assert calls == [False] and dict(vars(Node)) == methods
+assert not [process for process in started if "dashboard.py" in " ".join(process.cmdline())]
+assert ray.get(ray.remote(lambda: 7).remote()) == 7
+ray.shutdown()
+assert started and not psutil.wait_procs(started, timeout=30)[1]
+"""
+
+
+def test_our_own_head_lets_work_overlap_its_start_and_leaves_no_process():
+    environment = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}
+    done = subprocess.run([sys.executable, "-c", OWN_HEAD], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
