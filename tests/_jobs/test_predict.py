@@ -228,7 +228,7 @@ def test_a_collate_fn_or_model_that_writes_to_its_input_leaves_the_dataset_alone
 
     samples = list(torch.arange(6.0)[:, None])
     for model, options in 2 * [(nn.Identity(), {"collate_fn": doubling}), (Doubling(), {})]:
-        result = predict(model, samples, engine=engine, batch_size=1, **options)
+        result = predict(model, samples, engine=engine, device="cpu", batch_size=1, **options)
         assert column(result) == {n: [2.0 * n] for n in range(6)}
 
 

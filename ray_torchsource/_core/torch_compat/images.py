@@ -9,4 +9,4 @@ def resized_start(batch: torch.Tensor, axis: int, length: int, needed: int) -> t
     scales[axis] = length / size[axis]
     # The kernel skips an axis whose length stays.
     size[axis] = length if needed == size[axis] else min(needed, length)
-    return torch._C._nn._upsample_bilinear2d_aa(batch, size, False, scales[0], scales[1])
+    return torch._C._nn._upsample_bilinear2d_aa(batch, size, False, *scales)  # type: ignore[arg-type]
