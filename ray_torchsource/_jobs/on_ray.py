@@ -177,26 +177,31 @@ def _unpacked(block: pa.Table | Samples) -> tuple[Indices, list[Any]]:
 
 
 def _as_blocks(pieces: Iterator[Piece], watch: Stopwatch) -> Iterator[pa.Table]:
-    pickles: list[bytes | None] = []
+    chunks: list[pa.Array] = []
     batches = 0
     for piece in pieces:
         stamped(piece, watch.seconds)
         watch.seconds.clear()
-        pickles += [dumps(piece), *[None] * (len(piece) - 1)]
+        chunks.append(_chunk(dumps(piece), max(len(piece), 1)))
         if (batches := batches + len(piece.rows.batches if piece.rows else ())) >= _BATCHES_PER_BLOCK:
-            yield _block(pickles)
-            pickles, batches = [], 0
-    if pickles:
-        yield _block(pickles)
+            yield pa.table({PIECE: pa.chunked_array(chunks)})
+            chunks, batches = [], 0
+    if chunks:
+        yield pa.table({PIECE: pa.chunked_array(chunks)})
 
 
-def _block(pickles: list[bytes | None]) -> pa.Table:
-    return pa.table({PIECE: pa.array(pickles, pa.large_binary())})
+def _chunk(pickled: bytes, rows: int) -> pa.Array:
+    """The pickle and then nulls, without the copy that `pa.array` makes."""
+    valid, offsets = b"\1" + bytes(rows // 8), np.array([0, *[len(pickled)] * rows], np.int64)
+    return pa.Array.from_buffers(pa.large_binary(), rows, list(map(pa.py_buffer, (valid, offsets, pickled))))
 
 
-def _cells(column: pa.ChunkedArray) -> Iterator[pa.Scalar]:
-    """Those that are not null, without the copy that `drop_null` makes."""
-    return (column[row] for row in np.flatnonzero(np.asarray(column.is_valid())).tolist())
+def _cells(column: pa.ChunkedArray) -> Iterator[pa.Buffer]:
+    """Those that are not null, without the copy that a scalar makes."""
+    for chunk in column.cast(pa.large_binary()).chunks:
+        for row in np.flatnonzero(np.asarray(chunk.is_valid())).tolist():
+            _, offsets, content = chunk.buffers()
+            yield content[slice(*np.frombuffer(offsets, np.int64, 2, 8 * (chunk.offset + row)).tolist())]
 
 
 class _Scoring(Predictor):
@@ -213,8 +218,9 @@ class _Scoring(Predictor):
 
     def _score(self, tables: Iterable[pa.Table], watch: Stopwatch, **kwargs: Any) -> Iterator[pa.Table]:
         columns = [table[PIECE] for table in tables]
-        pieces = (pickle.loads(cell.as_buffer()) for column in columns for cell in _cells(column))
+        pieces = (pickle.loads(cell) for column in columns for cell in _cells(column))
         scored = self._scorer.score(pieces, whole=True)
         for column in columns:
             pickles = (dumps(piece) for piece in islice(scored, len(column) - column.null_count))
-            yield _block([next(pickles) if valid else None for valid in column.is_valid().to_pylist()])
+            cells = [next(pickles) if valid else None for valid in column.is_valid().to_pylist()]
+            yield pa.table({PIECE: pa.array(cells, pa.large_binary())})
