@@ -42,6 +42,17 @@ def torchvision_folder(root):
     return datasets.ImageFolder(root, transforms.Compose(steps))
 
 
+def gathered(outputs, count):
+    """Into one tensor. In a list, they would make glibc's heap grow by a batch's activations each."""
+    rows, done = None, 0
+    for output in outputs:
+        rows = output.new_empty(count, output.shape[1]) if rows is None else rows
+        rows[done : done + len(output)] = output
+        done += len(output)
+    assert done == count
+    return rows.numpy()
+
+
 def write(out, keys, rows):
     import pyarrow as pa
     import pyarrow.parquet as pq
@@ -59,11 +70,10 @@ def loop(job, root, out, workers=CORES):
     model, photos = image_model(job), torchvision_folder(root)
     if job == "decode" and workers:  # Its threads would only spin on the workers' cores.
         torch.set_num_threads(1)
+    batches = torch.utils.data.DataLoader(photos, BATCH, num_workers=workers)
     with torch.inference_mode():
-        rows = [
-            model(images) for images, _ in torch.utils.data.DataLoader(photos, BATCH, num_workers=workers)
-        ]
-    write(out, [path for path, _ in photos.samples], torch.cat(rows).numpy())
+        rows = gathered((model(images) for images, _ in batches), len(photos))
+    write(out, [path for path, _ in photos.samples], rows)
 
 
 def ours(job, root, out, engine="local"):
@@ -137,8 +147,8 @@ def spdl(job, root, out):
         builder.pipe(decode, concurrency=CORES, output_order="input").add_sink(4).build(num_threads=CORES)
     )
     with pipeline.auto_stop(), torch.inference_mode():
-        rows = [model(images.permute(0, 3, 1, 2)) for images in pipeline]
-    write(out, paths, torch.cat(rows).numpy())
+        rows = gathered((model(images.permute(0, 3, 1, 2)) for images in pipeline), len(paths))
+    write(out, paths, rows)
 
 
 def _encoder():
@@ -163,11 +173,8 @@ def text_loop(job, path, out):
     (model, collate, pool), texts = _encoder(), json.loads(Path(path).read_text())
     batches = torch.utils.data.DataLoader(texts, BATCH, collate_fn=collate, num_workers=1)
     with torch.inference_mode():
-        write(
-            out,
-            list(range(len(texts))),
-            torch.cat([pool(model(**batch), batch) for batch in batches]).numpy(),
-        )
+        rows = gathered((pool(model(**batch), batch) for batch in batches), len(texts))
+    write(out, list(range(len(texts))), rows)
 
 
 def text_ours(job, path, out):
