@@ -24,7 +24,8 @@ logger = logging.getLogger(__name__)
 # Of an output's largest magnitude. Adding float32 numbers in another order stays well below it.
 ROUNDING = 3e-5
 CHECKED_BATCHES = 2
-_CPU_ROWS = 4
+_CHECKED_ROWS = 2
+_TIMED_CPU_ROWS = 4
 _LEAST_GAIN = 1.02
 # Each sets one attribute of one layer. The model's own tensors are never written to.
 Edits = list[tuple[nn.Module, str, Any]]
@@ -60,10 +61,10 @@ class Tuner:
             return lambda: call(map_leaves(_cloned, batch.slice(0, rows)))
 
         self._batches_left -= 1
-        few = on_first(_CPU_ROWS)
+        few = on_first(_CHECKED_ROWS)
         try:
             if self._batches_left == CHECKED_BATCHES - 1:
-                self._tune(few, few if self._device.type == "cpu" else on_first(batch.rows))
+                self._tune(few, on_first(_TIMED_CPU_ROWS if self._device.type == "cpu" else batch.rows))
             elif self.kept:
                 tuned, edits = self._exactly(few), self._revert(0)
                 self.kept = self.kept if agree(self._exactly(few), tuned, ROUNDING) else []
