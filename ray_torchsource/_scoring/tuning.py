@@ -18,6 +18,7 @@ from ray_torchsource._core.torch_compat.models import is_compiled, without_tf32
 from ray_torchsource._core.tree import map_leaves, map_values
 from ray_torchsource._scoring.inputs import Batch
 from ray_torchsource._scoring.outputs import Outputs, agree
+from ray_torchsource._scoring.winograd import Winograd, suited
 
 logger = logging.getLogger(__name__)
 
@@ -85,6 +86,7 @@ class Tuner:
         for name, make in (
             ("channels_last", self._channels_last),
             ("folded batch norm", lambda: _folded(pairs)),
+            ("Winograd's method", self._winograd),
         ):
             before = len(self._undoing)
             with contextlib.suppress(Exception):  # A `view` refuses channels_last, for one.
@@ -101,6 +103,9 @@ class Tuner:
             (layer, "weight", _frozen(layer.weight.clone(memory_format=torch.channels_last)))
             for layer in self._convolutions
         ]
+
+    def _winograd(self) -> Edits:
+        return [(layer, "forward", Winograd(layer)) for layer in suited(self._convolutions)]
 
     def _apply(self, edits: Edits | Callable[[], Edits]) -> bool:
         with torch.inference_mode(False), torch.no_grad():

@@ -50,6 +50,22 @@ def test_a_change_is_kept_only_where_it_is_faster_and_changes_no_output(ending, 
     assert tuned(ending, seconds, monkeypatch) == kept
 
 
+def test_resnet_takes_every_change_on_a_cpu_and_is_given_back_without_them(monkeypatch):
+    from torchvision.models import resnet18
+
+    model, x, clock = resnet18().eval(), torch.rand(4, 3, 128, 128), iter([4, 3, 2, 1])
+    tuner = Tuner(model, x.device)
+    monkeypatch.setattr(Tuner, "_seconds", lambda *_: next(clock))
+    with torch.inference_mode():
+        expected = model(x)
+        for _ in range(2):
+            found = tuner.run(Batch(x, len(x)), lambda batch: {"y": model(batch.value)})["y"]
+        assert tuner.kept == ["channels_last", "folded batch norm", "Winograd's method"]
+        assert (found - expected).abs().max() < 3e-5 * expected.abs().max()
+        tuner.undo()
+        assert torch.equal(model(x), expected)
+
+
 @pytest.mark.gpu
 def test_resnet_on_a_gpu_is_tuned_within_its_own_rounding():
     from torchvision.models import resnet18
