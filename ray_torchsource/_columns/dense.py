@@ -93,7 +93,7 @@ class DenseBuffer:
         if (
             len(values) > self.room
             or set(map(type, values)) != {torch.Tensor}
-            or set(map(_DTYPE, values)) != {self._torch_dtype}
+            or [value.dtype for value in values].count(self._torch_dtype) < len(values)
         ):
             return False
         try:
@@ -102,7 +102,8 @@ class DenseBuffer:
             if permuted_bytes or values[0].shape != self.shape:
                 return False
             out = torch.from_numpy(self._array[self.rows : self.rows + len(values)])
-            torch.stack(values, out=out)  # type: ignore[arg-type]
+            with torch.inference_mode():  # Autograd would look at each of them.
+                torch.stack(values, out=out)  # type: ignore[arg-type]
         except RuntimeError:
             return False
         return True
