@@ -37,23 +37,26 @@ def is_right(batch: dict[str, torch.Tensor]) -> bool:
     return int(batch["x"][-1, -1]) == int(batch["index"][-1]) % 251
 
 
-def blocks_per_driver_second(ds: ray.data.Dataset, rows: int) -> float:
+def blocks_per_driver_second(ds: ray.data.Dataset, rows: int, blocks: int) -> float:
     start = time.process_time()
     sizes = [block.num_rows for bundle in ds.iter_internal_ref_bundles() for block in bundle.metadata]
     seconds = time.process_time() - start
-    if sum(sizes) != rows:
-        raise AssertionError(f"Wanted {rows} rows, but the blocks hold {sum(sizes)}.")
+    if sum(sizes) != rows or len(sizes) < blocks / 2:
+        raise AssertionError(f"Wanted {rows} rows in {blocks} blocks, but got {sum(sizes)} in {len(sizes)}.")
     return len(sizes) / seconds
 
 
 def driver(blocks: int) -> job.Result:
     """Tasks of one tiny block each, then few tasks of many tiny blocks."""
     tasks = max(blocks // 10, 1)
-    many_blocks = read(blocks * 16, 1024, override_num_blocks=job.cluster_cpus())
+    # Ray cuts a read's blocks only where a stage follows it.
+    many_blocks = read(blocks * 16, 1024, override_num_blocks=job.cluster_cpus()).map_batches(
+        lambda batch: batch, batch_size=16, batch_format="pyarrow"
+    )
     many_blocks.context.target_max_block_size = 16 * 1024
     return {
-        "tasks_per_second": blocks_per_driver_second(read(tasks, 1, override_num_blocks=tasks), tasks),
-        "blocks_per_second": blocks_per_driver_second(many_blocks, blocks * 16),
+        "tasks_per_second": blocks_per_driver_second(read(tasks, 1, override_num_blocks=tasks), tasks, tasks),
+        "blocks_per_second": blocks_per_driver_second(many_blocks, blocks * 16, blocks),
     }
 
 
