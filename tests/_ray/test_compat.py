@@ -90,6 +90,19 @@ def test_an_error_in_a_retry_is_raised_though_ray_drops_it(cluster, tmp_path):
         data.materialize()
 
 
+def test_an_error_that_ray_finds_missing_is_named(cluster):
+    def failing():
+        raise KeyError("only in the retry")
+        yield
+
+    with pytest.raises(KeyError):
+        list(compat.executor._errors_kept(failing(), "abc"))
+    watch, error = compat.executor._RaiseLostErrors(), AssertionError("Above ray.get should raise.")
+    watch._running = {"abc": None}
+    watch.after_execution_fails(None, error)
+    assert "KeyError: 'only in the retry'" in str(error)
+
+
 def test_ray_datas_actors_can_be_started_ahead_of_a_pass(cluster):
     compat.start_ray_datas_actors()
     names = {actor["name"] for actor in ray.util.list_named_actors(all_namespaces=True)}

@@ -125,8 +125,10 @@ class _RaiseLostErrors(ExecutionCallback):
                     raise RayError.from_bytes(kept).as_instanceof_cause()
 
     def after_execution_fails(self, executor: Any, error: Exception) -> None:
-        if ray.is_initialized():
-            take_notes(self._running.keys())
+        for _, kept in take_notes(self._running.keys()) if ray.is_initialized() else ():
+            # If the first try died between a block and its metadata, Ray only finds the error missing.
+            if type(error) is AssertionError:
+                error.args = (f"A retried task failed, and Ray lost its error:\n{RayError.from_bytes(kept)}",)
         made_brief(error)
 
 
