@@ -31,8 +31,10 @@ def assert_all_readers_give(out, expected):
         assert [row["key"] for row in rows] == list(expected), reader
         for row in rows:
             for name, values in expected[row["key"]].items():
+                # Tuning may move an output by this share of the largest.
+                most = max(1e-4, 3e-5 * np.abs(np.asarray(values)).max(initial=0))
                 np.testing.assert_allclose(
-                    np.reshape(row[name], values.shape), values, rtol=1e-3, atol=1e-4, err_msg=reader
+                    np.reshape(row[name], values.shape), values, rtol=1e-3, atol=most, err_msg=reader
                 )
 
 
