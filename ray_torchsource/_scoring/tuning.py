@@ -25,8 +25,7 @@ logger = logging.getLogger(__name__)
 # Of an output's largest magnitude. Adding float32 numbers in another order stays well below it.
 ROUNDING = 3e-5
 CHECKED_BATCHES = 2
-_CHECKED_ROWS = 2
-_TIMED_CPU_ROWS = 4
+_CHECKED_ROWS = 4
 _LEAST_GAIN = 1.02
 # Each sets one attribute of one layer. The model's own tensors are never written to.
 Edits = list[tuple[nn.Module, str, Any]]
@@ -65,7 +64,7 @@ class Tuner:
         few = on_first(_CHECKED_ROWS)
         try:
             if self._batches_left == CHECKED_BATCHES - 1:
-                self._tune(few, on_first(_TIMED_CPU_ROWS if self._device.type == "cpu" else batch.rows))
+                self._tune(few, few if self._device.type == "cpu" else on_first(batch.rows))
             elif self.kept:
                 tuned, edits = self._exactly(few), self._revert(0)
                 self.kept = self.kept if agree(self._exactly(few), tuned, ROUNDING) else []
@@ -105,6 +104,8 @@ class Tuner:
         ]
 
     def _winograd(self) -> Edits:
+        if torch.is_autocast_enabled("cpu"):
+            return []
         return [(layer, "forward", Winograd(layer)) for layer in suited(self._convolutions)]
 
     def _apply(self, edits: Edits | Callable[[], Edits]) -> bool:

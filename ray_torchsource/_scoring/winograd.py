@@ -15,7 +15,7 @@ _POINTS = 0, 1, -1, 0.5, -2  # And infinity. Small numbers of both signs round t
 _IN, _OUT = 6, 4
 _LEAST_CHANNELS = 128  # With fewer, moving the tiles costs more than the products save.
 _MOST_BYTES = 256 * 2**20  # For all the kernels, which take four times their weights.
-_LEAST_TILES, _TILES_PER_THREAD, _MOST_TILES_PER_ROW = 16, 128, 4096
+_TILES_PER_THREAD, _MOST_TILES_PER_ROW = 128, 4096
 
 
 def suited(layers: Iterable[nn.Conv2d]) -> Iterator[nn.Conv2d]:
@@ -35,13 +35,12 @@ class Winograd:
 
     def __init__(self, layer: nn.Conv2d) -> None:
         self._layer, self._weight = layer, layer.weight
-        with torch.autocast("cpu", enabled=False):
-            kernels = _transforms()[1] @ layer.weight.permute(2, 3, 1, 0).reshape(9, -1)
+        kernels = _transforms()[1] @ layer.weight.permute(2, 3, 1, 0).reshape(9, -1)
         self._kernels = kernels.view(-1, layer.in_channels, layer.out_channels)
 
     def __call__(self, input: torch.Tensor) -> torch.Tensor:
         is_as_made = self._layer.weight is self._weight and not torch.is_autocast_enabled("cpu")
-        output = self._convolved(input) if is_as_made and input.ndim == 4 else None
+        output = self._convolved(input) if is_as_made and input.ndim == 4 and len(input) else None
         # A NaN or an infinity would spread over its whole tile.
         if output is None or not output.sum().isfinite():
             return nn.Conv2d.forward(self._layer, input)
@@ -53,7 +52,8 @@ class Winograd:
         height, width = images.shape[2] + 2 * top - 2, images.shape[3] + 2 * left - 2
         down, across = -(-height // _OUT), -(-width // _OUT)
         count = down * across
-        if min(height, width) < 1 or len(images) * count < _LEAST_TILES or count > _MOST_TILES_PER_ROW:
+        # Never by the number of rows, or a check on a few would not hold for a batch.
+        if min(height, width) < _OUT or count > _MOST_TILES_PER_ROW:
             return None
         margins = 0, 0, left, left + across * _OUT - width, top, top + down * _OUT - height
         output = images.new_empty(len(images), down, _OUT, across, _OUT, layer.out_channels)

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from ray_torchsource._scoring.inputs import Batch
-from ray_torchsource._scoring.tuning import Tuner
+from ray_torchsource._scoring.tuning import ROUNDING, Tuner
 
 
 class Net(nn.Module):
@@ -61,9 +61,26 @@ def test_resnet_takes_every_change_on_a_cpu_and_is_given_back_without_them(monke
         for _ in range(2):
             found = tuner.run(Batch(x, len(x)), lambda batch: {"y": model(batch.value)})["y"]
         assert tuner.kept == ["channels_last", "folded batch norm", "Winograd's method"]
-        assert (found - expected).abs().max() < 3e-5 * expected.abs().max()
+        assert (found - expected).abs().max() < ROUNDING * expected.abs().max()
         tuner.undo()
         assert torch.equal(model(x), expected)
+
+
+@pytest.mark.parametrize("case", ["exact", "inexact", "autocast"])
+def test_winograds_method_is_checked_on_small_maps_too_and_not_tried_under_autocast(case, monkeypatch):
+    model, x = nn.Conv2d(128, 128, 3, padding=1), torch.rand(32, 128, 4, 4)
+    tuner = Tuner(model, x.device)
+    monkeypatch.setattr(Tuner, "_seconds", lambda *_: 1 if "forward" in vars(model) else 2)
+    # With the plain layer's output taken off, only rounding is left.
+    plain = (case == "inexact") * nn.functional.conv2d(x, model.weight, model.bias, padding=1).detach()
+
+    def call(batch):
+        y = model(batch.value)
+        return {"y": y - plain[: len(y)]}
+
+    with torch.inference_mode(), torch.autocast("cpu", enabled=case == "autocast"):
+        tuner.run(Batch(x, len(x)), call)
+    assert ("Winograd's method" in tuner.kept) == (case == "exact")
 
 
 @pytest.mark.gpu

@@ -15,7 +15,7 @@ def without_gradients():
 
 @settings(max_examples=60)
 @given(
-    size=st.tuples(st.integers(16, 40), st.integers(3, 14), st.integers(3, 14)),
+    size=st.tuples(st.integers(1, 40), st.integers(6, 14), st.integers(6, 14)),
     padding=st.tuples(st.integers(0, 2), st.integers(0, 2)),
     bias=st.booleans(),
     layout=st.sampled_from([torch.channels_last, torch.contiguous_format]),
@@ -29,7 +29,7 @@ def test_it_gives_the_layers_own_output(size, padding, bias, layout):
     assert not torch.equal(found, expected)  # Or the layer itself has run.
 
 
-@pytest.mark.parametrize("case", ["nan", "inf", "no rows", "no batch", "one tile", "new weight", "autocast"])
+@pytest.mark.parametrize("case", ["nan", "inf", "no rows", "no batch", "tiny", "new weight", "autocast"])
 def test_what_it_cannot_do_as_well_is_left_to_the_layer(case):
     layer, images = nn.Conv2d(4, 4, 3, padding=1), torch.randn(4, 4, 16, 16)
     forward = Winograd(layer)
@@ -37,7 +37,7 @@ def test_what_it_cannot_do_as_well_is_left_to_the_layer(case):
         images[1, 2, 5, 5] = float(case)
     if case == "new weight":
         layer.weight = nn.Parameter(-layer.weight)
-    images = {"no rows": images[:0], "no batch": images[0], "one tile": images[..., :4, :4]}.get(case, images)
+    images = {"no rows": images[:0], "no batch": images[0], "tiny": images[..., :3, :]}.get(case, images)
     with torch.autocast("cpu", enabled=case == "autocast"):
         torch.testing.assert_close(forward(images), layer(images), rtol=0, atol=0, equal_nan=True)
 
