@@ -1,9 +1,5 @@
-"""The Ray engine's side of a job: a read, a `BatchPredictor`, and tasks that write.
+"""The Ray engine's side of a job: a read, a `BatchPredictor`, and tasks that write."""
 
-Pieces travel as pickles in one column. Each is followed by nulls, so that Ray counts a row for each sample.
-"""
-
-import pickle
 from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
@@ -27,7 +23,7 @@ from ray_torchsource._datasets.options import POSITION
 from ray_torchsource._datasets.streams import Split
 from ray_torchsource._jobs.folder.folder import Folder
 from ray_torchsource._jobs.keys import Indices
-from ray_torchsource._jobs.pieces import PIECE, Piece
+from ray_torchsource._jobs.pieces import PIECE, Piece, as_cells, pieces_in
 from ray_torchsource._jobs.preparing import Preparer, preparer_for, stamped
 from ray_torchsource._jobs.preprocessing import as_samples
 from ray_torchsource._jobs.scoring import PieceScorer
@@ -182,26 +178,12 @@ def _as_blocks(pieces: Iterator[Piece], watch: Stopwatch) -> Iterator[pa.Table]:
     for piece in pieces:
         stamped(piece, watch.seconds)
         watch.seconds.clear()
-        chunks.append(_chunk(dumps(piece), max(len(piece), 1)))
+        chunks.append(as_cells(dumps(piece), max(len(piece), 1)))
         if (batches := batches + len(piece.rows.batches if piece.rows else ())) >= _BATCHES_PER_BLOCK:
             yield pa.table({PIECE: pa.chunked_array(chunks)})
             chunks, batches = [], 0
     if chunks:
         yield pa.table({PIECE: pa.chunked_array(chunks)})
-
-
-def _chunk(pickled: bytes, rows: int) -> pa.Array:
-    """The pickle and then nulls, without the copy that `pa.array` makes."""
-    valid, offsets = b"\1" + bytes(rows // 8), np.array([0, *[len(pickled)] * rows], np.int64)
-    return pa.Array.from_buffers(pa.large_binary(), rows, list(map(pa.py_buffer, (valid, offsets, pickled))))
-
-
-def _cells(column: pa.ChunkedArray) -> Iterator[pa.Buffer]:
-    """Those that are not null, without the copy that a scalar makes."""
-    for chunk in column.cast(pa.large_binary()).chunks:
-        for row in np.flatnonzero(np.asarray(chunk.is_valid())).tolist():
-            _, offsets, content = chunk.buffers()
-            yield content[slice(*np.frombuffer(offsets, np.int64, 2, 8 * (chunk.offset + row)).tolist())]
 
 
 class _Scoring(Predictor):
@@ -218,7 +200,7 @@ class _Scoring(Predictor):
 
     def _score(self, tables: Iterable[pa.Table], watch: Stopwatch, **kwargs: Any) -> Iterator[pa.Table]:
         columns = [table[PIECE] for table in tables]
-        pieces = (pickle.loads(cell) for column in columns for cell in _cells(column))
+        pieces = (piece for column in columns for _, piece in pieces_in(column))
         scored = self._scorer.score(pieces, whole=True)
         for column in columns:
             pickles = (dumps(piece) for piece in islice(scored, len(column) - column.null_count))

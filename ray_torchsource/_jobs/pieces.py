@@ -1,9 +1,11 @@
 """Pieces: some samples on their way through a job, from the worker that fetched them to the folder."""
 
-from collections.abc import Iterable, Sequence
+import pickle
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
 from ray_torchsource._datasets.parquet.schema import common, conform
@@ -57,6 +59,23 @@ class Piece:
     @property
     def nbytes(self) -> int:
         return self.rows.table.nbytes if self.rows else 0
+
+
+def as_cells(pickled: bytes, rows: int) -> pa.Array:
+    """A pickled piece and then nulls, so that Ray counts a row for each sample. `pa.array` would copy it."""
+    valid, offsets = b"\1" + bytes(rows // 8), np.array([0, *[len(pickled)] * rows], np.int64)
+    return pa.Array.from_buffers(pa.large_binary(), rows, list(map(pa.py_buffer, (valid, offsets, pickled))))
+
+
+def pieces_in(column: pa.ChunkedArray) -> Iterator[tuple[int, Piece]]:
+    """Each with its row. Taking a cell as a scalar would copy it."""
+    first = 0
+    for chunk in column.cast(pa.large_binary()).chunks:
+        for row in np.flatnonzero(np.asarray(chunk.is_valid())).tolist():
+            _, offsets, content = chunk.buffers()
+            start, stop = np.frombuffer(offsets, np.int64, 2, 8 * (chunk.offset + row)).tolist()
+            yield first + row, pickle.loads(content[start:stop])
+        first += len(chunk)
 
 
 def beside(table: pa.Table, fields: pa.Table, names: Iterable[str]) -> pa.Table:

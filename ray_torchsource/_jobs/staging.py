@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ray_torchsource._jobs.folder.place import Place
-from ray_torchsource._jobs.pieces import PIECE, Piece, Rows, common_schema, conformed
+from ray_torchsource._jobs.pieces import PIECE, Piece, Rows, common_schema, conformed, pieces_in
 
 SHORT_TEXT = 256
 
@@ -88,10 +88,8 @@ def _numbered(payloads: Iterable[bytes | pa.Table], first: int) -> Iterator[tupl
         if isinstance(payload, bytes):
             count = len(piece := pickle.loads(payload))
             yield first, piece
-        else:
-            count, column = payload.num_rows, payload[PIECE] if payload.num_rows else pa.nulls(0)
-            for row in np.flatnonzero(np.asarray(column.is_valid())).tolist():
-                yield first + row, pickle.loads(column[row].as_buffer())
+        elif count := payload.num_rows:
+            yield from ((first + row, piece) for row, piece in pieces_in(payload[PIECE]))
         first += count
 
 
