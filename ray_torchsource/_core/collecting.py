@@ -1,4 +1,4 @@
-"""Keeping the garbage collector out of the way while libraries load."""
+"""Keeping the garbage collector out of the way while many objects are made."""
 
 import gc
 from collections.abc import Iterator
@@ -22,3 +22,15 @@ def collecting_rarely() -> Iterator[None]:
                 gc.freeze()  # This pair makes them old, which would else take two passes over them all.
                 gc.unfreeze()
             gc.set_threshold(*usual)
+
+
+@contextmanager
+def not_collecting() -> Iterator[None]:
+    """For a moment's work, whose objects are gone at its end."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()

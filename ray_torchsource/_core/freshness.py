@@ -125,7 +125,12 @@ def _users_modules() -> dict[str, str]:
         # Not getattr, which would make a lazy module load.
         is_module = issubclass(type(module), ModuleType)
         path = object.__getattribute__(module, "__dict__").get("__file__") if is_module else None
-        if isinstance(path, str) and os.path.isabs(path) and path.endswith(".py") and is_users_file(path):
+        if isinstance(path, str) and _is_users_source(path):
             found[name] = path
     found.pop("__main__", None)
     return found
+
+
+@functools.cache  # Each task asks twice about thousands.
+def _is_users_source(path: str) -> bool:
+    return os.path.isabs(path) and path.endswith(".py") and is_users_file(path)

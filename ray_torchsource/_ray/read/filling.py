@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from types import NoneType
 from typing import Any, NamedTuple
 
@@ -13,12 +14,14 @@ from numpy.typing import NDArray
 from ray_torchsource._columns.basket import Basket, Samples
 from ray_torchsource._columns.builder import BlockBuilder
 from ray_torchsource._columns.layout import is_structured
+from ray_torchsource._core.collecting import not_collecting
 from ray_torchsource._core.errors import SampleError
 from ray_torchsource._core.timing import Stopwatch
 from ray_torchsource._datasets.indexed import Chunk, Failure
 from ray_torchsource._ray.blocks.ray_types import to_block
 from ray_torchsource._ray.read.ledger import Ledger
 from ray_torchsource._ray.read.plan import undecodable
+from ray_torchsource._ray.read.sizing import long_chunk_rows
 
 _SUSPECT = {NoneType, Failure}
 
@@ -48,37 +51,48 @@ class Filler:
         self._structured = ledger.plan.structured
         self._early_nones: list[int] = []  # Seen before any sample showed whether None is a value.
         self._skipped = 0
+        self._first_index: int | None = None  # Of the block that is being filled.
         self.fetched = 0
 
     def fill(self, is_full: Callable[[Any], bool], room: int, watch: Stopwatch) -> Filled | None:
         """The next block, or None at the end. `room` is the most rows that it can come to."""
-        builder, first_index = self._builder, None
+        builder, plan, self._first_index = self._builder, self._ledger.plan, None
         # Without a layout, `room` rests on no measured row.
-        if isinstance(builder, BlockBuilder) and self._ledger.plan.layout is not None:
+        if isinstance(builder, BlockBuilder) and plan.layout is not None:
             builder.reserve(room)
+        # The collector would go through each long chunk several times, and find nothing.
+        around_a_chunk = not_collecting if long_chunk_rows(plan, self._ledger.options) else nullcontext
         with watch.phase("getitem"):
-            for chunk in self._chunks:
-                self.fetched += len(chunk.indices)
-                first_index = int(chunk.indices[0]) if first_index is None else first_index
-                if isinstance(chunk, Chunk) and (
-                    self._structured is None or not _SUSPECT.isdisjoint(map(type, chunk.samples))
-                ):
-                    chunk = self._screen(chunk)
-                with watch.phase("conversion"):
-                    self._add(chunk)
-                if builder.rows and is_full(builder):
+            while True:
+                with around_a_chunk():
+                    has_more = self._add_next(watch)
+                if not has_more or (builder.rows and is_full(builder)):
                     break
-            else:
-                self._add(self._release_nones())
         if not builder.rows:
             return None
         with watch.phase("conversion"):
-            block = self._finished(first_index or 0)
+            block = self._finished(self._first_index or 0)
         seconds = {**watch.seconds, "getitem_cpu": watch.cpu_seconds["getitem"]}
         return Filled(block, (self.fetched, self._skipped), seconds)
 
     def close(self) -> None:
         getattr(self._chunks, "close", lambda: None)()
+
+    def _add_next(self, watch: Stopwatch) -> bool:
+        """Says whether there was another chunk."""
+        if (chunk := next(self._chunks, None)) is None:
+            self._add(self._release_nones())
+            return False
+        self.fetched += len(chunk.indices)
+        if self._first_index is None:
+            self._first_index = int(chunk.indices[0])
+        if isinstance(chunk, Chunk) and (
+            self._structured is None or not _SUSPECT.isdisjoint(map(type, chunk.samples))
+        ):
+            chunk = self._screen(chunk)
+        with watch.phase("conversion"):
+            self._add(chunk)
+        return True
 
     def _finished(self, first_index: int) -> pa.Table | Samples:
         if isinstance(self._builder, Basket):

@@ -21,6 +21,7 @@ _WRITTEN_TASK_ROWS = 4096
 _CHUNK_ROWS = 256
 _CHUNK_BYTES = 2**20
 _BATCHED_CHUNK_BYTES = 4 * 2**20
+_LONG_CHUNK_ROWS, _LONG_CHUNK_SECONDS = 2048, 0.02
 _LIVE_CHUNK_SECONDS = 0.1
 _TURN_SECONDS = 0.025
 _THREAD_HANDOVER_SECONDS = 5e-5
@@ -61,9 +62,18 @@ def chunk_rows(plan: Plan, options: ReadOptions) -> int:
         return block_rows(plan, options)
     if plan.reuses_samples:
         return 1
+    if long := long_chunk_rows(plan, options):
+        return long
     # `__getitems__` may fetch a chunk's samples side by side.
     most_bytes = _BATCHED_CHUNK_BYTES if plan.batched else _CHUNK_BYTES
     return max(1, min(_CHUNK_ROWS, int(most_bytes / plan.bytes_per_row), block_rows(plan, options)))
+
+
+def long_chunk_rows(plan: Plan, options: ReadOptions) -> int | None:
+    """For samples so small and quick that a chunk's fixed cost, about 0.1 ms, would show."""
+    rows = min(_LONG_CHUNK_ROWS, int(_LONG_CHUNK_SECONDS / seconds_per_row(plan, options)))
+    is_small = plan.length is not None and plan.bytes_per_row * _CHUNK_ROWS <= _CHUNK_BYTES
+    return rows if is_small and rows > _CHUNK_ROWS else None
 
 
 def turn_rows(plan: Plan, options: ReadOptions) -> int:

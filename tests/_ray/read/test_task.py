@@ -1,9 +1,11 @@
 import functools
+import gc
 import itertools
 import multiprocessing
 import random
 import threading
 import time
+import weakref
 
 import numpy as np
 import pytest
@@ -30,6 +32,30 @@ def test_rows_equal_a_plain_loops(length, tasks, shuffle, block_rows, io_threads
     )
     rows = column(read)
     assert (sorted(rows) if shuffle else rows) == list(range(length))
+
+
+@pytest.mark.parametrize(("rate", "width", "rows"), [(10**6, 1, 2048), (10**3, 1, 256), (10**6, 2**16, 15)])
+def test_only_small_and_quick_samples_come_in_long_chunks(rate, width, rows):
+    read = read_pass(lambda: Calls(10**4, lambda _: bytes(width)), block_rows=rate)
+    assert sizing.chunk_rows(read.plan, read.options) == rows
+
+
+def test_long_chunks_give_every_row_and_leave_the_collector_at_work():
+    class Cycle:
+        pass
+
+    def sample(index):
+        alive.add(cycle := Cycle())
+        cycle.itself, most[0] = cycle, max(most[0], len(alive))
+        return 1 // (index != 3001) * index
+
+    alive, most = weakref.WeakSet(), [0]
+    read = read_pass(lambda: Calls(30_000, sample), block_rows=10**6, max_errors=1)
+    assert column(read) == [index for index in range(30_000) if index != 3001]
+    assert most[0] < 5000
+    with pytest.raises(SampleError, match="3001"):
+        column(read_pass(lambda: Calls(30_000, sample), block_rows=10**6))
+    assert gc.isenabled()
 
 
 def test_shuffled_order_depends_on_seed_and_epoch_alone():
@@ -307,7 +333,9 @@ def test_queueing_for_a_core_is_not_taken_for_the_samples_own_wait(monkeypatch):
     assert plan.seconds_per_row < 0.03 and not plan.advice
 
 
-def test_the_first_build_on_a_machine_runs_alone(tmp_path):
+def test_the_first_build_on_a_machine_runs_alone(tmp_path, monkeypatch):
+    monkeypatch.setattr("ray.is_initialized", lambda: False)  # A fork would hang on its parent's connection.
+
     def download():
         if not (tmp_path / "data").exists():
             with open(tmp_path / "downloads", "a") as log:
