@@ -9,6 +9,7 @@ import torch
 
 from ray_torchsource._columns.tensors import is_image_class
 from ray_torchsource._core.errors import SampleError
+from ray_torchsource._core.reuse import ReuseWatch
 from ray_torchsource._core.tree import children, leaves
 
 
@@ -24,10 +25,10 @@ class Samples:
 
 
 class Basket:
-    """Stands in for a `BlockBuilder`. It copies nothing, so no sample may change once it is fetched."""
+    """Stands in for a `BlockBuilder`. It holds up to `rows` samples, and copies those that `watch` doubts."""
 
-    def __init__(self) -> None:
-        self._held = Samples()
+    def __init__(self, rows: int, watch: ReuseWatch) -> None:
+        self._held, self._most_rows, self._watch = Samples(), rows, watch
 
     @property
     def rows(self) -> int:
@@ -46,7 +47,7 @@ class Basket:
             except OSError as error:
                 raise SampleError(f"sample {index} holds a damaged image ({error})", index) from error
         self._held.indices += indices
-        self._held.values += samples
+        self._held.values += [self._watch.kept(sample, self._most_rows) for sample in samples]
         self._held.nbytes += sum(map(sample_bytes, samples))
 
     def finish(self) -> Samples:

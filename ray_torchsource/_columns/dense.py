@@ -17,7 +17,7 @@ _DTYPE = attrgetter("dtype")
 _SHAPE = attrgetter("shape")
 # The block being built, the two or three that Ray gathers into one of its own, and the two before those.
 _KEPT_BUFFERS = 6
-_RECYCLED_BYTES = range(4 * 2**20, 80 * 2**20)
+_RECYCLED_BYTES = range(4 * 2**20, 72 * 2**20)
 
 
 def as_arrays(values: Sequence[Any]) -> Sequence[np.ndarray] | None:

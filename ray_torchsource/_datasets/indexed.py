@@ -60,6 +60,9 @@ class Chunk(NamedTuple):
     indices: list[int]
     samples: list[Any]
 
+    def good(self) -> list[Any]:
+        return [sample for sample in self.samples if sample is not None and not isinstance(sample, Failure)]
+
 
 def has_getitems(dataset: Any) -> bool:
     """Whether `__getitems__` exists, and no subclass has put another `__getitem__` over it."""

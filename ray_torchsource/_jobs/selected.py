@@ -36,6 +36,11 @@ class Selected:
                 identity=self._identities.__getitem__,
             )
 
+    @property
+    def fetches_singly(self) -> bool:
+        """Tells a read that `__getitems__` is only a loop here."""
+        return not self.batched
+
     def _same(self) -> Any:
         return self.dataset
 

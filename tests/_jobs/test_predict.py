@@ -4,6 +4,7 @@ import copy
 import logging
 import subprocess
 import sys
+import time
 from collections import namedtuple
 
 import numpy as np
@@ -208,14 +209,23 @@ def test_a_preprocessor_that_moves_rows_needs_a_key_column(rows):
     assert found == {n: TRIPLED[n] for n in ROWS[rows]}
 
 
-def test_a_dataset_that_fills_one_buffer_again_gives_each_row_its_own_values(engine):
-    class Reusing(Numbers):
-        buffer = torch.zeros(2)
+@pytest.mark.parametrize(
+    ("kind", "buffers", "seconds"), [("map-style", 1, 0), ("map-style", 150, 0.002), ("stream", 12, 0)]
+)
+def test_a_dataset_that_refills_its_buffers_gives_each_row_its_own_values(engine, kind, buffers, seconds):
+    class Refilling(Numbers):
+        ring = torch.zeros(buffers, 2)
 
         def __getitem__(self, index):
-            return self.buffer.fill_(index)
+            time.sleep(seconds)
+            return self.ring[index % buffers].fill_(index)
 
-    assert column(predict(linear(), Reusing(20), engine=engine)) == TRIPLED
+    class Streaming(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return map(Refilling().__getitem__, range(600))
+
+    data = Streaming() if kind == "stream" else Refilling(600)
+    assert list(column(predict(linear(), data, engine=engine)).values()) == [[3.0 * n] for n in range(600)]
 
 
 def test_a_collate_fn_or_model_that_writes_to_its_input_leaves_the_dataset_alone(engine):

@@ -1,10 +1,8 @@
 """Inside a DataLoader worker: samples become pieces, and a note says which sample is being fetched."""
 
-import copy
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
@@ -16,8 +14,8 @@ from ray_torchsource._columns.builder import BlockBuilder
 from ray_torchsource._columns.layout import is_structured
 from ray_torchsource._columns.tensors import is_image_class
 from ray_torchsource._core.errors import ProcessDied
-from ray_torchsource._core.fingerprint import Fingerprint, differences, fingerprint
 from ray_torchsource._core.permutation import mix
+from ray_torchsource._core.reuse import ReuseWatch
 from ray_torchsource._core.seeding import RandomStream
 from ray_torchsource._core.timing import Stopwatch, queued_per_cpu_second
 from ray_torchsource._core.tree import leaves
@@ -36,7 +34,6 @@ from ray_torchsource._jobs.preparing import Preparer, stamped
 from ray_torchsource._jobs.selected import Selected
 
 NOWHERE = -1
-_LOOKS = 8
 _CHUNK_SECONDS = 8
 
 
@@ -65,9 +62,8 @@ class _Taker:
 
     def __init__(self, shared: Shared) -> None:
         self._shared = shared
-        self._first: tuple[Any, Fingerprint] | None = None
-        self._copies: bool | None = None
-        self._has_images, self._looks = True, 0
+        self._watch, self._has_images = ReuseWatch(), True
+        self.rows = 1  # Of the parcel that is being filled.
 
     def take(self, index: int, fetch: Callable[[int], Any]) -> Any:
         shared = self._shared
@@ -76,7 +72,7 @@ class _Taker:
         shared.in_hand[shared.slot] = index
         try:
             sample = fetch(index)
-            return self._own(sample) if self._has_images or self._copies is not False else sample
+            return self._own(sample) if self._has_images or not self._watch.allows(self.rows) else sample
         finally:
             shared.in_hand[shared.slot] = NOWHERE
 
@@ -90,21 +86,12 @@ class _Taker:
                 image.load()
             except OSError as error:
                 return Failure(error, in_conversion=True)
-        if self._first is None:
-            self._first = sample, fingerprint(sample)
-        elif self._copies is None:
-            self._looks += 1  # Equal samples show nothing, so several are looked at.
-            is_reused = bool(differences(self._first[1], fingerprint(self._first[0])))
-            self._copies = is_reused if is_reused or self._looks == _LOOKS else None
-        if self._copies is not False:
-            with suppress(Exception):
-                return copy.deepcopy(sample)
-        return sample
+        return self._watch.kept(sample, self.rows)
 
 
 class _Noted:
-    def __init__(self, dataset: Any, shared: Shared) -> None:
-        self.dataset, self._take = dataset, _Taker(shared).take
+    def __init__(self, dataset: Any, taker: _Taker) -> None:
+        self.dataset, self._take = dataset, taker.take
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -167,11 +154,11 @@ class Indexed(_Source):
 
     def __init__(self, dataset: Any, shared: Shared) -> None:
         super().__init__(shared)
-        self._dataset = dataset
+        self._dataset, self._taker = dataset, _Taker(shared)
 
     @cached_property
     def _selected(self) -> Selected:
-        return Selected(_Noted(self._dataset, self._shared), self._preparer.work, self._options)
+        return Selected(_Noted(self._dataset, self._taker), self._preparer.work, self._options)
 
     @cached_property
     def _gather(self) -> Any:
@@ -202,6 +189,7 @@ class Indexed(_Source):
 
     def _fetched(self, positions: list[int]) -> list[Any]:
         selected, is_careful = self._selected, positions[0] < self._shared.careful_until
+        self._taker.rows = len(positions)
         selected.batched = not is_careful and has_getitems(self._dataset)
         if is_careful or self._options.io_threads == 1:
             return selected.__getitems__(positions)
@@ -237,10 +225,11 @@ class Streamed(_Source, IterableDataset[Parcel]):
         stream = seeded_shard(
             dataset, shard, options, self._draws, by_factory=factory.takes_shard, sample_seed=sample_seed
         )
-        samples, position = self._taken(stream, index), 0
+        taker = _Taker(self._shared)
+        samples, position = self._taken(stream, taker, index), 0
         while True:
             with watch.phase("getitem"), draws:
-                chunk = self._chunk(samples, position, min(max(0, start - position), 1024))
+                chunk = self._chunk(samples, taker, position, min(max(0, start - position), 1024))
             position += len(chunk)
             ends = not chunk or (isinstance(chunk[-1], Failure) and not chunk[-1].in_conversion)
             if position > start or ends:
@@ -250,11 +239,11 @@ class Streamed(_Source, IterableDataset[Parcel]):
             if ends:
                 return
 
-    def _chunk(self, samples: Iterator[Any], position: int, skipping: int) -> list[Any]:
+    def _chunk(self, samples: Iterator[Any], taker: _Taker, position: int, skipping: int) -> list[Any]:
         """As many samples as suit the first, or fewer from a slow stream, whose rows are then saved soon."""
         chunk = take_chunk(samples, position, 1).samples
         size = skipping or (self._chunk_rows(chunk[0]) if chunk else 0)
-        deadline = time.monotonic() + _CHUNK_SECONDS
+        taker.rows, deadline = size, time.monotonic() + _CHUNK_SECONDS
         while chunk and len(chunk) < size and time.monotonic() < deadline:
             if isinstance(chunk[-1], Failure) and not chunk[-1].in_conversion:
                 break
@@ -263,8 +252,8 @@ class Streamed(_Source, IterableDataset[Parcel]):
             chunk += more
         return chunk
 
-    def _taken(self, stream: Iterator[Any], shard: int) -> Iterator[Any]:
-        take, ended, index = _Taker(self._shared).take, object(), shard * SHARD_STRIDE
-        while (sample := take(index, lambda _: next(stream, ended))) is not ended:
+    def _taken(self, stream: Iterator[Any], taker: _Taker, shard: int) -> Iterator[Any]:
+        ended, index = object(), shard * SHARD_STRIDE
+        while (sample := taker.take(index, lambda _: next(stream, ended))) is not ended:
             yield sample
             index += 1

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from itertools import islice
+from itertools import chain, islice, pairwise
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from ray_torchsource._datasets.options import ReadOptions
 from ray_torchsource._datasets.streams import Split
 from ray_torchsource._ray.read.building import Build
 from ray_torchsource._ray.read.crashes import without_crashes
-from ray_torchsource._ray.read.plan import PROBES, TRIAL_BYTES, TRIAL_SECONDS, Plan, Trial
+from ray_torchsource._ray.read.plan import PROBES, TRIAL_BYTES, TRIAL_ROWS, TRIAL_SECONDS, Plan, Trial
 
 _SLOW_PROBES_SECONDS = 0.5  # Past this, three probes are enough.
 SECOND_LOOKS = 10
@@ -35,9 +35,13 @@ def look_at_indexed(plan: Plan, built: Build, rebuild: Callable[[], Build], opti
         plan = replace(plan, sliced=built.gather is not None, batched=_gives_lists(dataset, plan))
         size = 1 if plan.reuses_samples else np.clip(TRIAL_SECONDS / 4 / max(probe_seconds, 1e-6), 1, 128)
         size = max(1, min(int(size), TRIAL_BYTES // trial.bytes_per_row))
-        chunks = (list(range(start, min(start + size, length))) for start in range(0, length, size))
+        # The first comes alone, to be seen before a later one can overwrite it.
+        cuts = pairwise(chain([0], range(1, length, size), [length]))
+        chunks = (list(range(start, stop)) for start, stop in cuts if start < stop)
         trial.time(Fetcher(dataset, batched=plan.batched).chunks(chunks))
     plan = trial.fill(plan)
+    if options.io_threads > 1 or (plan.batched and not getattr(built.dataset, "fetches_singly", False)):
+        plan = replace(plan, steady_rows=TRIAL_ROWS)  # Samples that are made side by side share no buffer.
     if plan.sliced:  # Only copied, at some gigabytes a second.
         copying = 2e-8 + plan.bytes_per_row / 2e9
         return replace(plan, seconds_per_row=copying, cpu_seconds_per_row=copying)

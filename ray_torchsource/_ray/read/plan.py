@@ -12,6 +12,7 @@ from ray_torchsource._columns.layout import Layout, is_structured
 from ray_torchsource._core.errors import SampleError
 from ray_torchsource._core.fingerprint import Fingerprint
 from ray_torchsource._core.freshness import Sources
+from ray_torchsource._core.reuse import ReuseWatch
 from ray_torchsource._core.timing import uncrowded_clock
 from ray_torchsource._datasets.indexed import Chunk, Failure
 from ray_torchsource._datasets.options import ReadOptions
@@ -21,7 +22,7 @@ from ray_torchsource._ray.blocks.ray_types import to_block
 
 PROBES = 8
 TRIAL_SECONDS = 0.2
-TRIAL_ROWS = 1024
+TRIAL_ROWS = 2048
 TRIAL_BYTES = 16 * 2**20
 
 
@@ -41,7 +42,8 @@ class Plan:
     probes: dict[int, Fingerprint] = field(default_factory=dict)
     draws: frozenset[str] = frozenset()  # The generators that the probes drew from.
     repeatable: bool = False  # The same probe gave the same answer twice.
-    reuses_samples: bool = True  # Fetching a sample changed the one before it.
+    reuses_samples: bool = True  # Fetching a sample changed an earlier one.
+    steady_rows: int = 1  # This many samples can be held at once.
     batched: bool = False  # __getitems__ gives a list of samples.
     sliced: bool = False
     in_turn: bool = False  # A sample depends on those fetched before it, so one task fetches them in order.
@@ -72,6 +74,7 @@ class Trial:
             column_names=options.column_names, unpack=options.unpack, index_column=options.index_column
         )
         self._structured: bool | None = None
+        self._watch = ReuseWatch()
         self._costs: list[tuple[float, float]] = []
 
     @property
@@ -92,6 +95,7 @@ class Trial:
         deadline, fetched = time.perf_counter() + TRIAL_SECONDS, 0
         wall, cpu = uncrowded_clock(), time.process_time()
         for chunk in chunks:
+            self._watch.look(chunk.good())
             self.add(chunk)
             rows, now = len(chunk.indices), uncrowded_clock()
             self._costs.append(((now - wall) / rows, (time.process_time() - cpu) / rows))
@@ -102,6 +106,8 @@ class Trial:
                 return
 
     def fill(self, plan: Plan) -> Plan:
+        reuses = plan.reuses_samples or self._watch.reuses
+        plan = replace(plan, reuses_samples=reuses, steady_rows=self._watch.steady)
         if self._costs:
             wall, cpu = np.median(self._costs[1:] or self._costs, axis=0).tolist()
             plan = replace(plan, seconds_per_row=wall, cpu_seconds_per_row=cpu)

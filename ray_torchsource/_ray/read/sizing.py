@@ -4,9 +4,10 @@ import math
 import time
 
 from ray_torchsource._columns.builder import BlockBuilder
+from ray_torchsource._core.reuse import ReuseWatch
+from ray_torchsource._datasets.indexed import Chunk
 from ray_torchsource._datasets.options import ReadOptions
-from ray_torchsource._ray.read.plan import PROBES, TRIAL_SECONDS, Plan
-from ray_torchsource._ray.read.streams import ReuseWatch
+from ray_torchsource._ray.read.plan import TRIAL_SECONDS, Plan
 
 # Each task boundary idles a core for about 0.1 s.
 TASK_SECONDS = 5.0
@@ -21,7 +22,7 @@ _WRITTEN_TASK_ROWS = 4096
 _CHUNK_ROWS = 256
 _CHUNK_BYTES = 2**20
 _BATCHED_CHUNK_BYTES = 4 * 2**20
-_LONG_CHUNK_ROWS, _LONG_CHUNK_SECONDS = 2048, 0.02
+_LONG_CHUNK_SECONDS = 0.02
 _LIVE_CHUNK_SECONDS = 0.1
 _TURN_SECONDS = 0.025
 _THREAD_HANDOVER_SECONDS = 5e-5
@@ -62,18 +63,17 @@ def chunk_rows(plan: Plan, options: ReadOptions) -> int:
         return block_rows(plan, options)
     if plan.reuses_samples:
         return 1
-    if long := long_chunk_rows(plan, options):
-        return long
     # `__getitems__` may fetch a chunk's samples side by side.
     most_bytes = _BATCHED_CHUNK_BYTES if plan.batched else _CHUNK_BYTES
-    return max(1, min(_CHUNK_ROWS, int(most_bytes / plan.bytes_per_row), block_rows(plan, options)))
+    usual = min(_CHUNK_ROWS, int(most_bytes / plan.bytes_per_row), block_rows(plan, options))
+    return long_chunk_rows(plan, options) or max(1, min(usual, plan.steady_rows))
 
 
 def long_chunk_rows(plan: Plan, options: ReadOptions) -> int | None:
     """For samples so small and quick that a chunk's fixed cost, about 0.1 ms, would show."""
-    rows = min(_LONG_CHUNK_ROWS, int(_LONG_CHUNK_SECONDS / seconds_per_row(plan, options)))
-    is_small = plan.length is not None and plan.bytes_per_row * _CHUNK_ROWS <= _CHUNK_BYTES
-    return rows if is_small and rows > _CHUNK_ROWS else None
+    rows = min(plan.steady_rows, int(_LONG_CHUNK_SECONDS / seconds_per_row(plan, options)))
+    is_small = plan.bytes_per_row * _CHUNK_ROWS <= _CHUNK_BYTES
+    return rows if plan.length is not None and is_small and rows > _CHUNK_ROWS else None
 
 
 def turn_rows(plan: Plan, options: ReadOptions) -> int:
@@ -107,7 +107,7 @@ class LiveSizes:
     """
 
     def __init__(self, builder: BlockBuilder, limit: int | None) -> None:
-        self.watch = ReuseWatch()
+        self._watch = ReuseWatch()
         self._builder, self._limit = builder, limit or math.inf
         self._asked = self._size = 0
         self._row_bytes = 1.0
@@ -117,12 +117,17 @@ class LiveSizes:
     def begin_block(self, end: int | None) -> None:
         self._end, self._deadline = end, time.monotonic() + (BLOCK_SECONDS if self._asked else TRIAL_SECONDS)
 
+    def watched(self, chunk: Chunk) -> Chunk:
+        if self._watch.steady < _CHUNK_ROWS:
+            self._watch.look(chunk.good())
+        return chunk
+
     def next_chunk(self) -> int:
         now, builder = time.monotonic(), self._builder
         self._row_bytes = max(1.0, builder.nbytes / builder.rows) if builder.rows else self._row_bytes
         by_time = self._size * min(2.0, _LIVE_CHUNK_SECONDS / max(now - self._chunk_began, 1e-6))
         most = min(_CHUNK_ROWS, _CHUNK_BYTES / self._row_bytes, by_time, self._limit - self._asked)
-        most = 1 if self.watch.seen < PROBES or self.watch.reuses else most
+        most = 1 if self._watch.is_starting else min(most, self._watch.steady)
         self._size = max(1, int(min(most, math.inf if self._end is None else self._end - self._asked)))
         self._asked, self._chunk_began = self._asked + self._size, now
         return self._size

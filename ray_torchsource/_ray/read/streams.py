@@ -5,43 +5,28 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from ray_torchsource._core.fingerprint import Fingerprint, differences, fingerprint
+from ray_torchsource._core.fingerprint import Fingerprint, differences
 from ray_torchsource._core.seeding import RandomStream
 from ray_torchsource._datasets.factory import Factory
-from ray_torchsource._datasets.indexed import Chunk, Failure
+from ray_torchsource._datasets.indexed import Failure
 from ray_torchsource._datasets.options import ReadOptions
 from ray_torchsource._datasets.streams import Shard
 from ray_torchsource._datasets.streams.disjoint import Heads, compare_shards, open_shard
 from ray_torchsource._datasets.streams.seeded import stream_chunks
 from ray_torchsource._ray.read.building import build
 from ray_torchsource._ray.read.indexed import SECOND_LOOKS, disagreement
-from ray_torchsource._ray.read.plan import PROBES, Plan, Trial
+from ray_torchsource._ray.read.plan import Plan, Trial
 
 _checked: set[str] = set()
 
 
-class ReuseWatch:
-    """Tells, from a stream's first samples taken singly, whether making one changes the one before."""
-
-    def __init__(self) -> None:
-        self.seen, self.reuses = 0, False
-        self._before: tuple[Any, Fingerprint] | None = None
-
-    def look(self, chunk: Chunk) -> Chunk:
-        if self.seen < PROBES:
-            before, sample = self._before, chunk.samples[0]
-            self.reuses |= before is not None and bool(differences(before[1], fingerprint(before[0])))
-            self.seen, self._before = self.seen + 1, (sample, fingerprint(sample))
-        return chunk
-
-
 def look_at_stream(plan: Plan, dataset: Any, options: ReadOptions) -> Plan:
-    trial, watch = Trial(options), ReuseWatch()
+    trial = Trial(options)
     with RandomStream(0):
         chunks = stream_chunks(open_shard(dataset, Shard(0, 1), "none", by_factory=True), lambda: 1)
         # The read meets a failure again, and reports it.
-        trial.time(watch.look(chunk) for chunk in chunks if not isinstance(chunk.samples[0], Failure))
-    return trial.fill(replace(plan, reuses_samples=watch.reuses, live=False))
+        trial.time(chunk for chunk in chunks if not isinstance(chunk.samples[0], Failure))
+    return trial.fill(replace(plan, reuses_samples=False, live=False))
 
 
 def this_process() -> tuple[str, int]:

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from ray_torchsource._columns.basket import Basket, Samples
 from ray_torchsource._columns.builder import BlockBuilder
 from ray_torchsource._core.permutation import contiguous_share, mix, permute
+from ray_torchsource._core.reuse import ReuseWatch
 from ray_torchsource._core.seeding import GENERATORS, RandomStream, seed_all
 from ray_torchsource._core.timing import Stopwatch
 from ray_torchsource._datasets.factory import Factory
@@ -129,7 +130,7 @@ class ReadPass:
                 filler = self._open_indexed(task, size, builder, ledger)
             else:
                 chunks = stream_chunks(self._stream(task), live.next_chunk if live else lambda: size)
-                filler = Filler(builder, ledger, map(live.watch.look, chunks) if live else chunks)
+                filler = Filler(builder, ledger, map(live.watched, chunks) if live else chunks)
         with closing(filler):
             for number in count():
                 # A block ends with a whole chunk, and one that outgrew its room would be copied again.
@@ -179,7 +180,9 @@ class ReadPass:
         plan, attempt, built = self.plan, Attempt.current(), self._build()
         if plan.sliced and (gather := built.gather):
             return Filler(builder, ledger, (Stack(at, gather(at)) for at in self._indices(task, size)))
-        filled = Basket() if self.then and self.then.takes_samples and not plan.reuses_samples else builder
+        filled: BlockBuilder | Basket = builder
+        if self.then and self.then.takes_samples and not plan.reuses_samples:
+            filled = Basket(sizing.block_rows(plan, self.options) + size, ReuseWatch(plan.steady_rows))
         ledger.file_of = partial(file_of, built.dataset)
         fetcher = self._fetcher(built, task)
         chunks = (at.tolist() for at in self._indices(task, size))

@@ -6,6 +6,7 @@ import random
 import threading
 import time
 import weakref
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -34,10 +35,10 @@ def test_rows_equal_a_plain_loops(length, tasks, shuffle, block_rows, io_threads
     assert (sorted(rows) if shuffle else rows) == list(range(length))
 
 
-@pytest.mark.parametrize(("rate", "width", "rows"), [(10**6, 1, 2048), (10**3, 1, 256), (10**6, 2**16, 15)])
+@pytest.mark.parametrize(("rate", "width", "rows"), [(10**6, 1, 1500), (10**3, 1, 256), (10**6, 2**16, 15)])
 def test_only_small_and_quick_samples_come_in_long_chunks(rate, width, rows):
     read = read_pass(lambda: Calls(10**4, lambda _: bytes(width)), block_rows=rate)
-    assert sizing.chunk_rows(read.plan, read.options) == rows
+    assert sizing.chunk_rows(replace(read.plan, steady_rows=1500), read.options) == rows
 
 
 def test_long_chunks_give_every_row_and_leave_the_collector_at_work():
@@ -111,16 +112,21 @@ def test_probing_does_not_change_what_is_read():
     assert column(read_pass(Halving, 3)) == [4] * 12
 
 
-def test_a_dataset_that_refills_one_buffer_keeps_each_value():
-    buffer = np.zeros(2)
+@pytest.mark.parametrize("buffers", [1, 2, 3, 64, 200, 300, 1500, 2000])
+def test_a_dataset_that_refills_its_buffers_keeps_each_value(buffers):
+    ring, length = itertools.cycle(np.zeros((buffers, 2))), 4 * buffers + 30
 
     def refill(index):
-        buffer[:] = index
+        (buffer := next(ring))[:] = index
         return buffer
 
-    expected = [[i, i] for i in range(30)]
-    assert column(read_pass(lambda: Calls(30, refill))) == expected
-    assert column(read_pass(lambda: Stream(lambda: map(refill, range(30))))) == expected
+    def shard(shard_index, num_shards):
+        return Stream(lambda: map(refill, range(shard_index, length, num_shards)))
+
+    expected = [[i, i] for i in range(length)]
+    assert column(read_pass(lambda: Calls(length, refill))) == expected
+    assert column(read_pass(lambda: Stream(lambda: map(refill, range(length))))) == expected
+    assert sorted(column(read_pass(shard, 2))) == expected
 
 
 @pytest.mark.parametrize(
@@ -254,15 +260,15 @@ def test_a_stream_that_raises_fails_whatever_the_budget():
     "odd", [{"y": torch.zeros(2)}, {"x": torch.zeros(2, dtype=torch.int32)}, {"x": torch.zeros(2, 2)}]
 )
 def test_a_sample_that_does_not_fit_names_its_index(odd):
-    with pytest.raises(SampleError, match="1501") as caught:
-        column(read_pass(lambda: Calls(2001, lambda i: odd if i == 1501 else {"x": torch.zeros(2)}), 4), "x")
-    assert caught.value.index == 1501
+    with pytest.raises(SampleError, match="3501") as caught:
+        column(read_pass(lambda: Calls(4001, lambda i: odd if i == 3501 else {"x": torch.zeros(2)}), 4), "x")
+    assert caught.value.index == 3501
 
 
 def test_tasks_cannot_type_a_late_column_differently():
-    late = {1400: np.zeros(2), 3900: np.zeros((2, 2))}
+    late = {2400: np.zeros(2), 7900: np.zeros((2, 2))}
     with pytest.raises(SampleError, match=r"column 'x' is .*rank 2, but elsewhere it is .*rank 1"):
-        column(read_pass(lambda: Calls(4001, lambda i: {"x": late.get(i)}), 2), "x")
+        column(read_pass(lambda: Calls(8001, lambda i: {"x": late.get(i)}), 2), "x")
 
 
 def test_a_replay_with_random_crops_gives_the_same_blocks():
