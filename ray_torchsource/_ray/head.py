@@ -1,5 +1,6 @@
 """A Ray head that starts and stops sooner. This is outside `compat`, whose import loads Ray Data."""
 
+import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -8,6 +9,7 @@ from typing import Any
 from ray._private.node import Node
 
 _RAYLET_SECONDS = 10  # After these, Ray's own wait takes over.
+_LOWEST_PRIORITY = 19
 
 
 @contextmanager
@@ -20,6 +22,7 @@ def quick_head(meanwhile: Callable[[], object]) -> Iterator[None]:
         node._webui_url = ""
 
     def start_and_work(node: Node, *arguments: Any, **options: Any) -> None:
+        _lower_autoscalers_priority(node)
         start_raylet(node, *arguments, **options)
         _stop_autoscaler_first(node)
         meanwhile()
@@ -37,6 +40,12 @@ def _wait_for_raylet(node: Node) -> None:
     deadline = time.monotonic() + _RAYLET_SECONDS
     while not node.get_gcs_client().get_all_node_info() and time.monotonic() < deadline:
         time.sleep(0.02)
+
+
+def _lower_autoscalers_priority(node: Node) -> None:
+    """On one machine it only warns of requests that cannot be met, which an idle core has time for."""
+    for autoscaler in node.all_processes.get("monitor", ()):
+        os.setpriority(os.PRIO_PROCESS, autoscaler.process.pid, _LOWEST_PRIORITY)
 
 
 def _stop_autoscaler_first(node: Node) -> None:

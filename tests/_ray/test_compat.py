@@ -107,3 +107,4 @@ def test_ray_datas_actors_can_be_started_ahead_of_a_pass(cluster):
     compat.start_ray_datas_actors()
     names = {actor["name"] for actor in ray.util.list_named_actors(all_namespaces=True)}
     assert {"AutoscalingCoordinator", "datasets_stats_actor"} <= names
+    assert ray.get(compat.warm_ray_datas_actors(), timeout=60) is None

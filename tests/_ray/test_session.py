@@ -53,6 +53,7 @@ ensure_ray(meanwhile=lambda: calls.append(ray.is_initialized()))
 started = psutil.Process().children()
 assert calls == [False] and dict(vars(Node)) == methods
 assert not [process for process in started if "dashboard.py" in " ".join(process.cmdline())]
+assert [process.nice() for process in started if "/monitor.py" in " ".join(process.cmdline())] == [19]
 assert ray.get(ray.remote(lambda: 7).remote()) == 7
 ray.shutdown()
 assert started and not psutil.wait_procs(started, timeout=30)[1]

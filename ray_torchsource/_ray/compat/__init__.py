@@ -8,6 +8,7 @@ from ray_torchsource._ray.compat.executor import (
     only_warnings,
     start_ray_datas_actors,
     stop_execution,
+    warm_ray_datas_actors,
     watch_passes,
 )
 from ray_torchsource._ray.compat.plans import (

@@ -180,6 +180,11 @@ def start_ray_datas_actors() -> None:
     get_or_create_stats_actor()
 
 
+def warm_ray_datas_actors() -> ray.ObjectRef:
+    """The coordinator loads the autoscaler's client on first use. Until then, a pass runs one task."""
+    return get_or_create_autoscaling_coordinator()._tick.remote()
+
+
 @contextmanager
 def only_warnings() -> Iterator[None]:
     """Keeps Ray Data to warnings. Its errors are tracebacks of an exception that it then raises."""

@@ -169,6 +169,8 @@ class TorchDatasource(Datasource):
         planning = first_task(plan_it, name="plan", max_retries=_PLANNING_ATTEMPTS, **task_options)
         warming = [] if task_options else _warm_workers(stored)
         compat.start_ray_datas_actors()
+        ray.wait([planning, *warming])  # Now a core is free.
+        compat.warm_ray_datas_actors()
         try:
             plan: Plan = ray.get(planning)
         except Exception as error:

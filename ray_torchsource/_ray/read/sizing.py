@@ -2,6 +2,8 @@
 
 import math
 import time
+from collections.abc import Iterator
+from itertools import repeat
 
 from ray_torchsource._columns.builder import BlockBuilder
 from ray_torchsource._core.reuse import ReuseWatch
@@ -12,6 +14,7 @@ from ray_torchsource._ray.read.plan import TRIAL_SECONDS, Plan
 # Each task boundary idles a core for about 0.1 s.
 TASK_SECONDS = 5.0
 BLOCK_SECONDS = 1.0
+_FIRST_BLOCKS_SECONDS = 0.25, 0.25, 0.5
 BLOCK_BYTES = 64 * 2**20
 # Ray stores every task before it runs the first.
 _MAX_TASKS = 1000
@@ -85,6 +88,14 @@ def turn_rows(plan: Plan, options: ReadOptions) -> int:
 def block_rows(plan: Plan, options: ReadOptions) -> int:
     """A block ends at this many rows or at BLOCK_BYTES, whichever comes first."""
     return math.ceil(min(BLOCK_SECONDS / seconds_per_row(plan, options), BLOCK_BYTES / plan.bytes_per_row))
+
+
+def rows_of_blocks(plan: Plan, options: ReadOptions, *, is_awaited: bool) -> Iterator[int]:
+    """For each block of a task in turn. Where a consumer awaits its first batch, the first are short."""
+    rows = block_rows(plan, options)
+    for seconds in _FIRST_BLOCKS_SECONDS if is_awaited else ():
+        yield min(rows, math.ceil(seconds / seconds_per_row(plan, options)))
+    yield from repeat(rows)
 
 
 def ray_block_bytes(plan: Plan, options: ReadOptions, tasks: int) -> int:

@@ -4,7 +4,6 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import count
 from typing import Any, Protocol
 
 import numpy as np
@@ -118,10 +117,11 @@ class ReadPass:
             select=self.columns,
             layout=plan.layout,
         )
-        rows, size = (self._limited(cut(plan, options)) for cut in (sizing.block_rows, sizing.chunk_rows))
+        size = self._limited(sizing.chunk_rows(plan, options))
+        planned = sizing.rows_of_blocks(plan, options, is_awaited=self.then is None)
         live = sizing.LiveSizes(builder, self.limit) if plan.live else None
 
-        def is_full(builder: BlockBuilder | Basket) -> bool:
+        def is_full(rows: int, builder: BlockBuilder | Basket) -> bool:
             return builder.rows >= rows or builder.nbytes >= sizing.BLOCK_BYTES
 
         draws, watch = RandomStream(self._key(TASK_DRAWS, task)), Stopwatch()
@@ -132,14 +132,15 @@ class ReadPass:
                 chunks = stream_chunks(self._stream(task), live.next_chunk if live else lambda: size)
                 filler = Filler(builder, ledger, map(live.watched, chunks) if live else chunks)
         with closing(filler):
-            for number in count():
+            for number, rows in enumerate(map(self._limited, planned)):
                 # A block ends with a whole chunk, and one that outgrew its room would be copied again.
                 left = rows + size if plan.length is None else len(self.share(task)) - filler.fetched
                 if live:
                     live.begin_block(ledger.cut(number))
                 # Left before each yield, so that a fused stage neither sees nor moves the task's draws.
                 with draws:
-                    filled = filler.fill(live.is_full if live else is_full, min(rows + size, left), watch)
+                    is_done = live.is_full if live else partial(is_full, rows)
+                    filled = filler.fill(is_done, min(rows + size, left), watch)
                 if filled is None:
                     return
                 if live:

@@ -107,12 +107,12 @@ def read_by_two_processes(folder, build):
         dataset = build()
 
         def sample(index):
-            if index in (1501, 3301):  # One in each task, and past all that planning looks at.
+            if index in (3301, 7301):  # One in each task, and past all that planning looks at.
                 (folder / str(os.getpid())).touch()
                 wait_for(lambda: len(os.listdir(folder)) > 1)
             return dataset[index]
 
-        return Calls(4000, sample)
+        return Calls(8000, sample)
 
     try:
         return values(rts.from_torch(factory, override_num_blocks=2))
@@ -121,13 +121,13 @@ def read_by_two_processes(folder, build):
 
 
 def test_an_unseeded_random_split_is_one_split(tmp_path):
-    rows = read_by_two_processes(tmp_path, lambda: random_split(Calls(5000), [4000, 1000])[0])
-    assert len(rows) == len(set(rows)) == 4000
+    rows = read_by_two_processes(tmp_path, lambda: random_split(Calls(9000), [8000, 1000])[0])
+    assert len(rows) == len(set(rows)) == 8000
 
 
 def test_files_listed_through_a_set_fail_or_arrive_once(tmp_path):
     with pytest.raises(ValueError, match="The workers built different Calls datasets"):
-        read_by_two_processes(tmp_path, lambda: list({f"file{i}" for i in range(4000)}))
+        read_by_two_processes(tmp_path, lambda: list({f"file{i}" for i in range(8000)}))
 
 
 @pytest.mark.parametrize("dataset", [Halving, Halving()], ids=["factory", "object"])
@@ -160,11 +160,11 @@ def test_leading_nones_are_skipped_and_listed():
 
 def test_select_columns_converts_no_others():
     def sample(index):
-        return {"a": index, "misfit": np.zeros((1,) * (1 + (index == 1501))), "b": -index}
+        return {"a": index, "misfit": np.zeros((1,) * (1 + (index == 2501))), "b": -index}
 
-    data = rts.from_torch(lambda: Calls(2001, sample))
+    data = rts.from_torch(lambda: Calls(3001, sample))
     rows = data.select_columns(["b", "a"]).take_all()
-    assert [list(row.items()) for row in rows] == [[("b", -i), ("a", i)] for i in range(2001)]
+    assert [list(row.items()) for row in rows] == [[("b", -i), ("a", i)] for i in range(3001)]
     with pytest.raises(ValueError, match="no column 'c'"):
         data.select_columns(["c"]).take_all()
 
@@ -315,13 +315,13 @@ def test_a_module_that_is_edited_and_reloaded_is_read_anew(tmp_path):
 
 def test_a_bad_sample_gives_a_few_lines_that_do_not_blame_ray():
     def sample(index):
-        return 1 // (index - 1300)
+        return 1 // (index - 2300)
 
     log = BufferingHandler(1000)
     logging.getLogger("ray.data").addHandler(log)
     try:
-        with pytest.raises(rts.SampleError, match=r"(?s)in sample.*sample 1300 .*max_errors") as caught:
-            rts.from_torch(lambda: Calls(2000, sample)).take_all()
+        with pytest.raises(rts.SampleError, match=r"(?s)in sample.*sample 2300 .*max_errors") as caught:
+            rts.from_torch(lambda: Calls(3000, sample)).take_all()
     finally:
         logging.getLogger("ray.data").removeHandler(log)
     assert len(str(caught.value).splitlines()) < 12

@@ -59,6 +59,11 @@ def test_long_chunks_give_every_row_and_leave_the_collector_at_work():
     assert gc.isenabled()
 
 
+def test_a_tasks_first_blocks_are_short():
+    read = read_pass(lambda: Calls(3072), block_rows=1024)
+    assert [block.num_rows for block in read.blocks(0)] == [256, 256, 512, 1024, 1024]
+
+
 def test_shuffled_order_depends_on_seed_and_epoch_alone():
     def order(tasks, **options):
         return column(read_pass(lambda: Calls(50), tasks, shuffle=True, **options))
@@ -235,18 +240,18 @@ def test_the_error_budget_spans_tasks_and_counts_a_replay_once():
 def test_retries_are_counted_per_sample():
     def flaky():
         failures = itertools.count()
-        return Calls(2000, lambda i: 1 // (i != 1900 or next(failures) >= 2) * i)
+        return Calls(3000, lambda i: 1 // (i != 2900 or next(failures) >= 2) * i)
 
-    assert column(read_pass(flaky, retries=2)) == list(range(2000))
-    with pytest.raises(SampleError, match="sample 1900"):
+    assert column(read_pass(flaky, retries=2)) == list(range(3000))
+    with pytest.raises(SampleError, match="sample 2900"):
         column(read_pass(flaky, retries=1))
 
 
 def test_none_is_a_value_among_plain_samples_and_a_failure_among_structured_ones():
     assert column(read_pass(lambda: [None, 1, None])) == [None, 1, None]
     assert column(read_pass(lambda: [None, None])) == [None, None]
-    late = [None] * 1100 + [{"i": 1}]  # Past all that planning looks at.
-    assert column(read_pass(lambda: iter(late), max_errors=1100), "i") == [1]
+    late = [None] * 2100 + [{"i": 1}]  # Past all that planning looks at.
+    assert column(read_pass(lambda: iter(late), max_errors=2100), "i") == [1]
     with pytest.raises(SampleError, match=r"sample 0 .*it is None"):
         column(read_pass(lambda: iter(late)), "i")
 

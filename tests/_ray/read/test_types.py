@@ -36,10 +36,10 @@ class EveryType:
 
 class LateChange:
     def __len__(self):
-        return 2100
+        return 4200
 
     def __getitem__(self, i):
-        return {name: values[i >= 1500] for name, values in EARLY_AND_LATE.items()}
+        return {name: values[i >= 3000] for name, values in EARLY_AND_LATE.items()}
 
 
 def detection_samples():
@@ -108,9 +108,9 @@ def test_ragged_tensors_keep_their_shapes_in_batches_of_two(cluster):
 def test_columns_may_change_late_within_a_block_and_between_tasks(cluster):
     # The first task sees only early rows, the second changes in mid-block.
     data = rts.from_torch(LateChange, override_num_blocks=2).materialize()
-    expected = {name: [early] * 1500 + [late] * 600 for name, (early, late) in EARLY_AND_LATE.items()}
+    expected = {name: [early] * 3000 + [late] * 1200 for name, (early, late) in EARLY_AND_LATE.items()}
     assert_same(consumed(data, batch_size=256), expected)
-    joined_by_ray = data.map_batches(lambda table: table, batch_format="pyarrow", batch_size=2100)
+    joined_by_ray = data.map_batches(lambda table: table, batch_format="pyarrow", batch_size=4200)
     assert_same(consumed(joined_by_ray, batch_size=256), expected)
 
 
