@@ -104,6 +104,7 @@ class TorchDatasource(Datasource):
             seed=self._seed,
             epoch=epoch,
             tasks=sizing.limit_tasks(plan, options, parallelism),
+            awaited_tasks=0 if self._then or data_context is None else cluster_cpus(),
             columns=compat.selected_columns(self) or None,
             limit=per_task_row_limit,
             server=self._server,

@@ -67,6 +67,7 @@ class ReadPass:
     seed: int
     epoch: int
     tasks: int
+    awaited_tasks: int = 0  # A consumer waits for the first blocks of this many.
     columns: Sequence[str] | None = None
     limit: int | None = None
     server: Client | None = None
@@ -118,7 +119,7 @@ class ReadPass:
             layout=plan.layout,
         )
         size = self._limited(sizing.chunk_rows(plan, options))
-        planned = sizing.rows_of_blocks(plan, options, is_awaited=self.then is None)
+        planned = sizing.rows_of_blocks(plan, options, is_awaited=task < self.awaited_tasks)
         live = sizing.LiveSizes(builder, self.limit) if plan.live else None
 
         def is_full(rows: int, builder: BlockBuilder | Basket) -> bool:

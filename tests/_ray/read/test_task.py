@@ -59,9 +59,10 @@ def test_long_chunks_give_every_row_and_leave_the_collector_at_work():
     assert gc.isenabled()
 
 
-def test_a_tasks_first_blocks_are_short():
-    read = read_pass(lambda: Calls(3072), block_rows=1024)
-    assert [block.num_rows for block in read.blocks(0)] == [256, 256, 512, 1024, 1024]
+def test_the_first_blocks_of_the_first_tasks_are_short():
+    read = replace(read_pass(lambda: Calls(4096), 2, block_rows=1024), awaited_tasks=1)
+    sizes = [[block.num_rows for block in read.blocks(task)] for task in range(2)]
+    assert sizes == [[256, 256, 512, 1024], [1024, 1024]]
 
 
 def test_shuffled_order_depends_on_seed_and_epoch_alone():
