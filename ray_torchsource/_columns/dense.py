@@ -5,7 +5,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Sequence
-from operator import attrgetter
+from operator import attrgetter, countOf
 from typing import Any
 
 import numpy as np
@@ -92,7 +92,7 @@ class DenseBuffer:
         # torch.stack promotes dtypes and resizes `out` in silence, but does compare the shapes.
         if (
             len(values) > self.room
-            or set(map(type, values)) != {torch.Tensor}
+            or countOf(map(type, values), torch.Tensor) < len(values)
             or [value.dtype for value in values].count(self._torch_dtype) < len(values)
         ):
             return False

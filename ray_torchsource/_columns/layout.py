@@ -147,6 +147,10 @@ class Layout:
     def _fields(self, samples: Sequence[Any], classes: set[type]) -> list[Sequence[Any]]:
         if self.form == "whole":
             return [samples]
+        if self.form == "positions":
+            if len(samples[0]) != len(self.keys):
+                raise ValueError("The samples differ in their fields.")
+            return list(zip(*samples, strict=True))
         if self.form == "attributes":
             alike = len(classes) == 1 and set(_keys(samples[0])) == set(self.keys)
             alike = alike or set(map(frozenset, map(_keys, samples))) == {frozenset(self.keys)}

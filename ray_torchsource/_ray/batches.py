@@ -1,9 +1,7 @@
 """The fast consumer: a Ray dataset as batches of torch tensors."""
 
-from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -92,12 +90,14 @@ class _Batches:
             step = self.size or table.num_rows
             if self.drop_last and table.num_rows < step:
                 return
-            slicers = {name: _slicer(table[name], self.collate_fn is None) for name in table.column_names}
-            for start in range(0, table.num_rows, step):
-                batch = {name: take(start, start + step) for name, take in slicers.items()}
-                yield (
-                    cast(batch, self.dtypes, "dtypes") if self.collate_fn is None else self.collate_fn(batch)
-                )
+            names = table.column_names
+            columns = (_cut(column, step, self.collate_fn is None) for column in table.columns)
+            for values in zip(*columns, strict=True):
+                batch = dict(zip(names, values, strict=True))
+                if self.collate_fn is not None:
+                    yield self.collate_fn(batch)
+                else:
+                    yield cast(batch, self.dtypes, "dtypes") if self.dtypes else batch
 
 
 def _without_rays_frames(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
@@ -108,22 +108,19 @@ def _without_rays_frames(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
         raise error.with_traceback(None) from None
 
 
-def _slicer(column: pa.ChunkedArray, as_tensors: bool) -> Callable[[int, int], Any]:
-    """A function that copies a range of the column's rows."""
-    convert = to_torch if as_tensors else to_numpy
-    views: list[Any] = [dense_view(chunk) for chunk in column.chunks]
-    if any(view is None for view in views):
-        return lambda start, stop: convert(column.slice(start, stop - start))
-    ends = list(accumulate(map(len, views)))
+def _cut(column: pa.ChunkedArray, step: int, as_tensors: bool) -> Iterator[Any]:
+    """Copies of each `step` rows.
 
-    # Blocks are read-only shared memory. A copy of the whole block would fault in fresh pages, while
-    # copies of a batch's size reuse the memory of the batches before.
-    def take(start: int, stop: int) -> Any:
-        chunk = bisect_right(ends, start)
-        if stop > ends[chunk]:
-            return convert(column.slice(start, stop - start))
-        first = ends[chunk] - len(views[chunk])
-        rows = views[chunk][start - first : stop - first].copy()
-        return torch.from_numpy(rows) if as_tensors else rows
-
-    return take
+    Blocks are read-only shared memory. A copy of the whole block would fault in fresh pages, while copies
+    of a batch's size reuse the memory of the batches before.
+    """
+    convert, start, end = to_torch if as_tensors else to_numpy, 0, 0
+    for chunk in column.chunks:
+        view, first, end = dense_view(chunk), end, end + len(chunk)
+        while start < end:
+            if view is None or start + step > end:
+                yield convert(column.slice(start, step))
+            else:
+                rows = view[start - first : start - first + step].copy()
+                yield torch.from_numpy(rows) if as_tensors else rows
+            start += step
