@@ -1,7 +1,9 @@
 import os
+import time
 
 import pytest
 import ray
+from ray.data._internal.execution import streaming_executor_state
 from ray.data._internal.execution.execution_callback import ExecutionCallback
 from ray.data._internal.util import _autodetect_parallelism
 
@@ -30,7 +32,7 @@ def test_a_pass_knows_its_resources_before_its_first_task(cluster, monkeypatch):
         def before_execution_starts(self, executor):
             seen.append(executor._resource_manager.get_global_limits().cpu)
 
-    monkeypatch.setattr(compat.executor, "_LIMITS_WAIT_SECONDS", 120)
+    monkeypatch.setattr(compat.pace, "_LIMITS_WAIT_SECONDS", 120)
     data = ray.data.range(1)
     compat.watch_passes(data.context)
     data.context.custom_execution_callback_classes.append(Watch)
@@ -101,6 +103,22 @@ def test_an_error_that_ray_finds_missing_is_named(cluster):
     watch._running = {"abc": None}
     watch.after_execution_fails(None, error)
     assert "KeyError: 'only in the retry'" in str(error)
+
+
+def test_the_executor_waits_briefly_only_for_a_few_steps_after_a_task_has_ended(cluster, monkeypatch):
+    waits, wait = [], ray.wait
+
+    def noted(refs, **options):
+        if refs and isinstance(refs[0], ray.ObjectRefGenerator):
+            waits.append(options["timeout"])
+        return wait(refs, **options)
+
+    monkeypatch.setattr(ray, "wait", noted)
+    data = ray.data.range(8, override_num_blocks=8).map(lambda row: time.sleep(0.05) or row)
+    compat.watch_passes(data.context)
+    assert len(data.take_all()) == 8
+    assert set(waits) == {0.1, 0.003} and waits.count(0.003) <= 8 * 4
+    assert streaming_executor_state.WAIT_FOR_TASK_COMPLETION_TIMEOUT_S == 0.1
 
 
 def test_ray_datas_actors_can_be_started_ahead_of_a_pass(cluster):

@@ -6,11 +6,10 @@ from ray_torchsource._ray.compat.executor import (
     delivering_at_once,
     is_split_by_position,
     only_warnings,
-    start_ray_datas_actors,
     stop_execution,
-    warm_ray_datas_actors,
     watch_passes,
 )
+from ray_torchsource._ray.compat.pace import start_ray_datas_actors, warm_ray_datas_actors
 from ray_torchsource._ray.compat.plans import (
     chain_members,
     datasources,

@@ -4,7 +4,6 @@ import logging
 import os
 import tempfile
 import threading
-import time
 import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -13,30 +12,26 @@ from typing import Any
 
 import ray
 from ray.data import DataContext, Dataset, ReadTask
-from ray.data._internal.cluster_autoscaler.default_autoscaling_coordinator import (
-    get_or_create_autoscaling_coordinator,
-)
 from ray.data._internal.execution.execution_callback import ExecutionCallback
 from ray.data._internal.execution.interfaces.physical_operator import DataOpTask
 from ray.data._internal.execution.operators.actor_pool_map_operator import ActorPoolMapOperator
 from ray.data._internal.execution.operators.map_transformer import MapTransformer
-from ray.data._internal.stats import get_or_create_stats_actor
 from ray.exceptions import RayError, RayTaskError
 from ray.util.debug import log_once
 
 from ray_torchsource._ray.compat.errors import made_brief
+from ray_torchsource._ray.compat.pace import EndTasksSoon, RefreshLimits
 from ray_torchsource._ray.compat.processes import in_worker, note, take_notes, task_attempt
 
 _SPLIT_BY_POSITION = "ray_torchsource_split_by_position"
 _AT_ONCE = "ray_torchsource_at_once"
 _STDERR = threading.Lock()
-_LIMITS_WAIT_SECONDS = 0.1
 
 
 def watch_passes(context: DataContext) -> None:
     """Mends faults of Ray's executor, for the datasets that have or copy `context`."""
     callbacks = context.custom_execution_callback_classes
-    ours = _RefreshLimits, _RaiseLostErrors, _FindRandomSplits
+    ours = RefreshLimits, EndTasksSoon, _RaiseLostErrors, _FindRandomSplits
     callbacks += [callback for callback in ours if callback not in callbacks]
 
 
@@ -149,40 +144,6 @@ class _FindRandomSplits(ExecutionCallback):
 def is_split_by_position() -> bool:
     """Whether a later stage of this task's pass deals rows by their position."""
     return in_worker() and DataContext.get_current().get_config(_SPLIT_BY_POSITION, False)
-
-
-class _RefreshLimits(ExecutionCallback):
-    """Ray asks for a pass's resources without waiting, and caches the empty first answer for a second.
-
-    In that second it runs one task. This asks again until there is an answer.
-    """
-
-    def before_execution_starts(self, executor: Any) -> None:
-        deadline = time.monotonic() + _LIMITS_WAIT_SECONDS
-        while not self._has_limits(executor) and time.monotonic() < deadline:
-            time.sleep(0.002)
-
-    def on_execution_step(self, executor: Any) -> None:
-        self._has_limits(executor)
-
-    @staticmethod
-    def _has_limits(executor: Any) -> bool:
-        manager = executor._resource_manager
-        if manager.get_global_limits().is_zero():
-            manager._global_limits_last_update_time = 0
-            return False
-        return True
-
-
-def start_ray_datas_actors() -> None:
-    """Every pass needs these two, and would else wait for them to import Ray Data."""
-    get_or_create_autoscaling_coordinator()
-    get_or_create_stats_actor()
-
-
-def warm_ray_datas_actors() -> ray.ObjectRef:
-    """The coordinator loads the autoscaler's client on first use. Until then, a pass runs one task."""
-    return get_or_create_autoscaling_coordinator()._tick.remote()
 
 
 @contextmanager

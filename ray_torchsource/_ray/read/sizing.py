@@ -11,7 +11,7 @@ from ray_torchsource._datasets.indexed import Chunk
 from ray_torchsource._datasets.options import ReadOptions
 from ray_torchsource._ray.read.plan import TRIAL_SECONDS, Plan
 
-# Each task boundary idles a core for about 0.1 s.
+# Each task boundary idles a core for up to 0.1 s.
 TASK_SECONDS = 5.0
 BLOCK_SECONDS = 1.0
 _FIRST_BLOCKS_SECONDS = 0.25, 0.25, 0.5
