@@ -1,0 +1,417 @@
+"""What a function's code reads and changes, and which methods a call of an object can reach.
+
+All of it is read from bytecode, which is there even where the source is not. None of the code is run.
+"""
+
+import dis
+import functools
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from types import CodeType, FunctionType
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+CALL_METHODS = ("forward", "__call__", "predict_step")
+
+_FILLING_METHODS = frozenset(
+    [
+        "add",
+        "append",
+        "appendleft",
+        "clear",
+        "discard",
+        "extend",
+        "extendleft",
+        "insert",
+        "move_to_end",
+        "pop",
+        "popitem",
+        "popleft",
+        "remove",
+        "reverse",
+        "rotate",
+        "setdefault",
+        "sort",
+        "subtract",
+        "update",
+        "__setitem__",
+        "__delitem__",
+    ]
+)
+_FILLING_FUNCTIONS = frozenset(
+    ["heappush", "heappop", "heappushpop", "heapreplace", "insort", "shuffle", "setitem"]
+)
+# What these return is, or leads to, a piece of the object that they were given.
+_VIEWING_METHODS = frozenset(
+    ["get", "items", "values", "setdefault", "children", "modules", "named_children", "named_modules"]
+)
+_VIEWING_FUNCTIONS = frozenset(["enumerate", "reversed", "zip", "type"])
+_ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
+_WITHOUT_RESULT = ("POP_", "JUMP", "STORE_", "DELETE_", "END_", "LIST_", "SET_", "DICT_", "MAP_", "GET_ITER")
+_IGNORED = ("NOP", "RESUME", "PRECALL", "EXTENDED_ARG", "NOT_TAKEN", "MAKE_CELL", "COPY_FREE_VARS")
+_ENDS_OF_FLOW = ("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE", "JUMP_FORWARD", "JUMP_BACKWARD")
+_JUMPS = frozenset(dis.hasjrel + dis.hasjabs)
+
+
+class Reference(NamedTuple):
+    """How code reaches an object: `self.stats["seen"]` is the parameter `self`, then `("stats",)`."""
+
+    root: str
+    is_parameter: bool  # Or else a global, or a variable of an enclosing function.
+    attributes: tuple[str, ...] = ()
+    is_direct: bool = True  # Not through a local variable, which may hold a copy of a tensor.
+
+    @property
+    def name(self) -> str:
+        return (self.root, *self.attributes)[-1]
+
+
+class Read(NamedTuple):
+    """One use of a name: `options.sizes["crop"]` has the attributes `("sizes",)` and the key "crop"."""
+
+    root: str
+    is_parameter: bool
+    attributes: tuple[str, ...]
+    key: str | None
+
+
+@dataclass
+class Effects:
+    """What one function does, with the functions and comprehensions that are written inside it."""
+
+    parameters: tuple[str, ...]
+    reads: set[Read] = field(default_factory=set)
+    # The names of all attributes that it reads, on any object.
+    attributes: set[str] = field(default_factory=set)
+    # (object, attribute) for each assignment. The object is None where the function made it.
+    assigned: set[tuple[Reference | None, str]] = field(default_factory=set)
+    # The names that it assigns after `global` or `nonlocal`.
+    rebound: set[str] = field(default_factory=set)
+    # What it changes if that is a list, dict or set; and what it changes even if that is a tensor.
+    filled: set[Reference] = field(default_factory=set)
+    written: set[Reference] = field(default_factory=set)
+    called: set[str] = field(default_factory=set)
+    # (the called function's name, position or keyword, argument).
+    passed: set[tuple[str, int | str, Reference]] = field(default_factory=set)
+
+    def is_self(self, reference: Reference | Read) -> bool:
+        """Whether the reference starts at the first parameter."""
+        return reference.is_parameter and self.parameters[:1] == (reference.root,)
+
+    @functools.cached_property
+    def own_attributes(self) -> set[str]:
+        """The attributes that a method reads on `self`."""
+        return {read.attributes[0] for read in self.reads if self.is_self(read) and read.attributes}
+
+    @functools.cached_property
+    def hands_on_self(self) -> bool:
+        """Whether a method gives `self` to other code, as `super()` and `helper(self)` do."""
+        return any(
+            read.root == "super" or (self.is_self(read) and not read.attributes) for read in self.reads
+        )
+
+
+@functools.lru_cache(maxsize=4096)
+def effects_of(code: CodeType) -> Effects:
+    """The effects of a function's code. The result is shared, so it must not be changed."""
+    effects = Effects(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])
+    names = {name: Reference(name, is_parameter=False) for name in code.co_freevars}
+    names |= {name: Reference(name, is_parameter=True) for name in effects.parameters}
+    _Reader(code, names, effects).read()
+    return effects
+
+
+_assigned_by_class: WeakKeyDictionary[type, frozenset[str]] = WeakKeyDictionary()
+
+
+def assigned_in_a_call(cls: type) -> frozenset[str]:
+    """The attribute names that a call of the class's instances may assign, on any object.
+
+    A call is `forward`, `__call__` or `predict_step`, with the class's own methods that those name.
+    """
+    if cls not in _assigned_by_class:
+        methods = reached_methods(cls, CALL_METHODS)
+        effects = [effects_of(layer.__code__) for _, method in methods for layer in layers_of(method)]
+        _assigned_by_class[cls] = frozenset(name for effect in effects for _, name in effect.assigned)
+    return _assigned_by_class[cls]
+
+
+def reached_methods(cls: type, entries: Iterable[str]) -> list[tuple[str, Any]]:
+    """The methods named in `entries` and those that they reach through `self`, as (name, function).
+
+    Properties count as methods. Those of `nn.Module` itself are skipped.
+    """
+    bases = [base for base in cls.__mro__ if base.__module__ != "torch.nn.modules.module"]
+    found: dict[tuple[str, int], Any] = {}
+    pending = [(name, False) for name in entries]
+    while pending:
+        name, with_overridden = pending.pop()
+        definitions = [vars(base)[name] for base in bases if name in vars(base)]
+        if not with_overridden:
+            definitions = definitions[:1]
+        for position, definition in enumerate(definitions):
+            method = function_of(definition)
+            if method is None or (name, position) in found:
+                continue
+            found[name, position] = method
+            for layer in layers_of(method):
+                effects = effects_of(layer.__code__)
+                pending += [(attribute, False) for attribute in effects.own_attributes]
+                if effects.hands_on_self:
+                    pending += [(attribute, True) for attribute in effects.attributes]
+    return [(name, found[name, position]) for name, position in sorted(found)]
+
+
+def function_of(member: Any) -> FunctionType | None:
+    """The function behind a class's member, if that is a method or a property of any kind."""
+    kind = type(member)
+    if kind is FunctionType:
+        return member
+    if issubclass(kind, staticmethod | classmethod):
+        return function_of(member.__func__)
+    if issubclass(kind, property):
+        return function_of(member.fget)
+    if issubclass(kind, functools.cached_property | functools.partialmethod):
+        return function_of(member.func)
+    if kind.__module__ == "functools" and hasattr(member, "__wrapped__"):
+        return function_of(member.__wrapped__)
+    return None
+
+
+def layers_of(function: FunctionType) -> list[FunctionType]:
+    """A function and those in its closure: for a decorated one, each wrapper and the function itself."""
+    layers = [function]
+    for layer in layers:
+        for value in closure_of(layer).values():
+            if type(value) is FunctionType and value not in layers:
+                layers.append(value)
+    return layers
+
+
+def closure_of(function: FunctionType) -> dict[str, Any]:
+    """The variables of enclosing functions that a function uses, by name."""
+    variables = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        try:
+            variables[name] = cell.cell_contents
+        except ValueError:  # Not assigned yet.
+            continue
+    return variables
+
+
+class _Step(NamedTuple):
+    """An instruction, in a form that is the same in every version of Python."""
+
+    operation: str
+    argument: Any
+    growth: int  # Of the stack.
+    instruction: dis.Instruction
+
+
+def _steps(code: CodeType) -> Iterator[_Step]:
+    for instruction in dis.get_instructions(code):
+        operation = instruction.opname.replace("_BORROW", "").replace("_CHECK", "")
+        argument = instruction.argval
+        if instruction.opcode in dis.hasconst:
+            argument = code.co_consts[instruction.arg or 0]
+        if operation.count("_FAST") == 2:  # Two instructions in one, from Python 3.13.
+            for verb, name in zip(operation.split("_")[::2], argument, strict=True):
+                yield _Step(f"{verb}_FAST", name, 0, instruction)
+            continue
+        if operation == "BINARY_OP" and instruction.argrepr == "[]":
+            operation = "BINARY_SUBSCR"
+        if operation in _IGNORED:
+            yield _Step("NOP", None, 0, instruction)
+            continue
+        growth = dis.stack_effect(instruction.opcode, instruction.arg, jump=False)
+        yield _Step(operation, argument, growth, instruction)
+
+
+@dataclass(frozen=True)
+class _Constant:
+    value: Any
+
+
+class _Reader:
+    """Goes once through a code object, and tracks where each value on the stack came from.
+
+    The stack holds a `Reference`, a `_Constant`, or None for any value that the code has computed.
+    """
+
+    def __init__(self, code: CodeType, names: dict[str, Reference], effects: Effects) -> None:
+        self._code = code
+        self._names = names
+        self._effects = effects
+        self._stack: list[Any] = []
+        self._keywords: tuple[str, ...] = ()
+
+    def read(self) -> None:
+        steps = list(_steps(self._code))
+        stacks_at_targets: dict[int, list[Any]] = {}
+        is_reached = True
+        for position, step in enumerate(steps):
+            instruction = step.instruction
+            if not is_reached:
+                self._stack = stacks_at_targets.get(instruction.offset, [])
+            if instruction.opcode in _JUMPS:
+                growth = dis.stack_effect(instruction.opcode, instruction.arg, jump=True)
+                stacks_at_targets[instruction.argval] = self._stack[: len(self._stack) + growth]
+            if step.operation in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FAST", "LOAD_DEREF"):
+                self._load(step, steps[position + 1 : position + 12])
+            else:
+                self._apply(step)
+            is_reached = step.operation not in _ENDS_OF_FLOW
+        for inner in self._code.co_consts:
+            if type(inner) is CodeType:
+                shared = {name: self._names[name] for name in inner.co_freevars if name in self._names}
+                _Reader(inner, shared, self._effects).read()
+
+    def _pop(self, count: int = 1) -> list[Any]:
+        # An exception's handler starts with values that no instruction has pushed.
+        values = [self._stack.pop() if self._stack else None for _ in range(count)]
+        return values[::-1]
+
+    def _load(self, step: _Step, following: list[_Step]) -> None:
+        name = step.argument
+        reference = self._names.get(name)
+        if step.operation in ("LOAD_GLOBAL", "LOAD_NAME"):
+            reference = Reference(name, is_parameter=False)
+        elif step.operation == "LOAD_FAST" and name in self._code.co_cellvars + self._code.co_freevars:
+            reference = None  # The cell itself, on its way into a closure.
+        self._stack += [reference] * max(step.growth, 1)
+        if reference is None or not reference.is_direct:
+            return
+        following = [later for later in following if later.operation != "NOP"]
+        attributes = []
+        while following and following[0].operation in _ATTRIBUTE_LOADS:
+            attributes.append(following.pop(0).argument)
+        key = None
+        is_subscript = [later.operation for later in following[:2]] == ["LOAD_CONST", "BINARY_SUBSCR"]
+        if is_subscript and isinstance(following[0].argument, str):
+            key = following[0].argument
+        self._effects.reads.add(Read(name, reference.is_parameter, tuple(attributes), key))
+
+    def _apply(self, step: _Step) -> None:
+        match step.operation:
+            case "NOP":
+                pass
+            case "LOAD_CONST":
+                self._stack.append(_Constant(step.argument))
+            case "LOAD_ATTR" | "LOAD_METHOD":
+                self._stack += [self._attribute(self._pop()[0], step.argument)] * (1 + step.growth)
+            case "LOAD_SUPER_ATTR":
+                self._pop(3)
+                self._stack += [self._attribute(None, step.argument)] * (3 + step.growth)
+            case "BINARY_SUBSCR" | "BINARY_SLICE":
+                self._pop(-step.growth)
+            case "STORE_SUBSCR" | "STORE_SLICE":
+                self._write(self._pop(-step.growth)[1])
+            case "DELETE_SUBSCR":
+                self._write(self._pop(2)[0])
+            case "STORE_ATTR" | "DELETE_ATTR":
+                self._assign(self._pop(-step.growth)[-1], step.argument)
+            case "STORE_GLOBAL":
+                self._pop()
+                self._effects.rebound.add(step.argument)
+            case "STORE_FAST" | "STORE_DEREF":
+                self._store(step.argument, self._pop()[0])
+            case "COPY":
+                values = self._pop(step.argument)
+                self._stack += [*values, values[0]]
+            case "SWAP":
+                values = self._pop(step.argument)
+                self._stack += [values[-1], *values[1:-1], values[0]]
+            case "FOR_ITER" | "UNPACK_SEQUENCE":
+                self._stack += self._pop() * (1 + step.growth)
+            case "BUILD_STRING":
+                # Of f"{prefix}cache", the name that it has with an empty prefix.
+                pieces = [piece.value for piece in self._pop(step.argument) if isinstance(piece, _Constant)]
+                self._stack.append(_Constant("".join(map(str, pieces))))
+            case "KW_NAMES":
+                self._keywords = step.argument
+            case "CALL_KW":
+                self._keywords = getattr(self._pop()[0], "value", ())
+                self._call(step.argument)
+            case "CALL":
+                self._call(step.argument)
+            case _:
+                self._apply_other(step)
+
+    def _apply_other(self, step: _Step) -> None:
+        if step.growth > 0:
+            self._stack += [None] * step.growth
+            return
+        self._pop(-step.growth)
+        if self._stack and not step.operation.startswith(_WITHOUT_RESULT):
+            self._stack[-1] = None
+
+    def _attribute(self, holder: Any, name: str) -> Reference | None:
+        self._effects.attributes.add(name)
+        if not isinstance(holder, Reference):
+            return None
+        return holder._replace(attributes=(*holder.attributes, name))
+
+    def _store(self, name: str, value: Any) -> None:
+        known = self._names.get(name)
+        if name in self._code.co_freevars and known == Reference(name, is_parameter=False):
+            self._effects.rebound.add(name)
+        elif isinstance(value, Reference):
+            self._names[name] = value._replace(is_direct=False)
+        elif known is not None and known.is_parameter and known.is_direct:
+            # After `seen = seen or []`, it may still be the caller's object.
+            self._names[name] = known._replace(is_direct=False)
+        else:
+            self._names.pop(name, None)
+
+    def _assign(self, holder: Any, name: str) -> None:
+        self._effects.assigned.add((holder if isinstance(holder, Reference) else None, name))
+
+    def _fill(self, target: Any) -> None:
+        if isinstance(target, Reference):
+            self._effects.filled.add(target)
+
+    def _write(self, target: Any) -> None:
+        self._fill(target)
+        if isinstance(target, Reference) and target.is_direct:
+            self._effects.written.add(target)
+            if target.attributes[-1:] == ("data",):  # A tensor's `data` is the tensor's own memory.
+                self._effects.written.add(target._replace(attributes=target.attributes[:-1]))
+
+    def _call(self, count: int) -> None:
+        arguments = self._pop(count)
+        callees = [value for value in self._pop(2) if isinstance(value, Reference)]
+        keywords = self._keywords
+        self._keywords = ()
+        if not callees:
+            self._stack.append(None)
+            return
+        callee = callees[0]
+        self._effects.called.add(callee.name)
+        places: list[int | str] = [*range(count - len(keywords)), *keywords]
+        for place, argument in zip(places, arguments, strict=False):
+            if isinstance(argument, Reference):
+                self._effects.passed.add((callee.name, place, argument))
+        self._stack.append(self._known_call(callee, arguments))
+
+    def _known_call(self, callee: Reference, arguments: list[Any]) -> Reference | None:
+        """Notes what a well-known function or method changes, and returns what it gives."""
+        name = callee.name
+        first, second, *_ = [*arguments, None, None]
+        if name in _FILLING_FUNCTIONS:
+            self._fill(first)
+        if not callee.attributes:
+            if name == "setattr" and isinstance(second, _Constant):
+                self._assign(first, str(second.value))
+            if name == "getattr" and isinstance(second, _Constant):
+                return self._attribute(first, str(second.value))
+            if name in _VIEWING_FUNCTIONS and isinstance(first, Reference):
+                return first
+            return None
+        holder = callee._replace(attributes=callee.attributes[:-1])
+        if name in ("register_buffer", "__setattr__") and isinstance(first, _Constant):
+            self._assign(holder, str(first.value))
+        elif name in _FILLING_METHODS:
+            self._fill(holder)
+        elif name.endswith("_") and not name.startswith(("_", "requires_grad")):  # torch's in-place methods.
+            self._write(holder)
+        return holder if name in _VIEWING_METHODS else None

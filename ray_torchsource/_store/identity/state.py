@@ -1,0 +1,163 @@
+"""State: the variables, attributes and containers that a call changes, and that are therefore no settings."""
+
+import functools
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from types import FunctionType
+from typing import Any
+
+import torch
+
+from ray_torchsource._core.code import Effects, Reference, effects_of, layers_of, reached_methods
+from ray_torchsource._store.identity.kinds import ARRAYS, CONTAINERS, is_users_class
+
+
+@dataclass
+class Changes:
+    """The names that code changes, by how it changes them."""
+
+    assigned: set[str] = field(default_factory=set)
+    filled: set[str] = field(default_factory=set)
+    written: set[str] = field(default_factory=set)
+
+    def covers(self, name: str, value: Any) -> bool:
+        if name in self.assigned:
+            return True
+        if name in self.written and issubclass(type(value), ARRAYS):
+            return True
+        return name in self.filled and issubclass(type(value), CONTAINERS)
+
+    def __len__(self) -> int:
+        return len(self.assigned) + len(self.filled) + len(self.written)
+
+
+@dataclass
+class Call:
+    """What a call of one class's instances reaches, reads on `self`, and changes on `self`."""
+
+    methods: list[tuple[str, FunctionType]]
+    changes: Changes = field(default_factory=Changes)
+    reads: set[str] = field(default_factory=set)
+    hands_on_self: bool = False
+
+
+class State:
+    """What the code that a walk has met so far changes. It only grows."""
+
+    def __init__(self) -> None:
+        # The attributes that the user's code reads on objects other than `self`. Some are methods.
+        self.named: set[str] = set()
+        self._attributes = Changes()  # Of any object.
+        self._variables = Changes()
+        # (function's name, parameter's name or position) where a function fills what it is given.
+        self._filled_parameters: set[tuple[str, int | str]] = set()
+        # By id, since a container that is filled under one name may be read under another.
+        self._containers: dict[int, Any] = {}
+
+    def size(self) -> int:
+        known = (self.named, self._attributes, self._variables, self._filled_parameters, self._containers)
+        return sum(map(len, known))
+
+    def note_function(self, function: FunctionType) -> None:
+        """Notes what one of the user's functions changes, other than attributes of `self`."""
+        effects = effects_of(function.__code__)
+        is_method = effects.parameters[:1] == ("self",)
+        self._variables.assigned |= effects.rebound
+        self.named |= effects.attributes - (effects.own_attributes if is_method else set())
+        for read in effects.reads:
+            self.named.update(read.attributes[1:])
+        for holder, name in effects.assigned:
+            if holder is not None and not (is_method and _is_self(effects, holder)):
+                self._attributes.assigned.add(name)
+        for target in effects.written:
+            if not target.attributes and not target.is_parameter:
+                self._variables.written.add(target.root)
+            elif target.attributes and not (is_method and _is_own_attribute(effects, target)):
+                self._attributes.written.add(target.name)
+        for target in self._filled_by(effects):
+            if target.attributes:
+                if not (is_method and _is_own_attribute(effects, target)):
+                    self._attributes.filled.add(target.name)
+            elif target.is_parameter:
+                position = effects.parameters.index(target.root) - is_method
+                self._filled_parameters |= {(function.__name__, target.root), (function.__name__, position)}
+            else:
+                self._variables.filled.add(target.root)
+
+    def note_call(self, cls: type, entries: Iterable[str]) -> Call:
+        """Notes what a call of these methods changes in other objects, and returns the rest."""
+        call = Call(reached_methods(cls, entries))
+        for _, method in call.methods:
+            for layer in layers_of(method):
+                self._note_method(effects_of(layer.__code__), call)
+        for base in cls.__mro__:
+            cached = [
+                name for name, member in vars(base).items() if type(member) is functools.cached_property
+            ]
+            call.changes.assigned.update(cached)
+        return call
+
+    def _note_method(self, effects: Effects, call: Call) -> None:
+        call.reads |= effects.own_attributes
+        call.hands_on_self |= effects.hands_on_self
+        for holder, name in effects.assigned:
+            if holder is not None and effects.is_self(holder):
+                changes = call.changes if _is_self(effects, holder) else self._attributes
+                changes.assigned.add(name)
+        for target in self._filled_by(effects) | effects.written:
+            if effects.is_self(target) and target.attributes:
+                changes = call.changes if len(target.attributes) == 1 else self._attributes
+                changes.filled.add(target.name)
+                if target in effects.written:
+                    changes.written.add(target.name)
+
+    def _filled_by(self, effects: Effects) -> set[Reference]:
+        handed_on = {argument for name, place, argument in effects.passed if self.fills(name, place)}
+        return effects.filled | handed_on
+
+    def fills(self, function_name: str, parameter: int | str) -> bool:
+        """Whether the function changes the container that it is given by this position or keyword."""
+        return (function_name, parameter) in self._filled_parameters
+
+    def add(self, value: Any) -> None:
+        if issubclass(type(value), CONTAINERS):
+            self._containers[id(value)] = value
+
+    def has(self, value: Any) -> bool:
+        return id(value) in self._containers
+
+    def has_variable(self, name: str, value: Any) -> bool:
+        if self._variables.covers(name, value):
+            self.add(value)
+            return True
+        return self.has(value)
+
+    def has_attribute(self, name: str, value: Any, call: Call | None = None) -> bool:
+        if self._attributes.covers(name, value) or (call is not None and call.changes.covers(name, value)):
+            self.add(value)
+            return True
+        return self.has(value)
+
+    def has_buffer(self, module: torch.nn.Module, name: str, call: Call) -> bool:
+        """Whether a buffer is a cache or a counter, and not a weight that training updates in `forward`."""
+        buffer = module._buffers[name]
+        if buffer is None or not self.has_attribute(name, buffer, call):
+            return False
+        if name in module._non_persistent_buffers_set:
+            return True
+        if buffer.numel() == 1 and not buffer.is_floating_point():
+            return True
+        if "training" in call.reads:  # Running statistics and codebooks stand still in a scoring job.
+            return False
+        return name in call.changes.assigned or (
+            name in call.changes.written and is_users_class(type(module))
+        )
+
+
+def _is_self(effects: Effects, reference: Reference) -> bool:
+    # `for layer in self.children()` gives a reference to `self` too, but not a direct one.
+    return effects.is_self(reference) and not reference.attributes and reference.is_direct
+
+
+def _is_own_attribute(effects: Effects, reference: Reference) -> bool:
+    return effects.is_self(reference) and len(reference.attributes) == 1

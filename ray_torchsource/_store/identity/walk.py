@@ -1,0 +1,488 @@
+"""A walk through all that a model or a function reaches, which gives each object a digest."""
+
+import functools
+import os
+import types
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterable, Mapping
+from types import FunctionType, MethodType, ModuleType
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import nn
+
+from ray_torchsource._core.code import (
+    CALL_METHODS,
+    Read,
+    closure_of,
+    effects_of,
+    function_of,
+    layers_of,
+    reached_methods,
+)
+from ray_torchsource._scoring.weights import unwrapped
+from ray_torchsource._store.identity import kinds, libraries
+from ray_torchsource._store.identity.bytecode import bytecode_digest, source_digest
+from ray_torchsource._store.identity.digests import Digest, combined, hashed, named, of_weights, word
+from ray_torchsource._store.identity.graphs import fx_contents
+from ray_torchsource._store.identity.state import Call, State
+from ray_torchsource._store.identity.tensors import array_digest, bytes_digest, tensor_digest
+
+T = TypeVar("T")
+
+_MAX_DEPTH = 64
+_MAX_OBJECTS = 200_000
+_MAX_UNSEEN = 8
+_OBJECT_METHODS = ("__call__", "__getitem__", "__iter__", "__contains__", "__enter__", "__exit__")
+_NAMES_OF_PLACES = ("__file__", "__name__", "__class__", "__doc__", "__spec__", "__package__")
+_BUILT_IN_FUNCTIONS = (
+    types.BuiltinFunctionType,
+    types.MethodDescriptorType,
+    types.WrapperDescriptorType,
+    types.MethodWrapperType,
+    np.ufunc,
+)
+_LEFT_OUT = word("left out")
+_NONE = word("None")
+
+
+class Walk:
+    """Digests objects by their code, settings and weights, and leaves their state out.
+
+    Code that is met late can show that something met early is state. So `settle` repeats the walk until
+    it learns nothing more. Each tensor is hashed once all the same.
+
+    Attributes:
+        unseen: What was met but not looked into, in words.
+        code: The digests of the user's module classes, by a name such as "Net.forward".
+    """
+
+    def __init__(self, owner: str, *, knows_hooks: bool = True) -> None:
+        """
+        Args:
+            owner: The start of each phrase in `unseen`, such as "the model's attribute".
+            knows_hooks: False if a forward hook that the walk will not meet may fill a named container.
+        """
+        self._owner = owner
+        self._knows_hooks = knows_hooks
+        self._state = State()
+        # These and `_digests` hold each object too, so that no other can take its id.
+        self._contents: dict[int, tuple[Any, str]] = {}
+        self._stand_ins: dict[int, tuple[Any, Any]] = {}
+        self._reads_weights = True
+        self._start_over()
+
+    def _start_over(self) -> None:
+        self.unseen: list[str] = []
+        self.code: dict[str, list[Digest]] = {}
+        self._digests: dict[int, tuple[Any, Digest]] = {}
+        self._calls: dict[tuple[type, tuple[str, ...]], Call] = {}
+        self._class_labels: dict[type, str] = {}
+        self._path: list[str] = []
+        self._depth = 0
+
+    def settle(self, visit: Callable[[], T]) -> T:
+        """The result of `visit`, which calls `digest`, once all state is known."""
+        while True:
+            self._start_over()
+            known = self._state.size()
+            result = visit()
+            if self._state.size() == known:
+                return result
+
+    def learn_state(self, model: nn.Module) -> None:
+        """Notes what a call of the model changes, without reading its weights."""
+        self._reads_weights = False
+        self.settle(lambda: self.digest(model))
+        self._reads_weights = True
+
+    def digest(self, value: Any) -> Digest:
+        if (text := kinds.plain_text(value)) is not None:
+            return word(text)
+        if type(value) is Digest:
+            return value
+        if id(value) in self._digests:
+            return self._digests[id(value)][1]
+        if self._state.has(value) or kinds.is_irrelevant(type(value)):
+            return _LEFT_OUT
+        if issubclass(type(value), (*kinds.ARRAYS, bytes, bytearray)):
+            return self._weights(value)
+        is_too_many = len(self._digests) > _MAX_OBJECTS and not issubclass(type(value), nn.Module)
+        if self._depth > _MAX_DEPTH or is_too_many:
+            return self._not_seen(value)
+        self._digests[id(value)] = (value, word(f"cycle to depth {self._depth}"))
+        self._depth += 1
+        digest = self._composite(value)
+        self._depth -= 1
+        self._digests[id(value)] = (value, digest)
+        return digest
+
+    def _composite(self, value: Any) -> Digest:
+        cls = type(value)
+        if cls is FunctionType:
+            return self._function(value)
+        if cls is MethodType:
+            return self._method(value)
+        if issubclass(cls, type):
+            return self._class(value)
+        if issubclass(cls, _BUILT_IN_FUNCTIONS):
+            return self._built_in(value)
+        if issubclass(cls, functools.partial):
+            return self._partial(value)
+        if issubclass(cls, (tuple, list, deque, set, frozenset, dict, types.MappingProxyType)):
+            return self._container(value)
+        if kinds.is_closed(cls):
+            return self._not_seen(value)
+        try:
+            stand_in = self._stand_in(value)
+        except Exception:  # A library's object that cannot say its content, for a reason of its own.
+            return self._not_seen(value)
+        if stand_in is not None:
+            is_script = issubclass(cls, torch.jit.ScriptModule)  # Loading one changes its class.
+            return combined("script" if is_script else cls.__name__, [self.digest(stand_in)])
+        if issubclass(cls, nn.Module):
+            return self._module(unwrapped(value))
+        return self._object(value)
+
+    def _stand_in(self, value: Any) -> Any:
+        if id(value) not in self._stand_ins:
+            self._stand_ins[id(value)] = (value, libraries.contents_of(value))
+        return self._stand_ins[id(value)][1]
+
+    def _not_seen(self, value: Any) -> Digest:
+        kind = type(value).__name__
+        phrase = " ".join(filter(None, [self._owner, ".".join(self._path[:6]), f"({kind})"]))
+        if phrase not in self.unseen and len(self.unseen) < _MAX_UNSEEN:
+            self.unseen.append(phrase)
+        return word(f"unseen {kind}")
+
+    def _members(self, label: str, members: Mapping[str, Any]) -> Digest:
+        """The digest of named values. One that is None or of no account is the same as an absent one."""
+        digests = {}
+        for name in sorted(members):
+            if kinds.is_device_name(members[name]):
+                continue
+            self._path.append(name)
+            digest = self.digest(members[name])
+            self._path.pop()
+            if digest not in (_LEFT_OUT, _NONE):
+                digests[name] = digest
+        return named(label, digests)
+
+    # Data.
+
+    def _weights(self, value: Any) -> Digest:
+        if not self._reads_weights:
+            return _LEFT_OUT
+        if isinstance(value, np.ndarray) and value.dtype.hasobject:
+            return self.digest(value.tolist())
+        if isinstance(value, torch.Tensor) and value.is_meta:
+            return self._not_seen(value)
+        if id(value) not in self._contents:
+            try:
+                self._contents[id(value)] = (value, _content_digest(value))
+            except (RuntimeError, TypeError):  # A kind of tensor that does not show its values.
+                return self._not_seen(value)
+        return of_weights(self._contents[id(value)][1])
+
+    def _container(self, value: Any) -> Digest:
+        if isinstance(value, dict | types.MappingProxyType):
+            digest = self._mapping(value)
+        elif isinstance(value, set | frozenset):
+            digest = combined("set", sorted(map(self.digest, value), key=_in_any_version))
+        elif kinds.SCALARS.issuperset(map(type, items := list(value))):
+            digest = word(hashed(ascii(items)))
+        else:
+            digest = combined("sequence", map(self.digest, items))
+        if kinds.is_users_class(type(value)) and kinds.attributes_of(value) is not None:
+            return combined("subclass", [digest, self._object(value)])
+        return digest
+
+    def _mapping(self, value: Any) -> Digest:
+        items = list(value.items())
+        if getattr(type(value), "default_factory", None) is not None:
+            items = self._without_defaults(value, items)
+        pairs = [(self.digest(key), item) for key, item in items if not kinds.is_device_name(item)]
+        if not isinstance(value, OrderedDict):  # A dict that was made from a set has the hash seed's order.
+            pairs.sort(key=lambda pair: _in_any_version(pair[0]))
+        return combined("mapping", [digest for key, item in pairs for digest in (key, self.digest(item))])
+
+    def _without_defaults(self, value: Any, items: list[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
+        """A `defaultdict`'s items, without those that merely reading it may have added."""
+        if value.default_factory in (int, float, str, list, dict, set):
+            return [(key, item) for key, item in items if not _is_empty(item)]
+        return []
+
+    # Code.
+
+    def _function(self, function: FunctionType) -> Digest:
+        if not kinds.is_users_function(function):
+            return self._library_function(function)
+        self._state.note_function(function)
+        code = function.__code__
+        by_bytecode = bytecode_digest(code)
+        own = Digest(by_bytecode, source_digest(code) or by_bytecode)
+        positional = code.co_varnames[: code.co_argcount]
+        defaults = dict(zip(positional[::-1], (function.__defaults__ or ())[::-1], strict=False))
+        defaults |= function.__kwdefaults__ or {}
+        for name, value in defaults.items():
+            if self._state.fills(function.__name__, name):
+                self._state.add(value)
+        attributes = self._settings({n: v for n, v in vars(function).items() if not n.startswith("_")})
+        settings = [
+            self._members("defaults", defaults),
+            self._members("variables", self._variables(function)),
+            self._members("attributes", attributes),
+        ]
+        return combined("function", [own, *settings])
+
+    def _library_function(self, function: FunctionType) -> Digest:
+        closure = closure_of(function)
+        if "__wrapped__" in vars(function):  # Of decorators such as `no_grad`, only this changes a result.
+            wrapped = self.digest(vars(function)["__wrapped__"])
+            casts = [word(str(held.fast_dtype)) for held in closure.values() if type(held) is torch.autocast]
+            return combined("autocast", [wrapped, *casts]) if casts else wrapped
+        name = f"{function.__module__}.{function.__qualname__}"
+        if "<locals>" not in function.__qualname__:
+            return word(name)
+        effects = effects_of(function.__code__)
+        changed = effects.rebound | {target.root for target in effects.filled}
+        return self._members(name, {key: held for key, held in closure.items() if key not in changed})
+
+    def _variables(self, function: FunctionType) -> dict[str, Any]:
+        """The settings among the globals and enclosing variables that a function names."""
+        effects = effects_of(function.__code__)
+        closure = closure_of(function)
+        reads: dict[str, list[Read]] = {}
+        for read in effects.reads:
+            if not read.is_parameter and read.root not in _NAMES_OF_PLACES:
+                reads.setdefault(read.root, []).append(read)
+        variables = {}
+        for name in sorted(reads):
+            value = closure.get(name, function.__globals__.get(name))
+            if not self._state.has_variable(name, value):
+                variables |= self._as_read(name, value, reads[name])
+        for name, value in list(variables.items()):
+            if isinstance(value, type) and name.rpartition(".")[2] in effects.called:
+                variables[f"{name}()"] = _constructors(value)
+            if type(value) is str:
+                variables[name] = _without_folder(value, function.__globals__.get("__file__"))
+        return variables
+
+    def _as_read(self, name: str, value: Any, reads: list[Read]) -> dict[str, Any]:
+        """A variable, or only the pieces that are read of it: `args.threshold` says nothing of `args.out`."""
+        if type(value) is dict and all(read.key is not None and not read.attributes for read in reads):
+            value = {read.key: value[read.key] for read in reads if read.key in value}
+        if type(value) in (dict, OrderedDict, list, deque) and not self._knows_hooks:
+            value = _without_activations(value)
+            return {name: value} if value else {}
+        is_module = issubclass(type(value), ModuleType)
+        if is_module and not kinds.is_users_module(value.__name__):
+            return {name: value}
+        if kinds.is_irrelevant(type(value)) or issubclass(type(value), type):
+            return {name: value}
+        attributes = kinds.attributes_of(value) or {}
+        wanted = {read.attributes[0] if read.attributes else "" for read in reads}
+        if not is_module and not wanted <= attributes.keys():
+            return {name: value}
+        pieces = {}
+        for attribute in sorted(wanted & attributes.keys()):
+            held = attributes[attribute]
+            if attribute not in _NAMES_OF_PLACES and not self._is_state_of(value, attribute, held):
+                further = [read for read in reads if read.attributes[:1] == (attribute,)]
+                further = [read._replace(attributes=read.attributes[1:]) for read in further]
+                pieces |= self._as_read(f"{name}.{attribute}", held, further)
+        return pieces
+
+    def _is_state_of(self, holder: Any, name: str, value: Any) -> bool:
+        if issubclass(type(holder), ModuleType):
+            return self._state.has_variable(name, value) or self._state.has_attribute(name, value)
+        is_mode = name == "training" and issubclass(type(holder), nn.Module)
+        return is_mode or self._state.has_attribute(name, value, self._call(type(holder), CALL_METHODS))
+
+    def _built_in(self, function: Any) -> Digest:
+        name = getattr(function, "__qualname__", function.__name__)
+        holder = getattr(function, "__self__", None)
+        if issubclass(type(holder), kinds.CONTAINERS) and function.__name__ in ("append", "add", "extend"):
+            self._state.add(holder)
+        return combined(name, [self.digest(holder)])
+
+    def _partial(self, partial: Any) -> Digest:
+        function = self.digest(partial.func)
+        for place, value in [*enumerate(partial.args), *partial.keywords.items()]:
+            if self._state.fills(getattr(partial.func, "__name__", ""), place):
+                self._state.add(value)
+        arguments = {str(position): value for position, value in enumerate(partial.args)} | partial.keywords
+        # Unlike an attribute of None, an argument of None replaces a default.
+        return combined(hashed(*sorted(arguments)), [function, self._members("partial", arguments)])
+
+    def _method(self, method: MethodType) -> Digest:
+        holder = method.__self__
+        name = getattr(method.__func__, "__name__", "")
+        function = self.digest(method.__func__)
+        cls = type(holder)
+        call = self._call(cls, (name,), with_named=False)
+        is_ordinary = kinds.is_users_class(cls) and not issubclass(cls, nn.Module | type)
+        if is_ordinary and call.methods and (kinds.is_closed(cls) or not call.hands_on_self):
+            # A data module's `collate` says nothing of its folder or its number of workers.
+            attributes = self._class_settings(cls, call) | (kinds.attributes_of(holder) or {})
+            read = {key: value for key, value in attributes.items() if key in call.reads}
+            return combined(
+                "method", [self._methods(call.methods), self._members("", self._settings(read, call))]
+            )
+        self._state.named.add(name)
+        return combined("method", [function, self.digest(holder)])
+
+    def _class(self, cls: type) -> Digest:
+        if not kinds.is_users_class(cls):
+            return word(kinds.class_name(cls))
+        call = self._call(cls, (*CALL_METHODS, *_OBJECT_METHODS))
+        settings = self._settings(self._class_settings(cls, call), call)
+        settings["fields"] = list(getattr(cls, "__dataclass_fields__", None) or getattr(cls, "_fields", ()))
+        return combined(cls.__name__, [self._methods(call.methods), self._members("class", settings)])
+
+    def _methods(self, methods: Iterable[tuple[str, FunctionType]]) -> Digest:
+        """The digest of the user's own among these methods."""
+        own = [(name, method) for name, method in methods if _is_written_by_user(method)]
+        return combined(hashed(*[name for name, _ in own]), [self.digest(method) for _, method in own])
+
+    def _call(self, cls: type, entries: tuple[str, ...], *, with_named: bool = True) -> Call:
+        """What these methods reach, with those that the user's code may call on such an object."""
+        if (cls, entries) not in self._calls:
+            others = self._state.named - {"__init__", "__new__"} if with_named else set()
+            self._calls[cls, entries] = self._state.note_call(cls, {*entries, *others})
+        return self._calls[cls, entries]
+
+    # Objects.
+
+    def _class_settings(self, cls: type, call: Call) -> dict[str, Any]:
+        """The values in the body of a user's class that its code reads, or that are a dataclass's defaults."""
+        wanted = call.reads | self._state.named | set(getattr(cls, "__dataclass_fields__", ()))
+        settings = {}
+        for base in filter(kinds.is_users_class, reversed(cls.__mro__)):
+            for name in wanted & vars(base).keys():
+                value = vars(base)[name]
+                if not name.startswith("__") and not hasattr(type(value), "__get__"):
+                    settings[name] = value
+        return settings
+
+    def _settings(self, attributes: dict[str, Any], call: Call | None = None) -> dict[str, Any]:
+        return {
+            str(name): value
+            for name, value in attributes.items()
+            if not self._state.has_attribute(name, value, call)
+        }
+
+    def _object(self, value: Any) -> Digest:
+        cls = type(value)
+        attributes = kinds.attributes_of(value)
+        if cls is object:  # A sentinel.
+            return word("object")
+        if attributes is None or libraries.is_onnx_session(cls):
+            return self._not_seen(value)
+        if "__wrapped__" in attributes and not kinds.is_users_class(cls):  # Such as `lru_cache` or numba.
+            return self.digest(attributes["__wrapped__"])
+        call = self._call(cls, _OBJECT_METHODS)
+        code = self._methods(call.methods)
+        attributes = self._class_settings(cls, call) | libraries.without_bookkeeping(value, attributes)
+        if not attributes and libraries.is_compiled_class(cls):
+            return self._not_seen(value)
+        return combined(kinds.class_name(cls), [code, self._members("", self._settings(attributes, call))])
+
+    def _module(self, module: nn.Module) -> Digest:
+        cls = type(module)
+        if issubclass(cls, torch.jit.ScriptModule):  # It was inside a wrapper.
+            return self.digest(module)
+        is_graph = isinstance(module, torch.fx.GraphModule)
+        call = Call([]) if is_graph else self._call(cls, CALL_METHODS)
+        label = "graph" if is_graph else self._note_module_class(cls, call)
+        hooks = [
+            combined(
+                "hooks",
+                [self.digest(hook) for hook in hooks.values() if not libraries.is_bookkeeping_hook(hook)],
+            )
+            for hooks in (module._forward_pre_hooks, module._forward_hooks)
+        ]
+        attributes = self._class_settings(cls, call) | libraries.without_bookkeeping(module, vars(module))
+        members = self._settings(attributes, call) | module._parameters
+        members |= {n: b for n, b in module._buffers.items() if not self._state.has_buffer(module, n, call)}
+        children = libraries.children_of(module)
+        digests = [self._members(hashed(*children), members | children), *hooks]
+        if isinstance(module, torch.fx.GraphModule):
+            digests.append(self.digest(fx_contents(module)))
+        return combined(label, digests)
+
+    def _note_module_class(self, cls: type, call: Call) -> str:
+        """Puts the user's code in a module's class into `code`, and returns a label for the class."""
+        if cls in self._class_labels:
+            return self._class_labels[cls]
+        label = kinds.class_name(cls)
+        # A function that defines a class makes a new one of that name each time, with its own closure.
+        namesakes = sum(kinds.class_name(other) == label for other in self._class_labels)
+        self._class_labels[cls] = f"{label} {namesakes}" if kinds.is_users_class(cls) else label
+        remaining = [pair for pair in call.methods if _is_written_by_user(pair[1])]
+        while remaining:
+            names = [name for name, _ in remaining]
+            entry = next((name for name in CALL_METHODS if name in names), names[0])
+            reached = {entry} | {name for name, _ in reached_methods(cls, [entry])}
+            digest = self._methods([pair for pair in remaining if pair[0] in reached])
+            self.code.setdefault(f"{cls.__name__}.{entry}", []).append(digest)
+            remaining = [pair for pair in remaining if pair[0] not in reached]
+        return self._class_labels[cls]
+
+
+def _content_digest(value: Any) -> str:
+    if isinstance(value, torch.Tensor):
+        return tensor_digest(value)
+    if isinstance(value, np.ndarray):
+        return array_digest(value)
+    return bytes_digest(value)
+
+
+def _in_any_version(digest: Digest) -> tuple[str, str]:
+    return digest.by_source, digest.weights
+
+
+def _is_empty(value: Any) -> bool:
+    return type(value) in (int, float, str, list, dict, set) and not value
+
+
+def _is_written_by_user(function: FunctionType) -> bool:
+    """Whether the function is the user's, perhaps inside a library's decorators."""
+    return any(map(kinds.is_users_function, layers_of(function)))
+
+
+def _constructors(cls: type) -> list[FunctionType]:
+    """The user's code that runs when the class is called."""
+    functions = []
+    for base in filter(kinds.is_users_class, cls.__mro__):
+        for name in ("__init__", "__post_init__"):
+            function = function_of(vars(base).get(name))
+            # The one that `dataclass` writes differs between versions of Python.
+            if function is not None and not function.__code__.co_qualname.startswith("__create_fn__"):
+                functions.append(function)
+    return functions
+
+
+def _without_folder(text: str, script: Any) -> str:
+    """A text without the script's own folder, as in a path that was made from `__file__`."""
+    folder = os.path.dirname(script) if isinstance(script, str) else ""
+    if len(folder) > 1 and f"{text}{os.sep}".startswith(folder + os.sep):
+        return text.removeprefix(folder)
+    return text
+
+
+def _without_activations(container: Any) -> Any:
+    """A dict or list without the tensors in it, which a forward hook may have put there."""
+    if isinstance(container, dict):
+        return type(container)((key, item) for key, item in container.items() if not _may_be_activation(item))
+    return [item for item in container if not _may_be_activation(item)]
+
+
+def _may_be_activation(value: Any) -> bool:
+    if isinstance(value, dict):
+        return all(map(_may_be_activation, value.values()))
+    if isinstance(value, list | tuple):
+        return all(item is None or _may_be_activation(item) for item in value)
+    return value is None or isinstance(value, kinds.ARRAYS)
