@@ -1,24 +1,18 @@
 """An image file's bytes as an upright RGB tensor, resized and cropped. It does not import torchvision."""
 
-import io
-from contextlib import suppress
-
-import numpy as np
-import simplejpeg
 import torch
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image
 
+from ray_torchsource._datasets.images import jpeg
+from ray_torchsource._datasets.images.channels import rgb_pixels
+from ray_torchsource._datasets.images.frames import check_animation
+from ray_torchsource._datasets.images.metadata import with_less_metadata
+from ray_torchsource._datasets.images.opening import check_pixels, load, open_image
 from ray_torchsource._datasets.images.resizing import Size, resized_crop
 
-MOST_PIXELS = 150_000_000
-_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
-# JFIF, a colour profile, Adobe's and Photoshop's notes, a comment, the tables, and 8-bit frames.
-_BARE_SEGMENTS = {
-    bytes([0xFF, kind]) for kind in (0xE0, 0xE2, 0xED, 0xEE, 0xFE, 0xDB, 0xC4, 0xDD, 0xC0, 0xC2)
-}
-_SCAN = b"\xff\xda"
 # By EXIF orientation: whether rows and columns swap, and then the steps down and across.
 _UPRIGHT = {
+    1: (False, 1, 1),
     2: (False, 1, -1),
     3: (False, -1, -1),
     4: (False, -1, 1),
@@ -32,79 +26,70 @@ _UPRIGHT = {
 def decode_image(
     content: bytes, resize: int | Size | None, crop: Size | None, *, draft: bool
 ) -> torch.Tensor:
-    """uint8, channels first."""
-    image, stored = None, _size_of_bare_jpeg(content)
-    if stored is None:
-        image = _opened(content)
-        stored = image.height, image.width
-    _check_pixels(*stored)
-    swaps, down, across = _UPRIGHT.get(_orientation(image) if image else 1, (False, 1, 1))
-    size = _resized(*(stored[::-1] if swaps else stored), resize)
-    _check_pixels(*size)
-    pixels = None
-    if image is None or (image.format in ("JPEG", "MPO") and image.mode in ("RGB", "L")):
-        pixels = _jpeg_pixels(content, stored, (size[::-1] if swaps else size) if draft else stored)
-    if pixels is None:
-        pixels = _pixels(image or _opened(content))
-    pixels = (pixels.swapaxes(0, 1) if swaps else pixels)[::down, ::across]
-    return resized_crop(pixels, size, crop or size)
+    """The picture in a file, as uint8 RGB with the channels first.
 
-
-def _size_of_bare_jpeg(content: bytes) -> Size | None:
-    """For a grey or colour JPEG without EXIF and XMP, whose header Pillow would take ten times as long on."""
-    if not content.startswith(b"\xff\xd8"):
-        return None
-    at = 2
-    while content[at : at + 2] in _BARE_SEGMENTS:
-        at += 2 + int.from_bytes(content[at + 2 : at + 4])
-    if content[at : at + 2] == _SCAN:
-        with suppress(ValueError):
-            height, width, colours, _ = simplejpeg.decode_jpeg_header(content)
-            return (height, width) if colours in ("YCbCr", "Gray") else None
-    return None
-
-
-def _opened(content: bytes) -> Image.Image:
+    Raises:
+        OSError: The file is damaged, or of a kind that is not read.
+        ValueError: The picture is too large, or one 8-bit RGB image cannot hold it.
+    """
     try:
-        return Image.open(io.BytesIO(content), formats=_FORMATS)
-    except UnidentifiedImageError:
-        raise OSError(f"its {len(content):,} bytes are no image in any of {', '.join(_FORMATS)}") from None
-    except Image.DecompressionBombError as error:
-        raise ValueError(f"it is past the limit of {MOST_PIXELS:,} pixels. {error}") from None
+        return _decode(content, resize, crop, draft)
+    except OSError as error:
+        failure = error
+    # Pillow refuses a whole file over metadata that is damaged or large, though the pixels may be sound.
+    for plainer in with_less_metadata(content):
+        try:
+            return _decode(plainer, resize, crop, draft)
+        except OSError as error:
+            failure = error
+    raise failure
+
+
+def _decode(content: bytes, resize: int | Size | None, crop: Size | None, draft: bool) -> torch.Tensor:
+    pixels = None
+    orientation = 1
+    stored = jpeg.size_if_bare(content)
+    if stored is None:
+        image = open_image(content)
+        stored = image.height, image.width
+        if not jpeg.is_grey_or_rgb(image):
+            pixels = rgb_pixels(load(image, content), content)
+        orientation = _orientation(image)
+        if pixels is not None:
+            check_animation(image, pixels)
+    check_pixels(*stored)
+
+    swaps, down, across = _UPRIGHT[orientation]
+    size = _resized(*_turned(stored, swaps), resize)
+    check_pixels(*size)
+    if pixels is None:
+        least = _turned(size, swaps) if draft else stored
+        pixels = jpeg.fast_pixels(content, stored, least)
+    if (
+        pixels is None
+    ):  # Pillow forgives the small faults that the fast decoder refuses, and names the others.
+        pixels = rgb_pixels(load(open_image(content), content), content)
+    if swaps:
+        pixels = pixels.swapaxes(0, 1)
+    return resized_crop(pixels[::down, ::across], size, crop or size)
 
 
 def _orientation(image: Image.Image) -> int:
-    if image.format == "TIFF":  # Its decoder turns the pixels itself, and then drops the tag.
-        image.load()
-    return image.getexif().get(ExifTags.Base.Orientation, 1)
+    """The EXIF orientation, or 1 if none can be read. A loaded TIFF has none, since its decoder turns it."""
+    try:
+        orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
+        return orientation if orientation in _UPRIGHT else 1
+    except Exception:  # Pillow's EXIF parser raises errors of many kinds for junk.
+        return 1
 
 
-def _check_pixels(height: int, width: int) -> None:
-    if height * width > MOST_PIXELS:
-        raise ValueError(f"{width:,} x {height:,} pixels are past the limit of {MOST_PIXELS:,}")
+def _turned(size: Size, swaps: bool) -> Size:
+    return size[::-1] if swaps else size
 
 
 def _resized(height: int, width: int, resize: int | Size | None) -> Size:
+    """The size that torchvision's `Resize` gives."""
     if not isinstance(resize, int):
         return resize or (height, width)
     longer = int(resize * max(height, width) / min(height, width))
     return (longer, resize) if width <= height else (resize, longer)
-
-
-def _jpeg_pixels(content: bytes, stored: Size, least: Size) -> np.ndarray | None:
-    """Rows of RGB pixels with a fourth byte. The decoder may shrink them as far as `least`."""
-    # Only by these factors is it faster than without.
-    factor = next((n for n in (8, 4, 2) if stored[0] >= n * least[0] and stored[1] >= n * least[1]), 1)
-    try:
-        return simplejpeg.decode_jpeg(
-            content, "RGBX", min_height=stored[0] // factor, min_width=stored[1] // factor
-        )
-    except ValueError:  # Pillow forgives the small faults that this refuses, and names the others.
-        return None
-
-
-def _pixels(image: Image.Image) -> np.ndarray:
-    """Rows of RGB pixels, perhaps with a fourth byte."""
-    if image.mode.startswith("I"):  # Pillow would clip 16 bits to 8, not scale them.
-        return np.repeat((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8)[..., None], 3, axis=2)
-    return np.asarray(image.convert("RGBA" if "transparency" in image.info else "RGB"))

@@ -1,8 +1,7 @@
-"""The dataset: which files it has, in which order, with which labels."""
+"""The dataset: it fetches each listed image, and gives it with its label and path."""
 
 import copy
 import io
-import logging
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -17,30 +16,13 @@ from pyarrow import fs
 from torch.utils.data import Dataset
 
 from ray_torchsource._core.checks import whole_number
-from ray_torchsource._core.listing import list_infos
+from ray_torchsource._core.listing import path_bytes
 from ray_torchsource._core.storage import StrPath, locate
 from ray_torchsource._datasets.images.decoding import decode_image
+from ray_torchsource._datasets.images.keys import key_of, name_of, printable
+from ray_torchsource._datasets.images.layout import find_classes, find_images
 from ray_torchsource._datasets.images.resizing import Size
 
-logger = logging.getLogger(__name__)
-
-ENDINGS = (
-    ".jpg",
-    ".jpeg",
-    ".jpe",
-    ".jfif",
-    ".png",
-    ".webp",
-    ".avif",
-    ".bmp",
-    ".gif",
-    ".tif",
-    ".tiff",
-    ".ppm",
-    ".pgm",
-)
-_UNREAD_ENDINGS = (".heic", ".heif", ".jxl", ".jp2", ".dng", ".cr2", ".nef", ".arw")
-_HIDDEN = (".", "__MACOSX")
 _FETCHED_AT_ONCE = 32
 
 
@@ -72,24 +54,12 @@ class ImageFolder(Dataset[dict[str, Any]]):
         self.transform = transform
         self._filesystem, path = locate(root)
         self._process = os.getpid()
-        self.root, found = list_infos(self._filesystem, path, "a folder of images or a glob pattern")
-        if [info.path for info in found] == [self.root]:
-            self.root = self.root.rpartition("/")[0]
-        files = _images(path, {info.path[len(self.root) + 1 :]: info for info in found})
+        self.root, files = find_images(self._filesystem, path)
         # In Arrow and NumPy, which forked workers share without copying.
-        self._names = pa.array(list(files), pa.large_string())
-        self._states = np.array([(info.size or 0, info.mtime_ns or 0) for info in files.values()], np.int64)
-        self.classes = self._classes(list(files))
+        self._names = pa.array([key_of(name) for name in files], pa.large_string())
+        self._states = np.array([(file.size, file.mtime_ns) for file in files.values()], np.int64)
+        self.classes = [key_of(name) for name in find_classes(self._filesystem, self.root, list(files))]
         self.class_to_idx = {name: label for label, name in enumerate(self.classes)}
-
-    def _classes(self, names: list[str]) -> list[str]:
-        if (loose := sum("/" not in name for name in names)) == 0:
-            # Empty ones too, so that a class without images shifts no other's label.
-            infos = self._filesystem.get_file_info(fs.FileSelector(self.root))
-            return sorted(i.base_name for i in infos if not (i.is_file or i.base_name.startswith(_HIDDEN)))
-        if loose < len(names):
-            logger.warning("%s holds images both in folders and beside them, so none has a label.", self.root)
-        return []
 
     def __repr__(self) -> str:
         return f"ImageFolder({self.root!r}, {len(self):,} images, {len(self.classes):,} classes)"
@@ -98,7 +68,8 @@ class ImageFolder(Dataset[dict[str, Any]]):
         return len(self._names)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        return self._sample(name := self._file_of(index), self._read(name))
+        key = self._file_of(index)
+        return self._sample(key, self._read(key))
 
     def __getitems__(self, indices: Sequence[int]) -> list[dict[str, Any]]:
         # A subclass's own `__getitem__` must run, though DataLoader prefers this method.
@@ -107,44 +78,56 @@ class ImageFolder(Dataset[dict[str, Any]]):
             or type(self).__getitem__ is not ImageFolder.__getitem__
         ):
             return [self[index] for index in indices]
-        names = [self._file_of(index) for index in indices]
+        keys = [self._file_of(index) for index in indices]
         self._own_filesystem()
         with ThreadPoolExecutor(_FETCHED_AT_ONCE, thread_name_prefix="rts-images") as threads:
-            return list(map(self._sample, names, threads.map(self._read, names)))
+            return list(map(self._sample, keys, threads.map(self._read, keys)))
 
     def _file_of(self, index: int) -> str:
         return self._names[int(index)].as_py()
 
-    def _label(self, name: str) -> int | None:
-        return self.class_to_idx[name.partition("/")[0]] if self.classes else None
+    def _label(self, key: str) -> int | None:
+        if not self.classes:
+            return None
+        folder = name_of(key).partition("/")[0]
+        return self.class_to_idx[key_of(folder)]
 
     def _listed(self, indices: NDArray[np.int64]) -> list[Any]:
         """Each file's size, time and label, as it was when the folder was listed."""
-        names = self._names.take(indices).to_pylist()
-        return [
-            (*state, self._label(name))
-            for state, name in zip(self._states[indices].tolist(), names, strict=True)
-        ]
+        keys = self._names.take(indices).to_pylist()
+        states = self._states[indices].tolist()
+        return [(*state, self._label(key)) for state, key in zip(states, keys, strict=True)]
 
     def _own_filesystem(self) -> fs.FileSystem:
         if self._process != os.getpid():  # A forked worker must not talk over its parent's connections.
             self._inherited = self._filesystem  # Nor close them.
-            self._filesystem, self._process = copy.deepcopy(self._filesystem), os.getpid()
+            self._filesystem = copy.deepcopy(self._filesystem)
+            self._process = os.getpid()
         return self._filesystem
 
-    def _read(self, name: str) -> bytes:
-        path, is_local = f"{self.root}/{name}", isinstance(self._filesystem, fs.LocalFileSystem)
-        with io.FileIO(path) if is_local else self._own_filesystem().open_input_file(path) as file:
+    def _path(self, key: str) -> str:
+        return f"{self.root}/{name_of(key)}"
+
+    def _read(self, key: str) -> bytes:
+        path = self._path(key)
+        if isinstance(self._filesystem, fs.LocalFileSystem):
+            with io.FileIO(path if path.isascii() else path_bytes(path)) as file:
+                return file.read()
+        with self._own_filesystem().open_input_file(path_bytes(path)) as file:
             return file.read()
 
-    def _sample(self, name: str, content: bytes) -> dict[str, Any]:
+    def _sample(self, key: str, content: bytes) -> dict[str, Any]:
         try:
             image = self._decode(content)
-        except (OSError, ValueError, SyntaxError) as error:  # Pillow raises the last for a damaged PNG.
+        except (OSError, ValueError) as error:
             kind = ValueError if isinstance(error, ValueError) else OSError
-            raise kind(f"{self.root}/{name} could not be decoded: {error}") from error
-        label = {} if (number := self._label(name)) is None else {"label": number}
-        return {"image": image if self.transform is None else self.transform(image), **label, "path": name}
+            raise kind(f"{printable(self._path(key))} could not be decoded: {error}") from error
+        if self.transform is not None:
+            image = self.transform(image)
+        label = self._label(key)
+        if label is None:
+            return {"image": image, "path": key}
+        return {"image": image, "label": label, "path": key}
 
 
 def _size(name: str, size: Any) -> int | Size | None:
@@ -154,17 +137,3 @@ def _size(name: str, size: Any) -> int | Size | None:
     if len(sides) not in (1, 2):
         raise ValueError(f"{name} must be a number of pixels, or (height, width), but got {size!r}.")
     return sides[0] if len(sides) == 1 else (sides[0], sides[1])
-
-
-def _images(path: str, files: dict[str, fs.FileInfo]) -> dict[str, fs.FileInfo]:
-    """In torchvision's order: by class, then by folder, then by name."""
-    shown = [name for name in files if not any(part.startswith(_HIDDEN) for part in name.split("/"))]
-    if unread := [name for name in shown if name.lower().endswith(_UNREAD_ENDINGS)]:
-        logger.warning(
-            "%d images such as %s are left out, since their format is not read.", len(unread), unread[0]
-        )
-    if not (names := [name for name in shown if name.lower().endswith(ENDINGS)]):
-        raise FileNotFoundError(f"{path} holds no image. The endings that are read: {', '.join(ENDINGS)}.")
-    return {
-        n: files[n] for n in sorted(names, key=lambda name: (name.partition("/")[0], *name.rpartition("/")))
-    }

@@ -1,0 +1,117 @@
+"""Which files under a root are samples, in which order, and which folders are classes."""
+
+import logging
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+from pyarrow import fs
+
+from ray_torchsource._core.listing import Entry, list_folder, list_infos
+from ray_torchsource._datasets.images.keys import printable
+
+logger = logging.getLogger(__name__)
+
+ENDINGS = (
+    ".jpg",
+    ".jpeg",
+    ".jpe",
+    ".jfif",
+    ".png",
+    ".webp",
+    ".avif",
+    ".bmp",
+    ".gif",
+    ".tif",
+    ".tiff",
+    ".ppm",
+    ".pgm",
+)
+_UNREAD_ENDINGS = (".heic", ".heif", ".jxl", ".jp2", ".dng", ".cr2", ".nef", ".arw")
+_HIDDEN = (".", "__MACOSX")
+_JOB_RECORD = ".job.parquet"
+_FIRST_JOB_FILES = (".lock", ".staged-")
+_LISTED_AT_ONCE = 32
+
+
+def find_images(filesystem: fs.FileSystem, path: str) -> tuple[str, dict[str, Entry]]:
+    """The root, and the images by their paths under it. The order is torchvision's: class, folder, name."""
+    root, found = list_infos(filesystem, path, "a folder of images or a glob pattern", marker=_JOB_RECORD)
+    if [entry.path for entry in found] == [root]:
+        root = root.rpartition("/")[0]
+    files = {entry.path[len(root) + 1 :]: entry for entry in found}
+    shown = [name for name in files if not any(part.startswith(_HIDDEN) for part in name.split("/"))]
+
+    unread = [name for name in shown if name.lower().endswith(_UNREAD_ENDINGS)]
+    _report_left_out(unread, "their format is not read")
+
+    names = [name for name in shown if name.lower().endswith(ENDINGS)]
+    outputs = tuple(name.removesuffix(_JOB_RECORD) for name in files if name.endswith(f"/{_JOB_RECORD}"))
+    _report_left_out(
+        [name for name in names if name.startswith(outputs)], "they lie in a job's output folder"
+    )
+    names = [name for name in names if not name.startswith(outputs)]
+    if not names:
+        raise FileNotFoundError(
+            f"{printable(path)} holds no image. The endings that are read: {', '.join(ENDINGS)}."
+        )
+    names.sort(key=lambda name: (name.partition("/")[0], *name.rpartition("/")))
+    return root, {name: files[name] for name in names}
+
+
+def find_classes(filesystem: fs.FileSystem, root: str, names: list[str]) -> list[str]:
+    """The sorted class folders of the images called `names`, or none if an image lies outside them."""
+    loose = sum("/" not in name for name in names)
+    if 0 < loose < len(names):
+        logger.warning(
+            "%s holds images both in folders and beside them, so none has a label.", printable(root)
+        )
+    if loose:
+        return []
+    classes = {name.partition("/")[0] for name in names}
+    # Folders without a sample count too, so that an empty class shifts no other's label.
+    others = [
+        entry
+        for entry in list_folder(filesystem, root)
+        if entry.is_folder and entry.name not in classes and not entry.name.startswith(_HIDDEN)
+    ]
+    with ThreadPoolExecutor(_LISTED_AT_ONCE, thread_name_prefix="rts-classes") as threads:
+        are_output = list(threads.map(partial(_is_for_output, filesystem), others))
+    classes.update(entry.name for entry, is_output in zip(others, are_output, strict=True) if not is_output)
+    return sorted(classes)
+
+
+def _report_left_out(names: list[str], reason: str) -> None:
+    if names:
+        logger.warning(
+            "%d images such as %s are left out, since %s.", len(names), printable(names[0]), reason
+        )
+
+
+def _is_for_output(filesystem: fs.FileSystem, top: Entry) -> bool:
+    """Whether a folder is a job's output folder, or holds one at any depth and no image outside it."""
+    has_job = False
+    folders = [top]
+    # Level by level, since a class that a pattern leaves out may be large, and its first image settles it.
+    while folders:
+        try:
+            entries = list_folder(filesystem, folders.pop().path)
+        except (PermissionError, FileNotFoundError):  # No sample comes from here, so it need not be readable.
+            continue
+        if _is_job_folder(entries):
+            has_job = True
+            continue
+        for entry in entries:
+            if entry.name.startswith(_HIDDEN):
+                continue
+            if entry.is_folder:
+                folders.append(entry)
+            elif entry.name.lower().endswith(ENDINGS + _UNREAD_ENDINGS):
+                return False
+    return has_job
+
+
+def _is_job_folder(entries: list[Entry]) -> bool:
+    """Whether these are the contents of a job's folder. A job that is starting has no record yet."""
+    if any(entry.name == _JOB_RECORD for entry in entries):
+        return True
+    return bool(entries) and all(entry.name.startswith(_FIRST_JOB_FILES) for entry in entries)
