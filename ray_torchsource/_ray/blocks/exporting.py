@@ -13,6 +13,15 @@ from ray_torchsource._columns.tensors import as_tensor
 from ray_torchsource._columns.types import PickledType, TensorType, is_list, offsets_of
 from ray_torchsource._core.checks import one_of
 from ray_torchsource._core.tree import map_leaves
+from ray_torchsource._ray.blocks.categories import (
+    can_be_categories,
+    is_categorical,
+    is_pandas_type,
+    python_values,
+    to_categorical,
+    without_categories,
+)
+from ray_torchsource._ray.blocks.packing import unpacked
 from ray_torchsource._ray.blocks.ray_types import dense_view, object_array, plain_column
 
 FORMATS = ("numpy", "torch", "pandas", "pyarrow")
@@ -21,6 +30,8 @@ FORMATS = ("numpy", "torch", "pandas", "pyarrow")
 def to_batch(table: pa.Table, batch_format: str) -> Any:
     if one_of("batch_format", batch_format, FORMATS) == "pyarrow":
         return table
+    if batch_format == "pandas":
+        table = unpacked(table)
     convert = {"numpy": to_numpy, "torch": to_torch, "pandas": _to_series}[batch_format]
     batch = {name: convert(column) for name, column in zip(table.column_names, table.columns, strict=True)}
     return pd.DataFrame(batch, copy=False) if batch_format == "pandas" else batch
@@ -28,6 +39,8 @@ def to_batch(table: pa.Table, batch_format: str) -> Any:
 
 def to_numpy(column: pa.ChunkedArray) -> np.ndarray:
     """A typed array where that is exact, and else an array of objects."""
+    if is_categorical(column):
+        column = without_categories(column)
     if (dense := _dense(column)) is not None:
         return dense
     array = plain_column(column)
@@ -39,6 +52,8 @@ def to_numpy(column: pa.ChunkedArray) -> np.ndarray:
 
 def to_torch(column: pa.ChunkedArray) -> torch.Tensor | list[Any]:
     """A tensor where the rows make one, and else a list, in which arrays are tensors too."""
+    if is_categorical(column):
+        column = without_categories(column)
     if (dense := _dense(column)) is not None:
         return torch.from_numpy(dense)
     array = plain_column(column)
@@ -51,6 +66,8 @@ def to_torch(column: pa.ChunkedArray) -> torch.Tensor | list[Any]:
 
 
 def _to_series(column: pa.ChunkedArray) -> pd.Series:
+    if is_categorical(column) and can_be_categories(column.type.value_type):
+        return pd.Series(to_categorical(column), copy=False)
     if pa.types.is_timestamp(column.type):
         return column.to_pandas().copy()
     values = to_numpy(column)
@@ -73,6 +90,8 @@ def _has_lists(type_: pa.DataType) -> bool:
 
 
 def _rows(array: pa.Array) -> np.ndarray | list[Any]:
+    if is_pandas_type(array.type):
+        return python_values(array)
     if _has_lists(array.type) and (items := dense_view(array.flatten())) is not None:
         items = items.copy()
         bounds = zip(pairwise(offsets_of(array).tolist()), array.is_valid().to_pylist(), strict=True)

@@ -14,17 +14,30 @@ from ray_torchsource._columns.tensors import as_array, dense_to_arrow, is_numeri
 from ray_torchsource._columns.types import PickledType, TensorType, is_list
 from ray_torchsource._columns.unify import Mismatch, conform, unify
 from ray_torchsource._core.errors import SampleError
+from ray_torchsource._ray.blocks.categories import (
+    can_be_categories,
+    codes_of,
+    from_codes,
+    is_categorical,
+    is_pandas_type,
+    join_categoricals,
+    locate,
+)
+from ray_torchsource._ray.blocks.packing import packed, unpacked
 from ray_torchsource._ray.blocks.ray_types import has_extension, to_plain, to_ray
 
 # Ray AIR's name for the one column of a batch that is a bare array.
 ARRAY_COLUMN = "__value__"
 
+_PANDAS_COLUMNS = pd.Series | pd.Index | pd.Categorical
 
-def from_batch(batch: Any, like: pa.Table | None = None) -> pa.Table:
+
+def from_batch(batch: Any, like: pa.Table | None = None, *, restores_categories: bool = True) -> pa.Table:
     """Copies a mapping of columns or a DataFrame into a table.
 
     Python values say less than Arrow types do. So a column of objects gets back the type that it had in
-    `like`, the function's input, if that holds the values exactly.
+    `like`, the function's input, if that holds the values exactly. Likewise an array, a tensor or a list
+    gets back its column's categories, if `restores_categories`.
     """
     if isinstance(batch, pa.Table):
         return batch
@@ -33,18 +46,67 @@ def from_batch(batch: Any, like: pa.Table | None = None) -> pa.Table:
             f"A batch must be a dict of columns, a DataFrame or an Arrow table, but got "
             f"{type(batch).__name__}. Return, for example, {{'name': values}}."
         )
-    types = {} if like is None else dict(zip(like.column_names, like.schema.types, strict=True))
-    columns = {str(name): _column(str(name), values, types.get(name)) for name, values in batch.items()}
+    inputs = {} if like is None else dict(zip(like.column_names, unpacked(like).columns, strict=True))
+    columns = {
+        str(name): _column_like(str(name), values, inputs.get(name), restores_categories)
+        for name, values in batch.items()
+    }
     lengths = {name: len(column) for name, column in columns.items()}
     if len(set(lengths.values())) > 1:
         raise ValueError(f"A batch's columns must be equally long, but have the lengths {lengths}.")
-    return pa.table(columns)
+    return packed(pa.table(columns))
+
+
+def _column_like(
+    name: str, values: Any, before: pa.ChunkedArray | None, restores_categories: bool
+) -> pa.Array | pa.ChunkedArray:
+    """The values as a column, with what they lost of `before` by being handed to a function."""
+    if before is None:
+        return _column(name, values, None)
+    if not is_categorical(before):
+        return _column(name, values, before.type)
+    value_type = before.type.value_type
+    column = _column(name, values, value_type)
+    if is_categorical(column) and isinstance(values, _PANDAS_COLUMNS):
+        return _with_index_type(column, before.type.index_type)
+    # pandas and Arrow can say that a column is categorical, so where they do not, it is not.
+    if not restores_categories or isinstance(values, _PANDAS_COLUMNS | pa.Array | pa.ChunkedArray):
+        return column
+    if column.type != value_type or not can_be_categories(value_type):
+        return column
+    return with_categories(column, before)
+
+
+def with_categories(values: pa.Array, before: pa.ChunkedArray) -> pa.Array:
+    """The values in the categories of `before`. New ones are added, so that every batch has one type."""
+    original = join_categoricals(before.chunks or [pa.nulls(0, before.type)])
+    # Most functions leave most columns alone, and then a large dictionary need not be read.
+    if values.equals(original.dictionary_decode()):
+        return original
+    codes, dictionary = locate(values, original.dictionary)
+    return from_codes(codes, dictionary, ordered=original.type.ordered, index_type=original.type.index_type)
+
+
+def _with_index_type(column: pa.DictionaryArray, index_type: pa.DataType) -> pa.Array:
+    """pandas narrows the codes to the number of categories, which may differ from batch to batch."""
+    return from_codes(codes_of(column), column.dictionary, ordered=column.type.ordered, index_type=index_type)
+
+
+def _categorical(name: str, values: pd.Categorical, before: pa.DataType | None) -> pa.Array:
+    # Arrow's own conversion would turn categories that are tuples into lists.
+    dictionary = _column(name, values.categories, before)
+    if isinstance(dictionary, pa.ChunkedArray):
+        dictionary = dictionary.combine_chunks()
+    index_type = pa.from_numpy_dtype(values.codes.dtype)
+    return from_codes(values.codes.copy(), dictionary, ordered=bool(values.ordered), index_type=index_type)
 
 
 def _column(name: str, values: Any, before: pa.DataType | None) -> pa.Array | pa.ChunkedArray:
     if isinstance(values, pa.Array | pa.ChunkedArray):
         return values
-    if isinstance(values, pd.Series | pd.Index):
+    if isinstance(values, _PANDAS_COLUMNS):
+        if isinstance(values.dtype, pd.CategoricalDtype):
+            return _categorical(name, pd.Categorical(values), before)
         if not isinstance(values.dtype, np.dtype | TensorDtype):
             return _restore(pa.array(values), before)
         values = values.to_numpy()
@@ -73,6 +135,8 @@ def _column(name: str, values: Any, before: pa.DataType | None) -> pa.Array | pa
 def _objects(name: str, values: list[Any], before: pa.DataType | None) -> pa.Array:
     if before is not None and _were_lists(values, before):
         values = [value if value is None else value.tolist() for value in values]
+    if before is not None and is_pandas_type(before) and _are_scalars_of(values, before):
+        return _pandas_scalars(values, before)
     if before is not None and pa.types.is_map(before):
         try:
             if (maps := pa.array(values, before)).to_pylist() == values:
@@ -89,6 +153,22 @@ def _objects(name: str, values: list[Any], before: pa.DataType | None) -> pa.Arr
         return _restore(to_ray(column), before)
     array = dense_to_arrow(column) if isinstance(column, np.ndarray) else column
     return to_ray(_widen(array, to_plain(pa.nulls(0, before)).type))
+
+
+def _are_scalars_of(values: list[Any], type_: pa.DataType) -> bool:
+    """Whether these are still the intervals or periods that a column of `type_` was handed over as."""
+    dtype = type_.to_pandas_dtype()
+    present = [value for value in values if value is not None]
+    if not all(isinstance(value, dtype.type) for value in present):
+        return False
+    return not present or pd.Index(present).dtype == dtype
+
+
+def _pandas_scalars(values: list[Any], type_: pa.DataType) -> pa.Array:
+    # pandas has no null for an interval of integers, so Arrow puts the nulls in.
+    is_present = np.array([value is not None for value in values], bool)
+    present = pd.array([value for value in values if value is not None], dtype=type_.to_pandas_dtype())
+    return pa.array(present).take(pa.array(np.cumsum(is_present) - 1, mask=~is_present))
 
 
 def _were_lists(values: list[Any], before: pa.DataType) -> bool:

@@ -14,6 +14,7 @@ from ray_torchsource._core.timing import Stopwatch
 from ray_torchsource._core.tree import map_leaves
 from ray_torchsource._ray.blocks.exporting import to_batch
 from ray_torchsource._ray.blocks.importing import ARRAY_COLUMN, from_batch
+from ray_torchsource._ray.preprocess.base import Preprocessor as OurPreprocessor
 
 
 class Predictor:
@@ -79,8 +80,9 @@ class Predictor:
                 f"predict takes an array, a dict of arrays or a DataFrame, but got a {type(data).__name__}. "
                 "Use BatchPredictor to score a Ray dataset."
             )
-        batch = data if self._preprocessor is None else _preprocess(self._preprocessor, data)
-        if self._batch_format() == "pandas":
+        batch_format = self._batch_format()
+        batch = data if self._preprocessor is None else _preprocess(self._preprocessor, data, batch_format)
+        if batch_format == "pandas":
             output = self._predict_pandas(_as_pandas(batch), **kwargs)
         else:
             output = self._predict_numpy(_as_numpy(batch), **kwargs)
@@ -154,8 +156,21 @@ def _copied(leaf: Any) -> Any:
     return leaf.copy() if isinstance(leaf, np.ndarray | pd.DataFrame) else leaf
 
 
-def _preprocess(preprocessor: Preprocessor, data: Any) -> Any:
-    if not _is_array(data):
-        return preprocessor.transform_batch(data)
-    batch = _as_numpy(preprocessor.transform_batch({ARRAY_COLUMN: np.asarray(data)}))
-    return batch[ARRAY_COLUMN] if list(batch) == [ARRAY_COLUMN] else batch
+def _preprocess(preprocessor: Preprocessor, data: Any, batch_format: str) -> Any:
+    """The preprocessed batch, for a predictor that takes `batch_format`."""
+    if _is_array(data):
+        data = np.asarray(data)
+    # Our `transform_batch` answers in the caller's format, and a dict of arrays would lose the categories.
+    if batch_format == "pandas" and _has_our_transform_batch(preprocessor):
+        return preprocessor._transform_batch_to(data, "pandas")
+    batch = preprocessor.transform_batch(data)
+    if batch_format == "pandas" or not _is_array(data):
+        return batch
+    batch = _as_numpy(batch)
+    if isinstance(batch, Mapping) and list(batch) == [ARRAY_COLUMN]:
+        return batch[ARRAY_COLUMN]
+    return batch
+
+
+def _has_our_transform_batch(preprocessor: Preprocessor) -> bool:
+    return getattr(preprocessor.transform_batch, "__func__", None) is OurPreprocessor.transform_batch

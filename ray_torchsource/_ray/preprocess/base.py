@@ -112,23 +112,34 @@ class Preprocessor(StagedPreprocessor):
         """Transforms one batch in this process, and answers in the format that it was given.
 
         Args:
-            data: A dict of columns, a DataFrame, an Arrow table or an array.
+            data: A dict of columns, a DataFrame, an Arrow table or an array. NumPy and torch functions
+                get an array bare, and may return one. Others get it as the column `__value__`.
         """
-        if hasattr(data, "shape") and not hasattr(data, "columns"):
-            batch = self.transform_batch({ARRAY_COLUMN: data})
-            return batch[ARRAY_COLUMN] if list(batch) == [ARRAY_COLUMN] else batch
-        batch_format = _format_of(data)
-        table = from_batch(data)
+        return self._transform_batch_to(data, _format_of(data))
+
+    def _transform_batch_to(self, data: Any, batch_format: str) -> Any:
+        """As `transform_batch`, but it answers in `batch_format`."""
+        is_bare = _is_bare_array(data)
+        table = from_batch({ARRAY_COLUMN: data} if is_bare else data)
         for stage in plan_stages(self, argument="transform_batch_size"):
-            tables = list(stage.start()(table))
+            tables = list(stage.start(bare_arrays=is_bare)(table))
             table = concat([t for t in tables if t.num_rows] or tables[:1] or [table.slice(0, 0)])
-        return to_batch(table, batch_format)
+        batch = to_batch(table, batch_format)
+        if is_bare and isinstance(batch, dict) and list(batch) == [ARRAY_COLUMN]:
+            return batch[ARRAY_COLUMN]
+        return batch
 
     def _stage_resources(self) -> Resources:
         return Resources(num_cpus=self.num_cpus, num_gpus=self.num_gpus or None, concurrency=self.concurrency)
 
 
+def _is_bare_array(batch: Any) -> bool:
+    return hasattr(batch, "shape") and not hasattr(batch, "columns")
+
+
 def _format_of(batch: Any) -> str:
+    if _is_bare_array(batch):
+        return _format_of({ARRAY_COLUMN: batch})
     if isinstance(batch, pa.Table):
         return "pyarrow"
     if isinstance(batch, Mapping):

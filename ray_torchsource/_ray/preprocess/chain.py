@@ -80,5 +80,19 @@ class Chain(Preprocessor):
         named = {name.removeprefix("transform_"): value for name, value in options.items()}
         return self.transform(ds, batch_size=size, **named)
 
+    def get_input_columns(self) -> list[str]:
+        """The columns that members say they read, except those that an earlier member has written."""
+        inputs: list[str] = []
+        written: set[str] = set()
+        for member in self.preprocessors:
+            inputs.extend(name for name in member.get_input_columns() if name not in written)
+            written.update(member.get_output_columns())
+        return list(dict.fromkeys(inputs))
+
+    def get_output_columns(self) -> list[str]:
+        """The columns that members say they write. A `BatchMapper` names none."""
+        outputs = [name for member in self.preprocessors for name in member.get_output_columns()]
+        return list(dict.fromkeys(outputs))
+
     def _stage_members(self) -> Sequence[RayPreprocessor]:
         return self.preprocessors

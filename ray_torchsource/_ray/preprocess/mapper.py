@@ -15,7 +15,8 @@ class BatchMapper(Preprocessor):
 
     Args:
         fn: A function from a batch to a batch. A class, or a `functools.partial` of one, is built
-            once on each actor, and its instance is called.
+            once on each actor, and its instance is called. Where `transform_batch` is given a bare array,
+            a "numpy" or "torch" function gets one.
         batch_format: "numpy", "torch", "pandas" or "pyarrow".
         batch_size: Ray AIR's name for `transform_batch_size`.
         transform_batch_size, num_cpus, num_gpus, concurrency: As for `Preprocessor`.

@@ -52,9 +52,12 @@ class Stage:
             return None
         return Pool(*self._bounds, (0 if gpus else 1) if cpus is None else cpus, gpus)
 
-    def start(self) -> Callable[[pa.Table], Iterator[pa.Table]]:
-        """Builds the classes, and returns the function from a block to its transformed batches."""
-        started = [(step.start(self.argument), step.size) for step in self.steps]
+    def start(self, *, bare_arrays: bool = False) -> Callable[[pa.Table], Iterator[pa.Table]]:
+        """Builds the classes, and returns the function from a block to its transformed batches.
+
+        `bare_arrays` is as for `Step.start`.
+        """
+        started = [(step.start(self.argument, bare_arrays=bare_arrays), step.size) for step in self.steps]
 
         def run(block: pa.Table) -> Iterator[pa.Table]:
             tables: Iterator[pa.Table] = iter([block])

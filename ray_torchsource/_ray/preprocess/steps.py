@@ -4,18 +4,23 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
+import torch
 from ray.data.preprocessor import Preprocessor as RayPreprocessor
 from ray.data.preprocessors import Chain as RayChain
 
 from ray_torchsource._core.errors import is_out_of_memory
 from ray_torchsource._core.hangs import named_if_stuck
 from ray_torchsource._ray.blocks.exporting import to_batch
-from ray_torchsource._ray.blocks.importing import from_batch
+from ray_torchsource._ray.blocks.importing import ARRAY_COLUMN, from_batch
 from ray_torchsource._ray.compat import chain_members
+from ray_torchsource._ray.preprocess.builtin import is_built_into_ray, on_plain_values
 from ray_torchsource._ray.preprocess.options import BatchSize, Resources
 
 _HOOKS = {"pyarrow": "_transform_arrow", "numpy": "_transform_numpy", "pandas": "_transform_pandas"}
+# The formats that have bare arrays, and have no categorical columns.
+_ARRAY_FORMATS = ("numpy", "torch")
 
 
 class StagedPreprocessor(RayPreprocessor):
@@ -61,8 +66,13 @@ class Step:
     def needs_actor(self) -> bool:
         return isinstance(self.preprocessor, StagedPreprocessor) and self.preprocessor._stage_needs_actor()
 
-    def start(self, argument: str) -> Callable[[pa.Table], pa.Table]:
-        """The step as a function of tables. `argument` is what the user lowers when memory runs out."""
+    def start(self, argument: str, *, bare_arrays: bool = False) -> Callable[[pa.Table], pa.Table]:
+        """The step as a function of tables.
+
+        Args:
+            argument: What the user lowers when memory runs out.
+            bare_arrays: Whether the caller gave a bare array, so that the function gets and may return one.
+        """
         member = self.preprocessor
         batch_format, function = (
             member._stage_function() if isinstance(member, StagedPreprocessor) else _hook(member)
@@ -70,8 +80,11 @@ class Step:
 
         @named_if_stuck(lambda names: f"The preprocessor {names['self'].name}, on one batch,")
         def transform(table: pa.Table) -> pa.Table:
+            is_bare = bare_arrays and batch_format in _ARRAY_FORMATS and table.column_names == [ARRAY_COLUMN]
             try:
-                return self._to_table(function(to_batch(table, batch_format)), table)
+                batch = to_batch(table, batch_format)
+                output = function(batch[ARRAY_COLUMN] if is_bare else batch)
+                return self._to_table(output, table, batch_format, bare_arrays)
             except StopIteration as error:  # It would pass for the end of the batches.
                 raise RuntimeError(f"The preprocessor {self.name} raised StopIteration.") from error
             except Exception as error:
@@ -80,21 +93,33 @@ class Step:
                         f"The preprocessing stage ran out of memory in {self.name}, on a batch of "
                         f"{table.num_rows} rows. Lower {argument}."
                     ) from error
-                error.add_note(
-                    f"Raised by the preprocessor {self.name}, on a {batch_format} batch of "
-                    f"{table.num_rows} rows with the columns {table.column_names}."
-                )
+                error.add_note(self._note(table, batch_format, is_bare))
                 raise
 
-        return transform
+        return on_plain_values(transform, member) if is_built_into_ray(member) else transform
 
-    def _to_table(self, batch: Any, like: pa.Table) -> pa.Table:
-        if not isinstance(batch, Mapping | pa.Table) and not hasattr(batch, "columns"):
-            raise TypeError(
-                f"{self.name} must return a dict of columns, a DataFrame or an Arrow table, "
-                f"but returned {type(batch).__name__}."
+    def _note(self, table: pa.Table, batch_format: str, is_bare: bool) -> str:
+        """What an error says of the batch that the function got."""
+        if is_bare:
+            return (
+                f"Raised by the preprocessor {self.name}, on a bare {batch_format} array of {table.num_rows} "
+                f"rows. If it takes a dict of columns, pass one, such as {{{ARRAY_COLUMN!r}: array}}."
             )
-        table = from_batch(batch, like)
+        return (
+            f"Raised by the preprocessor {self.name}, on a {batch_format} batch of "
+            f"{table.num_rows} rows with the columns {table.column_names}."
+        )
+
+    def _to_table(self, batch: Any, like: pa.Table, batch_format: str, bare_arrays: bool) -> pa.Table:
+        """What the function returned for the input `like`, as a table."""
+        if bare_arrays and isinstance(batch, np.ndarray | torch.Tensor | list):
+            batch = {ARRAY_COLUMN: batch}
+        if not isinstance(batch, Mapping | pa.Table) and not hasattr(batch, "columns"):
+            allowed = "a dict of columns, a DataFrame or an Arrow table"
+            if bare_arrays:
+                allowed = f"an array, {allowed}"
+            raise TypeError(f"{self.name} must return {allowed}, but returned {type(batch).__name__}.")
+        table = from_batch(batch, like, restores_categories=batch_format in _ARRAY_FORMATS)
         # pandas would cast a rewritten column back to the type that this metadata records.
         metadata = {key: value for key, value in (table.schema.metadata or {}).items() if key != b"pandas"}
         return table.replace_schema_metadata(metadata or None)

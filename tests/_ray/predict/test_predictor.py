@@ -5,6 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from ray.data.preprocessor import Preprocessor as RayPreprocessor
 
 import ray_torchsource as rts
 from tests._ray.predict.models import Calling
@@ -104,8 +105,47 @@ def test_from_checkpoint_loads_a_state_dict_and_shares_the_preprocessor():
     predictor = rts.TorchPredictor.from_checkpoint(checkpoint, model=lambda: torch.nn.Linear(2, 1))
     assert predictor.get_preprocessor() is checkpoint.get_preprocessor()
     expected = trained(torch.from_numpy(X / 2)).detach()
-    for batch in (X, {"x": X}):
-        np.testing.assert_allclose(predictor.predict(batch)["predictions"], expected, atol=1e-6)
+    np.testing.assert_allclose(predictor.predict({"x": X})["predictions"], expected, atol=1e-6)
+
+
+class RaysHalve(RayPreprocessor):
+    _is_fittable = False
+
+    def _transform_numpy(self, array):
+        return array / 2
+
+
+class OnlyTransformBatch:
+    def transform_batch(self, array):
+        return array / 2
+
+
+class OwnTransformBatch(OnlyTransformBatch, rts.Preprocessor):
+    pass
+
+
+class Echo(rts.Predictor):
+    def _predict_numpy(self, data):
+        return data
+
+
+@pytest.mark.parametrize("make", [np.array, torch.tensor])
+@pytest.mark.parametrize(
+    "halve",
+    [
+        rts.BatchMapper(lambda array: array / 2),
+        rts.BatchMapper(lambda frame: frame / 2, "pandas"),
+        rts.Chain(RaysHalve()),
+        RaysHalve(),
+        OnlyTransformBatch(),
+        OwnTransformBatch(),
+    ],
+)
+def test_a_preprocessor_gets_the_bare_array_that_predict_was_given(halve, make):
+    array = make([2.0, 4.0])
+    assert Echo(halve).predict(array).tolist() == [1, 2]
+    assert Sums(halve).predict(array)["sum"].tolist() == [1, 2]
+    assert rts.TorchPredictor(torch.nn.Identity(), halve).predict(array)["predictions"].tolist() == [1, 2]
 
 
 def test_a_gpu_request_without_cuda_warns_and_scores_on_the_cpu(monkeypatch, caplog):

@@ -12,6 +12,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from ray.data.preprocessor import PreprocessorNotFittedException
+from ray.data.preprocessors import Chain as RayChain
 from ray.data.preprocessors import StandardScaler
 
 from ray_torchsource import BatchMapper, Chain, Preprocessor
@@ -133,9 +134,62 @@ def test_the_function_gets_its_format_and_the_caller_gets_theirs(batch_format, g
     assert ([int(x) for x in result["x"]], [int(x) for x in batch["x"]]) == ([2, 4, 6], [1, 2, 3])
 
 
-def test_a_bare_array_is_one_column():
+class Halve(Preprocessor):
+    def _transform_numpy(self, array):
+        return array / 2
+
+
+@pytest.mark.parametrize("make", [np.array, torch.tensor])
+@pytest.mark.parametrize(
+    "halve",
+    [
+        Halve(),
+        BatchMapper(lambda array: array / 2, batch_size=1),
+        BatchMapper(lambda tensor: tensor.div(2), "torch"),
+        BatchMapper(lambda array: {"__value__": array / 2}),
+        BatchMapper(lambda frame: frame[["__value__"]] / 2, "pandas"),
+        Chain(Halve(), Spy(concurrency=1), BatchMapper(lambda array: array * 2), Halve()),
+        Chain(
+            BatchMapper(lambda array: {"a": array, "b": -array / 2}), BatchMapper(lambda b: b["a"] + b["b"])
+        ),
+    ],
+)
+def test_a_bare_array_stays_bare(halve, make):
+    for given_rows, expected in ([2.0, 4.0], [1, 2]), ([[2.0, 4.0], [6.0, 8.0]], [[1, 2], [3, 4]]):
+        result = halve.transform_batch(make(given_rows))
+        assert type(result) is type(make(given_rows))
+        assert result.tolist() == expected
+
+
+def test_a_function_cannot_alter_the_callers_bare_array():
+    array = np.array([2.0, 4.0])
+    assert BatchMapper(lambda a: np.divide(a, 2, out=a)).transform_batch(array).tolist() == [1, 2]
+    assert array.tolist() == [2, 4]
+
+
+def test_a_function_of_dicts_that_is_given_a_bare_array_names_the_fix():
     mapper = BatchMapper(lambda batch: {"__value__": batch["__value__"] + 1})
-    assert mapper.transform_batch(np.zeros((2, 2))).tolist() == [[1, 1], [1, 1]]
+    with pytest.raises(IndexError, match=r"bare numpy array of 2 rows.*\{'__value__': array\}"):
+        mapper.transform_batch(np.zeros(2))
+    assert mapper.transform_batch({"__value__": np.zeros(2)})["__value__"].tolist() == [1, 1]
+
+
+def test_a_bare_array_is_no_answer_to_a_caller_who_gave_columns():
+    with pytest.raises(TypeError, match=r"must return a dict of columns.*ndarray"):
+        BatchMapper(lambda batch: batch["x"]).transform_batch({"x": np.zeros(2)})
+
+
+def test_a_chain_names_the_columns_that_it_reads_and_writes_as_rays_does():
+    one = Chain(StandardScaler(["a"]))
+    assert one.get_input_columns() == one.get_output_columns() == ["a"]
+    members = [
+        StandardScaler(["a", "b"], output_columns=["c", "b"]),
+        BatchMapper(len),
+        Chain(StandardScaler(["c", "d", "a"]), RayChain(StandardScaler(["e"], output_columns=["f"]))),
+    ]
+    for chain in (Chain(*members), RayChain(*members)):
+        assert chain.get_input_columns() == ["a", "b", "d", "e"]
+        assert chain.get_output_columns() == ["c", "b", "d", "a", "f"]
 
 
 @pytest.mark.parametrize("batch_format", BATCHES)
