@@ -46,6 +46,7 @@ _VIEWING_METHODS = frozenset(
     ["get", "items", "values", "setdefault", "children", "modules", "named_children", "named_modules"]
 )
 _VIEWING_FUNCTIONS = frozenset(["enumerate", "reversed", "zip", "type"])
+_MOVING_METHODS = frozenset(["to", "cuda", "cpu", "eval", "contiguous"])
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 _WITHOUT_RESULT = ("POP_", "JUMP", "STORE_", "DELETE_", "END_", "LIST_", "SET_", "DICT_", "MAP_", "GET_ITER")
 _IGNORED = ("NOP", "RESUME", "PRECALL", "EXTENDED_ARG", "NOT_TAKEN", "MAKE_CELL", "COPY_FREE_VARS")
@@ -85,6 +86,8 @@ class Effects:
     attributes: set[str] = field(default_factory=set)
     # (object, attribute) for each assignment. The object is None where the function made it.
     assigned: set[tuple[Reference | None, str]] = field(default_factory=set)
+    # The attributes that it assigns but keeps the content of, as in `self.mean = self.mean.to(device)`.
+    moved: set[str] = field(default_factory=set)
     # The names that it assigns after `global` or `nonlocal`.
     rebound: set[str] = field(default_factory=set)
     # What it changes if that is a list, dict or set; and what it changes even if that is a tensor.
@@ -132,7 +135,8 @@ def assigned_in_a_call(cls: type) -> frozenset[str]:
     if cls not in _assigned_by_class:
         methods = reached_methods(cls, CALL_METHODS)
         effects = [effects_of(layer.__code__) for _, method in methods for layer in layers_of(method)]
-        _assigned_by_class[cls] = frozenset(name for effect in effects for _, name in effect.assigned)
+        assigned = frozenset(name for effect in effects for _, name in effect.assigned)
+        _assigned_by_class[cls] = assigned.union(*[effect.moved for effect in effects])
     return _assigned_by_class[cls]
 
 
@@ -229,13 +233,22 @@ def _steps(code: CodeType) -> Iterator[_Step]:
 
 @dataclass(frozen=True)
 class _Constant:
+    """A value that is written in the code."""
+
     value: Any
+
+
+@dataclass(frozen=True)
+class _Moved:
+    """An object as a method such as `to` returns it."""
+
+    original: Reference
 
 
 class _Reader:
     """Goes once through a code object, and tracks where each value on the stack came from.
 
-    The stack holds a `Reference`, a `_Constant`, or None for any value that the code has computed.
+    The stack holds a `Reference`, a `_Constant`, a `_Moved`, or None for any other value.
     """
 
     def __init__(self, code: CodeType, names: dict[str, Reference], effects: Effects) -> None:
@@ -278,7 +291,9 @@ class _Reader:
             reference = Reference(name, is_parameter=False)
         elif step.operation == "LOAD_FAST" and name in self._code.co_cellvars + self._code.co_freevars:
             reference = None  # The cell itself, on its way into a closure.
-        self._stack += [reference] * max(step.growth, 1)
+        if step.growth == 2:  # It makes room for a call too.
+            self._stack.append(None)
+        self._stack.append(reference)
         if reference is None or not reference.is_direct:
             return
         following = [later for later in following if later.operation != "NOP"]
@@ -308,11 +323,13 @@ class _Reader:
                 self._write(self._pop(-step.growth)[1])
             case "DELETE_SUBSCR":
                 self._write(self._pop(2)[0])
-            case "STORE_ATTR" | "DELETE_ATTR":
-                self._assign(self._pop(-step.growth)[-1], step.argument)
+            case "STORE_ATTR":
+                value, holder = self._pop(2)
+                self._assign(holder, step.argument, value)
+            case "DELETE_ATTR":
+                self._assign(self._pop()[0], step.argument)
             case "STORE_GLOBAL":
-                self._pop()
-                self._effects.rebound.add(step.argument)
+                self._rebind(step.argument, self._pop()[0])
             case "STORE_FAST" | "STORE_DEREF":
                 self._store(step.argument, self._pop()[0])
             case "COPY":
@@ -354,7 +371,7 @@ class _Reader:
     def _store(self, name: str, value: Any) -> None:
         known = self._names.get(name)
         if name in self._code.co_freevars and known == Reference(name, is_parameter=False):
-            self._effects.rebound.add(name)
+            self._rebind(name, value)
         elif isinstance(value, Reference):
             self._names[name] = value._replace(is_direct=False)
         elif known is not None and known.is_parameter and known.is_direct:
@@ -363,8 +380,17 @@ class _Reader:
         else:
             self._names.pop(name, None)
 
-    def _assign(self, holder: Any, name: str) -> None:
-        self._effects.assigned.add((holder if isinstance(holder, Reference) else None, name))
+    def _rebind(self, name: str, value: Any) -> None:
+        if value != _Moved(Reference(name, is_parameter=False)):
+            self._effects.rebound.add(name)
+
+    def _assign(self, holder: Any, name: str, value: Any = None) -> None:
+        if not isinstance(holder, Reference):
+            self._effects.assigned.add((None, name))
+        elif value == _Moved(holder._replace(attributes=(*holder.attributes, name))):
+            self._effects.moved.add(name)
+        else:
+            self._effects.assigned.add((holder, name))
 
     def _fill(self, target: Any) -> None:
         if isinstance(target, Reference):
@@ -393,7 +419,7 @@ class _Reader:
                 self._effects.passed.add((callee.name, place, argument))
         self._stack.append(self._known_call(callee, arguments))
 
-    def _known_call(self, callee: Reference, arguments: list[Any]) -> Reference | None:
+    def _known_call(self, callee: Reference, arguments: list[Any]) -> Reference | _Moved | None:
         """Notes what a well-known function or method changes, and returns what it gives."""
         name = callee.name
         first, second, *_ = [*arguments, None, None]
@@ -408,6 +434,8 @@ class _Reader:
                 return first
             return None
         holder = callee._replace(attributes=callee.attributes[:-1])
+        if name in _MOVING_METHODS:
+            return _Moved(holder)
         if name in ("register_buffer", "__setattr__") and isinstance(first, _Constant):
             self._assign(holder, str(first.value))
         elif name in _FILLING_METHODS:

@@ -52,7 +52,8 @@ class _ScriptGraph:
         inputs = list(node.inputs())
         if kind == "prim::Constant":
             self._known[node.output().unique()] = _constant(node.output())
-        elif kind == "prim::GetAttr" and _is_module(holder := self._known.get(inputs[0].unique())):
+        elif kind == "prim::GetAttr" and _is_module(self._known.get(inputs[0].unique())):
+            holder = self._known[inputs[0].unique()]
             name = node.s("name")
             self._known[node.output().unique()] = name if name in self._state else holder.getattr(name)
         elif kind in _CASTS:

@@ -44,7 +44,7 @@ _IRRELEVANT_MODULES = (
     *("logging", "loguru", "tqdm", "rich", "wandb", "mlflow", "tensorboardX", "torch.utils.tensorboard"),
     *("threading", "_thread", "queue", "_queue", "multiprocessing", "concurrent", "asyncio", "filelock"),
     *("tempfile", "_csv", "csv", "pyarrow._fs", "fsspec", "torch.distributed", "torch.profiler"),
-    *("torchmetrics", "accelerate", "lightning.pytorch.trainer", "pytorch_lightning.trainer"),
+    *("accelerate", "lightning.pytorch.trainer", "pytorch_lightning.trainer"),
     *("lightning.fabric.fabric", "_pytest"),
 )
 # These may decide a row, but hold data, or stand for something outside the process.
@@ -56,7 +56,9 @@ _CLOSED_MODULES = (
 
 def is_irrelevant(cls: type) -> bool:
     """Whether instances never decide a row: loggers, locks, files, paths, devices, generators."""
-    if issubclass(cls, torch.utils.data.Dataset):
+    if issubclass(cls, torch.nn.Module | torch.utils.data.Dataset):
+        return False
+    if is_users_class(cls) and any("__call__" in vars(base) for base in cls.__mro__):
         return False
     return issubclass(cls, _IRRELEVANT_CLASSES) or comes_from(cls, *_IRRELEVANT_MODULES)
 
@@ -71,9 +73,13 @@ def is_device_name(value: Any) -> bool:
     return type(value) is str and _DEVICE_NAME.fullmatch(value) is not None
 
 
-@functools.lru_cache(maxsize=4096)
-def comes_from(cls: type, *modules: str) -> bool:
+def comes_from(cls: Any, *modules: str) -> bool:
     """Whether the class or a base is defined in one of a library's modules, or below it."""
+    return _comes_from(cls, modules)
+
+
+@functools.lru_cache(maxsize=4096)
+def _comes_from(cls: type, modules: tuple[str, ...]) -> bool:
     prefixes = tuple(f"{module}." for module in modules)
     return any(
         f"{base.__module__}.".startswith(prefixes) and not is_users_class(base) for base in cls.__mro__
@@ -84,6 +90,7 @@ def is_users_class(cls: type) -> bool:
     return is_users_module(str(cls.__module__))
 
 
+@functools.lru_cache(maxsize=4096)
 def is_users_module(name: str) -> bool:
     package = name.partition(".")[0]
     if package in ("__main__", "__mp_main__") or package not in sys.modules:
@@ -96,7 +103,10 @@ def is_users_module(name: str) -> bool:
 
 
 def is_users_function(function: FunctionType) -> bool:
-    return is_users_file(function.__code__.co_filename)
+    path = function.__code__.co_filename
+    if path.startswith("<"):  # No file. cloudpickle erases it, from a library's decorators too.
+        return is_users_module(str(function.__globals__.get("__name__")))
+    return is_users_file(path)
 
 
 def class_name(cls: type) -> str:

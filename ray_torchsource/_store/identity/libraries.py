@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from ray_torchsource._store.identity.digests import Digest
+from ray_torchsource._store.identity.digests import Digest, of_weights
 from ray_torchsource._store.identity.graphs import script_contents
 from ray_torchsource._store.identity.kinds import ARRAYS, attributes_of, comes_from, is_users_class
 from ray_torchsource._store.identity.tensors import file_digest
 
 _MODULE_BOOKKEEPING = frozenset(vars(nn.Module())) | {
     *("_compiled_call_impl", "_is_hf_initialized", "_hf_hook", "_old_forward", "hf_device_map", "qconfig"),
-    *("_is_torch_compile", "_ddp_params_and_buffers_to_ignore"),
+    *("_is_torch_compile", "_compile_kwargs", "_ddp_params_and_buffers_to_ignore"),
 }
 _LIGHTNING_BOOKKEEPING = frozenset(
     [
@@ -45,6 +45,7 @@ _TRANSFORMERS_BOOKKEEPING = frozenset(
         "name_or_path",
         "transformers_version",
         "architectures",
+        "model_type",
         "dtype",
         "torch_dtype",
         "warnings_issued",
@@ -91,7 +92,7 @@ def is_onnx_session(cls: type) -> bool:
 
 def _onnx_model(attributes: dict[str, Any]) -> bytes | Digest | None:
     if attributes.get("_model_path"):
-        return Digest("weights", "weights", file_digest(attributes["_model_path"]))
+        return of_weights(file_digest(attributes["_model_path"]))
     return attributes.get("_model_bytes")
 
 
@@ -120,6 +121,10 @@ def without_bookkeeping(value: Any, attributes: dict[str, Any]) -> dict[str, Any
         dropped |= {name for name in private if "cache" in name}
     if comes_from(cls, "lightning", "pytorch_lightning"):
         dropped |= _LIGHTNING_BOOKKEEPING
+        if not attributes.get("_hparams"):  # An empty one appears when it is first read.
+            dropped.add("_hparams")
+    if comes_from(cls, "torchmetrics"):  # A metric's sums are named in `_defaults`.
+        dropped |= private | set(attributes.get("_defaults", ()))
     if comes_from(cls, "transformers"):
         dropped |= _TRANSFORMERS_BOOKKEEPING | {"_name_or_path", "_commit_hash"}
         dropped |= {name for name in private if _is_transformers_own(cls, name, attributes[name])}

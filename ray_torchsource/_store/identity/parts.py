@@ -98,7 +98,7 @@ def _function_name(function: Any) -> str:
     while isinstance(function, functools.partial):
         function = function.func
     if inspect.isroutine(function) or inspect.isclass(function):
-        return getattr(function, "__name__", type(function).__name__)
+        return str(getattr(function, "__name__", "a function"))
     return type(function).__name__
 
 

@@ -53,10 +53,11 @@ class State:
         self._filled_parameters: set[tuple[str, int | str]] = set()
         # By id, since a container that is filled under one name may be read under another.
         self._containers: dict[int, Any] = {}
+        self._calls: dict[tuple[type, tuple[str, ...]], Call] = {}
 
     def size(self) -> int:
-        known = (self.named, self._attributes, self._variables, self._filled_parameters, self._containers)
-        return sum(map(len, known))
+        changes = len(self._attributes) + len(self._variables) + len(self._filled_parameters)
+        return changes + len(self.named) + len(self._containers)
 
     def note_function(self, function: FunctionType) -> None:
         """Notes what one of the user's functions changes, other than attributes of `self`."""
@@ -84,7 +85,18 @@ class State:
             else:
                 self._variables.filled.add(target.root)
 
-    def note_call(self, cls: type, entries: Iterable[str]) -> Call:
+    def call_of(self, cls: type, entries: tuple[str, ...], *, with_named: bool = True) -> Call:
+        """What these methods reach, with those that the user's code may call on such an object."""
+        if (cls, entries) not in self._calls:
+            others = self.named - {"__init__", "__new__"} if with_named else set()
+            self._calls[cls, entries] = self._note_call(cls, {*entries, *others})
+        return self._calls[cls, entries]
+
+    def forget_calls(self) -> None:
+        """Has each call worked out anew, with all that has been noted since."""
+        self._calls.clear()
+
+    def _note_call(self, cls: type, entries: Iterable[str]) -> Call:
         """Notes what a call of these methods changes in other objects, and returns the rest."""
         call = Call(reached_methods(cls, entries))
         for _, method in call.methods:

@@ -1,11 +1,10 @@
 """A walk through all that a model or a function reaches, which gives each object a digest."""
 
 import functools
-import os
 import types
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Mapping
-from types import FunctionType, MethodType, ModuleType
+from types import FunctionType, MethodType
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,10 +13,8 @@ from torch import nn
 
 from ray_torchsource._core.code import (
     CALL_METHODS,
-    Read,
     closure_of,
     effects_of,
-    function_of,
     layers_of,
     reached_methods,
 )
@@ -28,14 +25,15 @@ from ray_torchsource._store.identity.digests import Digest, combined, hashed, na
 from ray_torchsource._store.identity.graphs import fx_contents
 from ray_torchsource._store.identity.state import Call, State
 from ray_torchsource._store.identity.tensors import array_digest, bytes_digest, tensor_digest
+from ray_torchsource._store.identity.variables import Variables
 
 T = TypeVar("T")
 
 _MAX_DEPTH = 64
-_MAX_OBJECTS = 200_000
+_MAX_OBJECTS = 100_000
+_MAX_RECORDS = 20_000  # In one list or dict. Numbers and texts have no limit.
 _MAX_UNSEEN = 8
 _OBJECT_METHODS = ("__call__", "__getitem__", "__iter__", "__contains__", "__enter__", "__exit__")
-_NAMES_OF_PLACES = ("__file__", "__name__", "__class__", "__doc__", "__spec__", "__package__")
 _BUILT_IN_FUNCTIONS = (
     types.BuiltinFunctionType,
     types.MethodDescriptorType,
@@ -59,14 +57,15 @@ class Walk:
     """
 
     def __init__(self, owner: str, *, knows_hooks: bool = True) -> None:
-        """
+        """Starts a walk that knows no state yet.
+
         Args:
             owner: The start of each phrase in `unseen`, such as "the model's attribute".
             knows_hooks: False if a forward hook that the walk will not meet may fill a named container.
         """
         self._owner = owner
-        self._knows_hooks = knows_hooks
         self._state = State()
+        self._variables = Variables(self._state, knows_hooks)
         # These and `_digests` hold each object too, so that no other can take its id.
         self._contents: dict[int, tuple[Any, str]] = {}
         self._stand_ins: dict[int, tuple[Any, Any]] = {}
@@ -77,7 +76,7 @@ class Walk:
         self.unseen: list[str] = []
         self.code: dict[str, list[Digest]] = {}
         self._digests: dict[int, tuple[Any, Digest]] = {}
-        self._calls: dict[tuple[type, tuple[str, ...]], Call] = {}
+        self._state.forget_calls()
         self._class_labels: dict[type, str] = {}
         self._path: list[str] = []
         self._depth = 0
@@ -193,6 +192,8 @@ class Walk:
             digest = combined("set", sorted(map(self.digest, value), key=_in_any_version))
         elif kinds.SCALARS.issuperset(map(type, items := list(value))):
             digest = word(hashed(ascii(items)))
+        elif len(items) > _MAX_RECORDS:
+            digest = self._not_seen(value)
         else:
             digest = combined("sequence", map(self.digest, items))
         if kinds.is_users_class(type(value)) and kinds.attributes_of(value) is not None:
@@ -203,7 +204,11 @@ class Walk:
         items = list(value.items())
         if getattr(type(value), "default_factory", None) is not None:
             items = self._without_defaults(value, items)
-        pairs = [(self.digest(key), item) for key, item in items if not kinds.is_device_name(item)]
+        items = [(key, item) for key, item in items if not _is_device_item(key, item)]
+        if len(items) > _MAX_RECORDS:
+            is_plain = kinds.SCALARS.issuperset(type(half) for pair in items for half in pair)
+            return word(hashed(*sorted(map(ascii, items)))) if is_plain else self._not_seen(value)
+        pairs = [(self.digest(key), item) for key, item in items]
         if not isinstance(value, OrderedDict):  # A dict that was made from a set has the hash seed's order.
             pairs.sort(key=lambda pair: _in_any_version(pair[0]))
         return combined("mapping", [digest for key, item in pairs for digest in (key, self.digest(item))])
@@ -232,7 +237,7 @@ class Walk:
         attributes = self._settings({n: v for n, v in vars(function).items() if not n.startswith("_")})
         settings = [
             self._members("defaults", defaults),
-            self._members("variables", self._variables(function)),
+            self._members("variables", self._variables.named_by(function)),
             self._members("attributes", attributes),
         ]
         return combined("function", [own, *settings])
@@ -249,57 +254,6 @@ class Walk:
         effects = effects_of(function.__code__)
         changed = effects.rebound | {target.root for target in effects.filled}
         return self._members(name, {key: held for key, held in closure.items() if key not in changed})
-
-    def _variables(self, function: FunctionType) -> dict[str, Any]:
-        """The settings among the globals and enclosing variables that a function names."""
-        effects = effects_of(function.__code__)
-        closure = closure_of(function)
-        reads: dict[str, list[Read]] = {}
-        for read in effects.reads:
-            if not read.is_parameter and read.root not in _NAMES_OF_PLACES:
-                reads.setdefault(read.root, []).append(read)
-        variables = {}
-        for name in sorted(reads):
-            value = closure.get(name, function.__globals__.get(name))
-            if not self._state.has_variable(name, value):
-                variables |= self._as_read(name, value, reads[name])
-        for name, value in list(variables.items()):
-            if isinstance(value, type) and name.rpartition(".")[2] in effects.called:
-                variables[f"{name}()"] = _constructors(value)
-            if type(value) is str:
-                variables[name] = _without_folder(value, function.__globals__.get("__file__"))
-        return variables
-
-    def _as_read(self, name: str, value: Any, reads: list[Read]) -> dict[str, Any]:
-        """A variable, or only the pieces that are read of it: `args.threshold` says nothing of `args.out`."""
-        if type(value) is dict and all(read.key is not None and not read.attributes for read in reads):
-            value = {read.key: value[read.key] for read in reads if read.key in value}
-        if type(value) in (dict, OrderedDict, list, deque) and not self._knows_hooks:
-            value = _without_activations(value)
-            return {name: value} if value else {}
-        is_module = issubclass(type(value), ModuleType)
-        if is_module and not kinds.is_users_module(value.__name__):
-            return {name: value}
-        if kinds.is_irrelevant(type(value)) or issubclass(type(value), type):
-            return {name: value}
-        attributes = kinds.attributes_of(value) or {}
-        wanted = {read.attributes[0] if read.attributes else "" for read in reads}
-        if not is_module and not wanted <= attributes.keys():
-            return {name: value}
-        pieces = {}
-        for attribute in sorted(wanted & attributes.keys()):
-            held = attributes[attribute]
-            if attribute not in _NAMES_OF_PLACES and not self._is_state_of(value, attribute, held):
-                further = [read for read in reads if read.attributes[:1] == (attribute,)]
-                further = [read._replace(attributes=read.attributes[1:]) for read in further]
-                pieces |= self._as_read(f"{name}.{attribute}", held, further)
-        return pieces
-
-    def _is_state_of(self, holder: Any, name: str, value: Any) -> bool:
-        if issubclass(type(holder), ModuleType):
-            return self._state.has_variable(name, value) or self._state.has_attribute(name, value)
-        is_mode = name == "training" and issubclass(type(holder), nn.Module)
-        return is_mode or self._state.has_attribute(name, value, self._call(type(holder), CALL_METHODS))
 
     def _built_in(self, function: Any) -> Digest:
         name = getattr(function, "__qualname__", function.__name__)
@@ -322,7 +276,7 @@ class Walk:
         name = getattr(method.__func__, "__name__", "")
         function = self.digest(method.__func__)
         cls = type(holder)
-        call = self._call(cls, (name,), with_named=False)
+        call = self._state.call_of(cls, (name,), with_named=False)
         is_ordinary = kinds.is_users_class(cls) and not issubclass(cls, nn.Module | type)
         if is_ordinary and call.methods and (kinds.is_closed(cls) or not call.hands_on_self):
             # A data module's `collate` says nothing of its folder or its number of workers.
@@ -337,7 +291,7 @@ class Walk:
     def _class(self, cls: type) -> Digest:
         if not kinds.is_users_class(cls):
             return word(kinds.class_name(cls))
-        call = self._call(cls, (*CALL_METHODS, *_OBJECT_METHODS))
+        call = self._state.call_of(cls, (*CALL_METHODS, *_OBJECT_METHODS))
         settings = self._settings(self._class_settings(cls, call), call)
         settings["fields"] = list(getattr(cls, "__dataclass_fields__", None) or getattr(cls, "_fields", ()))
         return combined(cls.__name__, [self._methods(call.methods), self._members("class", settings)])
@@ -347,17 +301,10 @@ class Walk:
         own = [(name, method) for name, method in methods if _is_written_by_user(method)]
         return combined(hashed(*[name for name, _ in own]), [self.digest(method) for _, method in own])
 
-    def _call(self, cls: type, entries: tuple[str, ...], *, with_named: bool = True) -> Call:
-        """What these methods reach, with those that the user's code may call on such an object."""
-        if (cls, entries) not in self._calls:
-            others = self._state.named - {"__init__", "__new__"} if with_named else set()
-            self._calls[cls, entries] = self._state.note_call(cls, {*entries, *others})
-        return self._calls[cls, entries]
-
     # Objects.
 
     def _class_settings(self, cls: type, call: Call) -> dict[str, Any]:
-        """The values in the body of a user's class that its code reads, or that are a dataclass's defaults."""
+        """The values in the body of a user's class that are read, or that are a dataclass's defaults."""
         wanted = call.reads | self._state.named | set(getattr(cls, "__dataclass_fields__", ()))
         settings = {}
         for base in filter(kinds.is_users_class, reversed(cls.__mro__)):
@@ -383,7 +330,7 @@ class Walk:
             return self._not_seen(value)
         if "__wrapped__" in attributes and not kinds.is_users_class(cls):  # Such as `lru_cache` or numba.
             return self.digest(attributes["__wrapped__"])
-        call = self._call(cls, _OBJECT_METHODS)
+        call = self._state.call_of(cls, _OBJECT_METHODS)
         code = self._methods(call.methods)
         attributes = self._class_settings(cls, call) | libraries.without_bookkeeping(value, attributes)
         if not attributes and libraries.is_compiled_class(cls):
@@ -395,15 +342,9 @@ class Walk:
         if issubclass(cls, torch.jit.ScriptModule):  # It was inside a wrapper.
             return self.digest(module)
         is_graph = isinstance(module, torch.fx.GraphModule)
-        call = Call([]) if is_graph else self._call(cls, CALL_METHODS)
+        call = Call([]) if is_graph else self._state.call_of(cls, CALL_METHODS)
         label = "graph" if is_graph else self._note_module_class(cls, call)
-        hooks = [
-            combined(
-                "hooks",
-                [self.digest(hook) for hook in hooks.values() if not libraries.is_bookkeeping_hook(hook)],
-            )
-            for hooks in (module._forward_pre_hooks, module._forward_hooks)
-        ]
+        hooks = [self._hooks(module._forward_pre_hooks), self._hooks(module._forward_hooks)]
         attributes = self._class_settings(cls, call) | libraries.without_bookkeeping(module, vars(module))
         members = self._settings(attributes, call) | module._parameters
         members |= {n: b for n, b in module._buffers.items() if not self._state.has_buffer(module, n, call)}
@@ -412,6 +353,10 @@ class Walk:
         if isinstance(module, torch.fx.GraphModule):
             digests.append(self.digest(fx_contents(module)))
         return combined(label, digests)
+
+    def _hooks(self, hooks: dict[int, Any]) -> Digest:
+        counted = [hook for hook in hooks.values() if not libraries.is_bookkeeping_hook(hook)]
+        return combined("hooks", map(self.digest, counted))
 
     def _note_module_class(self, cls: type, call: Call) -> str:
         """Puts the user's code in a module's class into `code`, and returns a label for the class."""
@@ -444,6 +389,11 @@ def _in_any_version(digest: Digest) -> tuple[str, str]:
     return digest.by_source, digest.weights
 
 
+def _is_device_item(key: Any, item: Any) -> bool:
+    # The key is asked too, since a dict of labels may well have one called "cpu".
+    return isinstance(key, str) and "device" in key.lower() and kinds.is_device_name(item)
+
+
 def _is_empty(value: Any) -> bool:
     return type(value) in (int, float, str, list, dict, set) and not value
 
@@ -451,38 +401,3 @@ def _is_empty(value: Any) -> bool:
 def _is_written_by_user(function: FunctionType) -> bool:
     """Whether the function is the user's, perhaps inside a library's decorators."""
     return any(map(kinds.is_users_function, layers_of(function)))
-
-
-def _constructors(cls: type) -> list[FunctionType]:
-    """The user's code that runs when the class is called."""
-    functions = []
-    for base in filter(kinds.is_users_class, cls.__mro__):
-        for name in ("__init__", "__post_init__"):
-            function = function_of(vars(base).get(name))
-            # The one that `dataclass` writes differs between versions of Python.
-            if function is not None and not function.__code__.co_qualname.startswith("__create_fn__"):
-                functions.append(function)
-    return functions
-
-
-def _without_folder(text: str, script: Any) -> str:
-    """A text without the script's own folder, as in a path that was made from `__file__`."""
-    folder = os.path.dirname(script) if isinstance(script, str) else ""
-    if len(folder) > 1 and f"{text}{os.sep}".startswith(folder + os.sep):
-        return text.removeprefix(folder)
-    return text
-
-
-def _without_activations(container: Any) -> Any:
-    """A dict or list without the tensors in it, which a forward hook may have put there."""
-    if isinstance(container, dict):
-        return type(container)((key, item) for key, item in container.items() if not _may_be_activation(item))
-    return [item for item in container if not _may_be_activation(item)]
-
-
-def _may_be_activation(value: Any) -> bool:
-    if isinstance(value, dict):
-        return all(map(_may_be_activation, value.values()))
-    if isinstance(value, list | tuple):
-        return all(item is None or _may_be_activation(item) for item in value)
-    return value is None or isinstance(value, kinds.ARRAYS)
