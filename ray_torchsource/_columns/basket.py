@@ -8,27 +8,31 @@ import numpy as np
 import torch
 
 from ray_torchsource._columns.tensors import is_image_class
-from ray_torchsource._core.errors import SampleError
 from ray_torchsource._core.reuse import ReuseWatch
-from ray_torchsource._core.tree import children, leaves
+from ray_torchsource._core.tree import children, copied
 
 
 @dataclass
 class Samples:
-    indices: list[int] = field(default_factory=list)
-    values: list[Any] = field(default_factory=list)
-    nbytes: int = 0
+    """Consecutive samples, from the index `start` on. Tuples of tensors may come as `stacked` fields."""
 
-    @property
-    def num_rows(self) -> int:
-        return len(self.values)
+    start: int = 0
+    num_rows: int = 0
+    nbytes: int = 0
+    values: list[Any] = field(default_factory=list)
+    stacked: list[Sequence[torch.Tensor]] = field(default_factory=list)
 
 
 class Basket:
-    """Stands in for a `BlockBuilder`. It holds up to `rows` samples, and copies those that `watch` doubts."""
+    """Stands in for a `BlockBuilder`. It holds up to `rows` samples, and copies those that `watch` doubts.
 
-    def __init__(self, rows: int, watch: ReuseWatch) -> None:
-        self._held, self._most_rows, self._watch = Samples(), rows, watch
+    Without a watch it copies all.
+    """
+
+    def __init__(self, rows: int = 0, watch: ReuseWatch | None = None) -> None:
+        self._held = Samples()
+        self._most_rows = rows
+        self._watch = watch
 
     @property
     def rows(self) -> int:
@@ -39,33 +43,45 @@ class Basket:
         return self._held.nbytes
 
     def add(self, samples: Sequence[Any], indices: Sequence[int]) -> None:
-        """Decodes lazy images, which would else keep their files open. A call that raises adds nothing."""
-        for sample, index in zip(samples, indices, strict=True) if _images(samples[0]) else ():
-            try:
-                for image in _images(sample):
-                    image.load()
-            except OSError as error:
-                raise SampleError(f"sample {index} holds a damaged image ({error})", index) from error
-        self._held.indices += indices
-        self._held.values += [self._watch.kept(sample, self._most_rows) for sample in samples]
-        self._held.nbytes += sum(map(sample_bytes, samples))
+        if self._watch is None:
+            self._held.values += map(copied, samples)
+        else:
+            self._held.values += [self._watch.kept(sample, self._most_rows) for sample in samples]
+        self._count(indices, sum(map(sample_bytes, samples)))
+
+    def add_stacked(self, fields: Sequence[torch.Tensor], indices: Any) -> None:
+        self._held.stacked.append(fields)
+        self._count(indices, sum(stacked.nbytes for stacked in fields))
+
+    def _count(self, indices: Sequence[int], nbytes: int) -> None:
+        if not self._held.num_rows:
+            self._held.start = int(indices[0])
+        self._held.num_rows += len(indices)
+        self._held.nbytes += nbytes
 
     def finish(self) -> Samples:
-        held, self._held = self._held, Samples()
+        held = self._held
+        self._held = Samples()
         return held
 
 
-def _images(sample: Any) -> list[Any]:
-    return [leaf for leaf in leaves(sample) if is_image_class(type(leaf))]
-
-
 def sample_bytes(sample: Any, depth: int = 4) -> int:
-    """Roughly. A token counts one in a list and about four in a text, so lengths compare within a kind."""
+    """Roughly, and at least 1. A number in a list counts one."""
+    kind = type(sample)
+    if kind is torch.Tensor:
+        return (sample.numel() * sample.itemsize) or 1
+    if kind in (int, float):
+        return 1
+    if kind in (tuple, dict) and depth:  # The usual samples, without a look at what else they may be.
+        total = 0
+        for part in sample.values() if kind is dict else sample:
+            total += sample_bytes(part, depth - 1)
+        return total or 1
     if isinstance(sample, str | bytes):
-        return len(sample)
+        return len(sample) or 1
     if isinstance(sample, torch.Tensor | np.ndarray):
-        return sample.nbytes if getattr(sample, "layout", torch.strided) == torch.strided else 1
-    if is_image_class(type(sample)):
+        return (sample.nbytes if getattr(sample, "layout", torch.strided) == torch.strided else 1) or 1
+    if is_image_class(kind):
         return 3 * sample.width * sample.height
     if isinstance(sample, list) and sample and isinstance(sample[0], int | float):
         return len(sample)

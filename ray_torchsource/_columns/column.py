@@ -16,7 +16,7 @@ from ray_torchsource._columns.pickling import pickle_values, warn_of_pickling
 from ray_torchsource._columns.tensors import dense_to_arrow, dense_type, is_image_class
 from ray_torchsource._columns.types import PickledType, TensorType, is_list, is_marked, type_name
 from ray_torchsource._columns.unify import Irregular, Mismatch, conform, unify
-from ray_torchsource._core.errors import SampleError
+from ray_torchsource._core.errors import SampleError, UnstorableError
 from ray_torchsource._core.tree import leaves
 
 Part: TypeAlias = np.ndarray | pa.Array
@@ -180,14 +180,15 @@ class Column:
                 f"has a value in column {self.name!r} that could not be stored ({type(cause).__name__}: "
                 f"{cause}). Return tensors, numbers, text, or objects that can be pickled."
             )
-        return SampleError(f"sample {index} {problem}", int(index))
+        kind = SampleError if isinstance(cause, Mismatch) else UnstorableError
+        return kind(f"sample {index} {problem}", int(index))
 
 
-def encode_column(name: str, values: Sequence[Any]) -> Part:
-    """A whole column at once. A SampleError gives the row's position as its index."""
+def encode_column(name: str, values: Sequence[Any], indices: Indices | None = None) -> Part:
+    """A whole column at once. A SampleError names a row by `indices`, or else by its position."""
     column = Column(name, pa.null())
     if len(values):
-        column.prepare(values, range(len(values)), len(values))()
+        column.prepare(values, range(len(values)) if indices is None else indices, len(values))()
     return column.finish()
 
 

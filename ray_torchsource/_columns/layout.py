@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 import pyarrow as pa
 
-from ray_torchsource._columns.types import PICKLED, PickledType, is_known, type_name
+from ray_torchsource._columns.types import PickledType, is_known, type_name
 from ray_torchsource._core.errors import SampleError
 
 Indices = Sequence[int] | np.ndarray
@@ -19,7 +19,7 @@ Form = Literal["whole", "positions", "keys", "attributes"]
 class Carry(enum.Flag):
     """A false value for `unpack`, with which each sample stays the very object that it was."""
 
-    AS_PICKLES = 0
+    AS_THEY_ARE = 0
 
 
 def is_structured(sample: Any) -> bool:
@@ -75,8 +75,7 @@ class Layout:
                 "Choose another name."
             )
         names += () if index is None else (index,)
-        first = PICKLED if isinstance(unpack, Carry) else pa.null()
-        return cls(names, form, keys, (first, *[pa.null()] * (len(names) - 1)))
+        return cls(names, form, keys, (pa.null(),) * len(names))
 
     def descriptions(self) -> dict[str, str]:
         """Each column's type in words, for people."""

@@ -13,9 +13,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 NESTED_VERSION = 1  # Of the stored type `ray_torchsource.nested`, which holds the fields below.
-FOLDER_VERSION = 1  # Of a job's output folder. Each of its files has it under FOLDER_KEY.
+FOLDER_VERSION = 2  # Of a job's output folder. Each of its files has it under FOLDER_KEY.
 FOLDER_KEY = b"ray_torchsource.folder"
 RECORD = ".job.parquet"
+LOSS = "loss"  # A model's output that is one value for a whole batch, unless it shows otherwise.
 EMPTY_DICT_FIELD = "__empty__"
 COMPLEX_FIELD = "__complex__"
 NUMBERS = (pa.int64(), pa.uint64(), pa.float64())

@@ -4,7 +4,7 @@ from typing import Any
 
 
 class SampleError(RuntimeError):
-    """A sample could not be read, or does not fit beside the others.
+    """A sample could not be read or scored, or does not fit beside the others.
 
     Args:
         message: What went wrong, and the fix.
@@ -24,6 +24,16 @@ def is_out_of_memory(error: Exception) -> bool:
         words in str(error) for words in ("out of memory", "can't allocate")
     )
     return said or isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
+
+
+def breaks_the_device(error: Exception) -> bool:
+    """Whether every later call would fail as well, as it does after an assertion inside a CUDA kernel."""
+    is_devices = type(error).__name__ == "AcceleratorError" or "CUDA error" in str(error)
+    return is_devices and isinstance(error, RuntimeError) and not is_out_of_memory(error)
+
+
+class UnstorableError(SampleError):
+    """One sample holds a value that no column can. Unlike a dtype that changes, it spoils no other."""
 
 
 class ProcessDied(RuntimeError):

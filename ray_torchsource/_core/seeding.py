@@ -3,10 +3,13 @@
 Saved loader states replay what was drawn under these seeds, so a seed's numbers never change.
 """
 
+import contextlib
+import os
 import pickle
 import random
+import threading
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -172,6 +175,29 @@ class RandomStream:
             if self._python == self._untouched:
                 self._python = None
             self._untouched = None
+
+
+_turn = [threading.RLock()]
+# A thread that has the turn is not forked along, and would never give it back.
+os.register_at_fork(after_in_child=lambda: _turn.__setitem__(0, threading.RLock()))
+
+
+@contextlib.contextmanager
+def in_turn() -> Iterator[None]:
+    """For code that swaps the global generators, which all threads share. One thread runs it at a time."""
+    with _turn[0]:
+        yield
+
+
+@contextlib.contextmanager
+def generators_restored(dataset: object) -> Iterator[None]:
+    """Puts the generators that a dataset holds back as they were."""
+    marks = [(generator, generator.mark()) for generator in held_generators(dataset).values()]
+    try:
+        yield
+    finally:
+        for generator, mark in marks:
+            generator.restore(mark)
 
 
 class PythonStream:

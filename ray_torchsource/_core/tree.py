@@ -9,7 +9,8 @@ import numpy as np
 import torch
 
 Dtypes = torch.dtype | Mapping[str, torch.dtype] | None
-_PLAIN_LEAVES = frozenset({torch.Tensor, str, bytes, int, float, bool, type(None)})
+_IMMUTABLE: frozenset[type] = frozenset({str, bytes, int, float, bool, type(None)})
+_PLAIN_LEAVES = _IMMUTABLE | {torch.Tensor}
 
 
 def to_device(batch: Any, device: str | torch.device, *, non_blocking: bool = False) -> Any:
@@ -77,17 +78,24 @@ def leaves(batch: Any) -> Iterator[Any]:
             yield from leaves(child)
 
 
-def take_rows(batch: Any, rows: int, start: int, stop: int) -> Any:
-    """Some of a batch's `rows` rows. Raises TypeError for a part that does not show which are whose."""
-    if isinstance(batch, Mapping):
-        return map_values(lambda value: take_rows(value, rows, start, stop), batch)
-    if isinstance(batch, str | int | float | None) or getattr(batch, "ndim", None) == 0:
-        return batch
-    if isinstance(batch, torch.Tensor | np.ndarray | list | tuple) and len(batch) == rows:
-        return batch[start:stop]
-    if type(batch) in (list, tuple):
-        return type(batch)(take_rows(part, rows, start, stop) for part in batch)
-    raise TypeError(f"{summary(batch)} is no batch of {rows} rows.")
+def copied(value: Any) -> Any:
+    """A sample or a batch that can be written to without changing `value`."""
+    kind = type(value)
+    if kind in _IMMUTABLE:
+        return value
+    if isinstance(value, torch.Tensor):  # `deepcopy` would give a row of a table the whole table.
+        return value.detach().clone()
+    if kind is list and _IMMUTABLE.issuperset(map(type, value)):
+        return list(value)
+    if kind in (list, tuple):
+        return kind(map(copied, value))
+    if kind is dict:
+        return {key: copied(item) for key, item in value.items()}
+    try:
+        tensors = {id(leaf): copied(leaf) for leaf in leaves(value) if is_dense(leaf)}
+        return copy.deepcopy(value, tensors)
+    except Exception:  # It holds something like a lock or an open file, which has no copy.
+        return value
 
 
 def cast(batch: Any, dtypes: Dtypes, argument: str) -> Any:

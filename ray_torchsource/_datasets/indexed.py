@@ -38,6 +38,7 @@ class Failure:
 
     error: Exception
     in_conversion: bool = False  # It was fetched, so even a stream can go on.
+    key: Any = None  # Where a job's key is a field of the sample, and is known all the same.
 
 
 class BadSample(NamedTuple):

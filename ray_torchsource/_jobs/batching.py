@@ -1,91 +1,98 @@
-"""Cutting samples into batches: how many go into one, and which go together."""
-
-from collections.abc import Sequence
-from typing import Any
+"""How many samples go into a batch, a piece and a chunk, and which go together."""
 
 import numpy as np
-import torch
 
-from ray_torchsource._columns.basket import sample_bytes
-from ray_torchsource._jobs.keys import Indices
 from ray_torchsource._jobs.settings import Batching
-from ray_torchsource._scoring.inputs import Batch, Collator
+from ray_torchsource._scoring.collating import Collation
+from ray_torchsource._store.keys import Indices
 
 # The most bytes in a batch, its most rows, and its most rows from a `collate_fn`, which often pads.
 _ON_CPU = 6 * 2**20, 256, 32
 _ON_GPU = 64 * 2**20, 256, 128
-_LEAST_ROWS = 4
-_EXPORTED_ROWS = 256
-_WINDOW_BATCHES = 16
-_WINDOW_BYTES = 32 * 2**20
-_WORTH_RECOUNTING = 0.9
+LEAST_ROWS = 4
+_UNSCORED_ROWS = 256
+_UNSCORED_BYTES = 6 * 2**20
+_SORTED_BATCHES = 16
+_SORTED_BYTES = 32 * 2**20
+_SMALL_BATCHES = 8
+_SMALL_BYTES = 2**20
+_WORTH_SORTING = 0.9  # Of the tokens that consecutive batches hold, with their padding.
 
-Batches = list[tuple[Indices, Batch]]  # Each with its rows.
+
+def power_of_two_within(limit: float) -> int:
+    return 2 ** max(0, int(limit).bit_length() - 1)
 
 
-def batch_size(batching: Batching, sample: Any) -> int:
-    """By the sample's size alone, so that it is the same in every run."""
+def batch_size(batching: Batching, row_bytes: float) -> int:
+    """By the samples' size alone, so that it is the same in every run."""
     if batching.batch_size:
         return batching.batch_size
     most_bytes, most, most_collated = _ON_GPU if batching.on_gpu else _ON_CPU
-    fitting = 2 ** max(0, (most_bytes // max(1, sample_bytes(sample))).bit_length() - 1)
-    return max(_LEAST_ROWS, min(fitting, most_collated if batching.collate_fn else most))
+    fitting = power_of_two_within(most_bytes / row_bytes)
+    return max(LEAST_ROWS, min(fitting, most_collated if batching.collate_fn else most))
 
 
-def window(batching: Batching, size: int, sample: Any) -> int:
-    """The samples that make one piece. Only a `collate_fn` can pad, so only there does sorting gain."""
-    fitting = _WINDOW_BYTES // (size * max(1, sample_bytes(sample)))
-    return size * (min(_WINDOW_BATCHES, fitting) if batching.collate_fn and fitting >= 4 else 1)
+def rows_together(batching: Batching | None) -> int:
+    """Where the samples are cut at multiples of this, the batches are those of a plain loop."""
+    if batching is None or not (batching.batch_size or batching.collate_fn):
+        return 1
+    return batch_size(batching, 1)
 
 
-def collated(
-    collate: Collator, samples: Sequence[Any], size: int, *, sorts: bool, recounts: bool = False
-) -> tuple[Batches, bool]:
-    """The batches, and whether they are sorted by length, the longest first.
-
-    A text's characters only suggest its tokens. With `recounts`, the samples are collated a second time
-    where the first time's masks show that a better order saves much padding.
-    """
-
-    def in_order(order: Indices) -> Batches:
-        groups = [order[at : at + size] for at in range(0, len(order), size)]
-        return [(rows, collate([samples[row] for row in rows.tolist()])) for rows in groups]
-
-    lengths = np.array([sample_bytes(s) for s in samples] if len(samples) > size else [1])
-    if not sorts or lengths.max() <= 1.25 * lengths.min():
-        return in_order(np.arange(len(samples))), False
-    order = np.argsort(-lengths, kind="stable")
-    batches = in_order(order)
-    if recounts and (tokens := _tokens(batches)) is not None:
-        better = np.argsort(-tokens, kind="stable")
-        if _padded(tokens[better], size) < _WORTH_RECOUNTING * _padded(tokens, size):
-            batches = in_order(order[better])
-    return batches, True
+def _sorted_batches(batching: Batching, batch_bytes: float) -> int:
+    """How many batches are regrouped by length at once."""
+    fitting = int(_SORTED_BYTES // batch_bytes)
+    return (
+        min(_SORTED_BATCHES, fitting) if batching.collate_fn and batching.takes_mask and fitting >= 4 else 1
+    )
 
 
-def _tokens(batches: Batches) -> Indices | None:
-    """Each row's length, if the batches have Hugging Face's mask."""
-    masks = [(batch.fields() or {}).get("attention_mask") for _, batch in batches]
-    fitting = [
-        mask
-        for mask, (rows, _) in zip(masks, batches, strict=True)
-        if isinstance(mask, torch.Tensor) and mask.ndim == 2 and len(mask) == len(rows)
-    ]
-    if len(fitting) < len(masks):
-        return None
-    return torch.cat([mask.count_nonzero(1) for mask in fitting]).numpy(force=True)
+def piece_rows(batching: Batching, row_bytes: float) -> int:
+    """The most samples in a piece. Small batches share one, since each piece has a fixed cost."""
+    size = batch_size(batching, row_bytes)
+    small = min(_SMALL_BATCHES, int(_SMALL_BYTES // (size * row_bytes)))
+    return size * max(small, _sorted_batches(batching, size * row_bytes))
 
 
-def _padded(lengths: Indices, size: int) -> int:
-    return sum(int(rows.max()) * len(rows) for rows in np.split(lengths, range(size, len(lengths), size)))
-
-
-def chunk_rows(batching: Batching | None, io_threads: int, sample: Any, *, sliced: bool = False) -> int:
-    """The samples that a worker fetches for one parcel."""
+def chunk_rows(batching: Batching | None, io_threads: int, row_bytes: float, *, sliced: bool = False) -> int:
+    """The fewest samples that a local worker fetches at once."""
     if batching is None:
-        rows = max(1, min(2**16 if sliced else _EXPORTED_ROWS, _ON_CPU[0] // max(1, sample_bytes(sample))))
+        rows = max(1, min(2**16 if sliced else _UNSCORED_ROWS, int(_UNSCORED_BYTES / row_bytes)))
     else:
-        rows = window(batching, batch_size(batching, sample), sample)
-        sizes = [step.size for stage in batching.stages for step in stage.steps]
-        rows *= -(-max([1, *(size for size in sizes if isinstance(size, int))]) // rows)
-    return rows if io_threads == 1 else rows * -(-2 * io_threads // rows)
+        size = batch_size(batching, row_bytes)
+        rows = size * _sorted_batches(batching, size * row_bytes)
+        preprocessed = [step.size for stage in batching.stages for step in stage.steps]
+        rows = rounded_up(max([1, *(size for size in preprocessed if isinstance(size, int))]), rows)
+    return rows if io_threads == 1 else rounded_up(2 * io_threads, rows)
+
+
+def longer_chunk(rows: int, row_bytes: float, row_seconds: float) -> int:
+    """A multiple of `rows`, for samples so small and quick that a chunk's fixed cost would show."""
+    fitting = min(_SMALL_BATCHES, _SMALL_BYTES / (rows * row_bytes), 0.05 / (rows * max(row_seconds, 1e-9)))
+    return rows * power_of_two_within(fitting)
+
+
+def rounded_up(count: int, unit: int) -> int:
+    return -(-count // unit) * unit
+
+
+def consecutive_groups(positions: Indices, size: int) -> list[list[int]]:
+    """The rows of each batch of a plain loop. A batch is short by the samples that are not among these."""
+    cuts = 1 + np.flatnonzero(np.diff(positions // size))
+    return [group.tolist() for group in np.split(np.arange(len(positions)), cuts)]
+
+
+def groups_of(batching: Batching, collation: Collation, positions: Indices, size: int) -> list[list[int]]:
+    """The rows of each batch. Samples of like length go together where a mask hides their padding."""
+    consecutive = consecutive_groups(positions, size)
+    if not (batching.collate_fn and batching.takes_mask) or len(consecutive) == 1:
+        return consecutive
+    if (tokens := collation.tokens(len(positions))) is None:
+        return consecutive
+    order = np.argsort(-tokens, kind="stable")
+    by_length = [sorted(order[at : at + size].tolist()) for at in range(0, len(order), size)]
+
+    def padded(groups: list[list[int]]) -> int:
+        return sum(len(rows) * int(tokens[rows].max()) for rows in groups)
+
+    return by_length if padded(by_length) < _WORTH_SORTING * padded(consecutive) else consecutive

@@ -18,14 +18,14 @@ from ray_torchsource._core.device import resolve_device
 from ray_torchsource._core.storage import StrPath
 from ray_torchsource._datasets.kinds import check_dataset, is_factory, is_map_style
 from ray_torchsource._datasets.options import ReadOptions, takes_read_options
-from ray_torchsource._jobs.folder.folder import Folder
-from ray_torchsource._jobs.keys import KeyArgument
+from ray_torchsource._jobs.engine import Engine
 from ray_torchsource._jobs.local.engine import LocalEngine
 from ray_torchsource._jobs.result import Result
-from ray_torchsource._jobs.run import Engine, run
-from ray_torchsource._jobs.settings import Batching, Job
+from ray_torchsource._jobs.run import run
+from ray_torchsource._jobs.settings import Batching, FieldOrFunction, Job
 from ray_torchsource._scoring.model import Calling
 from ray_torchsource._scoring.running import check_autocast
+from ray_torchsource._store.folder import Folder
 
 logger = logging.getLogger(__name__)
 
@@ -40,7 +40,10 @@ def predict(
     *,
     inputs: str | Sequence[str] | None = None,
     keep: str | Sequence[str] | None = None,
-    key: KeyArgument = None,
+    key: FieldOrFunction = None,
+    stamp: FieldOrFunction = None,
+    version: str | None = None,
+    prune: bool = False,
     collate_fn: Callable[[list[Any]], Any] | None = None,
     postprocess: Callable[[Any, Any], Any] | None = None,
     batch_size: int | None = None,
@@ -52,7 +55,7 @@ def predict(
     engine: str = "auto",
     **read_options: Any,
 ) -> Result:
-    """Scores a dataset into a folder of Parquet files. The same call again does only what is missing.
+    """Scores a dataset into a folder of Parquet files. A second call scores only what is new or changed.
 
     Args:
         model: A module, a function that returns one, or a `TorchCheckpoint`. It is left as it was.
@@ -63,6 +66,12 @@ def predict(
         keep: The sample's fields to store beside the outputs. By default, numbers and short text.
         key: The field that names a sample, or a function of (dataset, index). By default a file's path
             under its dataset's root, or else the index.
+        stamp: A field that changes whenever its sample does, or a function of (dataset, index) that gives
+            such a value. By default a listed file's size and time, or else a digest of the sample, which
+            takes a read of the data to compare.
+        version: Your name for the model and all that goes with it, such as "v3". The same version adds to a
+            folder, and another is refused. By default the job compares their weights, code and settings.
+        prune: Remove the rows whose key is no longer in the data.
         collate_fn: From a list of samples to a batch, as for a `DataLoader`.
         postprocess: From (output, batch) to what is stored. It runs on the model's device.
         batch_size: The most rows in one call of the model. By default it follows from a sample's size.
@@ -75,7 +84,16 @@ def predict(
             set, `data` is a Ray dataset or the machine has several GPUs.
     """
     job = prediction(
-        new_job("predict", data, key, num_workers, read_options),
+        new_job(
+            "predict",
+            data,
+            read_options,
+            key=key,
+            stamp=stamp,
+            version=version,
+            prune=prune,
+            num_workers=num_workers,
+        ),
         model,
         Calling(column_list("inputs", inputs), postprocess, autocast, device),
         Batching(keep=column_list("keep", keep), collate_fn=collate_fn, batch_size=batch_size),
@@ -91,7 +109,9 @@ def export(
     data: Any,
     out: StrPath,
     *,
-    key: KeyArgument = None,
+    key: FieldOrFunction = None,
+    stamp: FieldOrFunction = None,
+    prune: bool = False,
     num_workers: int | None = None,
     overwrite: bool = False,
     engine: str = "auto",
@@ -100,10 +120,10 @@ def export(
     """Writes a dataset's samples into a folder of Parquet files. A second call does only what is missing.
 
     Args:
-        data, key, num_workers, overwrite, engine: As for `predict`.
+        data, key, stamp, prune, num_workers, overwrite, engine: As for `predict`.
         out: A folder, or a URI such as s3://bucket/photos.
     """
-    job = new_job("export", data, key, num_workers, read_options)
+    job = new_job("export", data, read_options, key=key, stamp=stamp, prune=prune, num_workers=num_workers)
     return run(job, out, engine_for(job, engine), overwrite=overwrite)
 
 
@@ -124,17 +144,44 @@ def write_parquet(ds: Any, out: StrPath, *, overwrite: bool = False) -> Result:
 
 
 def new_job(
-    call: str, data: Any, key: KeyArgument, num_workers: int | None, read_options: dict[str, Any]
+    call: str,
+    data: Any,
+    read_options: dict[str, Any],
+    *,
+    key: FieldOrFunction,
+    stamp: FieldOrFunction,
+    prune: bool,
+    num_workers: int | None,
+    version: str | None = None,
+    limit: int | None = None,
 ) -> Job:
-    if not (isinstance(key, str | None) or callable(key)):
-        raise TypeError(f"key must be a field's name or a function of (dataset, index), but got {key!r}.")
+    for name, value in ("key", key), ("stamp", stamp):
+        if not (isinstance(value, str | None) or callable(value)):
+            raise TypeError(
+                f"{name} must be a field's name or a function of (dataset, index), but got {value!r}."
+            )
+    if not (version is None or (isinstance(version, str) and version)):
+        raise TypeError(f'version must be a name, such as "v3", but got {version!r}.')
+    if not isinstance(prune, bool):
+        raise TypeError(f"prune must be True or False, but got {prune!r}.")
     options = ReadOptions(**read_options)
-    workers = None if num_workers is None else whole_number("num_workers", num_workers, minimum=0)
-    job = Job(call=call, data=data, options=options, key=key, num_workers=workers)
+    job = Job(
+        call=call,
+        data=data,
+        options=options,
+        key=key,
+        stamp=stamp,
+        version=version,
+        prune=prune,
+        num_workers=None if num_workers is None else whole_number("num_workers", num_workers, minimum=0),
+        limit=limit,
+    )
     if _is_rays(data):
-        if callable(key) or options != ReadOptions(max_errors=options.max_errors):
+        allowed = ReadOptions(max_errors=options.max_errors, verify=options.verify)
+        if callable(key) or callable(stamp) or options != allowed:
             raise ValueError(
-                "A Ray dataset is read already, so it takes no read option, and only a column as key."
+                "A Ray dataset is read already, so of the read options it takes only max_errors and verify, "
+                "and only a column as key or stamp."
             )
     elif isinstance(data, DataLoader):
         return _from_loader(job, data)
@@ -185,13 +232,14 @@ def prediction(
         from ray_torchsource._ray.preprocess.stages import plan_stages
 
         (checkpoint := as_torch_checkpoint(model))._check_trust()
-        stages = plan_stages(
-            checkpoint.get_preprocessor(), caller_size=preprocess_batch_size, fallback_size=size
-        )
+        job = replace(job, preprocessor=checkpoint.get_preprocessor())
+        stages = plan_stages(job.preprocessor, caller_size=preprocess_batch_size, fallback_size=size)
         model, batching = (
             partial(checkpoint._portable(with_preprocessor=False).get_model, build),
             replace(batching, stages=stages),
         )
+    elif is_instance(model, "torch.export", "ExportedProgram"):
+        model = model.module()
     elif not callable(model):
         raise TypeError(
             f"model must be a torch.nn.Module, a function that returns one, or a TorchCheckpoint, but got a "
@@ -201,7 +249,7 @@ def prediction(
 
 
 def engine_for(job: Job, engine: str) -> Callable[[Job, Folder], Engine]:
-    needs_ray = _is_rays(job.data) or job.pool or job.read_tasks
+    needs_ray = _needs_ray(job)
     if one_of("engine", engine, ENGINES) == "local" and needs_ray:
         raise ValueError(
             'engine="local" takes neither a Ray dataset nor an option for Ray\'s workers. Leave it out.'
@@ -216,8 +264,18 @@ def _started_on_ray(job: Job, folder: Folder) -> Engine:
         from ray_torchsource._ray.session import ensure_ray
 
         ensure_ray(meanwhile=partial(import_module, "ray_torchsource._jobs.on_ray"))
-        from ray_torchsource._jobs.on_ray import RayEngine
-    return RayEngine(job, folder)
+        from ray_torchsource._jobs.on_ray import RayEngine, UnpicklableError
+    try:
+        return RayEngine(job, folder)
+    except UnpicklableError as error:
+        if _needs_ray(job):
+            raise
+        logger.warning("%s The job runs on this machine alone instead.", error)
+        return LocalEngine(job, folder)
+
+
+def _needs_ray(job: Job) -> bool:
+    return bool(_is_rays(job.data) or job.pool or job.read_tasks)
 
 
 def _is_rays(data: object) -> bool:

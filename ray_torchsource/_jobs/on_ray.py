@@ -1,208 +1,185 @@
 """The Ray engine's side of a job: a read, a `BatchPredictor`, and tasks that write."""
 
-from collections.abc import Generator, Iterable, Iterator
+import contextlib
+import io
+from collections.abc import Callable, Generator
 from concurrent.futures import Future
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from itertools import islice
 from typing import Any
 
-import numpy as np
-import pyarrow as pa
 import torch
+from torch import nn
 
-from ray_torchsource._columns.basket import Samples
-from ray_torchsource._columns.decode import decode
 from ray_torchsource._columns.layout import Carry
-from ray_torchsource._columns.pickling import dumps
-from ray_torchsource._core.timing import Stopwatch, queued_per_cpu_second
 from ray_torchsource._datasets.factory import Factory
-from ray_torchsource._datasets.indexed import BadSample
 from ray_torchsource._datasets.kinds import is_factory
-from ray_torchsource._datasets.options import POSITION
-from ray_torchsource._datasets.streams import Split
-from ray_torchsource._jobs.folder.folder import Folder
-from ray_torchsource._jobs.keys import Indices
-from ray_torchsource._jobs.pieces import PIECE, Piece, as_cells, pieces_in
-from ray_torchsource._jobs.preparing import Preparer, preparer_for, stamped
-from ray_torchsource._jobs.preprocessing import as_samples
+from ray_torchsource._jobs.engine import Payload
+from ray_torchsource._jobs.failures import ALIKE_ROWS
+from ray_torchsource._jobs.identifying import ModelFacts, facts_of, module_of
+from ray_torchsource._jobs.listing import BY_POSITION, by_column
+from ray_torchsource._jobs.pieces import PIECE, Piece, Recheck, pieces_in
+from ray_torchsource._jobs.preparing import Preparer
+from ray_torchsource._jobs.ray_steps import PreparingStep, ScoringStep
 from ray_torchsource._jobs.scoring import PieceScorer
 from ray_torchsource._jobs.selected import selecting
 from ray_torchsource._jobs.settings import Job
 from ray_torchsource._jobs.staging import Receipt, Staging
-from ray_torchsource._jobs.work import BY_POSITION, Survey, Work, survey_of
-from ray_torchsource._jobs.writing import Payload, in_a_thread
+from ray_torchsource._jobs.survey import Inventory, Survey
+from ray_torchsource._jobs.work import Purpose, Source, Work
+from ray_torchsource._jobs.writing import in_a_thread
 from ray_torchsource._ray import whole
-from ray_torchsource._ray.blocks.ray_types import plain_column
 from ray_torchsource._ray.checkpoint.torch_checkpoint import TorchCheckpoint
 from ray_torchsource._ray.predict.batch_predictor import BatchPredictor
-from ray_torchsource._ray.predict.predictor import Predictor
-from ray_torchsource._ray.read.shipping import ShippedDataset
+from ray_torchsource._ray.read.shipping import ShippedDataset, UnpicklableError
 from ray_torchsource._ray.session import cluster_cpus
+from ray_torchsource._store.folder import Folder
 
-_BATCHES_PER_BLOCK = 8
 _CPUS_PER_WRITER = 8
 _DRIVERS_BYTES = 2**20  # A part this small is not worth a writer's process, which takes a second to start.
 
 
 class RayEngine:
+    """Making one raises UnpicklableError if the dataset or the model cannot leave this process."""
+
     on_ray = True
 
     def __init__(self, job: Job, folder: Folder) -> None:
-        self._folder, self.writers = folder, 2 + cluster_cpus() // _CPUS_PER_WRITER
+        self.writers = 2 + cluster_cpus() // _CPUS_PER_WRITER
+        self._folder = folder
+        self._users_job = job
         self._pool = dict(job.pool)
+        self._job = replace(job, data=None)  # What goes to the workers.
+        if not whole.is_dataset(job.data):
+            self._factory = Factory(job.data if is_factory(job.data) else ShippedDataset(job.data))
         if job.batching is not None:
             device = torch.device("cuda" if job.calling.device == "auto" else job.calling.device or "cpu")
             wants_gpu = device.type == "cuda" and (job.calling.device != "auto" or whole.has_gpus())
             on_gpu = bool(self._pool.setdefault("num_gpus_per_worker", int(wants_gpu)))
-            # A copy, since the user's model may be on a device that the workers lack.
-            model = (
-                TorchCheckpoint.from_model(job.model).get_model
-                if isinstance(job.model, torch.nn.Module)
-                else job.model
+            self._job = replace(
+                self._job,
+                model=_as_factory(job.model) if isinstance(job.model, nn.Module) else job.model,
+                calling=replace(job.calling, device="auto" if on_gpu else "cpu"),
+                batching=replace(job.batching, on_gpu=on_gpu),
             )
-            calling, batching = (
-                replace(job.calling, device="auto" if on_gpu else "cpu"),
-                replace(job.batching, on_gpu=on_gpu),
-            )
-            job = replace(job, model=model, calling=calling, batching=batching)
-        self._job = job
 
-    def survey(self) -> Work:
-        job = self._job
+    def describe_model(self) -> ModelFacts:
+        job, is_stored = self._users_job, self._folder.place is not None
+        assert self._job.batching is not None
+        if isinstance(job.model, nn.Module):  # Its copies need no check of their weights.
+            facts = facts_of(job, job.model, is_stored=is_stored)
+        elif is_stored or self._job.batching.collate_fn:  # Its files may be where the workers are.
+            gpus = self._pool["num_gpus_per_worker"]
+            facts = whole.call(partial(_built_and_described, self._job, is_stored), num_gpus=gpus)
+        else:
+            facts = ModelFacts()
+        self._job = replace(self._job, batching=replace(self._job.batching, takes_mask=facts.takes_mask))
+        return facts
+
+    def survey(self, survey: Survey) -> Inventory:
+        job = self._users_job
         if whole.is_dataset(job.data):
-            kind = f"the column {job.key!r}" if job.key else BY_POSITION
-            return Work(
-                name="Ray dataset", key_kind=kind, split=Split("Ray dataset", None), is_replayed=not job.key
-            )
+            kind = by_column(job.key) if job.key else BY_POSITION
+            return Inventory(source=Source(name="Ray dataset", key_kind=kind, is_counted=not job.key))
         if is_factory(job.data):  # Its files may be where the workers are, and not here.
-            self._factory = Factory(job.data)
-            return whole.call(partial(_work_of, survey_of(job, self._factory, self._folder)))
-        self._factory = Factory(ShippedDataset(job.data))
-        return _work_of(survey_of(job, Factory(lambda: job.data), self._folder))
+            return whole.call(partial(_inventory_of, survey, self._factory))
+        return _inventory_of(survey, Factory(lambda: job.data))
+
+    def payloads(self, work: Work) -> Generator[Payload, None, None]:
+        if work.total == 0:
+            return
+        job, given = self._job, self._users_job.data
+        step = PreparingStep(Preparer(job, work))
+        if whole.is_dataset(given):
+            data = whole.mapped(given, step.of_block, at_once=step.is_scored)
+        else:
+            data = self._read(work, step)
+        if job.batching is not None and step.is_scored:
+            checks_weights = not isinstance(self._users_job.model, nn.Module)
+            scoring = replace(job, key=None, stamp=None)
+            predictor = BatchPredictor(None, ScoringStep, job=scoring, checks_weights=checks_weights)
+            data = predictor.predict(data, batch_size=job.batching.batch_size, **self._pool)
+        for reference, rows, nbytes in whole.blocks(data):
+            # Until a row is good, the call itself may be wrong, and then the pass should end at once.
+            is_in_doubt = job.options.max_errors >= ALIKE_ROWS and not self._folder.rows
+            yield Payload(reference, rows, nbytes, urgent=is_in_doubt)
+
+    def _read(self, work: Work, step: PreparingStep) -> Any:
+        job = self._job
+        options = replace(job.options, unpack=Carry.AS_THEY_ARE, shuffle=False)  # type: ignore[arg-type]
+        options = replace(options, column_names=None, index_column=None)
+        if work.source.length is None:
+            source = self._users_job.data
+            options = replace(options, seed=options.seed or 0, num_shards=work.source.shards)
+        else:
+            source = selecting(self._factory, work, job.options, job.key, step.preparer.gather_for)
+            options = replace(options, seed=None)
+        if work.source.is_parquet:  # It is no longer a stream.
+            options = replace(options, num_shards=None, sharding="auto")
+        tasks = 1 if work.purpose is Purpose.RECHECK else job.read_tasks
+        data, goes_by_turn = whole.read(source, options, step, tasks=tasks, at_once=job.num_workers)
+        if goes_by_turn and job.options.verify:
+            work.check_begins_at_the_start()
+        return data
+
+    def pieces(self, work: Work) -> Generator[Piece, None, None]:
+        with contextlib.closing(self.payloads(work)) as payloads:
+            for payload in payloads:
+                for block in whole.fetched([payload.value]) if payload.samples else ():
+                    yield from (piece for _, piece in pieces_in(block[PIECE]))
+
+    def score_again(self, recheck: Recheck) -> Recheck:
+        if recheck.samples is None:
+            return recheck
+        # The pass may hold every CPU and GPU until this has answered.
+        job = replace(self._job, calling=replace(self._job.calling, device="cpu"))
+        return whole.call(partial(_scored_again, job, recheck), num_cpus=0)
 
     def submit(self, function: Any, *arguments: Any) -> Future[Any]:
         # A local path means this machine's disk, which other nodes need not share.
-        return whole.submit(
-            function, *arguments, here=self._folder.place is None or self._folder.place.is_local
-        )
+        is_here = self._folder.place is None or self._folder.place.is_local
+        return whole.submit(function, *arguments, here=is_here)
 
     def stage(self, staging: Staging, values: list[Any], nbytes: int) -> Future[Receipt]:
         if nbytes <= _DRIVERS_BYTES:
             return in_a_thread(staging, whole.fetched(values))
         return self.submit(staging, *values)
 
-    def payloads(self, work: Work) -> Generator[Payload, None, None]:
-        job = self._job
-        if work.length is not None and not len(work.indices):
-            return
-        step = _Preparing(preparer_for(job, work, self._folder.finished.keys))
-        if whole.is_dataset(job.data):
-            data = whole.mapped(job.data, step.of_rows, at_once=job.batching is not None)
-        else:
-            data = self._read(work, step)
-        if job.batching is not None:
-            predictor = BatchPredictor(None, _Scoring, job=replace(job, data=None, key=None))
-            data = predictor.predict(data, batch_size=job.batching.batch_size, **self._pool)
-        for reference, rows, nbytes in whole.blocks(data):
-            yield Payload(reference, rows, nbytes)
-
-    def _read(self, work: Work, step: "_Preparing") -> Any:
-        job, options = self._job, replace(self._job.options, index_column=POSITION, shuffle=False)
-        if job.batching is not None:
-            options = replace(options, unpack=Carry.AS_PICKLES, column_names=None)  # type: ignore[arg-type]
-        if work.length is None:
-            source = job.data
-            options = replace(options, seed=options.seed or 0, num_shards=work.shards)
-        else:
-            source, options = (
-                selecting(self._factory, work, job.options, job.key),
-                replace(options, seed=None),
-            )
-        return whole.read(source, options, step, tasks=job.read_tasks, at_once=job.num_workers)
+    def close(self) -> None:
+        """The workers had only copies."""
 
 
-def _work_of(survey: Survey) -> Work:
-    return survey()[0]
+def _as_factory(module: nn.Module) -> Callable[[], nn.Module]:
+    """It gives a copy, since the user's model may be on a device that the workers lack."""
+    file = io.BytesIO()
+    try:
+        if isinstance(module, torch.jit.ScriptModule):
+            torch.jit.save(module, file)
+            return partial(_load_script, file.getvalue())
+        factory = TorchCheckpoint.from_model(module).get_model
+        if any(isinstance(layer, torch.fx.GraphModule) for layer in module.modules()):
+            factory()  # A graph is traced anew as it is loaded, and that is what may fail.
+        return factory
+    except Exception as error:
+        raise UnpicklableError(
+            f"This {type(module).__name__} cannot be sent to Ray's workers ({error.__cause__ or error}). "
+            "To score there, pass a function that builds it."
+        ) from error
 
 
-@dataclass
-class _Preparing:
-    preparer: Preparer
-
-    @property
-    def takes_samples(self) -> bool:
-        """A `collate_fn` may write to its samples, and with them to the dataset, which a worker keeps."""
-        return self.preparer.batching is not None and self.preparer.batching.collate_fn is None
-
-    def __call__(
-        self, task: int, block: pa.Table | Samples | None, bad: list[BadSample], seconds: dict[str, float]
-    ) -> Iterator[pa.Table]:
-        preparer, watch = self.preparer, Stopwatch()
-        shard = task if preparer.work.length is None else 0
-        watch.seconds.update(seconds, getitem_queued=seconds.get("getitem_cpu", 0) * queued_per_cpu_second())
-
-        def pieces() -> Iterator[Piece]:
-            if isinstance(block, pa.Table) and preparer.batching is None:
-                columns = {name: plain_column(block[name]) for name in block.column_names if name != POSITION}
-                yield preparer.from_columns(shard, block[POSITION].to_numpy(), columns)
-            elif block is not None:
-                at, samples = _unpacked(block)
-                bad.extend(BadSample.of(int(at[row]), None) for row, s in enumerate(samples) if s is None)
-                rows = [row for row, sample in enumerate(samples) if sample is not None]
-                yield from preparer.from_samples(shard, at[rows], [samples[row] for row in rows], watch)
-            yield from [preparer.failures(shard, bad)] if bad else ()
-
-        return _as_blocks(pieces(), watch)
-
-    def of_rows(self, block: pa.Table) -> Iterator[pa.Table]:
-        """For a Ray dataset. No block knows its place, so none passes for the first."""
-        at, watch = np.arange(block.num_rows), Stopwatch()
-        if not len(at):
-            return iter(())
-        if self.preparer.batching is None:
-            columns = {name: plain_column(block[name]) for name in block.column_names}
-            return _as_blocks(iter([self.preparer.from_columns(1, at, columns)]), watch)
-        return _as_blocks(self.preparer.from_samples(1, at, as_samples(block), watch), watch)
+def _load_script(content: bytes) -> nn.Module:
+    return torch.jit.load(io.BytesIO(content), map_location="cpu")
 
 
-def _unpacked(block: pa.Table | Samples) -> tuple[Indices, list[Any]]:
-    if isinstance(block, Samples):
-        return np.array(block.indices, np.int64), block.values
-    return block[POSITION].to_numpy(), decode(plain_column(block.column(0)))
+def _built_and_described(job: Job, is_stored: bool) -> ModelFacts:
+    return facts_of(job, module_of(job), is_stored=is_stored)
 
 
-def _as_blocks(pieces: Iterator[Piece], watch: Stopwatch) -> Iterator[pa.Table]:
-    chunks: list[pa.Array] = []
-    batches = 0
-    for piece in pieces:
-        stamped(piece, watch.seconds)
-        watch.seconds.clear()
-        chunks.append(as_cells(dumps(piece), max(len(piece), 1)))
-        if (batches := batches + len(piece.rows.batches if piece.rows else ())) >= _BATCHES_PER_BLOCK:
-            yield pa.table({PIECE: pa.chunked_array(chunks)})
-            chunks, batches = [], 0
-    if chunks:
-        yield pa.table({PIECE: pa.chunked_array(chunks)})
+def _inventory_of(survey: Survey, factory: Factory) -> Inventory:
+    inventory, _ = survey(factory)
+    return inventory
 
 
-class _Scoring(Predictor):
-    def __init__(self, job: Job) -> None:
-        super().__init__()
-        self._scorer = PieceScorer(job)
-
-    @classmethod
-    def from_checkpoint(cls, checkpoint: None, job: Job) -> "_Scoring":
-        return cls(job)
-
-    def _predict_numpy(self, data: Any, **kwargs: Any) -> Any:
-        raise NotImplementedError("It scores pieces, in `_score`.")
-
-    def _score(self, tables: Iterable[pa.Table], watch: Stopwatch, **kwargs: Any) -> Iterator[pa.Table]:
-        columns = [table[PIECE] for table in tables]
-        pieces = (piece for column in columns for _, piece in pieces_in(column))
-        scored = self._scorer.score(pieces, whole=True)
-        for column in columns:
-            pickles = (dumps(piece) for piece in islice(scored, len(column) - column.null_count))
-            cells = [next(pickles) if valid else None for valid in column.is_valid().to_pylist()]
-            yield pa.table({PIECE: pa.array(cells, pa.large_binary())})
+def _scored_again(job: Job, recheck: Recheck) -> Recheck:
+    with contextlib.closing(PieceScorer(job, module_of(job))) as scorer:
+        return scorer.rechecked(recheck)

@@ -1,5 +1,10 @@
-"""Pieces: some samples on their way through a job, from the worker that fetched them to the folder."""
+"""Pieces: consecutive samples on their way through a job, from the worker that fetched them to the folder.
 
+A *position* counts through the samples that one pass reads, or through one shard of a stream. Each sample
+of a piece ends as one of three things: a row, a skipped sample, or a failure.
+"""
+
+import contextlib
 import pickle
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -8,62 +13,144 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from ray_torchsource._datasets.parquet.schema import common, conform
+from ray_torchsource._store.entries import Entries
+from ray_torchsource._store.keys import Indices, Key
+from ray_torchsource._store.schema import SchemaError
 
 if TYPE_CHECKING:  # A worker that only writes imports no torch.
-    from ray_torchsource._jobs.batching import Batches
-    from ray_torchsource._jobs.keys import Key, Stamps
+    from ray_torchsource._scoring.collating import Collated
 
-KEY = "key"
 PIECE = "piece"  # The column that holds pickled pieces, on Ray.
-RAW = "model: "  # Before the names of a probe's outputs from before `postprocess`.
+_SHOWN_KEYS = 64
 
 
 class Failed(NamedTuple):
-    key: "Key"
-    sample: int  # Its index, or its position in a stream's shard.
+    """A bad sample.
+
+    Args:
+        key: None if the key is a field of a sample that could not be had.
+        position: In the pass.
+        sample: Its index, or its position in a stream's shard.
+        step: What could not be done with it: "read", "preprocessed", "collated", "scored" or "stored".
+        reason: The error's type and text.
+        trace: Its traceback.
+        ends_stream: The stream raised, and so gives no more samples.
+    """
+
+    key: Key | None
+    position: int
+    sample: int
+    step: str
     reason: str
-    trace: str
+    trace: str = ""
     ends_stream: bool = False
 
 
 @dataclass
 class Rows:
-    """`table` has the key and the kept fields, and once it is scored the outputs, in the stored types."""
+    """The samples of a piece that become rows.
 
+    Args:
+        entries: Their keys and stamps.
+        positions: In the pass.
+        table: The fields to store. Once they are scored, the outputs stand before those.
+        batches: Until they are scored, what the model gets.
+        samples: With a `collate_fn`, what the batches were made of, so that a batch can be split.
+        alone: For samples that cannot leave their worker, a batch of each in their place.
+        optional: The columns that are kept by default, unless they are long text.
+        doubtful: The outputs that may be one value for a whole batch. Only batches of one row gave them.
+    """
+
+    entries: Entries
+    positions: Indices
     table: pa.Table
-    stamps: "Stamps | None" = None
-    batches: "Batches" = field(default_factory=list)  # Each with its rows in `table`.
-    samples: list[Any] | None = None  # If the batches are sorted by length, what they were made from.
-    optional: Sequence[str] = ()  # The columns that are kept by default, unless they are long text.
+    batches: "list[Collated]" = field(default_factory=list)
+    samples: list[Any] | None = None
+    alone: dict[int, Any] = field(default_factory=dict)
+    optional: Sequence[str] = ()
+    doubtful: Sequence[str] = ()
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+    def take(self, rows: Indices) -> "Rows":
+        """Some rows, of those that need no more scoring."""
+        return Rows(
+            self.entries.take(rows),
+            self.positions[rows],
+            self.table.take(rows),
+            optional=self.optional,
+            doubtful=self.doubtful,
+        )
+
+
+@dataclass
+class Recheck:
+    """A finished batch that is made again, to be compared and never stored.
+
+    Args:
+        numbers: Its rows' numbers in the folder.
+        entries: Its samples' stamps, as they are today.
+        samples: The samples, for a job that scores them.
+        made: What they give today. None until they are scored, or if they give nothing that can be compared.
+        has_drawn: Random numbers were drawn for them, so they may differ by chance.
+    """
+
+    numbers: Indices
+    entries: Entries
+    samples: list[Any] | None = None
+    made: pa.Table | None = None
+    has_drawn: bool = False
 
 
 @dataclass
 class Piece:
-    """Each of the `probes` is one row that is scored alone, and is compared but never stored."""
+    """`span` are its positions. `skipped` are samples that were fetched only for their keys and stamps."""
 
+    shard: int
+    span: range
     rows: Rows | None = None
-    probes: list[Rows] = field(default_factory=list)
-    skipped: pa.Array | None = None  # Keys that had to be fetched to show that they are finished.
+    skipped: Entries | None = None
     failed: list[Failed] = field(default_factory=list)
+    recheck: Recheck | None = None
+    has_changes: bool = False  # A skipped sample's stamp differs, and so the job is about to be refused.
+    notices: set[str] = field(default_factory=set)  # Warnings that a job gives once.
     seconds: dict[str, float] = field(default_factory=dict)
     worker: object = None
     scorer: object = None
     weights: str | None = None
-    tolerance: float = 1e-6
+    tolerance: float = 0.0
 
     def __len__(self) -> int:
-        """The samples that it accounts for."""
-        return (self.rows.table.num_rows if self.rows else 0) + len(self.skipped or ()) + len(self.failed)
+        return len(self.span)
 
     @property
     def nbytes(self) -> int:
         return self.rows.table.nbytes if self.rows else 0
 
 
+def in_words(keys: pa.Array) -> str:
+    """A batch's keys, for an error message."""
+    shown = keys[:_SHOWN_KEYS].to_pylist()
+    if len(keys) <= _SHOWN_KEYS:
+        return f"the keys {shown}"
+    return f"the keys {shown} and {len(keys) - _SHOWN_KEYS:,} more, up to {keys[-1].as_py()!r}"
+
+
+@contextlib.contextmanager
+def naming_keys(keys: pa.Array) -> Iterator[None]:
+    """Says which rows did not fit the others' types."""
+    try:
+        yield
+    except SchemaError as error:
+        raise SchemaError(f"{error} It showed in the rows with {in_words(keys)}.") from None
+
+
 def as_cells(pickled: bytes, rows: int) -> pa.Array:
     """A pickled piece and then nulls, so that Ray counts a row for each sample. `pa.array` would copy it."""
-    valid, offsets = b"\1" + bytes(rows // 8), np.array([0, *[len(pickled)] * rows], np.int64)
+    valid = b"\1" + bytes(rows // 8)
+    offsets = np.full(rows + 1, len(pickled), np.int64)
+    offsets[0] = 0
     return pa.Array.from_buffers(pa.large_binary(), rows, list(map(pa.py_buffer, (valid, offsets, pickled))))
 
 
@@ -78,42 +165,14 @@ def pieces_in(column: pa.ChunkedArray) -> Iterator[tuple[int, Piece]]:
         first += len(chunk)
 
 
-def beside(table: pa.Table, fields: pa.Table, names: Iterable[str]) -> pa.Table:
-    """Appends a sample's fields. One whose name is taken is stored as `sample_<name>`."""
-    for name in names:
-        stored = name
-        while stored in table.column_names or (stored != name and stored in fields.column_names):
-            stored = f"sample_{stored}"
-        table = table.append_column(stored, fields[name])
-    return table
-
-
-def common_schema(schemas: Iterable[pa.Schema]) -> pa.Schema:
-    """Holds the rows of each, with no value changed."""
-    types: dict[str, pa.DataType] = {}
-    for schema in schemas:
-        for name, kind in zip(schema.names, schema.types, strict=True):
-            try:
-                types[name] = common(types.get(name, pa.null()), kind)
-            except TypeError:
-                raise ValueError(
-                    f"Column {name!r} is {types[name]} in some rows and {kind} in others, and a folder has "
-                    "one schema. Give every row the same type and rank."
-                ) from None
-    return pa.schema(types)
-
-
-def conformed(table: pa.Table, schema: pa.Schema) -> pa.Table:
-    if table.schema.equals(schema):
-        return table.replace_schema_metadata()
+def free_names(names: Sequence[str], taken: Iterable[str]) -> list[str]:
+    """The columns for a sample's fields. One whose name is taken is stored as `sample_<name>`."""
+    used = set(taken)
     columns = []
-    for name, kind in zip(schema.names, schema.types, strict=True):
-        chunks = table[name].chunks if name in table.column_names else [pa.nulls(table.num_rows)]
-        try:
-            columns.append(pa.chunked_array([conform(chunk, kind) for chunk in chunks], kind))
-        except pa.ArrowInvalid as error:
-            raise ValueError(
-                f"Column {name!r} must become {kind} to hold all rows, which would change a value ({error}). "
-                "Give every row the same type."
-            ) from None
-    return pa.table(columns, schema=schema)
+    for name in names:
+        column = name
+        while column in used or (column != name and column in names):
+            column = f"sample_{column}"
+        used.add(column)
+        columns.append(column)
+    return columns

@@ -1,9 +1,9 @@
-"""In a worker: fetched samples become pieces, with their keys, their kept fields and their batches."""
+"""In a worker: fetched samples become pieces, with their keys, their stamps, their fields and batches."""
 
 import os
 import socket
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,216 +11,400 @@ import pyarrow as pa
 import torch
 
 from ray_torchsource._columns.builder import BlockBuilder, Columns
-from ray_torchsource._columns.column import encode_column
-from ray_torchsource._columns.layout import Layout
+from ray_torchsource._columns.layout import is_structured
+from ray_torchsource._columns.pickling import dumps
 from ray_torchsource._columns.stored import to_stored
+from ray_torchsource._core.errors import SampleError, UnstorableError
 from ray_torchsource._core.timing import Stopwatch
-from ray_torchsource._datasets.indexed import BadSample
-from ray_torchsource._datasets.options import POSITION, ReadOptions
-from ray_torchsource._jobs import batching as cutting
-from ray_torchsource._jobs.keys import SHARD_STRIDE, Indices, KeySet, digests_of, key_array
-from ray_torchsource._jobs.pieces import KEY, Failed, Piece, Rows, beside
-from ray_torchsource._jobs.settings import Batching, Job
-from ray_torchsource._jobs.work import PROBES, Work, spread
-from ray_torchsource._scoring.inputs import Collator
+from ray_torchsource._datasets.indexed import BadSample, Failure
+from ray_torchsource._datasets.stacked import Gather, find_gather
+from ray_torchsource._jobs import batching as sizes
+from ray_torchsource._jobs.fields import Fields, fields_of, table_of
+from ray_torchsource._jobs.pieces import Failed, Piece, Recheck, Rows, free_names
+from ray_torchsource._jobs.settings import Job
+from ray_torchsource._jobs.skipping import Skipper
+from ray_torchsource._jobs.work import SHARD_STRIDE, Purpose, Work
+from ray_torchsource._scoring.collating import ONE_AT_A_TIME, Collated, Collation, Collator
+from ray_torchsource._store.digests import digests_of_samples, digests_of_stacked, given_stamps, salted
+from ray_torchsource._store.entries import Entries
+from ray_torchsource._store.keys import KEY, Indices, key_array
+from ray_torchsource._store.stamps import Stamps, no_stamps
 
-_SCALARS = (int, float, str, np.number, np.bool_, os.PathLike, type(None))
+_EXPORTED_TOGETHER = 8  # An export has no batches, so the first rows of each piece stand for one.
 
 
 @dataclass
+class _Good:
+    """The samples of a piece that have not failed so far, and are not skipped."""
+
+    positions: Indices
+    samples: list[Any]
+    entries: Entries
+    fields: Fields | None = None
+
+    def take(self, rows: Indices) -> "_Good":
+        samples = [self.samples[row] for row in rows.tolist()]
+        return _Good(self.positions[rows], samples, self.entries.take(rows))
+
+
 class Preparer:
-    """`finished` is given where keys come only with samples. `at` are positions in the work or a shard."""
+    """Does for each sample what the pass is for. It goes to every worker, without the data and the model."""
 
-    work: Work
-    options: ReadOptions
-    column: str | None
-    batching: Batching | None
-    finished: KeySet | None
-    hides_keys: bool = False  # They are not stored, so a field may have their name.
-    sorts: bool = True
-    _looked_at: set[int] = field(default_factory=set)
-
-    def __post_init__(self) -> None:
-        self.collate = Collator(
-            self.batching.collate_fn if self.batching else None, self.options.column_names
-        )
+    def __init__(self, job: Job, work: Work) -> None:
+        self.work = work
+        self.options = job.options
+        self._key_field = job.key if isinstance(job.key, str) and work.keys is None else None
+        self._stamp_field = job.stamp if isinstance(job.stamp, str) and work.stamps is None else None
+        self._named_key = job.key == KEY  # That field is the column of keys, and is not stored twice.
+        self._has_key_column = job.call != "write_parquet"
+        self._is_prediction = job.batching is not None
+        self.batching = None if work.purpose is Purpose.LIST else job.batching
+        if self.batching is not None and work.batch_size:
+            self.batching = replace(self.batching, batch_size=work.batch_size)
+        self._stages = self.batching.stages if self.batching else ()
+        collate_fn = self.batching.collate_fn if self.batching else None
+        self._collator = Collator(collate_fn, job.options.column_names)
+        self._skipper = None if work.finished is None else Skipper(work, verify=job.options.verify)
         self._transforms: list[Any] | None = None
-
-    def failures(self, shard: int, bad: Sequence[BadSample]) -> Piece:
-        real = [sample for sample in bad if sample.at >= self.work.probes]
-        at = np.array([sample.at for sample in real], np.int64)
-        indices = (at if self.work.length is None else self.work.indices[at]).tolist()
-        if self.work.keys is not None or self.column is None:
-            keys = self._known_keys(shard, at).to_pylist()
-        else:  # Its key is in the sample that could not be had.
-            keys = [
-                f"sample {index}" + f" of shard {shard}" * ((self.work.shards or 1) > 1) for index in indices
-            ]
-        return Piece(
-            failed=[Failed(k, index, *s[1:]) for k, index, s in zip(keys, indices, real, strict=True)]
-        )
-
-    def from_columns(self, shard: int, at: Indices, columns: Columns) -> Piece:
-        """For an export."""
-        fields = pa.table({name: to_stored(column) for name, column in columns.items()})
-        if self.options.index_column and self.work.length is not None:
-            fields = fields.append_column(self.options.index_column, pa.array(self.work.indices[at]))
-        keys = key_array(fields[self._checked(fields.column_names)]) if self._keys_are_fetched else None
-        piece, table, probes, new = self._sorted_out(shard, at, keys)
-        table = table.rename_columns([POSITION]) if self.hides_keys else table
-        table = beside(
-            table, fields, [name for name in fields.column_names if not name == KEY == self.column]
-        )
-        piece.probes = [Rows(table.take([row]), self._stamps(at[[row]])) for row in probes]
-        if len(new):
-            piece.rows = Rows(table if len(new) == len(at) else table.take(new), self._stamps(at[new]))
-        return piece
-
-    def from_samples(self, shard: int, at: Indices, samples: list[Any], watch: Stopwatch) -> Iterator[Piece]:
-        """For a prediction. Each piece holds one batch, or one window of batches of like length."""
-        assert self.batching is not None
-        if self.batching.stages:
-            with watch.phase("preprocessing"):
-                at, samples = self._preprocessed(at, samples)
-        if not samples:
-            return
-        with watch.phase("conversion"):
-            fields = self._fields(at, samples)
-            keys = key_array(fields[self._checked(list(fields))]) if self._keys_are_fetched else None
-            piece, table, probes, new = self._sorted_out(shard, at, keys)
-            kept = self._kept(fields)
-            table = beside(table, kept, kept.column_names)
-            size = cutting.batch_size(self.batching, samples[0])
-            window = cutting.window(self.batching, size, samples[0])
-        recounts = not self.batching.on_gpu  # A GPU would wait for the tokenizer.
-
-        def rows_of(chosen: Indices) -> Rows:
-            some = [samples[row] for row in chosen.tolist()]
-            with watch.phase("preprocessing" if self.collate.function else "conversion"):
-                batches, is_sorted = cutting.collated(
-                    self.collate, some, size, sorts=self.sorts, recounts=recounts
-                )
-                return Rows(
-                    table.take(chosen), self._stamps(at[chosen]), batches, some if is_sorted else None
-                )
-
-        piece.probes = [rows_of(np.array([row])) for row in probes]
-        for start in range(0, max(1, len(new)), window):
-            piece.rows = rows_of(new[start : start + window]) if len(new) else None
-            yield piece
-            piece = Piece()
+        # Whether a None is a bad sample. Among an export's single values, it is one of them.
+        self._none_is_bad: bool | None = True if self._is_prediction else None
 
     @property
-    def _keys_are_fetched(self) -> bool:
-        return self.work.keys is None and self.column is not None
+    def rows_together(self) -> int:
+        """The samples must be cut at multiples of this."""
+        if self.work.purpose is Purpose.RECHECK:
+            return len(self.work.indices)
+        return sizes.rows_together(self.batching)
 
-    def _checked(self, names: list[str]) -> str:
-        if self.column not in names:
-            raise ValueError(f"key={self.column!r} is no field of the samples, which have {names}.")
-        return self.column
+    def gather_for(self, dataset: Any) -> Gather | None:
+        """For tensors in memory, where no step needs them one by one."""
+        needs_samples = self.batching is not None or self._key_field or self._stamp_field
+        return None if needs_samples else find_gather(dataset)
 
-    def _known_keys(self, shard: int, at: Indices) -> pa.Array:
-        return pa.array(shard * SHARD_STRIDE + at) if self.work.keys is None else self.work.keys_at(at)
+    def is_bad(self, sample: Any) -> bool:
+        return isinstance(sample, Failure) or (sample is None and self._none_is_bad is not False)
 
-    def _stamps(self, at: Indices) -> Any:
-        return None if self.work.stamps is None else self.work.stamps[at]
+    def from_samples(
+        self, shard: int, start: int, samples: list[Any], nbytes: int, watch: Stopwatch
+    ) -> Iterator[Piece]:
+        """`start` is the first sample's position, and `nbytes` the size of all."""
+        row_bytes = max(1.0, nbytes / len(samples))
+        rows = len(samples)
+        if self.batching is not None and not self._stages and self.work.purpose is Purpose.STORE:
+            rows = sizes.piece_rows(self.batching, row_bytes)
+        for at in range(0, len(samples), rows):
+            some = samples[at : at + rows]
+            piece = Piece(shard, range(start + at, start + at + len(some)))
+            with watch.phase("conversion"):
+                self._fill(piece, some, row_bytes, watch)
+            yield piece
 
-    def _sorted_out(
-        self, shard: int, at: Indices, keys: pa.Array | None
-    ) -> tuple[Piece, pa.Table, list[int], Indices]:
-        """A piece with the finished keys, the table of keys, and which rows are probes and which new."""
-        keys = self._known_keys(shard, at) if keys is None else keys
-        is_probe = at < self.work.probes
-        probes, is_finished = np.flatnonzero(is_probe).tolist(), np.zeros(len(at), bool)
-        if self.finished is not None:
-            is_finished = (self.finished.find(digests_of(keys)) >= 0) & ~is_probe
-            # Nobody can choose these ahead, so they are the first rows, and the first that are finished.
-            if self.work.length is None and shard == 0:
-                probes += np.flatnonzero(at < PROBES).tolist()
-            if is_finished.any() and shard not in self._looked_at:
-                self._looked_at.add(shard)
-                probes = list(dict.fromkeys([*probes, *spread(np.flatnonzero(is_finished)).tolist()]))
-            if is_finished.any() and self.column is None:  # A sample that was inserted shows at the last one.
-                is_last = is_finished & (self.finished.find(digests_of(self._known_keys(shard, at + 1))) < 0)
-                probes = list(dict.fromkeys([*probes, *np.flatnonzero(is_last)[-1:].tolist()]))
-        piece = Piece(skipped=keys.filter(is_finished) if is_finished.any() else None)
-        return piece, pa.table({KEY: keys}), probes, np.flatnonzero(~is_probe & ~is_finished)
-
-    def _fields(self, at: Indices, samples: list[Any]) -> dict[str, Sequence[Any]]:
-        preprocessed = self.batching is not None and bool(self.batching.stages)
-        layout = Layout.of(samples[0], True, None if preprocessed else self.options.column_names, None)
-        layout = layout.with_keys_of(samples, None)
-        indices = at if self.work.length is None else self.work.indices[at]
-        try:
-            fields = dict(zip(layout.names, layout.split(samples, indices, True), strict=True))
-        except Exception:
-            if layout.form != "positions" or not isinstance(samples[0], list):
-                raise
-            layout, fields = Layout.of(None, False, None, None), {"item": samples}  # A list of tokens.
-        self._input = layout.names[0] if layout.form in ("whole", "positions") else None
-        if self.options.index_column and not preprocessed:
-            fields[self.options.index_column] = indices.tolist()
-        return fields
-
-    def _kept(self, fields: Mapping[str, Sequence[Any]]) -> pa.Table:
-        assert self.batching is not None
-        names = self.batching.keep
-        if names is None:
-            names = [name for name, values in fields.items() if name != self._input and _are_scalars(values)]
-        elif missing := [name for name in names if name not in fields]:
-            raise ValueError(f"keep names {missing}, but the samples have the fields {list(fields)}.")
-        names = [name for name in names if not name == KEY == self.column]
-        return pa.table({name: to_stored(encode_column(name, _texts(fields[name]))) for name in names})
-
-    def _preprocessed(self, at: Indices, samples: list[Any]) -> tuple[Indices, list[Any]]:
-        from ray_torchsource._jobs.preprocessing import preprocess
-
-        assert self.batching is not None
-        self._transforms = self._transforms or [stage.start() for stage in self.batching.stages]
+    def from_stacked(self, start: int, fields: Sequence[torch.Tensor]) -> Piece:
+        """For the tuples `(field[row] for field in fields)`, which need no model."""
+        piece = Piece(0, range(start, start + len(fields[0])))
+        positions = np.arange(start, piece.span.stop)
+        entries = self._entries(0, positions, lambda: digests_of_stacked(fields), None)
+        if self.work.purpose is Purpose.LIST:
+            piece.skipped = entries
+            return piece
         options = self.options
         builder = BlockBuilder(
             column_names=options.column_names, unpack=options.unpack, index_column=options.index_column
         )
-        builder.add(samples, at if self.work.length is None else self.work.indices[at])
-        if not self._keys_are_fetched:
-            return at, preprocess(self._transforms, builder.finish(), keeps_rows=True)
-        rows = preprocess(self._transforms, builder.finish(), keeps_rows=False)
-        # Rows that were dropped or added have no position of their own, so all go by the last sample's.
-        return at if len(rows) == len(at) else np.full(len(rows), at[-1]), rows
+        builder.add_stacked(fields, entries.indices)
+        self._export(piece, Rows(entries, positions, _stored(builder.finish())))
+        return piece
+
+    def from_columns(self, columns: Columns, samples: list[Any]) -> Piece:
+        """For the export of a Ray dataset's block, whose columns keep their types. `samples` are its rows."""
+        piece = Piece(0, range(len(samples)))
+        good = self._identified(piece, np.arange(len(samples)), samples)
+        table = _stored(columns)
+        good = self._without_finished(piece, good)
+        if len(good.positions):
+            self._export(piece, Rows(good.entries, good.positions, table.take(good.positions)))
+        return piece
+
+    def _fill(self, piece: Piece, samples: list[Any], row_bytes: float, watch: Stopwatch) -> None:
+        positions, samples = self._without_bad(piece, samples)
+        if not samples:
+            return
+        if self._stages and self._key_field:  # The preprocessor may drop or move rows, and make the key.
+            with watch.phase("preprocessing"):
+                positions, samples = self._with_moved_rows(piece, positions, samples)
+            if not samples:
+                return
+        good = self._identified(piece, positions, samples)
+        if self.work.purpose is Purpose.LIST:
+            piece.skipped = good.entries
+        elif self.work.purpose is Purpose.RECHECK:
+            if len(samples) == len(piece):
+                piece.recheck = self._recheck(self.work.batches[0], good)
+        else:
+            self._make_rows(piece, self._without_finished(piece, good), row_bytes, watch)
+
+    def _make_rows(self, piece: Piece, good: _Good, row_bytes: float, watch: Stopwatch) -> None:
+        if self._stages and not self._key_field:
+            with watch.phase("preprocessing"):
+                good = self._preprocessed(piece, good)
+        good, table = self._stored_fields(piece, good)
+        if not good.samples:
+            return
+        rows = Rows(good.entries, good.positions, table)
+        if self.batching is None:
+            self._export(piece, rows)
+            return
+        with watch.phase("preprocessing" if self._collator.function else "conversion"):
+            self._collate(rows, good.samples, sizes.batch_size(self.batching, row_bytes))
+        if self._collator.has_split_a_batch:
+            piece.notices.add(ONE_AT_A_TIME)
+        piece.rows = rows
+
+    def _without_bad(self, piece: Piece, samples: list[Any]) -> tuple[Indices, list[Any]]:
+        positions = np.arange(piece.span.start, piece.span.stop)
+        if self._none_is_bad is None:
+            first = next((s for s in samples if s is not None and not isinstance(s, Failure)), None)
+            self._none_is_bad = None if first is None else is_structured(first)
+        if {Failure, type(None)}.isdisjoint(map(type, samples)):
+            return positions, samples
+        is_bad = np.array([self.is_bad(sample) for sample in samples])
+        for row in np.flatnonzero(is_bad).tolist():
+            self._fail(piece, int(positions[row]), "read", samples[row])
+        return positions[~is_bad], [sample for sample in samples if not self.is_bad(sample)]
+
+    def _fail(self, piece: Piece, position: int, step: str, failure: Failure | None, key: Any = None) -> None:
+        positions = np.array([position])
+        if self._key_field is None:
+            key = self._known_keys(piece.shard, positions)[0].as_py()
+        elif failure is not None and failure.key is not None:
+            key = key_array([failure.key])[0].as_py()
+        in_stream = self.work.source.length is None and step == "read"
+        bad = BadSample.of(int(self.work.indices_at(positions)[0]), failure, in_stream=in_stream)
+        piece.failed.append(Failed(key, position, bad.at, step, bad.reason, bad.trace, bad.ends_stream))
+
+    def _known_keys(self, shard: int, positions: Indices) -> pa.Array:
+        if self.work.keys is None:
+            return pa.array(shard * SHARD_STRIDE + positions)
+        return self.work.keys_at(positions)
+
+    def _identified(self, piece: Piece, positions: Indices, samples: list[Any]) -> _Good:
+        fields = None
+        if self._key_field or self._stamp_field:
+            fields = self._fields(samples, positions, is_preprocessed=bool(self._stages and self._key_field))
+        entries = self._entries(piece.shard, positions, lambda: digests_of_samples(samples), fields)
+        return _Good(positions, samples, entries, fields)
+
+    def _entries(
+        self, shard: int, positions: Indices, take_digests: Callable[[], Stamps], fields: Fields | None
+    ) -> Entries:
+        work = self.work
+        indices = work.indices_at(positions)
+        if fields is not None and self._key_field:
+            keys = key_array(fields.named("key", self._key_field))
+        else:
+            keys = self._known_keys(shard, positions)
+
+        def with_index(stamps: Stamps) -> Stamps:
+            """A row that holds its sample's index is out of date once the sample moves."""
+            return salted(stamps, indices) if self.options.index_column else stamps
+
+        if work.stamps is not None:
+            stamps = work.stamps[positions]
+        elif fields is not None and self._stamp_field:
+            stamps = with_index(given_stamps(fields.named("stamp", self._stamp_field)))
+        else:
+            stamps = with_index(take_digests()) if work.needs_stamps else no_stamps(len(positions))
+        entries = Entries.unbatched(keys, stamps, indices)
+        return replace(entries, digests=with_index(take_digests())) if work.needs_digests else entries
+
+    def _fields(self, samples: list[Any], positions: Indices, *, is_preprocessed: bool) -> Fields:
+        options = self.options
+        return fields_of(
+            samples,
+            self.work.indices_at(positions),
+            column_names=None if is_preprocessed else options.column_names,
+            index_column=None if is_preprocessed else options.index_column,
+            unpack=self._is_prediction or options.unpack,
+            lists_are_values=self._is_prediction,
+        )
+
+    def _without_finished(self, piece: Piece, good: _Good) -> _Good:
+        if self._skipper is None:
+            return good
+        is_skipped, piece.has_changes, batch = self._skipper.look(good.entries, good.samples)
+        if batch is not None:
+            positions = batch.entries.indices  # Only a stream's are used, and there they are the same.
+            piece.recheck = self._recheck(batch.numbers, _Good(positions, batch.samples, batch.entries))
+        if not is_skipped.any():
+            return good
+        piece.skipped = good.entries.take(np.flatnonzero(is_skipped))
+        return good.take(np.flatnonzero(~is_skipped))
+
+    def _recheck(self, numbers: Indices, good: _Good) -> Recheck:
+        ignored = Piece(0, range(0))  # A sample that fails now leaves nothing to compare.
+        recheck = Recheck(numbers, good.entries)
+        if self.batching is None:
+            _, table = self._stored_fields(ignored, good)
+            recheck.made = None if ignored.failed else self._named(table)
+            return recheck
+        if self._stages and not self._key_field:
+            good = self._preprocessed(ignored, good)
+        if not ignored.failed and _can_be_sent(good.samples[0]):
+            recheck.samples = good.samples
+        return recheck
+
+    def _preprocess(self, samples: list[Any], positions: Indices) -> list[Any]:
+        from ray_torchsource._jobs.preprocessing import preprocess
+
+        self._transforms = self._transforms or [stage.start() for stage in self._stages]
+        options = self.options
+        builder = BlockBuilder(
+            column_names=options.column_names, unpack=options.unpack, index_column=options.index_column
+        )
+        builder.add(samples, self.work.indices_at(positions))
+        return preprocess(self._transforms, builder.finish(), keeps_rows=not self._key_field)
+
+    def _preprocessed_in_halves(
+        self, samples: list[Any], positions: Indices, rows: range
+    ) -> Iterator[tuple[range, list[Any] | Exception]]:
+        """Each run of rows with what the preprocessor makes of it, or one row with its error."""
+        from ray_torchsource._jobs.preprocessing import MovedRowsError
+
+        try:
+            made = self._preprocess(samples[rows.start : rows.stop], positions[rows.start : rows.stop])
+        except (MovedRowsError, MemoryError):
+            raise
+        except Exception as error:
+            if len(rows) == 1:
+                yield rows, error
+            else:
+                yield from self._preprocessed_in_halves(samples, positions, rows[: len(rows) // 2])
+                yield from self._preprocessed_in_halves(samples, positions, rows[len(rows) // 2 :])
+        else:
+            yield rows, made
+
+    def _preprocessed(self, piece: Piece, good: _Good) -> _Good:
+        """For a preprocessor that leaves each row where it is."""
+        kept, samples = list[int](), []
+        everything = range(len(good.samples))
+        for rows, made in (
+            self._preprocessed_in_halves(good.samples, good.positions, everything) if everything else ()
+        ):
+            if isinstance(made, Exception):
+                self._fail(piece, int(good.positions[rows.start]), "preprocessed", Failure(made))
+            else:
+                kept += rows
+                samples += made
+        return replace(good.take(np.array(kept, np.int64)), samples=samples)
+
+    def _with_moved_rows(
+        self, piece: Piece, positions: Indices, samples: list[Any]
+    ) -> tuple[Indices, list[Any]]:
+        kept, made_rows = list[int](), []
+        for rows, made in self._preprocessed_in_halves(samples, positions, range(len(samples))):
+            if isinstance(made, Exception):
+                key = self._own_key(samples[rows.start], positions[rows.start : rows.stop])
+                self._fail(piece, int(positions[rows.start]), "preprocessed", Failure(made, key=key))
+            else:
+                # Rows that were added have no position of their own, so they go by the last sample's.
+                kept += [*rows, *[rows[-1]] * len(made)][: len(made)]
+                made_rows += made
+        return positions[kept], made_rows
+
+    def _own_key(self, sample: Any, positions: Indices) -> Any:
+        """The key, if the sample has it before it is preprocessed."""
+        values = self._fields([sample], positions, is_preprocessed=False).values
+        return values[self._key_field][0] if self._key_field in values else None
+
+    def _stored_fields(self, piece: Piece, good: _Good) -> tuple[_Good, pa.Table]:
+        """The samples whose fields can be stored, and those fields."""
+        while good.samples:
+            fields = good.fields or self._fields(
+                good.samples, good.positions, is_preprocessed=bool(self._stages)
+            )
+            chosen = {name: fields.values[name] for name in self._stored_names(fields)}
+            keeps_images = not (self._is_prediction or self.options.unpack)
+            try:
+                return good, table_of(chosen, good.entries.indices, keeps_images=keeps_images)
+            except SampleError as error:
+                row = int(np.argmax(good.entries.indices == error.index))
+                key = good.entries.keys[row].as_py()  # type: ignore[index]
+                if not isinstance(error, UnstorableError):
+                    raise SampleError(f"{error} Its key is {key!r}.", error.index) from None
+                self._fail(piece, int(good.positions[row]), "stored", Failure(error), key)
+                good = good.take(np.delete(np.arange(len(good.samples)), row))
+        return good, pa.table({})
+
+    def _stored_names(self, fields: Fields) -> list[str]:
+        if self.batching is None:
+            names = list(fields.values)
+        elif self.batching.keep is None:
+            names = fields.kept_by_default()
+        else:
+            names = list(self.batching.keep)
+            if missing := [name for name in names if name not in fields.values]:
+                raise ValueError(
+                    f"keep names {missing}, but the samples have the fields {list(fields.values)}."
+                )
+        return [name for name in names if not (name == KEY and self._named_key)]
+
+    def _named(self, table: pa.Table) -> pa.Table:
+        """An export's fields, under the names of their columns."""
+        if self._named_key and KEY in table.column_names:
+            table = table.drop_columns([KEY])
+        return table.rename_columns(free_names(table.column_names, [KEY] if self._has_key_column else []))
+
+    def _export(self, piece: Piece, rows: Rows) -> None:
+        rows.table = self._named(rows.table)
+        if self.work.purpose is Purpose.RECHECK:
+            piece.recheck = Recheck(self.work.batches[0], rows.entries, made=rows.table)
+        else:
+            rows.entries.batches[:_EXPORTED_TOGETHER] = 1
+            piece.rows = rows
+
+    def _collate(self, rows: Rows, samples: list[Any], size: int) -> None:
+        assert self.batching is not None
+        collation = Collation(self._collator, samples)
+        for group in sizes.groups_of(self.batching, collation, rows.positions, size):
+            rows.batches += map(_sendable, collation.batches(group))
+        if self._collator.function is None:
+            return
+        if _can_be_sent(samples[0]):
+            rows.samples = samples
+        else:
+            rows.alone = {
+                row: _sendable(Collated([row], collation.single(row))).batch for row in range(len(samples))
+            }
 
 
-def preparer_for(job: Job, work: Work, finished: KeySet) -> Preparer:
-    is_sorted_out = work.keys is not None or work.is_replayed
-    column = job.key if isinstance(job.key, str) else None
-    return Preparer(
-        work,
-        job.options,
-        column,
-        job.batching,
-        None if is_sorted_out else finished,
-        job.call == "write_parquet",
-    )
+def _sendable(collated: Collated) -> Collated:
+    """An error loses its traceback in a pickle, if it survives one at all."""
+    if isinstance(collated.batch, Exception):
+        return Collated(collated.rows, Described(BadSample.of(0, Failure(collated.batch))))
+    return collated
+
+
+class Described(Exception):
+    """Another process's error, as text. Its one argument is a `BadSample`."""
+
+
+def _can_be_sent(sample: Any) -> bool:
+    try:
+        dumps(sample, lambda buffer: False)
+    except Exception:
+        return False
+    return True
+
+
+def _stored(columns: Columns) -> pa.Table:
+    return pa.table({name: to_stored(column) for name, column in columns.items()})
 
 
 def this_process() -> tuple[str, int]:
     return socket.gethostname(), os.getpid()
 
 
-def stamped(piece: Piece, seconds: Mapping[str, float]) -> Piece:
-    piece.seconds, piece.worker = dict(seconds), this_process()
+def with_seconds(piece: Piece, seconds: Mapping[str, float]) -> Piece:
+    piece.seconds = dict(seconds)
+    piece.worker = this_process()
     return piece
-
-
-def _are_scalars(values: Sequence[Any]) -> bool:
-    kinds = set(map(type, values))
-    if all(issubclass(kind, _SCALARS) for kind in kinds):
-        return True
-    return all(
-        isinstance(v, _SCALARS) or (isinstance(v, torch.Tensor | np.ndarray) and not v.ndim) for v in values
-    )
-
-
-def _texts(values: Sequence[Any]) -> Sequence[Any]:
-    if not any(issubclass(kind, os.PathLike) for kind in set(map(type, values))):
-        return values
-    return [os.fspath(value) if isinstance(value, os.PathLike) else value for value in values]

@@ -12,6 +12,10 @@ from ray_torchsource._ray.blocks.joining import concat
 from ray_torchsource._ray.blocks.ray_types import to_block
 
 
+class MovedRowsError(ValueError):
+    """No row is at fault, so the job ends."""
+
+
 def preprocess(
     transforms: Sequence[Callable[[pa.Table], Iterable[pa.Table]]], columns: Columns, *, keeps_rows: bool
 ) -> list[dict[str, Any]]:
@@ -22,7 +26,7 @@ def preprocess(
         tables = chain.from_iterable(map(transform, tables))
     table = concat(tables)
     if keeps_rows and (table.num_rows != block.num_rows or _is_reordered(block, table)):
-        raise ValueError(
+        raise MovedRowsError(
             "The preprocessor drops, adds or reorders rows, so they cannot be matched to their keys. "
             "Pass key= a column that it keeps; index_column adds one."
         )

@@ -7,162 +7,193 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
-from ray_torchsource._core.errors import InWorker, SampleError
 from ray_torchsource._core.report import Report, Totals, make_report
 from ray_torchsource._jobs.advice import advice_for
-from ray_torchsource._jobs.folder.folder import Folder, Submit
-from ray_torchsource._jobs.keys import SeenKeys, digests_of, repeated_key
-from ray_torchsource._jobs.pieces import Failed, Piece, Rows
-from ray_torchsource._jobs.probes import Witness
+from ray_torchsource._jobs.engine import Engine
+from ray_torchsource._jobs.failures import Failures
+from ray_torchsource._jobs.identifying import IdentityCheck
+from ray_torchsource._jobs.pieces import Piece, naming_keys
+from ray_torchsource._jobs.planning import Plan
+from ray_torchsource._jobs.rechecking import check_batch
 from ray_torchsource._jobs.settings import Job
 from ray_torchsource._jobs.staging import Receipt, Staging
-from ray_torchsource._jobs.work import Work
+from ray_torchsource._store.entries import Entries
+from ray_torchsource._store.folder import Folder
+from ray_torchsource._store.keys import SeenKeys, digests_of, repeated_key
+from ray_torchsource._store.lock import STORAGE
+from ray_torchsource._store.stamps import Stamps, no_stamps
 
 logger = logging.getLogger(__name__)
 
-_LOGGED_FAILURES = 10
+
+class Tally:
+    """What a job has done so far, over all of its passes.
+
+    Args:
+        seconds: How long building and listing the dataset took.
+        weights: The digest that each worker's model must have, if it is known yet.
+    """
+
+    def __init__(self, seconds: float, weights: str | None) -> None:
+        self.new_rows = 0
+        self.seconds: dict[str, float] = defaultdict(float, factory=seconds)
+        self._workers: dict[str, set[object]] = defaultdict(set)
+        self._weights = weights
+        self._notices: set[str] = set()
+
+    def note(self, piece: Piece) -> None:
+        self._weights = self._weights or piece.weights
+        if piece.weights not in (None, self._weights):
+            raise ValueError("The workers built models with different weights. Load them from a file.")
+        for notice in piece.notices - self._notices:
+            logger.warning(notice)
+        self._notices |= piece.notices
+        for phase, seconds in piece.seconds.items():
+            self.seconds[phase] += seconds
+            self._workers[phase].add(piece.scorer if phase in ("model", "copies") else piece.worker)
+
+    def report(self, job: Job, plan: Plan, failures: Failures, *, on_ray: bool) -> Report:
+        workers = {phase: len(self._workers[phase]) or 1 for phase in self.seconds}
+        totals = Totals(self.new_rows, dict(self.seconds), workers)
+        predicted = Totals(self.new_rows if job.model is not None else 0)
+        report = make_report(totals, predicted, sorted(failure.sample for failure in failures.all))
+        return replace(report, advice_by_phase=advice_for(plan.work.source, on_ray=on_ray))
 
 
 class Progress:
-    def __init__(self, job: Job, work: Work, folder: Folder, submit: Submit) -> None:
-        self._job, self._work, self._folder, self._submit = job, work, folder, submit
-        self._agree("key_kind", work.key_kind, "has {old} as its key, but this call has {new}")
-        self._agree(
-            "contents",
-            work.contents,
-            "has indices as its keys, and they were those of other data: {old}, not {new}",
-        )
-        if job.key is None:
-            self._agree(
-                "shards", work.shards, "has keys that count through {old} shards, but this call has {new}"
-            )
-        self._witness, self._probes = Witness(folder, work, verify=job.options.verify), list[Rows]()
-        self._seen, self._earlier_failures = SeenKeys(), folder.record.failed
-        self._seconds: dict[str, float] = defaultdict(float, factory=work.seconds)
-        self._workers: dict[str, set[object]] = defaultdict(set, factory={None})
-        self.failed: list[Failed] = []
-        self.new_rows, self.kept_rows = 0, work.current
+    """The pass that makes rows."""
 
-    def _agree(self, field: str, new: object, difference: str) -> None:
-        if (old := getattr(self._folder.record, field)) not in (None, new):
-            if not len(self._folder.finished.keys) and field == "weights":
-                raise ValueError("The workers built models with different weights. Load them from a file.")
-            if self._folder.rows:
-                raise self._folder.refusal(difference.format(old=old, new=new))
-        setattr(self._folder.record, field, new)
+    def __init__(
+        self,
+        job: Job,
+        plan: Plan,
+        folder: Folder,
+        engine: Engine,
+        identity: IdentityCheck,
+        tally: Tally,
+        failures: Failures,
+    ) -> None:
+        self._job = job
+        self._plan = plan
+        self._source = plan.work.source
+        self._update = plan.update
+        self._folder = folder
+        self._engine = engine
+        self._identity = identity
+        self._tally = tally
+        self._failures = failures
+        self._earlier_failures = folder.record.failed
+        self._seen = SeenKeys()
+        self._reached: dict[int, int] = defaultdict(int)  # By shard.
+        self._tolerance = 0.0
+        self._added_rows = 0
 
     @property
     def is_settled(self) -> bool:
         """Whether parts can be staged side by side: the first decides which columns there are."""
         return self._folder.record.long_text is not None
 
-    def staging(self, first: int) -> Staging:
-        folder, job = self._folder, self._job
-        replayed = len(folder.finished.keys) if self._work.is_replayed else None
-        limit = job.limit if self._work.length is None else None
+    def staging(self, first: int, samples: int) -> Staging:
+        """For so many samples, after the `first`."""
+        folder = self._folder
         return Staging(
-            folder.place,
-            folder.schema,
-            folder.record.long_text,
-            first,
-            limit,
-            replayed,
-            job.call != "write_parquet",
+            place=folder.place,
+            schema=folder.schema,
+            long_text=folder.record.long_text,
+            has_key_column=folder.has_key_column,
+            first=first,
+            limit=self._job.limit if self._source.length is None else None,
+            counted=self._stored_stamps(first, samples) if self._source.is_counted else None,
+            verify=self._job.options.verify,
         )
+
+    def _stored_stamps(self, first: int, samples: int) -> Stamps:
+        stamps = no_stamps(samples)
+        numbers = self._update.numbers_of(pa.array(np.arange(first, first + samples)))
+        stamps[numbers >= 0] = self._folder.finished.stamps[numbers[numbers >= 0]]
+        return stamps
 
     def commit(self, receipt: Receipt) -> None:
-        folder, record = self._folder, self._folder.record
+        self._tally.seconds["writing"] += receipt.seconds
         for piece in receipt.pieces:
-            self._note(piece)
-        record.long_text = receipt.long_text if record.long_text is None else record.long_text
-        self._seconds["writing"] += receipt.seconds
-        if len(receipt.keys) or any(map(len, receipt.pieces)):  # All probes come before these.
-            self._check_probes()
+            self._check(piece)
+        if receipt.entries is not None:
+            self._add(receipt, receipt.entries)
         for piece in receipt.pieces:
-            if piece.skipped is not None:
-                self._check_repeats(piece.skipped)
-                self.kept_rows += len(piece.skipped)
-        if len(receipt.keys):
-            self._check_repeats(receipt.keys)
-            places = (
-                folder.finished.keys.find(digests_of(receipt.keys))
-                if len(self._work.stale)
-                else np.empty(0, np.int64)
+            for failure in sorted(piece.failed, key=lambda failure: failure.position):
+                self._failures.add(failure, piece.shard, has_good_row=self._folder.rows > 0)
+        if self._added_rows and any(piece.failed for piece in receipt.pieces):
+            failed = {
+                failure["key"]: failure for failure in [*self._earlier_failures, *self._listed_failures()]
+            }
+            self._folder.record.failed = list(failed.values())
+            self._folder.save_record()
+
+    def _check(self, piece: Piece) -> None:
+        self._tally.note(piece)
+        self._tolerance = max(self._tolerance, piece.tolerance)
+        # Each block of a Ray dataset counts its own positions from 0.
+        is_new_block = self._source.length is None and self._source.shards is None and not piece.span.start
+        if piece.span.start != self._reached[piece.shard] and not is_new_block:
+            raise self._out_of_step(self._reached[piece.shard], piece.span.start)
+        self._reached[piece.shard] = piece.span.stop
+        if piece.skipped is not None:
+            self._check_repeats(piece.skipped)
+            self._update.note_skipped(piece.skipped)
+        if (recheck := piece.recheck) is not None and not self._plan.is_rechecked:
+            self._plan.is_rechecked = check_batch(
+                self._folder, recheck, piece.tolerance, lambda: self._engine.score_again(recheck)
             )
-            folder.add(receipt.staged, len(receipt.keys), receipt.schema, self._submit)
-            folder.outdated.append(places[places >= 0])
-            self.new_rows += len(receipt.keys)
-        if failed := [failure for piece in receipt.pieces for failure in piece.failed]:
-            self._fail(failed)
 
-    def finish(self) -> None:
-        self._check_probes()
-        self._folder.record.failed = self._listed_failures()
-        self._folder.outdated.append(self._work.stale)  # Also where the changed file has failed.
-        self._folder.finish(self._submit)
+    def _out_of_step(self, expected: int, found: int) -> RuntimeError:
+        return RuntimeError(
+            f"A task of this job was run again after a fault, and cut its rows otherwise: position "
+            f"{expected} was due, and {found} came. No row is wrong, and the same call goes on from here."
+        )
 
-    def report(self, *, on_ray: bool) -> Report:
-        workers = {phase: len(self._workers[phase]) or 1 for phase in self._seconds}
-        totals = Totals(self.new_rows, dict(self._seconds), workers)
-        predicted = Totals(self.new_rows if self._job.model is not None else 0)
-        report = make_report(totals, predicted, sorted(failure.sample for failure in self.failed))
-        return replace(report, advice_by_phase=advice_for(self._work, on_ray=on_ray))
+    def _add(self, receipt: Receipt, entries: Entries) -> None:
+        folder, record = self._folder, self._folder.record
+        self._check_repeats(entries)
+        replaced, new_rows = self._update.note_rows(
+            entries, lambda: self._read(receipt.staged), self._tolerance
+        )
+        if record.long_text is None:
+            record.long_text = receipt.long_text
+        record.tolerance = max(record.tolerance, self._tolerance)
+        with naming_keys(entries.keys):
+            folder.add(receipt.staged, len(entries), receipt.schema, self._engine.submit)
+        self._update.replace(replaced)
+        self._added_rows += len(entries)
+        self._tally.new_rows += new_rows
 
-    def _note(self, piece: Piece) -> None:
-        record = self._folder.record
-        self._probes += piece.probes
-        if piece.weights:
-            self._agree("weights", piece.weights, "was scored with other weights than this model has")
-        record.tolerance = max(record.tolerance, piece.tolerance)
-        for phase, seconds in piece.seconds.items():
-            self._seconds[phase] += seconds
-            self._workers[phase].add(piece.scorer if phase in ("model", "copies") else piece.worker)
+    def _read(self, staged: str) -> pa.Table:
+        assert self._folder.place is not None
+        with STORAGE, self._folder.place.open(staged) as file:
+            return file.read(use_threads=False)
 
-    def _check_probes(self) -> None:
-        probes, self._probes = self._probes, []
-        if probes:
-            self._witness.check(probes)
-
-    def _check_repeats(self, keys: pa.Array) -> None:
-        is_fetched = self._work.keys is None and self._job.key is not None
-        if is_fetched and (repeat := self._seen.add(digests_of(keys))) is not None:
-            raise repeated_key(keys[repeat].as_py())
+    def _check_repeats(self, entries: Entries) -> None:
+        """Listed keys were checked as they were listed."""
+        is_fetched = self._plan.work.keys is None and self._job.key is not None
+        if is_fetched and (repeat := self._seen.add(digests_of(entries.keys))) is not None:
+            raise repeated_key(entries.keys[repeat].as_py())  # type: ignore[index]
 
     def _listed_failures(self) -> list[dict[str, object]]:
-        return [{"key": failure.key, "reason": failure.reason} for failure in self.failed]
+        return [{"key": key, "reason": reason} for key, reason in self._failures.reasons.items()]
 
-    def _fail(self, failures: list[Failed]) -> None:
-        budget = self._job.options.max_errors
-        for failure in failures:
-            if failure.ends_stream or len(self.failed) == budget:
-                raise self._error(failure, budget) from (
-                    InWorker(f"\n{failure.trace}") if failure.trace else None
-                )
-            self.failed.append(failure)
-            if len(self.failed) <= _LOGGED_FAILURES:
-                logger.warning(
-                    "Skipped %r (%d of max_errors=%d): %s",
-                    failure.key,
-                    len(self.failed),
-                    budget,
-                    failure.reason,
-                )
-            new = self._listed_failures() if failure is failures[-1] else []
-            if new and self._folder.parts:
-                self._folder.record.failed = list(
-                    {f["key"]: f for f in [*self._earlier_failures, *new]}.values()
-                )
-                self._folder.save_record()
-
-    def _error(self, failure: Failed, budget: int) -> SampleError:
-        if failure.ends_stream:
-            fix = "A stream cannot go on after that. Catch the error there and yield None, with max_errors=N."
-        elif budget:
-            fix = f"The job has already skipped max_errors={budget} samples. Raise that, or mend the data."
-        else:
-            fix = "Pass max_errors=N to skip up to N bad samples."
-        is_named = failure.key != failure.sample and not str(failure.key).startswith("sample ")
-        which = (
-            f"sample {failure.sample} of {self._work.name}" + f", with the key {failure.key!r}," * is_named
-        )
-        return SampleError(f"{which} could not be read ({failure.reason}).\n{fix}", failure.sample)
+    def finish(self) -> None:
+        """Once the pass has ended: the last checks, and then `_SUCCESS`."""
+        total, update, failures = self._plan.work.total, self._update, self._failures
+        if total is not None and self._reached[0] != total:
+            raise self._out_of_step(self._reached[0], total)
+        update.note_failures([failure.key for failure in failures.all if failure.key is not None])
+        if failures.all and not self._added_rows and not update.staying:
+            raise failures.the_calls_error(f"all {len(failures.all):,} samples")
+        if self._added_rows and update.staying and not self._plan.is_rechecked:
+            self._identity.check_adding_unseen()
+        update.finish()
+        last = replace(self._folder.record, failed=self._listed_failures())
+        if (
+            self._plan.work.keys is not None
+        ):  # Listed keys show which samples are finished, wherever they are.
+            last.resumable_length = self._source.length
+        self._folder.finish(last, self._engine.submit)

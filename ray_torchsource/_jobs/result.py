@@ -9,9 +9,9 @@ import pyarrow as pa
 from ray_torchsource._columns.decode import decode
 from ray_torchsource._columns.stored import from_stored
 from ray_torchsource._core.report import LABELS, Report
-from ray_torchsource._jobs.folder.folder import PART
-from ray_torchsource._jobs.folder.place import Place
-from ray_torchsource._jobs.keys import Key
+from ray_torchsource._store.finished import parts_among
+from ray_torchsource._store.keys import Key
+from ray_torchsource._store.place import Place
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -26,11 +26,13 @@ class Result:
     Args:
         out: The folder, without any credentials. None if the rows are in memory.
         rows: All rows that it holds now.
-        new_rows: Those that this call wrote.
-        gone_rows: Those whose key is no longer in the data. They stay.
+        new_rows: Those that this call added or replaced.
+        gone_rows: Those whose key is no longer in the data. They stay, unless `prune=True`.
         failed: The reason for each sample that this call skipped, by its key.
         files: The Parquet parts.
         seconds: How long the call took.
+        pruned_rows: The rows that `prune=True` removed.
+        notes: What the summary says about how the finished rows were compared.
     """
 
     out: str | None
@@ -40,6 +42,8 @@ class Result:
     failed: dict[Key, str]
     files: int
     seconds: float
+    pruned_rows: int = 0
+    notes: tuple[str, ...] = ()
 
     def _holding(self, report: Report, rows: Place | list[pa.Table]) -> "Result":
         vars(self).update(_report=report, _rows=rows)
@@ -53,7 +57,7 @@ class Result:
         """All rows, as they are stored: tensors are nested lists."""
         if isinstance(rows := vars(self)["_rows"], Place):
             place, rows = rows, []
-            for name in sorted(filter(PART.fullmatch, place.listing()), key=lambda name: (len(name), name)):
+            for name in parts_among(place.listing()):
                 with place.open(name) as part:
                     rows.append(part.read().replace_schema_metadata())
         return pa.concat_tables(rows) if rows else pa.table({})
@@ -72,12 +76,15 @@ class Result:
 
     def _counts(self) -> dict[str, int]:
         counts = {"new": self.new_rows, "kept": self.rows - self.new_rows, "failed": len(self.failed)}
-        return counts | ({"of the kept no longer in the data": self.gone_rows} if self.gone_rows else {})
+        rare = {"of the kept no longer in the data": self.gone_rows, "pruned": self.pruned_rows}
+        return counts | {name: count for name, count in rare.items() if count}
 
     def _summary(self) -> str:
         report = self.report()
-        verdict = f"\nBottleneck: {report.bottleneck}. {report.advice}" if self.new_rows else ""
-        return repr(self)[7:-1] + "." + verdict
+        lines = [repr(self).removeprefix("Result(").removesuffix(")") + ".", *self.notes]
+        if self.new_rows:
+            lines.append(f"Bottleneck: {report.bottleneck}. {report.advice}")
+        return "\n".join(lines)
 
     def _repr_html_(self) -> str:
         report, lines = self.report(), {"out": self.out or "in memory", "rows": f"{self.rows:,}"}

@@ -4,37 +4,27 @@ import contextlib
 import os
 import sys
 import time
-from collections.abc import Callable, Generator
-from concurrent.futures import Future
-from typing import Any, Protocol
+from collections.abc import Callable
+from dataclasses import replace
 
+import numpy as np
 from tqdm.auto import tqdm
 
 from ray_torchsource._core.storage import StrPath, redact
-from ray_torchsource._jobs.folder.folder import Folder, opened
-from ray_torchsource._jobs.progress import Progress
+from ray_torchsource._jobs.engine import Engine
+from ray_torchsource._jobs.failures import ALIKE_ROWS, AllFailing, Failures, are_alike
+from ray_torchsource._jobs.identifying import IdentityCheck, ModelFacts
+from ray_torchsource._jobs.planning import Plan, Planner, spread, stamp_kind, work_on
+from ray_torchsource._jobs.progress import Progress, Tally
 from ray_torchsource._jobs.result import Result
 from ray_torchsource._jobs.settings import Job
-from ray_torchsource._jobs.staging import Receipt, Staging
+from ray_torchsource._jobs.survey import Survey
+from ray_torchsource._jobs.updating import DataMoved
 from ray_torchsource._jobs.work import Work
-from ray_torchsource._jobs.writing import Payload, Writer
-
-
-class Engine(Protocol):
-    on_ray: bool
-    writers: int  # How many parts are staged at once.
-
-    def survey(self) -> Work:
-        """Builds the dataset, and finds what is left to do."""
-
-    def payloads(self, work: Work) -> Generator[Payload, None, None]:
-        """The finished pieces, in the order of the work."""
-
-    def submit(self, function: Any, *arguments: Any) -> Future[Any]:
-        """Runs a function that rewrites a part."""
-
-    def stage(self, staging: Staging, values: list[Any], nbytes: int) -> Future[Receipt]:
-        """Runs `staging` on the pieces that these payloads' values stand for."""
+from ray_torchsource._jobs.writing import Writer
+from ray_torchsource._store.folder import Folder, opened
+from ray_torchsource._store.lock import FolderError
+from ray_torchsource._store.stamps import StampKind, no_stamps
 
 
 class _Bar(tqdm):
@@ -51,50 +41,143 @@ def run(
 ) -> Result:
     started = time.perf_counter()
     with opened(out, job.call, overwrite=overwrite) as folder:
-        engine = start(job, folder)
-        work = engine.survey()
-        progress = Progress(job, work, folder, engine.submit)
-        try:
-            _pump(job, work, engine, Writer(progress, engine.stage, engine.writers))
-        except BaseException as error:
-            with contextlib.suppress(Exception):
-                folder.settle(engine.submit)
-            if progress.new_rows and out is not None:
-                error.add_note(f"{folder.rows:,} rows are saved. The same call goes on from there.")
-            raise
-        progress.finish()
+        if job.options.seed is None and folder.record.seed:  # So that augmented samples keep their digests.
+            job = replace(job, options=replace(job.options, seed=folder.record.seed))
+        folder.record.seed = job.options.seed or 0
+        with contextlib.closing(start(job, folder)) as engine:
+            running = _Run(job, folder, engine)
+            plan, failures = running.complete()
+
+    gone = len(plan.update.gone)
     result = Result(
         out=None if out is None else redact(os.fspath(out)),
         rows=folder.rows,
-        new_rows=progress.new_rows,
-        gone_rows=0 if job.limit else folder.rows - progress.new_rows - progress.kept_rows,
-        failed={failure.key: failure.reason for failure in progress.failed},
+        new_rows=running.tally.new_rows,
+        gone_rows=0 if job.prune else gone,
+        failed=failures.reasons,
         files=len(folder.parts) if folder.place else 0,
         seconds=time.perf_counter() - started,
-    )._holding(progress.report(on_ray=engine.on_ray), folder.place or folder.tables)
+        pruned_rows=gone if job.prune else 0,
+        notes=tuple(plan.notes),
+    )
+    report = running.tally.report(job, plan, failures, on_ray=engine.on_ray)
+    result = result._holding(report, folder.place or folder.tables)
     if not quiet:
         print(result._summary(), file=sys.stderr)
     return result
 
 
-def _pump(job: Job, work: Work, engine: Engine, writer: Writer) -> None:
-    total = job.limit if work.total is None else work.total
-    is_shown = sys.stderr.isatty() or "ipykernel" in sys.modules
-    # A log file gets a line now and then, and none from a short job.
-    pace = {"mininterval": 0.2} if is_shown else {"mininterval": 30, "delay": 30}
-    try:
-        with (
-            _Bar(
-                total=total, unit="row", desc=job.call, smoothing=0.05, leave=False, miniters=1, **pace
-            ) as bar,
-            contextlib.closing(engine.payloads(work)) as payloads,
-        ):
-            samples = 0
-            for payload in payloads:
-                writer.add(payload)
-                bar.update(payload.samples if total is None else min(payload.samples, total - bar.n))
-                samples += payload.samples
-                if work.total is None and job.limit and samples >= job.limit:
-                    break
-    finally:
-        writer.close()
+class _Run:
+    """Making one refuses a folder that was made in another way, before any sample is fetched."""
+
+    def __init__(self, job: Job, folder: Folder, engine: Engine) -> None:
+        self._job = job
+        self._folder = folder
+        self._engine = engine
+
+        self._identity = IdentityCheck(job, folder)
+        self._identity.check_version()
+        facts = ModelFacts() if job.model is None else engine.describe_model()
+        self._identity.check_call(facts)
+
+        self._inventory = inventory = engine.survey(Survey.of(job, folder))
+        self._agree("key_kind", inventory.source.key_kind, "has {old} as its key, but this call has {new}")
+        if job.key is None:
+            shards = inventory.source.shards
+            self._agree("shards", shards, "has keys that count through {old} shards, but this call has {new}")
+        self._identity.check_data(
+            inventory.identity, has_digests=stamp_kind(job, inventory) == StampKind.DIGEST
+        )
+        self.tally = Tally(inventory.seconds, facts.weights)
+
+    def _agree(self, field: str, new: object, difference: str) -> None:
+        old = getattr(self._folder.record, field)
+        if old not in (None, new) and self._folder.rows:
+            raise self._folder.refusal(difference.format(old=old, new=new))
+        setattr(self._folder.record, field, new)
+
+    def complete(self) -> tuple[Plan, Failures]:
+        try:
+            return self._make_passes()
+        except FolderError:
+            with contextlib.suppress(OSError, FolderError):
+                self._folder.take_back()
+            raise
+        except BaseException as error:
+            if self.tally.new_rows and self._folder.place is not None:
+                with contextlib.suppress(Exception):
+                    self._folder.settle(self._engine.submit)
+                error.add_note(f"{self._folder.rows:,} rows are saved. The same call goes on from there.")
+            raise
+
+    def _make_passes(self) -> tuple[Plan, Failures]:
+        """Nearly every job goes through the loop once. Each reason to go on arises at most once."""
+        job, folder, engine = self._job, self._folder, self._engine
+        may_be_the_call = True
+        missed = no_stamps(0)
+        while True:
+            plan = Planner(job, self._inventory, folder, engine).plan(missed)
+            if plan.work.total and not (plan.is_rechecked or plan.work.batches) and plan.update.staying:
+                self._identity.check_adding_unseen()
+            # A killed update has to compare again, since it may not have replaced all that has changed.
+            folder.record.resumable_length = plan.work.source.length if plan.is_resumable else None
+            failures = Failures(plan.work.source, job.options.max_errors, may_be_the_call=may_be_the_call)
+            progress = Progress(job, plan, folder, engine, self._identity, self.tally, failures)
+            try:
+                self._pump(plan.work, Writer(progress, engine))
+            except AllFailing:
+                self._try_across_the_data(plan.work, failures)
+                may_be_the_call = False
+                folder.clear_staged()
+                continue
+            except DataMoved:
+                folder.record.resumable_length = None
+                folder.reload(engine.submit)
+                continue
+            if len(plan.update.missed):
+                missed = np.union1d(missed, plan.update.missed)
+                folder.reload(engine.submit)
+                continue
+            progress.finish()
+            return plan, failures
+
+    def _pump(self, work: Work, writer: Writer) -> None:
+        limit = self._job.limit
+        total = limit if work.total is None else work.total
+        is_shown = sys.stderr.isatty() or "ipykernel" in sys.modules
+        # A log file gets a line now and then, and none from a short job.
+        pace = {"mininterval": 0.2} if is_shown else {"mininterval": 30, "delay": 30}
+        try:
+            with (
+                _Bar(
+                    total=total,
+                    unit="row",
+                    desc=self._job.call,
+                    smoothing=0.05,
+                    leave=False,
+                    miniters=1,
+                    **pace,
+                ) as bar,
+                contextlib.closing(self._engine.payloads(work)) as payloads,
+            ):
+                samples = 0
+                for payload in payloads:
+                    writer.add(payload)
+                    bar.update(payload.samples if total is None else min(payload.samples, total - bar.n))
+                    samples += payload.samples
+                    del payload  # Its rows would be held while the next are made.
+                    if work.total is None and limit and samples >= limit:
+                        break
+        finally:
+            writer.close()
+
+    def _try_across_the_data(self, work: Work, failures: Failures) -> None:
+        """Ends the job if samples from all through the data fail as the first did. Nothing is stored."""
+        untried = np.arange(failures.all[-1].position + 1, len(work.indices))
+        trial = replace(work_on(self._inventory, work, spread(untried, ALIKE_ROWS)), batch_size=1)
+        with contextlib.closing(self._engine.pieces(trial)) as pieces:
+            for piece in pieces:
+                if piece.rows or not are_alike([failures.all[0], *piece.failed]):
+                    return
+        tried = len(failures.all) + len(trial.indices)
+        raise failures.the_calls_error(f"{tried} samples from across the data")

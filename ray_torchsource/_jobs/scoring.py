@@ -1,150 +1,302 @@
-"""Where the model is: the batches of pieces become their outputs."""
+"""Where the model is: the batches of pieces become their outputs.
 
-import contextlib
-import copy
+A batch that fails is split until the rows at fault stand alone. Those become failures, and the others are
+scored in the smaller batches.
+"""
+
 import logging
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import torch
+from torch import nn
 
 from ray_torchsource._columns.column import encode_column
 from ray_torchsource._columns.stored import to_stored
 from ray_torchsource._columns.tensors import is_numeric
-from ray_torchsource._core.errors import SampleError
-from ray_torchsource._core.seeding import RandomStream
+from ray_torchsource._core.errors import SampleError, UnstorableError, breaks_the_device, is_out_of_memory
+from ray_torchsource._core.seeding import DrawWatch
 from ray_torchsource._core.timing import Stopwatch
-from ray_torchsource._jobs.batching import Batches, collated
-from ray_torchsource._jobs.pieces import KEY, RAW, Piece, Rows, beside
+from ray_torchsource._jobs.assembling import Assembly
+from ray_torchsource._jobs.batching import LEAST_ROWS, consecutive_groups, power_of_two_within
+from ray_torchsource._jobs.pieces import Piece, Recheck, in_words
 from ray_torchsource._jobs.preparing import this_process
 from ray_torchsource._jobs.settings import Job
-from ray_torchsource._scoring.inputs import Batch, Collator
-from ray_torchsource._scoring.model import Model
-from ray_torchsource._scoring.outputs import Outputs, has_floats, join_outputs
-from ray_torchsource._scoring.weights import built_model
+from ray_torchsource._scoring.collating import Collated, Collation, Collator
+from ray_torchsource._scoring.inputs import Batch
+from ray_torchsource._scoring.model import Model, Raised
+from ray_torchsource._scoring.outputs import Outputs
+from ray_torchsource._scoring.stacking import restacked, shape_changes
+from ray_torchsource._store.keys import KEY
+from ray_torchsource._store.schema import SchemaError, common_schema, conformed
 
 logger = logging.getLogger(__name__)
 
-_PADDING_TRIALS = 3
-_LONGEST_PIECE_SECONDS = 8
+OUTPUT_BYTES = 32 * 2**20  # The most that a default batch gives, and that a piece holds back.
+FAILURES_WORTH_TELLING = 100
+_REGROUPED_BYTES = 128 * 2**20  # Regrouped rows are all held until the last is scored.
+_LONGEST_PIECE_SECONDS = 1
 
 
 class PieceScorer:
-    """`sorts` is None until a window has shown whether a row's outputs depend on its padding."""
+    """Holds the model until `close`."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, module: nn.Module) -> None:
         assert job.batching is not None
-        self._collate, self._keep = (
-            Collator(job.batching.collate_fn, job.options.column_names),
-            job.batching.keep,
-        )
-        self._postprocesses = job.calling.postprocess is not None
-        with RandomStream(0):  # Every worker gets the same weights from a factory that draws them.
-            self.model = Model(built_model(job.model), job.calling)
-        self.sorts: bool | None = None
+        self._batching = job.batching
+        self._max_errors = job.options.max_errors
+        self._collator = Collator(job.batching.collate_fn, job.options.column_names)
+        # A batch of ours is split by cutting it, and one of the user's by collating its samples again.
+        self._model = Model(module, job.calling, spares_batches=job.batching.collate_fn is None)
+        self.device = self._model.device
+        self.close = self._model.close
+        self._rows_that_fit: int | None = None  # Since a batch ran out of memory.
+        self._output_row_bytes: float | None = None
+        self._last_passed_on = time.monotonic()
 
-    def score(self, pieces: Iterable[Piece], *, whole: bool = False) -> Iterator[Piece]:
-        """In order. Unless each is to stay `whole`, a slow one comes in parts, so that they can be saved."""
-        watch, waiting = Stopwatch(), deque[Piece]()
+    def score(self, pieces: Iterable[Piece], *, by_the_clock: bool) -> Iterator[Piece]:
+        """In order. A piece with large outputs comes in parts, and `by_the_clock` so does a slow one."""
+        watch = Stopwatch()
+        waiting: deque[tuple[Assembly, Collated | None]] = deque()
+        has_rechecked = False
 
         def batches() -> Iterator[Batch | None]:
+            nonlocal has_rechecked
             for piece in watch.timed("idle", pieces):
-                with watch.phase("model"):
-                    waiting.append(self._begun(piece))
-                yield from (batch for _, batch in piece.rows.batches) if piece.rows else [None]
+                if piece.recheck is not None:
+                    with watch.phase("model"):
+                        piece.recheck = None if has_rechecked else self.rechecked(piece.recheck)
+                    has_rechecked = True
+                assembly = Assembly(piece, self._max_errors)
+                for call in self._calls(assembly):
+                    waiting.append((assembly, call))
+                    yield self._numbered(assembly, call)
+                waiting.append((assembly, None))
+                yield None
 
-        done: list[Outputs] = []
-        due = time.monotonic() + _LONGEST_PIECE_SECONDS
-        for outputs in self.model.score(batches(), watch):
-            piece = waiting[0]
-            if piece.rows is not None:
-                done.append(outputs)
-                if len(done) < len(piece.rows.batches):
-                    if whole or time.monotonic() < due:
-                        continue
-                    waiting.insert(1, Piece(replace(piece.rows, batches=piece.rows.batches[len(done) :])))
-                with watch.phase("copies"):
-                    piece.rows = self._with_outputs(piece.rows, done)
-            watch.seconds.pop("idle", None)
-            piece.seconds |= {
-                "model": watch.seconds.pop("model", 0.0),
-                "copies": watch.seconds.pop("copies", 0.0),
-            }
-            piece.weights, piece.tolerance, piece.scorer = (
-                self.model.weights,
-                self.model.tolerance,
-                this_process(),
-            )
-            yield waiting.popleft()
-            done, due = [], time.monotonic() + _LONGEST_PIECE_SECONDS
-
-    def _begun(self, piece: Piece) -> Piece:
-        piece.probes = [self._with_outputs(p, [self._probed(p.batches[0][1])]) for p in piece.probes]
-        if (rows := piece.rows) is None or rows.samples is None:
-            return piece
-        if self.sorts is None:
-            self.sorts = self._ignores_padding(rows.samples, rows.batches)
-        if not self.sorts:
-            rows.batches, _ = collated(self._collate, rows.samples, rows.batches[0][1].rows, sorts=False)
-        return piece
-
-    def _probed(self, batch: Batch) -> Outputs:
-        """Classes alone would often agree after a change, so then the model's own outputs go with them."""
-        outputs = self.model.score_alone(copy.deepcopy(batch))
-        if self._postprocesses and not has_floats(outputs):
-            with contextlib.suppress(ValueError):  # They need not be anything that can be stored.
-                outputs |= {
-                    RAW + name: rows for name, rows in self.model.score_alone(batch, raw=True).items()
-                }
-        return outputs
-
-    def _ignores_padding(self, samples: list[Any], batches: Batches) -> bool:
-        order = np.concatenate([rows for rows, _ in batches]).tolist()
-        short = [
-            samples[row] for row in order[: len(order) // 2 : -max(1, len(order) // 8)][:_PADDING_TRIALS]
-        ]
+        assembly = None
         try:
-            padded = self._collate([*short, samples[order[0]]])
-            ignores = bool(short) and self.model.ignores_padding([self._collate([s]) for s in short], padded)
-        except Exception:  # If the fault is the model's own, the real batches meet it too.
-            ignores = False
-        if not ignores:
-            logger.info("A row's outputs depend on its padding, so batches are not sorted by length.")
-        return ignores
+            for answer in self._answers(batches(), waiting, watch):
+                assembly, call = waiting.popleft()
+                if call is None:
+                    finished = [assembly.rest(*self._naming())]
+                    assembly = None
+                    yield self._signed(finished.pop(), watch)  # No variable may hold its rows afterwards.
+                    continue
+                settling = self._settle(assembly, call, answer, watch)
+                del answer
+                for _ in settling:
+                    if self._is_due(assembly, by_the_clock):
+                        yield from self._beginning(assembly, watch)
+        except (Exception, KeyboardInterrupt):
+            if assembly is not None and by_the_clock:  # What is scored is saved before the job ends.
+                yield from self._beginning(assembly, watch)
+            raise
 
-    def _with_outputs(self, rows: Rows, outputs: list[Outputs]) -> Rows:
-        """The rows of the first batches, one for each of `outputs`, in the dataset's order."""
-        places = np.concatenate([at for at, _ in rows.batches[: len(outputs)]])
-        columns = {name: _stored(name, column) for name, column in join_outputs(outputs).items()}
-        if KEY in columns:
+    def _is_due(self, assembly: Assembly, by_the_clock: bool) -> bool:
+        is_slow = time.monotonic() - self._last_passed_on > _LONGEST_PIECE_SECONDS
+        if by_the_clock and is_slow and not assembly.is_regrouped:
+            return True
+        return assembly.nbytes >= OUTPUT_BYTES or assembly.failures >= FAILURES_WORTH_TELLING
+
+    def _beginning(self, assembly: Assembly, watch: Stopwatch) -> Iterator[Piece]:
+        if (part := assembly.beginning(*self._naming())) is not None:
+            yield self._signed(part, watch)
+
+    def rechecked(self, recheck: Recheck) -> Recheck:
+        """With today's outputs, unless the batch fails."""
+        if recheck.samples is None:
+            return recheck
+        draws = DrawWatch()
+        device_draws = self._device_draws()
+        calls = list(Collation(self._collator, recheck.samples).batches(list(range(len(recheck.samples)))))
+        tables = []
+        for rows, batch in calls:
+            if isinstance(batch, Exception):
+                return replace(recheck, made=None)
+            numbered = replace(batch, number=self._number(int(recheck.entries.indices[min(rows)]), batch))
+            (answer,) = self._model.score([numbered], Stopwatch())
+            if isinstance(answer, Raised):
+                return replace(recheck, made=None)
+            tables.append(self._table(answer))
+        schema = common_schema(table.schema for table in tables)
+        made = pa.concat_tables([conformed(table, schema) for table in tables])
+        made = made.take(np.argsort([row for call in calls for row in call.rows]))
+        if (doubtful := self._model.output_kinds.doubtful & set(schema.names)) != set(schema.names):
+            made = made.drop_columns(list(doubtful))
+        has_drawn = bool(draws.drawn()) or device_draws != self._device_draws()
+        return replace(recheck, made=made, has_drawn=has_drawn)
+
+    def _device_draws(self) -> bytes:
+        if self.device.type == "cpu":
+            return b""
+        return torch.get_device_module(self.device).get_rng_state(self.device).numpy().tobytes()
+
+    def _answers(
+        self, batches: Iterable[Batch | None], waiting: deque[tuple[Assembly, Any]], watch: Stopwatch
+    ) -> Iterator[Outputs | Raised]:
+        """An error that is no single row's gets the keys of the batches that were under way."""
+        try:
+            yield from self._model.score(batches, watch)
+        except Exception as error:
+            keys = [assembly.keys(call.rows) for assembly, call in waiting if call is not None]
+            if keys and breaks_the_device(error):
+                raise self._broken_device(error, pa.concat_arrays(keys)) from error
+            if keys:
+                error.add_note(f"The batch had {in_words(pa.concat_arrays(keys))}.")
+            raise
+
+    def _calls(self, assembly: Assembly) -> Iterator[Collated]:
+        """The batches of a piece, cut down to the rows that fit. Each is cut only when its turn comes."""
+        calls = deque(assembly.take_batches())
+        while calls and not assembly.has_given_up:
+            if assembly.is_regrouped and (self._output_row_bytes or 0) * assembly.size > _REGROUPED_BYTES:
+                calls = deque(self._consecutive(assembly, calls))
+                assembly.is_regrouped = False
+            for call in self._fitting(assembly, calls.popleft()):
+                if not assembly.has_given_up:
+                    yield call
+
+    def _cuts(self, call: Collated) -> list[int]:
+        """Where a batch is too large. Cuts are at even positions, so that each worker makes the same."""
+        most = self._rows_that_fit or len(call.rows)
+        if self._batching.batch_size is None and self._output_row_bytes is not None:
+            most = min(most, max(LEAST_ROWS, power_of_two_within(OUTPUT_BYTES / self._output_row_bytes)))
+        elif self._batching.batch_size is None and self._collator.function is None:
+            # Nobody knows yet how large the outputs are, so the very first call is a small one.
+            return [LEAST_ROWS] if len(call.rows) > 2 * LEAST_ROWS else []
+        if len(call.rows) <= most:
+            return []
+        return [cut for cut in range(-call.rows[0] % most, len(call.rows), most) if cut]
+
+    def _consecutive(self, assembly: Assembly, calls: Iterable[Collated]) -> Iterator[Collated]:
+        rows = np.array(sorted(row for call in calls for row in call.rows))
+        size = max(len(call.rows) for call in calls)
+        for group in consecutive_groups(rows, size):
+            yield from assembly.collation(self._collator).batches(rows[group].tolist())
+
+    def _split(self, assembly: Assembly, call: Collated, cuts: list[int]) -> Iterator[Collated]:
+        assert isinstance(call.batch, Batch)
+        for start, stop in pairwise([0, *cuts, len(call.rows)]):
+            if self._collator.function is None:
+                yield Collated(call.rows[start:stop], restacked(call.batch, start, stop))
+            else:
+                yield from assembly.collation(self._collator).batches(sorted(call.rows)[start:stop])
+
+    def _numbered(self, assembly: Assembly, call: Collated) -> Batch:
+        assert isinstance(call.batch, Batch)
+        return replace(call.batch, number=self._number(assembly.index(min(call.rows)), call.batch))
+
+    def _number(self, index: int, batch: Batch) -> int:
+        return index // (self._batching.batch_size or batch.rows)
+
+    def _settle(
+        self, assembly: Assembly, call: Collated, answer: Outputs | Raised, watch: Stopwatch
+    ) -> Iterator[None]:
+        """Gives each row of a batch its outputs or its failure. It pauses after each that is settled."""
+        step = "scored"
+        if not isinstance(answer, Raised):
+            try:
+                with watch.phase("copies"):
+                    table = self._table(answer)
+            except UnstorableError as unstorable:
+                answer = Raised(unstorable)
+                step = "stored"
+            except SampleError as mismatch:
+                keys = in_words(assembly.keys(call.rows))
+                raise SchemaError(
+                    f"The model's outputs could not be stored: in the batch with {keys}, {mismatch}"
+                ) from None
+            else:
+                self._output_row_bytes = max(self._output_row_bytes or 1.0, table.nbytes / len(call.rows))
+                assembly.add(call.rows, table)
+                yield
+                return
+
+        error = answer.error
+        if breaks_the_device(error):
+            raise self._broken_device(error, assembly.keys(call.rows)) from error
+        if len(call.rows) == 1:
+            assembly.fail(call.rows[0], step, error)
+            yield
+            return
+        was_out_of_memory = is_out_of_memory(error)
+        error.__traceback__ = None  # Its frames hold the batch's activations.
+        failures = assembly.all_failures
+        for part in self._split(assembly, call, self._cuts_after_an_error(call, was_out_of_memory)):
+            for smaller in self._fitting(assembly, part):
+                if assembly.has_given_up:
+                    return
+                (again,) = self._answers(
+                    [self._numbered(assembly, smaller)], deque([(assembly, smaller)]), watch
+                )
+                yield from self._settle(assembly, smaller, again, watch)
+        # A row that runs out of memory even alone says nothing about the others.
+        if was_out_of_memory and assembly.all_failures == failures:
+            self._halve(len(call.rows))
+
+    def _fitting(self, assembly: Assembly, call: Collated) -> Iterator[Collated]:
+        if isinstance(call.batch, Exception):
+            assembly.fail(call.rows[0], "collated", call.batch)
+        elif cuts := self._cuts(call):
+            for part in self._split(assembly, call, cuts):
+                yield from self._fitting(assembly, part)
+        else:
+            yield call
+
+    def _cuts_after_an_error(self, call: Collated, was_out_of_memory: bool) -> list[int]:
+        """Tensors that could not be stacked came as a list, so then each shape gets a batch of its own."""
+        assert isinstance(call.batch, Batch)
+        is_ours = self._collator.function is None and not was_out_of_memory
+        return (shape_changes(call.batch) if is_ours else []) or [(len(call.rows) + 1) // 2]
+
+    def _halve(self, rows: int) -> None:
+        if self._rows_that_fit is None:
+            logger.warning(
+                "A batch of %d rows ran out of memory, so batches are halved until they fit.", rows
+            )
+        self._rows_that_fit = min(self._rows_that_fit or rows, (rows + 1) // 2)
+
+    def _broken_device(self, error: Exception, keys: pa.Array) -> RuntimeError:
+        return RuntimeError(
+            f"The device {self.device} can no longer be used, after the batch with {in_words(keys)} "
+            f"({type(error).__name__}: {error}).\nOne of those samples may hold an id that is out of range. "
+            "Score them with device='cpu' to find it."
+        )
+
+    def _table(self, outputs: Outputs) -> pa.Table:
+        if KEY in outputs:
             raise ValueError(
                 f"The model has an output named {KEY!r}, as the keys are. Rename it in postprocess."
             )
-        if clashes := [name for name in self._keep or () if name in columns]:
+        if clashes := [name for name in self._batching.keep or () if name in outputs]:
             raise ValueError(
                 f"keep names {clashes}, which the outputs have too. Rename those in postprocess."
             )
-        scores, fields, stamps = pa.table(columns), rows.table, rows.stamps
-        if len(places) < fields.num_rows or rows.samples is not None:
-            scores, places = scores.take(np.argsort(places)), np.sort(places)
-            fields, stamps = fields.take(places), None if stamps is None else stamps[places]
-        inputs = self.model.arguments.names if self.model.arguments and self._keep is None else ()
-        kept = [name for name in fields.column_names[1:] if name not in inputs]
-        table = beside(scores.add_column(0, KEY, fields[KEY]), fields, kept)
-        return Rows(
-            table, stamps, optional=table.column_names[1 + len(columns) :] if self._keep is None else ()
-        )
+        return pa.table({name: _stored(name, column) for name, column in outputs.items()})
+
+    def _naming(self) -> tuple[tuple[str, ...] | None, set[str]]:
+        """The inputs, which the default `keep` leaves out, and the outputs that may be a whole batch's."""
+        inputs = self._model.input_names if self._batching.keep is None else None
+        return inputs, self._model.output_kinds.doubtful
+
+    def _signed(self, piece: Piece, watch: Stopwatch) -> Piece:
+        self._last_passed_on = time.monotonic()
+        watch.seconds.pop("idle", None)
+        piece.seconds |= {phase: watch.seconds.pop(phase, 0.0) for phase in ("model", "copies")}
+        piece.tolerance = self._model.tolerance
+        piece.scorer = this_process()
+        return piece
 
 
 def _stored(name: str, column: Any) -> pa.Array:
     if isinstance(column, np.ndarray) and is_numeric(column.dtype):
         return to_stored(column)
-    try:
-        # Rows that come as a list may differ in length in the next batch.
-        return to_stored(encode_column(name, list(column)), ragged=True)
-    except SampleError as error:
-        raise ValueError(f"The model's outputs could not be stored: in one batch, {error}") from None
+    # Rows that come as a list may differ in length in the next batch.
+    return to_stored(encode_column(name, list(column)), ragged=True)

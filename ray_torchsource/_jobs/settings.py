@@ -7,8 +7,10 @@ from typing import Any
 from torch import nn
 
 from ray_torchsource._datasets.options import ReadOptions
-from ray_torchsource._jobs.keys import KeyArgument
 from ray_torchsource._scoring.model import Calling
+
+# A field's name, or a function of (dataset, index).
+FieldOrFunction = str | Callable[[Any, int], Any] | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,6 +22,7 @@ class Batching:
     batch_size: int | None = None
     stages: Sequence[Any] = ()  # Of a checkpoint's preprocessor.
     on_gpu: bool = False
+    takes_mask: bool = False  # The model gets the attention mask, so samples may be regrouped by length.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,10 +32,14 @@ class Job:
     call: str  # "predict", "export" or "write_parquet"
     data: Any
     options: ReadOptions = field(default_factory=ReadOptions)
-    key: KeyArgument = None
+    key: FieldOrFunction = None
+    stamp: FieldOrFunction = None
+    version: str | None = None
+    prune: bool = False
     num_workers: int | None = None
     worker_init_fn: Callable[[int], None] | None = None
     model: nn.Module | Callable[[], nn.Module] | None = None
+    preprocessor: Any = None  # A checkpoint's.
     calling: Calling = field(default_factory=Calling)
     batching: Batching | None = None
     # Only the commands set these.

@@ -1,184 +1,110 @@
-"""What is left to do: a dataset's keys, set against those that the folder has."""
+"""What one pass over the data is to do. A first run makes one pass, and a rerun up to a few."""
 
-import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
-from itertools import islice
+import enum
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import torch
-import xxhash
 
-from ray_torchsource._core.fingerprint import stored_checksum
-from ray_torchsource._core.held import held
-from ray_torchsource._core.permutation import mix, permute
-from ray_torchsource._core.tree import is_dense
-from ray_torchsource._datasets.factory import Factory
-from ray_torchsource._datasets.kinds import advice_on_decoding
-from ray_torchsource._datasets.options import ORDER, ReadOptions
-from ray_torchsource._datasets.streams import Shard, Split
-from ray_torchsource._datasets.streams.disjoint import split_of
-from ray_torchsource._jobs import keys as naming
-from ray_torchsource._jobs.folder.folder import Folder
-from ray_torchsource._jobs.keys import Finished, Indices, Key, KeyArgument, KeySet, Listing, Stamps
-from ray_torchsource._jobs.settings import Job
+from ray_torchsource._datasets.parquet.numbered import NumberedRows
+from ray_torchsource._jobs.listing import BY_INDEX, BY_POSITION
+from ray_torchsource._store.finished import StampedKeys
+from ray_torchsource._store.keys import Indices, key_array
+from ray_torchsource._store.stamps import Stamps
 
-PROBES = 3
-BY_INDEX, BY_POSITION = "the index", "the position"
-_LISTED_AT_ONCE = 2**18
-# Both engines read a stream without a key in as many shards, since its keys count through each.
-_SHARDS, _MOST_SHARDS = 16, 1024
-_DIGESTED_BYTES = 2**32
+SHARD_STRIDE = 2**40  # A stream without a key has the keys shard * SHARD_STRIDE + position.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Source:
+    """What is known of the data before a sample is fetched.
+
+    Args:
+        name: The dataset's class, for messages.
+        key_kind: What its keys are, in words.
+        length: None for a stream.
+        shards: How many a stream is read in.
+        is_parquet: It is a `ParquetDataset`, which a job reads by row number.
+        is_counted: It is a Ray dataset without a key. A row's key is known once those before are counted.
+        decoding_advice: What would fetch its samples faster.
+    """
+
+    name: str
+    key_kind: str
+    length: int | None = None
+    shards: int | None = None
+    is_parquet: bool = False
+    is_counted: bool = False
+    decoding_advice: str | None = None
+
+    @property
+    def has_names(self) -> bool:
+        """Whether a key names a sample. An index or a position may be that of other data altogether."""
+        return self.key_kind not in (BY_INDEX, BY_POSITION)
+
+    def readable(self, dataset: Any) -> Any:
+        """The user's dataset, as the job reads it."""
+        return NumberedRows(dataset) if self.is_parquet else dataset
+
+
+class Purpose(enum.Enum):
+    STORE = enum.auto()  # Make rows.
+    LIST = enum.auto()  # Only take each sample's key and stamp.
+    RECHECK = enum.auto()  # Make one finished batch again.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Work:
-    """A position counts through `indices`, whose first `probes` are fetched only to be compared."""
+    """One pass.
 
-    name: str
-    key_kind: str
-    split: Split
-    contents: str | None = None  # Where keys are indices, a digest of the data.
-    shards: int | None = None  # Of a stream.
-    length: int | None = None
+    Args:
+        source: The data.
+        purpose: What becomes of the samples.
+        indices: The samples of a map-style dataset, by their position in the pass.
+        keys, stamps: By position, if they could be had without fetching.
+        needs_stamps: Not if the rows stay in memory.
+        needs_digests: Beside stamps of another kind, since some finished rows have digests.
+        finished: Where only the samples show which are done, the workers skip those that are here.
+        batches: The row numbers of finished batches. One of them is made again when its samples go by.
+        batch_size: In the place of the job's.
+    """
+
+    source: Source
+    purpose: Purpose = Purpose.STORE
     indices: Indices = field(default_factory=lambda: np.empty(0, np.int64))
-    probes: int = 0
-    keys: pa.Array | None = None  # By position, if they can be had without fetching.
+    keys: pa.ChunkedArray | None = None
     stamps: Stamps | None = None
-    stale: Indices = field(default_factory=lambda: np.empty(0, np.int64))  # Places of changed files' rows.
-    current: int = 0  # The finished rows that are in the data as they were.
-    seconds: float = 0.0
-    is_replayed: bool = False  # A row's key is known only once the rows before it are counted.
-    decoding_advice: str | None = None
-
-    def keys_at(self, positions: Any) -> pa.Array:
-        # Taking from a chunked array would join all its chunks first.
-        first, last = (int(np.min(positions)), int(np.max(positions))) if len(positions) else (0, -1)
-        return self.keys[first : last + 1].combine_chunks().take(np.asarray(positions, np.int64) - first)  # type: ignore[index]
+    needs_stamps: bool = True
+    needs_digests: bool = False
+    finished: StampedKeys | None = None
+    batches: Sequence[Indices] = ()
+    batch_size: int | None = None
 
     @property
     def total(self) -> int | None:
-        return None if self.length is None else len(self.indices) - self.probes
+        return None if self.source.length is None else len(self.indices)
 
+    def indices_at(self, positions: Indices) -> Indices:
+        return positions if self.source.length is None else self.indices[positions]
 
-@dataclass(frozen=True)
-class Survey:
-    """Runs wherever the dataset can be built. `probed` are the keys whose outputs the folder remembers."""
+    def keys_at(self, positions: Indices) -> pa.Array:
+        assert self.keys is not None
+        return keys_at(self.keys, positions)
 
-    factory: Factory
-    options: ReadOptions
-    key: KeyArgument
-    limit: int | None
-    finished: Finished
-    probed: list[Key]
-    shards: int | None
-
-    def __call__(self) -> tuple[Work, Any]:
-        started, options = time.perf_counter(), self.options
-        dataset = self.factory.build(
-            Shard(0, options.num_shards or self.shards or _SHARDS, epoch=options.epoch)
-        )
-        split, length = split_of(dataset, options, by_factory=self.factory.takes_shard)
-        work = Work(
-            name=type(dataset).__name__, key_kind=f"the column {self.key!r}", split=split, length=length
-        )
-        work = self._of_stream(work) if length is None else self._of_indexed(work, dataset, length)
-        return replace(work, seconds=time.perf_counter() - started), dataset
-
-    def _of_stream(self, work: Work) -> Work:
-        if callable(self.key):
-            raise ValueError(f"{work.name} is a stream, which has no index for key= to take. Name a column.")
-        most = work.split.max_shards or _MOST_SHARDS
-        shards = min(self.options.num_shards or self.shards or work.split.max_shards or _SHARDS, most)
-        return replace(work, shards=shards, key_kind=work.key_kind if self.key else BY_POSITION)
-
-    def _of_indexed(self, work: Work, dataset: Any, length: int) -> Work:
-        options, order = self.options, np.arange(min(length, self.limit or length))
-        if options.shuffle:
-            order = permute(order, length, mix(options.seed or 0, options.epoch or 0, ORDER))
-        if (listing := naming.listing_of(dataset, self.key)) is None:
-            probes = np.tile(spread(order), 2)
-            return replace(work, indices=np.concatenate([probes, order]), probes=len(probes))
-        is_current, stale, remembered, stamps = self._compare(listing, order)
-        # Remembered keys come first, and else finished ones, whose stored rows stand in.
-        candidates = [order[remembered & is_current], spread(order[is_current]), spread(order)]
-        places = np.concatenate([np.flatnonzero(np.isin(order, c)) for c in candidates])
-        probes = np.tile(np.array(list(dict.fromkeys(places.tolist()))[:PROBES], np.int64), 2)
-        chosen = np.concatenate([probes, np.flatnonzero(~is_current)])
-        return replace(
-            work,
-            key_kind=listing.kind,
-            decoding_advice=advice_on_decoding(dataset),
-            contents=_contents(dataset, length) if listing.kind == BY_INDEX else None,
-            indices=order[chosen],
-            probes=len(probes),
-            keys=_joined(listing.keys, order[chosen]),
-            stamps=None if stamps is None else stamps[chosen],
-            stale=stale,
-            current=int(is_current.sum()),
-        )
-
-    def _compare(self, listing: Listing, order: Indices) -> tuple[Any, Indices, Any, Stamps | None]:
-        digests, places = np.empty((len(order), 2), np.uint64), np.empty(len(order), np.int64)
-        remembered, probed = (
-            np.zeros(len(order), bool),
-            KeySet(naming.digests_of(naming.key_array(self.probed))),
-        )
-        for run in _runs(len(order)):
-            digests[run] = naming.digests_of(listing.keys(order[run]))
-            places[run] = self.finished.keys.find(digests[run])
-            remembered[run] = probed.find(digests[run]) >= 0
-        if len(repeats := KeySet(digests).repeats):
-            raise naming.repeated_key(listing.keys(order[repeats[:1]])[0].as_py())
-        is_current, stamps = places >= 0, listing.stamps(order) if listing.stamps else None
-        if stamps is not None:
-            is_current[is_current] = self.finished.stamps[places[is_current]] == stamps[is_current]
-        return is_current, places[(places >= 0) & ~is_current], remembered, stamps
-
-
-def survey_of(job: Job, factory: Factory, folder: Folder) -> Survey:
-    probed = [probe["key"] for probe in folder.record.probes]
-    return Survey(factory, job.options, job.key, job.limit, folder.finished, probed, folder.record.shards)
-
-
-def _runs(length: int) -> Iterator[slice]:
-    return (slice(at, at + _LISTED_AT_ONCE) for at in range(0, length, _LISTED_AT_ONCE))
-
-
-def _joined(keys: Callable[[Indices], pa.Array], indices: Indices) -> pa.Array:
-    return pa.chunked_array([keys(indices[run]) for run in _runs(len(indices))] or [naming.key_array([])])
-
-
-def spread(indices: Indices) -> Indices:
-    return indices[np.unique(np.linspace(0, len(indices) - 1, min(PROBES, len(indices))).astype(np.int64))]
-
-
-def _contents(dataset: Any, length: int) -> str:
-    """Of the lists and the arrays in memory that have an entry for each sample, through any wrappers."""
-    values = [dataset, *(value for _, value, _ in islice(held(dataset), 2000))]
-    lengths = {
-        length,
-        *(len(v) for v in values if isinstance(v, torch.utils.data.Dataset) and hasattr(v, "__len__")),
-    }
-    digest = xxhash.xxh3_64()
-    for value in values:
-        if is_dense(value) and value.is_cpu and value.ndim and value.dtype != torch.bfloat16:
-            value = value.numpy(force=True)
-        if (
-            type(value) not in (list, tuple, np.ndarray)
-            or not getattr(value, "ndim", 1)
-            or len(value) not in lengths
-        ):
-            continue
-        if isinstance(value, np.ndarray) and not value.dtype.hasobject:
-            digest.update(
-                np.ascontiguousarray(value).view(np.uint8).data
-                if 0 < value.nbytes <= _DIGESTED_BYTES
-                else b""
+    def check_begins_at_the_start(self) -> None:
+        """For a dataset whose samples depend on those fetched before. Only one whole read gets them right."""
+        if not np.array_equal(self.indices, np.arange(len(self.indices))):
+            raise ValueError(
+                f"A sample of {self.source.name} depends on those fetched before it, so the job cannot fetch "
+                "only some, or in another order. Make __getitem__ go by its index alone."
             )
-        # A list with gaps is a cache, which fills as samples are fetched.
-        elif not any(entry is None for entry in value):
-            digest.update(stored_checksum(list(value)).to_bytes(8))
-    return f"{length:,} samples, digest {digest.hexdigest()}"
+
+
+def keys_at(keys: pa.ChunkedArray, positions: Indices) -> pa.Array:
+    """Taking from a chunked array would join all its chunks first."""
+    if not len(positions):
+        return key_array([])
+    first = int(positions.min())
+    return keys[first : int(positions.max()) + 1].combine_chunks().take(positions - first)

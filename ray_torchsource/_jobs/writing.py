@@ -7,27 +7,22 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
-from ray_torchsource._jobs.folder.lock import STORAGE
+from ray_torchsource._jobs.engine import Engine, Payload
 from ray_torchsource._jobs.pieces import Piece
 from ray_torchsource._jobs.progress import Progress
-from ray_torchsource._jobs.staging import Receipt, Staging
+from ray_torchsource._jobs.staging import Receipt
+from ray_torchsource._store.lock import STORAGE
 
 PART_BYTES = 32 * 2**20
 # The time between parts doubles, so that a short job has something to keep, and a long one few files.
 FIRST_SECONDS, MOST_SECONDS = 1.0, 20.0
 _TICK_SECONDS = 0.05
-Stage = Callable[[Staging, list[Any], int], Future[Receipt]]
-
-
-class Payload(NamedTuple):
-    """Pieces, or a reference to them. An `urgent` one may end the job, so it is looked at without delay."""
-
-    value: Any
-    samples: int
-    nbytes: int
-    urgent: bool = False
+_ENTRY_BYTES = 64  # What a row counts for beside its values, so that a part's footer stays small.
+_WAITING_BYTES_PER_WRITER = 48 * 2**20
+_SMALL_PIECE_BYTES = 2**20
 
 
 def in_a_thread(function: Callable[..., Any], arguments: Iterable[Any]) -> Future[Any]:
@@ -45,71 +40,116 @@ def in_a_thread(function: Callable[..., Any], arguments: Iterable[Any]) -> Futur
         thread.shutdown(wait=False)
 
 
+@dataclass
+class _Group:
+    """The payloads that will make one part."""
+
+    values: list[Any] = field(default_factory=list)
+    samples: int = 0
+    nbytes: int = 0
+    due: float | None = None
+
+
 class Writer:
-    def __init__(self, progress: Progress, stage: Stage, at_once: int) -> None:
-        self._progress, self._stage, self._at_once = progress, stage, at_once
+    """Takes payloads in order, has the engine stage them as parts, and commits those in order."""
+
+    def __init__(self, progress: Progress, engine: Engine) -> None:
+        self._progress = progress
+        self._engine = engine
         self._queue: queue.Queue[Payload | None] = queue.Queue(maxsize=4)
-        self._staging: deque[Future[Any]] = deque()
+        self._staging: deque[tuple[Future[Receipt], int]] = deque()  # Each with its bytes.
+        self._added_bytes = 0
+        self._committed_bytes = 0
+        self._committed = threading.Condition()
         self._error: BaseException | None = None
         self._is_abandoned = False
         self._thread = threading.Thread(target=self._run, name="rts-writer", daemon=True)
         self._thread.start()
 
-    def add(self, payload: Payload | None) -> None:
-        """Raises whatever has stopped the writing."""
+    def add(self, payload: Payload) -> None:
+        """Returns once little enough waits to be written. Raises whatever has stopped the writing."""
+        payload = payload._replace(nbytes=payload.nbytes + _ENTRY_BYTES * max(1, payload.samples))
+        self._added_bytes += payload.nbytes
+        self._put(payload)
+        most = 0 if payload.urgent else max(PART_BYTES, self._engine.writers * _WAITING_BYTES_PER_WRITER)
+        with self._committed:
+            while self._added_bytes - self._committed_bytes > most and self._thread.is_alive():
+                self._committed.wait(_TICK_SECONDS)
+        self._raise_any_error()
+
+    def close(self) -> None:
+        """Commits all that was added. A second Ctrl-C gives that up."""
+        try:
+            self._put(None)
+            self._thread.join()
+        finally:
+            self._is_abandoned = True
+        self._raise_any_error()
+
+    def _put(self, payload: Payload | None) -> None:
         while self._thread.is_alive():
             try:
                 return self._queue.put(payload, timeout=_TICK_SECONDS)
             except queue.Full:
                 continue
-        if self._error is not None:
-            raise self._error
 
-    def close(self) -> None:
-        """Commits all that was added. A second Ctrl-C gives that up."""
-        try:
-            self.add(None)
-            self._thread.join()
-        finally:
-            self._is_abandoned = True
-        self.add(None)
+    def _raise_any_error(self) -> None:
+        if self._error is not None and not self._thread.is_alive():
+            raise self._error
 
     def _run(self) -> None:
         try:
             self._gather()
         except BaseException as error:
             self._error = error
-            for future in self._staging:  # So that no staged file appears after the folder was cleared.
+            for future, _ in self._staging:  # So that no staged file appears after the folder was cleared.
                 future.exception()
 
     def _gather(self) -> None:
-        group: list[Any] = []
-        first = samples = nbytes = 0
-        interval, due = FIRST_SECONDS, None
+        group = _Group()
+        samples_before = 0
+        interval = FIRST_SECONDS
         while not self._is_abandoned:
             try:
                 payload = self._queue.get(timeout=_TICK_SECONDS)
             except queue.Empty:
                 payload = Payload(None, 0, 0)
+            is_last = payload is None
+            is_urgent = payload is None or payload.urgent
             if payload is not None and payload.value is not None:
-                # The many small allocations of a piece that waits would each hold a freed activation apart.
-                group.append(
-                    pickle.dumps(payload.value, 5) if isinstance(payload.value, Piece) else payload.value
-                )
-                samples, nbytes, due = (
-                    samples + payload.samples,
-                    nbytes + payload.nbytes,
-                    due or time.monotonic() + interval,
-                )
-            is_due = due is not None and time.monotonic() >= due
-            if group and (payload is None or payload.urgent or is_due or nbytes >= PART_BYTES):
-                self._staging.append(self._stage(self._progress.staging(first), group, nbytes))
-                interval = min(2 * interval, MOST_SECONDS) if is_due else interval
-                group, first, nbytes, due = [], samples, 0, None
-            most = self._at_once - 1 if payload is not None and self._progress.is_settled else 0
-            while self._staging and (self._staging[0].done() or len(self._staging) > most):
-                receipt = self._staging.popleft().result()
-                if not self._is_abandoned:
-                    self._progress.commit(receipt)
-            if payload is None:
+                group.values.append(_compact(payload))
+                group.samples += payload.samples
+                group.nbytes += payload.nbytes
+                group.due = group.due or time.monotonic() + interval
+            del payload
+
+            is_due = group.due is not None and time.monotonic() >= group.due
+            if group.values and (is_urgent or is_due or group.nbytes >= PART_BYTES):
+                staging = self._progress.staging(samples_before, group.samples)
+                self._staging.append((self._engine.stage(staging, group.values, group.nbytes), group.nbytes))
+                samples_before += group.samples
+                group = _Group()
+                if is_due:
+                    interval = min(2 * interval, MOST_SECONDS)
+            may_overlap = self._progress.is_settled and not is_urgent
+            self._commit_down_to(self._engine.writers - 1 if may_overlap else 0)
+            if is_last:
                 return
+
+    def _commit_down_to(self, most: int) -> None:
+        """Commits the parts that are ready, and waits for others until at most so many are left."""
+        while self._staging and (self._staging[0][0].done() or len(self._staging) > most):
+            future, nbytes = self._staging.popleft()
+            receipt = future.result()
+            if not self._is_abandoned:
+                self._progress.commit(receipt)
+            with self._committed:
+                self._committed_bytes += nbytes
+                self._committed.notify()
+
+
+def _compact(payload: Payload) -> Any:
+    """The many small allocations of a piece that waits would each hold a freed activation apart."""
+    if isinstance(payload.value, Piece) and payload.nbytes <= _SMALL_PIECE_BYTES and not payload.urgent:
+        return pickle.dumps(payload.value, 5)
+    return payload.value

@@ -30,10 +30,10 @@ def has_gpus() -> bool:
     return ray.cluster_resources().get("GPU", 0) > 0
 
 
-def call(function: Callable[[], T]) -> T:
+def call(function: Callable[[], T], **resources: float) -> T:
     """Runs the user's code in a task."""
     try:
-        return ray.get(first_task(partial(_call, [ray.put(function)])))
+        return ray.get(first_task(partial(_call, [ray.put(function)]), **resources))
     except RayTaskError as error:
         raise compat.made_brief(error) from None
 
@@ -60,13 +60,14 @@ def fetched(references: list[ray.ObjectRef]) -> Iterator[Any]:
 
 def read(
     dataset: Any, options: ReadOptions, then: Then, *, tasks: int | None, at_once: int | None
-) -> Dataset:
+) -> tuple[Dataset, bool]:
+    """The read, and whether a sample depends on those that were fetched before it."""
     source = TorchDatasource(
         dataset, **{field.name: getattr(options, field.name) for field in fields(options)}
     )
     source._then = then
     data = read_source(source, False, True, tasks, TaskPoolStrategy(size=at_once) if at_once else None, {})
-    return _quiet(data)
+    return _quiet(data), source._prepare().in_turn
 
 
 def mapped(data: Dataset, step: Callable[[pa.Table], Iterator[pa.Table]], *, at_once: bool) -> Dataset:

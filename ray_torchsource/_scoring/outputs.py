@@ -1,16 +1,16 @@
-"""A model's outputs as columns: naming, checking, joining and comparing them."""
+"""A model's outputs as columns: naming and checking them."""
 
 import functools
 import logging
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
-from ray_torchsource._columns.tensors import as_array
-from ray_torchsource._core.tree import children, leaves, summary
+from ray_torchsource._columns.types import LOSS
+from ray_torchsource._core.tree import children, summary
 
 logger = logging.getLogger(__name__)
 
@@ -19,29 +19,53 @@ Outputs = dict[str, Any]
 _CACHES = ("past_key_values", "cache_params")  # Some models give them as tuples of tensors.
 
 
-def name_outputs(output: Any, *, left_out: set[str] | None = None, one_row: bool = False) -> Outputs:
+class OutputKinds:
+    """Which outputs have an entry for each row, and which are one value for a whole batch, as a loss is.
+
+    A batch of one row does not show that, since a `squeeze()` leaves one value there too. Such a value is
+    taken as the row's, unless it is named `loss`. A caller that `settles_doubts` itself gets that one too.
+    """
+
+    def __init__(self, *, settles_doubts: bool = False) -> None:
+        self.per_row: set[str] = set()
+        self.per_batch: set[str] = set()
+        self.doubtful: set[str] = set()
+        self._settles_doubts = settles_doubts
+
+    def is_squeezed(self, name: str) -> bool:
+        """Whether one value, from a batch of one row, is taken as that row's."""
+        if name in self.per_row or name in self.per_batch:
+            return name in self.per_row
+        self.doubtful.add(name)
+        return self._settles_doubts or name != LOSS
+
+
+def name_outputs(output: Any, *, kinds: OutputKinds | None = None, one_row: bool = False) -> Outputs:
     """Gives each part of a model's output its column name.
 
-    `left_out` gathers the parts that are one value for a whole batch, as a loss is. With `one_row`, the
-    others get back the batch dimension, which a `squeeze()` takes from a batch of one.
+    With `one_row`, the parts get back the batch dimension that a `squeeze()` takes from a batch of one.
+    `kinds` is what earlier batches have shown, and learns from this one.
     """
     if isinstance(output, list) and output and all(isinstance(row, Mapping) for row in output):
         return _per_row_columns(output)
+    kinds = kinds or OutputKinds()
     columns: Outputs = {}
-    left_out, others = set() if left_out is None else left_out, {}
+    others = {}
     is_unnamed = isinstance(output, list | tuple) or children(output) is None
     for name, value in _parts("predictions" if is_unnamed else "", output):
         if name in columns:
             raise ValueError(f"Two of the model's outputs would both be the column {name!r}. Rename one.")
         is_array = isinstance(value, torch.Tensor | np.ndarray)
-        if one_row and is_array and value.shape[:1] != (1,) and name not in left_out and "loss" not in name:
-            columns[name] = value[None]
-        elif name.endswith(_CACHES) or not (is_array or isinstance(value, list | np.number | int | float)):
+        if name.endswith(_CACHES) or not (is_array or isinstance(value, list | np.number | int | float)):
             others[name] = type(value).__name__
+        elif one_row and is_array and value.shape[:1] != (1,) and (value.ndim or kinds.is_squeezed(name)):
+            columns[name] = value[None]
         elif isinstance(value, list) or (is_array and value.ndim):
             columns[name] = value
+            kinds.per_row.add(name)
+            kinds.doubtful.discard(name)
         else:
-            left_out.add(name)
+            kinds.per_batch.add(name)
             warnings.warn(
                 f"The output {name!r} is one value for a whole batch, so it is left out.", stacklevel=1
             )
@@ -94,40 +118,3 @@ def check_rows(columns: Mapping[str, Any], rows: int) -> None:
                 "matched to their inputs. It must return one row per input row, with the batch dimension "
                 "first; return a list with one mapping per row where their sizes vary."
             )
-
-
-def join_outputs(parts: Sequence[Outputs]) -> Outputs:
-    """The outputs of several batches as those of one. Rows that differ in shape become a list."""
-    if other := next((part for part in parts if part.keys() != parts[0].keys()), None):
-        raise ValueError(
-            f"The model gave the outputs {list(parts[0])} for one batch and {list(other)} for another. "
-            "Every batch needs the same ones."
-        )
-    return {name: _joined([part[name] for part in parts]) for name in parts[0]}
-
-
-def _joined(columns: list[Any]) -> Any:
-    if len(columns) == 1:
-        return columns[0]
-    if any(isinstance(c, list) for c in columns) or len({(c.dtype, c.shape[1:]) for c in columns}) > 1:
-        return [row for column in columns for row in column]
-    return torch.cat(columns) if isinstance(columns[0], torch.Tensor) else np.concatenate(columns)
-
-
-def agree(one: Outputs, other: Outputs, tolerance: float) -> bool:
-    """Whether the shapes are equal, and each number is within `tolerance` of its array's largest."""
-    ones, others = list(leaves(one)), list(leaves(other))
-    return len(ones) == len(others) and all(
-        _close(a, b, tolerance) for a, b in zip(ones, others, strict=True)
-    )
-
-
-def _close(one: Any, other: Any, tolerance: float) -> bool:
-    a, b = (as_array(v) if isinstance(v, torch.Tensor) else np.asarray(v) for v in (one, other))
-    if a.shape != b.shape or a.dtype.kind not in "fc":
-        return np.array_equal(a, b)
-    return np.allclose(a, b, 0, tolerance * np.abs(a[np.isfinite(a)]).max(initial=0), equal_nan=True)
-
-
-def has_floats(outputs: Outputs) -> bool:
-    return any(np.asarray(leaf).dtype.kind == "f" for leaf in leaves(outputs))

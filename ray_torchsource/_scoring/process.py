@@ -32,12 +32,13 @@ def bound_kept_memory() -> None:
     same size, and so the heap of a model that keeps its outputs grows with every batch.
     """
     global _most_resident
-    if _most_resident is None:
+    most = _most_resident  # Another thread's job may end meanwhile.
+    if most is None:
         return
     with open("/proc/self/statm", "rb") as file:
         resident = int(file.read().split()[1]) * mmap.PAGESIZE
-    if not _most_resident:
+    if not most:
         _most_resident = resident + max(_SLACK_BYTES, resident / 4)
-    elif resident > _most_resident:
+    elif resident > most:
         ctypes.CDLL(None).malloc_trim(0)
         _most_resident = 0

@@ -25,13 +25,13 @@ class Scorer(Protocol):
 
 
 def run_batches(
-    call: Callable[[Any], Outputs],
+    call: Callable[[Any], Any],
     batches: Iterable[Any],
     device: torch.device,
     *,
     autocast: bool | torch.dtype | None = None,
     watch: Stopwatch | None = None,
-) -> Iterator[Outputs]:
+) -> Iterator[Any]:
     """Yields `call(batch)` for each batch, as NumPy columns that share no memory with the model.
 
     On CUDA a batch is fetched only after the next was launched, so the GPU never waits for Python.
@@ -43,7 +43,8 @@ def run_batches(
     )
     def launch(inputs: Any) -> _Download:
         # Entered for each batch: held across a yield, these modes would leak into the consumer.
-        with watch.phase("model"), torch.inference_mode(), _precision(device, autocast):
+        # Under `inference_mode`, a tensor that the model caches would keep it from being trained later.
+        with watch.phase("model"), torch.no_grad(), _precision(device, autocast):
             output = call(inputs)
         with watch.phase("copies"):
             return _Download(output, widen_half=bool(autocast))

@@ -20,10 +20,23 @@ _POOL = (
     "num_gpus_per_worker",
     "separate_gpu_stage",
 )
+_FLAGS_IN_MESSAGES = {
+    "overwrite=True": "--overwrite",
+    "verify=False": "--no-verify",
+    " version=": " --version ",
+    " stamp=": " --stamp",
+    " key=": " --key",
+}
 job_options = options(
     click.option(
         "--key", metavar="COLUMN|MODULE:NAME", help="What names a row. By default, a path or the index."
     ),
+    click.option(
+        "--stamp",
+        metavar="COLUMN|MODULE:NAME",
+        help="What changes with a sample. By default, a digest of it.",
+    ),
+    click.option("--prune", is_flag=True, help="Remove the rows whose key is no longer in the data."),
     click.option(
         "--engine", type=click.Choice(["auto", "local", "ray"]), default="auto", help="Where it runs."
     ),
@@ -71,6 +84,7 @@ def export(factory: str, out: str, engine: str, overwrite: bool, **flags: Any) -
 @click.option(
     "--separate-gpu-stage/--no-separate-gpu-stage", default=None, help="With GPUs, preprocess in CPU tasks."
 )
+@click.option("--version", metavar="NAME", help="Your name for the model. Only the same one adds to OUT.")
 @click.option("--trust", is_flag=True, help="Let the checkpoint's pickles load, which runs their code.")
 @click.option("--model", metavar="MODULE:NAME", help="Builds the model, for weights alone.")
 @click.option(
@@ -119,20 +133,34 @@ def predict(checkpoint: str, factory: str, out: str, engine: str, overwrite: boo
 
 
 def _job(call: str, factory: str, flags: dict[str, Any]) -> "Job":
-    source, key = load(factory, "MODULE:FACTORY"), flags.pop("key")
+    source = load(factory, "MODULE:FACTORY")
+    own = {
+        name: flags.pop(name, None) for name in ("key", "stamp", "version", "prune", "num_workers", "limit")
+    }
+    for name in "key", "stamp":
+        if own[name] and ":" in own[name]:
+            own[name] = load(own[name], f"--{name}")
+    if own["prune"] and own["limit"]:
+        raise click.UsageError("--prune would remove every row past --limit. Leave one of them out.")
 
     from ray_torchsource._jobs.calls import new_job
 
-    limit, tasks, workers = flags.pop("limit"), flags.pop("override_num_blocks"), flags.pop("num_workers")
-    key = load(key, "--key") if key and ":" in key else key
-    return replace(new_job(call, source, key, workers, flags), limit=limit, read_tasks=tasks)
+    tasks = flags.pop("override_num_blocks")
+    return replace(new_job(call, source, flags, **own), read_tasks=tasks)
+
+
+def _in_flags(message: str) -> str:
+    """A message that names Python arguments, with the command's flags in their place."""
+    for argument, flag in _FLAGS_IN_MESSAGES.items():
+        message = message.replace(argument, flag)
+    return message
 
 
 def _run(job: "Job", out: str, engine: str, overwrite: bool) -> Result:
     from ray_torchsource._jobs.calls import engine_for
-    from ray_torchsource._jobs.folder.lock import FolderError
     from ray_torchsource._jobs.local.engine import LocalEngine
     from ray_torchsource._jobs.run import run
+    from ray_torchsource._store.lock import FolderError
 
     start = engine_for(job, engine)
     try:
@@ -143,16 +171,18 @@ def _run(job: "Job", out: str, engine: str, overwrite: bool) -> Result:
                 stack.enter_context(ray_for_a_command())
             result = run(job, out, start, overwrite=overwrite, quiet=True)
     except FolderError as error:
-        raise click.BadParameter(
-            str(error).replace("overwrite=True", "--overwrite"), param_hint="OUT"
-        ) from error
+        raise click.BadParameter(_in_flags(str(error)), param_hint="OUT") from error
     report, kept = result.report(), result.rows - result.new_rows
     text = (
         f"Wrote {result.new_rows:,} rows to {result.out} in {result.seconds:,.1f} s, kept {kept:,}, and "
         f"{len(result.failed):,} failed. It has {result.files:,} file(s)."
     )
+    if result.pruned_rows:
+        text += f" {result.pruned_rows:,} rows were pruned."
+    text = "\n".join([text, *map(_in_flags, result.notes)])
     fields = {
-        name: getattr(result, name) for name in ("out", "rows", "new_rows", "gone_rows", "files", "seconds")
+        name: getattr(result, name)
+        for name in ("out", "rows", "new_rows", "gone_rows", "pruned_rows", "files", "seconds")
     }
     failed = [{"key": key, "reason": reason} for key, reason in result.failed.items()]
     return Result(

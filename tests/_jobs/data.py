@@ -108,6 +108,14 @@ def snapshot(folder):
     return {path.name: (path.read_bytes(), path.stat().st_mtime_ns) for path in Path(folder).iterdir()}
 
 
+def contents(folder):
+    return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+
+
+def predict(*given, **options):
+    return rts.predict(*given, **{"engine": "local", "device": "cpu", **options})
+
+
 def in_a_fork(function):
     """The exit code."""
 

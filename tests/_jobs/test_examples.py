@@ -8,7 +8,6 @@ from torch.utils.data import DataLoader
 
 import ray_torchsource as rts
 from devtools.models import MINILM, RESNET
-from ray_torchsource._scoring.tuning import ROUNDING
 from tests._jobs.data import read_by_all
 
 # On Ray, each worker spends most of the time importing timm or transformers.
@@ -32,8 +31,8 @@ def assert_all_readers_give(out, expected):
         assert [row["key"] for row in rows] == list(expected), reader
         for row in rows:
             for name, values in expected[row["key"]].items():
-                # Tuning may move an output by this share of the largest.
-                most = max(1e-4, ROUNDING * np.abs(np.asarray(values)).max(initial=0))
+                # Adding float32 numbers in another order moves an output by less than this.
+                most = max(1e-4, 3e-5 * np.abs(np.asarray(values)).max(initial=0))
                 np.testing.assert_allclose(
                     np.reshape(row[name], values.shape), values, rtol=1e-3, atol=most, err_msg=reader
                 )

@@ -13,13 +13,9 @@ import torch
 from PIL import Image
 
 import ray_torchsource as rts
-from tests._jobs.data import Numbers, Photos, Shade, Stream, column, in_a_fork, linear, write_photo
+from tests._jobs.data import Numbers, Photos, Shade, Stream, column, in_a_fork, linear, predict, write_photo
 
 TRIPLED = {n: [3.0 * n] for n in range(50)}
-
-
-def predict(*given, **options):
-    return rts.predict(*given, **{"engine": "local", "device": "cpu", **options})
 
 
 def recorded_failures(out):
@@ -114,14 +110,15 @@ def test_ctrl_c_keeps_every_scored_row(tmp_path, request):
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
 
     def interrupting(output, batch):
-        if len(output) > 1 and batch[0][0, 0] == 30:
+        if batch[0][0, 0] == 30 and not (tmp_path / "interrupted").exists():
+            (tmp_path / "interrupted").touch()
             signal.raise_signal(signal.SIGINT)
         return output
 
     with pytest.raises(KeyboardInterrupt):
         predict(linear(), Numbers(), tmp_path / "out", batch_size=10, postprocess=interrupting)
     assert list(pd.read_parquet(tmp_path / "out")["key"]) == list(range(30))
-    result = predict(linear(), Numbers(), tmp_path / "out")
+    result = predict(linear(), Numbers(), tmp_path / "out", postprocess=interrupting)
     assert (column(result), result.new_rows) == (TRIPLED, 20)
 
 

@@ -34,8 +34,8 @@ def test_write_parquet_gives_one_schema_and_no_row_twice(cluster, tmp_path, smal
     with pytest.raises(ValueError, match="the data has changed"):
         rts.write_parquet(data(range(2, 42)), out)
     assert snapshot(out) == before
-    for name in "_SUCCESS", "part-000003.parquet":
-        (out / name).unlink()
+    for path in out / "_SUCCESS", *out.glob("part-000003-*"):
+        path.unlink()
     assert rts.write_parquet(data(range(40)), out).to_arrow().to_pylist() == expected
 
 

@@ -152,21 +152,19 @@ def pad(samples):
 
 
 @pytest.mark.parametrize("reduce", ["sum", "mean"])
-def test_batches_are_sorted_by_length_only_where_padding_changes_nothing(reduce):
-    padded = []
+def test_without_a_mask_the_batches_are_the_plain_loops(engine, reduce):
 
     class Reduce(nn.Module):
         def forward(self, x):
-            padded.append(x.numel())
             return getattr(x, reduce)(1)
 
     data = [torch.rand(int(n)) for n in np.random.default_rng(0).integers(1, 200, 300)]
-    found = list(column(predict(Reduce(), data, collate_fn=pad, batch_size=4)).items())
-    ours, padded[:] = sum(padded), []
-    expected = torch.cat([Reduce()(batch) for batch in DataLoader(data, 4, collate_fn=pad)])
+    found = list(
+        column(predict(Reduce(), data, collate_fn=pad, batch_size=7, engine=engine, device="cpu")).items()
+    )
+    expected = torch.cat([Reduce()(batch) for batch in DataLoader(data, 7, collate_fn=pad)])
     assert [key for key, _ in found] == list(range(300))
     np.testing.assert_allclose([value for _, value in found], expected, rtol=1e-5)
-    assert (ours < 0.8 * sum(padded)) == (reduce == "sum")
 
 
 @pytest.mark.parametrize("num_workers", [0, 1])
@@ -242,14 +240,19 @@ def test_a_collate_fn_or_model_that_writes_to_its_input_leaves_the_dataset_alone
         assert column(result) == {n: [2.0 * n] for n in range(6)}
 
 
-def test_a_dataset_that_ignores_its_index_is_refused():
+@pytest.mark.parametrize(
+    ("engine", "num_workers"), [("local", 2), ("local", 0), ("ray", None)], indirect=["engine"]
+)
+def test_a_dataset_that_ignores_its_index_is_read_in_order_and_never_in_part(engine, num_workers, tmp_path):
     class InTurn(Numbers):
         def __getitem__(self, index):
             self.turn = getattr(self, "turn", -1) + 1
             return vector(self.turn)
 
-    with pytest.raises(ValueError, match="go by its index alone"):
-        predict(linear(), InTurn())
+    options = {"engine": engine, "device": "cpu", "num_workers": num_workers, "batch_size": 4}
+    assert column(predict(linear(), InTurn(20), tmp_path / "out", **options)) == TRIPLED
+    with pytest.raises(ValueError, match=r"go by its index alone|ignores its index"):
+        predict(linear(), InTurn(30), tmp_path / "out", **options)
 
 
 def test_a_result_shows_its_counts_and_escapes_a_reason(capsys):

@@ -19,26 +19,22 @@ from torch.utils.data import Subset, TensorDataset
 from torchvision.transforms import v2
 
 import ray_torchsource as rts
-from ray_torchsource._jobs.folder import lock
-from ray_torchsource._jobs.folder.place import Place
+from ray_torchsource._store import lock
+from ray_torchsource._store.place import Place
 from tests._jobs.data import (
     Numbers,
     Photos,
     Shade,
     Stream,
     column,
+    contents,
     in_a_fork,
     linear,
+    predict,
     sharded,
     snapshot,
     write_photo,
 )
-
-SAMPLE = Path(__file__).parents[1] / "samples" / "folder-v1"
-
-
-def predict(*given, **options):
-    return rts.predict(*given, **{"engine": "local", "device": "cpu", **options})
 
 
 def killed_after(parts):
@@ -70,20 +66,20 @@ def test_600_photos_killed_at_half_then_50_added_and_one_replaced(engine, tmp_pa
     result = predict(Shade(), photos := Photos(root, log), out, engine=engine)
     assert column(result) == expected and (result.rows, result.new_rows) == (650, 351)
     finished = {Path(key).stem for key in done} - {"0002"}
-    assert len(finished.intersection(photos.fetched())) <= 3
+    assert len(finished.intersection(photos.fetched())) <= 50  # One batch is scored again.
 
     before = snapshot(out)
     again = predict(Shade(), photos, out, engine=engine)
-    assert (again.rows, again.new_rows, len(set(photos.fetched()))) == (650, 0, 3)
-    with pytest.raises(ValueError, match=r"other weights.*overwrite=True"):
+    assert (again.rows, again.new_rows, len(set(photos.fetched()))) == (650, 0, 50)
+    with pytest.raises(ValueError, match=r"the model's weights.*overwrite=True"):
         predict(Shade(2.0), photos, out, engine=engine)
     assert snapshot(out) == before
 
 
 def half_of(root, out):
-    from ray_torchsource._jobs import writing
+    from ray_torchsource._jobs import batching, writing
 
-    writing.PART_BYTES = 1
+    writing.PART_BYTES = batching._SMALL_BATCHES = 1
     killed_after(6)
     predict(Shade(), Photos(root), out, batch_size=50)
 
@@ -161,12 +157,11 @@ def test_a_changed_transform_postprocess_keep_or_key_is_refused(change, probes_g
     assert predict(Shade(), data, out, overwrite=True, **change).rows == len(data)
 
 
-def test_a_change_that_only_the_models_own_outputs_show_is_refused(tmp_path):
+def test_changed_samples_are_scored_again_even_where_their_classes_stay(tmp_path):
     data, positive = [torch.full((2,), n + 1.0) for n in range(9)], lambda output, batch: output[:, 0] > 0
     options = {"key": lambda _, index: index, "postprocess": positive}
     predict(linear(), data, tmp_path / "out", **options)
-    with pytest.raises(ValueError, match="overwrite=True"):
-        predict(linear(), [2 * x for x in data], tmp_path / "out", **options)
+    assert predict(linear(), [2 * x for x in data], tmp_path / "out", **options).new_rows == 9
 
 
 def test_random_transforms_and_outputs_that_depend_on_their_batch_still_resume(tmp_path):
@@ -195,7 +190,7 @@ def test_a_subset_has_its_files_paths_as_keys_and_a_new_class_changes_the_labels
     assert {(key.split("/")[0], label) for key, label in labels.items()} == {("a", 0), ("aa", 1), ("b", 2)}
 
 
-@pytest.mark.parametrize("change", [lambda x: x[:-1], lambda x: x.index_fill(0, torch.tensor([17]), 0)])
+@pytest.mark.parametrize("change", [lambda x: x[1:], lambda x: x.index_fill(0, torch.tensor([17]), 0)])
 def test_indices_as_keys_refuse_changed_data(change, tmp_path):
     x = torch.rand(100, 2)
     predict(linear(), TensorDataset(x), tmp_path / "out")
@@ -204,7 +199,7 @@ def test_indices_as_keys_refuse_changed_data(change, tmp_path):
         predict(linear(), TensorDataset(change(x)), tmp_path / "out")
 
 
-def test_a_hugging_face_column_as_key_fetches_no_finished_row(tmp_path):
+def test_hugging_face_columns_as_key_and_stamp_fetch_no_finished_row(tmp_path, monkeypatch):
     import datasets
 
     def reviews(ids):
@@ -212,12 +207,14 @@ def test_a_hugging_face_column_as_key_fetches_no_finished_row(tmp_path):
             "torch"
         )
 
-    def collate(samples):
-        assert len(samples) == 1 or all(sample["id"] >= 30 for sample in samples)
-        return torch.stack([sample["x"] for sample in samples])
-
-    predict(linear(), reviews(range(30)), tmp_path / "out", key="id")
-    result = predict(linear(), reviews(range(40, 4, -1)), tmp_path / "out", key="id", collate_fn=collate)
+    options = {"key": "id", "stamp": "id", "batch_size": 5, "num_workers": 0}
+    predict(linear(), reviews(range(30)), tmp_path / "out", **options)
+    fetched, fetch = set(), datasets.Dataset.__getitems__
+    monkeypatch.setattr(
+        datasets.Dataset, "__getitems__", lambda self, at: fetched.update(at) or fetch(self, at)
+    )
+    result = predict(linear(), reviews(range(40, 4, -1)), tmp_path / "out", **options)
+    assert 10 <= len(fetched) <= 11 + 5
     assert column(result) == {n: [3.0 * n] for n in range(41)} and result.gone_rows == 5
 
 
@@ -232,7 +229,7 @@ def test_a_stream_resumes_by_its_key_or_by_replay_on_either_engine(key, engine, 
 
 def test_a_replayed_stream_with_an_inserted_sample_or_other_shards_is_refused(tmp_path):
     predict(linear(), Stream(range(20)), tmp_path / "out")
-    with pytest.raises(ValueError, match="the data has"):
+    with pytest.raises(ValueError, match="the data has changed"):
         predict(linear(), Stream([*range(10), 99, *range(10, 30)]), tmp_path / "out")
     predict(linear(), sharded, tmp_path / "shards", num_shards=3)
     assert predict(linear(), sharded, tmp_path / "shards").new_rows == 0
@@ -240,12 +237,20 @@ def test_a_replayed_stream_with_an_inserted_sample_or_other_shards_is_refused(tm
         predict(linear(), sharded, tmp_path / "shards", num_shards=4)
 
 
-def test_rows_that_came_before_the_first_finished_key_are_taken_back(tmp_path, small_parts):
-    predict(linear(), Stream(range(1, 20)), out := tmp_path / "out", key="id")
-    with pytest.raises(ValueError, match="overwrite=True"):
-        predict(linear(), Stream(range(60, 0, -1)), out, key="id", batch_size=4, postprocess=lambda y, _: -y)
-    assert len(pd.read_parquet(out)) == 19
-    assert predict(linear(), Stream(range(60, 0, -1)), out, key="id").new_rows == 41
+def test_rows_that_came_before_the_first_finished_batch_are_taken_back(engine, tmp_path, small_parts):
+    def scaled(output, batch):
+        return output * float((tmp_path / "scale").read_text())
+
+    out, options = tmp_path / "out", {"key": "id", "batch_size": 4, "postprocess": scaled, "engine": engine}
+    (tmp_path / "scale").write_text("1")
+    predict(linear(), Stream(range(1, 20)), out, **options)
+    before = contents(out)
+    (tmp_path / "scale").write_text("-1")
+    with pytest.raises(ValueError, match=r"'predictions' differs for keys such as 'r\d+'.*overwrite=True"):
+        predict(linear(), Stream(range(60, 0, -1)), out, **options)
+    assert contents(out) == before
+    (tmp_path / "scale").write_text("1")
+    assert predict(linear(), Stream(range(60, 0, -1)), out, **options).new_rows == 41
 
 
 @pytest.mark.parametrize("name", ["notes.txt", "part-000000.parquet"])
@@ -291,7 +296,10 @@ def test_a_second_job_is_refused_while_the_first_lives(out):
     finally:
         refused.set()
         first.join()
-    assert (predict(linear(), Numbers(), out).new_rows, len(rts.ParquetDataset(out))) == (0, 50)
+    assert (
+        predict(linear(), Numbers(), out, postprocess=waiting).new_rows,
+        len(rts.ParquetDataset(out)),
+    ) == (0, 50)
 
 
 def test_a_killed_job_holds_its_folder_no_longer(out, small_parts):
@@ -310,18 +318,3 @@ def test_parts_appear_by_the_clock_while_the_model_is_busy(tmp_path, monkeypatch
         return output
 
     assert predict(linear(), Numbers(20), tmp_path / "out", batch_size=10, postprocess=slow).files == 2
-
-
-def test_a_folder_of_version_1_is_read_and_added_to(tmp_path):
-    out = shutil.copytree(SAMPLE, tmp_path / "out")
-    assert [row["predictions"].tolist() for row in rts.ParquetDataset(out)] == [
-        [3.0 * n] for n in range(20) if n != 7
-    ]
-    with pytest.raises(ValueError, match="overwrite=True"):
-        predict(linear(), Numbers(30), out, key=named, postprocess=lambda output, _: output + 1)
-    result = predict(linear(), Numbers(30), out, key=named)
-    assert column(result) == {f"n{n}": [3.0 * n] for n in range(30)} and result.new_rows == 11
-
-
-def named(dataset, index):
-    return f"n{index}"

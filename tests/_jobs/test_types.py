@@ -15,7 +15,7 @@ import ray_torchsource as rts
 from ray_torchsource._columns.column import encode_column
 from ray_torchsource._columns.decode import decode
 from ray_torchsource._columns.stored import from_stored, to_stored
-from ray_torchsource._jobs.keys import KeySet, SeenKeys, digests_of, key_array
+from ray_torchsource._store.keys import KeySet, SeenKeys, digests_of, key_array
 from tests._jobs.data import read_by_all
 
 LATE = 600  # Past the first parts.

@@ -88,16 +88,16 @@ def test_a_model_may_reuse_its_output_buffer(device):
     assert [output["predictions"].tolist() for output in outputs] == [[n, n] for n in range(5)]
 
 
-def test_inference_mode_and_autocast_hold_for_the_model_alone(device):
+def test_no_grad_and_autocast_hold_for_the_model_alone(device):
     layer, seen = torch.nn.Linear(3, 2).to(device), []
 
     def model(x):
-        seen.append((torch.is_inference_mode_enabled(), layer(x).dtype))
+        seen.append((not torch.is_grad_enabled(), layer(x).dtype))
         return layer(x)
 
     for output in run_batches(model, [X, X], device, autocast=torch.bfloat16):
         assert output["predictions"].dtype == np.float32
-        assert not torch.is_inference_mode_enabled() and not torch.is_autocast_enabled(device.type)
+        assert torch.is_grad_enabled() and not torch.is_autocast_enabled(device.type)
     assert seen == [(True, torch.bfloat16)] * 2
 
 

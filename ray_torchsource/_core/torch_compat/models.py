@@ -1,7 +1,6 @@
-"""Compiled models, state dicts and precision."""
+"""Compiled models, hooks and state dicts."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -15,25 +14,33 @@ def uncompiled(model: nn.Module) -> nn.Module:
     return dict(model.named_children()).get(COMPILED_CHILD, model)
 
 
-def is_compiled(model: nn.Module) -> bool:
-    """Whether any part runs as a graph, which a change to its layers would miss or have built anew."""
-    return any(
-        isinstance(part, torch.jit.ScriptModule) or uncompiled(part) is not part or part._compiled_call_impl
-        for part in model.modules()
-    )
+def is_compiled(layer: nn.Module) -> bool:
+    """Whether it runs as a graph, which knows nothing of a change to its layers."""
+    is_graph = isinstance(layer, torch.jit.ScriptModule | torch.fx.GraphModule)
+    return is_graph or uncompiled(layer) is not layer or layer._compiled_call_impl is not None
 
 
-@contextmanager
-def without_tf32() -> Iterator[None]:
-    settings: list[Any] = [torch.backends.cudnn.conv, torch.backends.cuda.matmul]  # type: ignore[attr-defined]
-    before = [setting.fp32_precision for setting in settings]
-    try:
-        for setting in settings:
-            setting.fp32_precision = "ieee"
-        yield
-    finally:
-        for setting, precision in zip(settings, before, strict=True):
-            setting.fp32_precision = precision
+def has_forward_hooks(layer: nn.Module) -> bool:
+    """Its own, or those that torch runs for every module."""
+    everywhere = nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks
+    return bool(everywhere or layer._forward_hooks or layer._forward_pre_hooks)
+
+
+def shallow_copy(layer: nn.Module) -> nn.Module:
+    """It shares the layer's tensors and children, but each can be replaced in the copy alone."""
+    duplicate = object.__new__(type(layer))
+    vars(duplicate).update(vars(layer), _modules=dict(layer._modules), _parameters=dict(layer._parameters))
+    return duplicate
+
+
+def named_children(layer: nn.Module) -> list[tuple[str, nn.Module]]:
+    """Unlike torch's method, it names a child that is there twice each time."""
+    return [(name, child) for name, child in layer._modules.items() if child is not None]
+
+
+def times_written(tensor: torch.Tensor) -> int:
+    """A count that rises whenever the tensor, or a view of it, is changed in place."""
+    return tensor._version
 
 
 def layer_versions(state: Mapping[str, Any]) -> dict[str, Any]:

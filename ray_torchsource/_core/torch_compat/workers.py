@@ -80,7 +80,8 @@ def worker_deaths_deferred() -> Iterator[Callable[[Iterator[Any]], Any]]:
         nonlocal is_waiting
         try:
             is_waiting = True
-            signal_handling._error_if_any_worker_fails()
+            if is_main:
+                signal_handling._error_if_any_worker_fails()
             return next(batches, None)
         finally:
             is_waiting = False
@@ -97,6 +98,18 @@ def worker_deaths_deferred() -> Iterator[Callable[[Iterator[Any]], Any]]:
         signal.signal(signal.SIGCHLD, torchs)
 
 
+def keep_deaths_from_the_main_thread(batches: Any) -> None:
+    """For an iterator in another thread, which then finds a death itself, within five seconds."""
+    if threading.current_thread() is not threading.main_thread():
+        _stop_watching(batches)
+
+
+def _stop_watching(batches: Any) -> None:
+    if getattr(batches, "_worker_pids_set", False):
+        signal_handling._remove_worker_pids(id(batches))
+        batches._worker_pids_set = False
+
+
 def is_worker_death(error: Exception) -> bool:
     return isinstance(error, RuntimeError) and str(error).startswith("DataLoader worker (pid")
 
@@ -105,9 +118,7 @@ def stop_workers(batches: Any) -> None:
     """Ends a DataLoader iterator's workers now. Torch would wait five seconds for each that is busy."""
     if not hasattr(batches, "_workers") or batches._shutdown:
         return
-    if batches._worker_pids_set:
-        signal_handling._remove_worker_pids(id(batches))
-        batches._worker_pids_set = False
+    _stop_watching(batches)
     batches._shutdown = True
     for worker in batches._workers:
         worker.kill()

@@ -32,10 +32,13 @@ class Positions:
         return max(1, min(WINDOW_ROWS, fitting, -(-self._length // readers)))
 
     def _enter(self, seed: int, epoch: int, window: int) -> None:
-        self._key = mix(self.users._seed, epoch, seed) if self.users._shuffle else None
+        self._key = self._order_key(seed, epoch)
         self._window, self._groups = window, order(len(self._store.rows), self._key)
         self._starts = np.concatenate([[0], np.cumsum(self._store.rows[self._groups])]).astype(np.int64)
         self._forget()
+
+    def _order_key(self, seed: int, epoch: int) -> int | None:
+        return mix(self.users._seed, epoch, seed) if self.users._shuffle else None
 
     def _forget(self) -> None:
         self._process = os.getpid()
@@ -52,12 +55,17 @@ class Positions:
         self._enter(0, 0, 1)
 
     def __getitem__(self, position: int) -> Any:
+        row = self.stored_row(position)
+        return row if self.users.transform is None else self.users.transform(row)
+
+    def stored_row(self, position: int) -> Any:
+        """Before the dataset's transform."""
         span, rows = self._run
         if position not in span or rows[position - span.start] is None:
             span, rows = self._run = self._decoded(position)
         # Handed out once, since its user may write to it.
         row, rows[position - span.start] = rows[position - span.start], None
-        return row if self.users.transform is None else self.users.transform(row)
+        return row
 
     def _decoded(self, position: int) -> tuple[range, list[Any]]:
         if self._process != os.getpid():

@@ -2,51 +2,130 @@
 
 import contextlib
 import multiprocessing
+import threading
 from collections.abc import Generator, Iterator
 from concurrent.futures import Future
 from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
+from ray_torchsource._core.seeding import generators_restored, in_turn
 from ray_torchsource._datasets.factory import Factory
 from ray_torchsource._datasets.kinds import is_factory
 from ray_torchsource._datasets.streams import Shard
 from ray_torchsource._datasets.streams.disjoint import Heads, compare_shards
 from ray_torchsource._datasets.streams.seeded import Draws
-from ray_torchsource._jobs.folder.folder import Folder
-from ray_torchsource._jobs.local.fetching import NOWHERE, Indexed, Shared, Streamed
-from ray_torchsource._jobs.local.parcel import Parcel, Trays
+from ray_torchsource._jobs.engine import Payload
+from ray_torchsource._jobs.identifying import ModelFacts, facts_of, module_of
+from ray_torchsource._jobs.local.passes import IndexedPasses, stream_pieces
 from ray_torchsource._jobs.local.threads import sharing_cores
-from ray_torchsource._jobs.local.workers import CONTEXT, PREFETCHED, Workers, cores
-from ray_torchsource._jobs.pieces import Piece
-from ray_torchsource._jobs.preparing import preparer_for
+from ray_torchsource._jobs.local.workers import cores
+from ray_torchsource._jobs.pieces import Piece, Recheck
+from ray_torchsource._jobs.preparing import Preparer
 from ray_torchsource._jobs.scoring import PieceScorer
 from ray_torchsource._jobs.settings import Job
 from ray_torchsource._jobs.staging import Receipt, Staging
-from ray_torchsource._jobs.work import Work, survey_of
-from ray_torchsource._jobs.writing import Payload, in_a_thread
+from ray_torchsource._jobs.survey import Inventory, Survey
+from ray_torchsource._jobs.work import Purpose, Work
+from ray_torchsource._jobs.writing import in_a_thread
 from ray_torchsource._scoring.process import keep_freed_memory
+from ray_torchsource._store.folder import Folder
 
 _MOST_WORKERS = 32
 
 
 class LocalEngine:
-    on_ray, writers = False, 2
+    """`DataLoader` workers fetch, and this process scores and writes."""
+
+    on_ray = False
+    writers = 2
 
     def __init__(self, job: Job, folder: Folder) -> None:
-        self._job, self._folder, self._draws = job, folder, Draws()
+        self._job = job
+        self._folder = folder
         self._factory = Factory(job.data if is_factory(job.data) else lambda: job.data)
+        self._draws = Draws()
+        self._scorer: PieceScorer | None = None
+        self._to_close = contextlib.ExitStack()
+        self._workers = min(cores(), _MOST_WORKERS) if job.num_workers is None else job.num_workers
+        if multiprocessing.current_process().daemon:  # Such a process can have no children.
+            self._workers = 0
 
-    def survey(self) -> Work:
-        job, options = self._job, self._job.options
-        work, self._dataset = survey_of(job, self._factory, self._folder)()
-        if (work.shards or 1) > 1 and options.verify:
-            heads = Heads(self._factory.build, options.sharding, by_factory=self._factory.takes_shard)
-            split, _, self._draws = compare_shards(
-                heads, work.name, work.split, Shard(0, work.shards or 1, epoch=options.epoch)
-            )
-            work = replace(work, split=split, shards=1 if split.max_shards == 1 else work.shards)
-        return work
+    def describe_model(self) -> ModelFacts:
+        self._module = module_of(self._job)
+        facts = facts_of(self._job, self._module, is_stored=self._folder.place is not None)
+        self._set_batching(takes_mask=facts.takes_mask)
+        return facts
+
+    def _set_batching(self, **facts: Any) -> None:
+        assert self._job.batching is not None
+        self._job = replace(self._job, batching=replace(self._job.batching, **facts))
+
+    def survey(self, survey: Survey) -> Inventory:
+        with in_turn():
+            inventory, self._dataset = survey(self._factory)
+            source = inventory.source
+            if not self._workers or source.length is None:  # Then samples are drawn in this process.
+                self._to_close.enter_context(generators_restored(self._dataset))
+            if source.length is not None:
+                self._indexed = IndexedPasses(source.readable(self._dataset), self._job, self._workers)
+            elif (source.shards or 1) > 1 and self._job.options.verify:
+                inventory = self._with_shards_compared(inventory)
+        return inventory
+
+    def _with_shards_compared(self, inventory: Inventory) -> Inventory:
+        source, options = inventory.source, self._job.options
+        assert inventory.split is not None
+        heads = Heads(self._factory.build, options.sharding, by_factory=self._factory.takes_shard)
+        first = Shard(0, source.shards or 1, epoch=options.epoch)
+        split, _, self._draws = compare_shards(heads, source.name, inventory.split, first)
+        return replace(inventory, source=replace(source, shards=1)) if split.max_shards == 1 else inventory
+
+    def payloads(self, work: Work) -> Generator[Payload, None, None]:
+        failures = 0
+        with closing(self.pieces(work)) as pieces:
+            for piece in pieces:
+                failures += len(piece.failed)
+                is_fatal = failures > self._job.options.max_errors or any(f.ends_stream for f in piece.failed)
+                is_in_doubt = bool(piece.failed) and not self._folder.rows
+                is_urgent = is_fatal or is_in_doubt or piece.has_changes or piece.recheck is not None
+                payloads = [Payload(piece, len(piece), piece.nbytes, is_urgent)]
+                del piece  # Its rows would be held while the next are made.
+                yield payloads.pop()
+
+    def pieces(self, work: Work) -> Generator[Piece, None, None]:
+        if work.total == 0:
+            return
+        scorer = (
+            None if self._job.batching is None or work.purpose is Purpose.LIST else self._started_scorer()
+        )
+        pinned = scorer is not None and scorer.device.type == "cuda"
+        preparer = Preparer(self._job, work)
+        with contextlib.ExitStack() as stack:
+            pieces: Iterator[Piece]
+            if work.source.length is None:
+                parts = self._dataset, self._factory, self._draws
+                pieces = stream_pieces(*parts, self._job, preparer, self._workers, pinned=pinned)
+            else:
+                pieces = self._indexed.pieces(preparer, pinned=pinned)
+            stack.enter_context(closing(pieces))
+            # These settings are the whole process's, so only one thread may change them.
+            if threading.current_thread() is threading.main_thread():
+                keep_freed_memory()
+                stack.callback(keep_freed_memory, False)
+                if scorer is not None and self._workers:
+                    pieces = stack.enter_context(closing(sharing_cores(pieces)))
+            yield from pieces if scorer is None else scorer.score(pieces, by_the_clock=True)
+
+    def _started_scorer(self) -> PieceScorer:
+        if self._scorer is None:
+            self._scorer = self._to_close.enter_context(closing(PieceScorer(self._job, self._module)))
+            self._set_batching(on_gpu=self._scorer.device.type != "cpu")
+        return self._scorer
+
+    def score_again(self, recheck: Recheck) -> Recheck:
+        """The pass is not scoring just now, since a piece with a recheck is urgent."""
+        return recheck if self._scorer is None else self._scorer.rechecked(recheck)
 
     def submit(self, function: Any, *arguments: Any) -> Future[Any]:
         return in_a_thread(function, arguments)
@@ -54,79 +133,5 @@ class LocalEngine:
     def stage(self, staging: Staging, values: list[Any], nbytes: int) -> Future[Receipt]:
         return in_a_thread(staging, values)
 
-    def payloads(self, work: Work) -> Generator[Payload, None, None]:
-        job, failed = self._job, 0
-        count = min(cores(), _MOST_WORKERS) if job.num_workers is None else job.num_workers
-        count = (
-            0 if multiprocessing.current_process().daemon else count
-        )  # Such a process can have no children.
-        with contextlib.ExitStack() as stack:
-            scorer = None
-            if job.batching is not None:
-                scorer = PieceScorer(job)
-                stack.callback(scorer.model.give_back)
-                job = replace(job, batching=replace(job.batching, on_gpu=scorer.model.device.type != "cpu"))
-            keep_freed_memory()
-            stack.callback(keep_freed_memory, False)
-            preparer = preparer_for(job, work, self._folder.finished.keys)
-            trays = Trays(count * (CONTEXT.get_start_method() == "fork"), PREFETCHED + 1)
-            shared = Shared(preparer, CONTEXT.RawArray("q", max(1, count)), CONTEXT.RawValue("b", 1), trays)
-            read = self._stream if work.length is None else self._indexed
-            parcels = stack.enter_context(closing(read(Workers(shared, job.worker_init_fn), shared, count)))
-            pinned = scorer is not None and scorer.model.device.type == "cuda"
-            pieces: Iterator[Piece] = (
-                piece for parcel in parcels for piece in trays.open(parcel, pinned=pinned)
-            )
-            if scorer is not None:
-                pieces = scorer.score(
-                    stack.enter_context(closing(sharing_cores(pieces))) if count else pieces
-                )
-            for piece in pieces:
-                failed += len(piece.failed)
-                shared.sorts.value = scorer is None or scorer.sorts is not False
-                is_fatal = failed > job.options.max_errors or any(f.ends_stream for f in piece.failed)
-                yield Payload(
-                    piece,
-                    len(piece),
-                    piece.nbytes,
-                    urgent=is_fatal or (bool(piece.probes) and not piece.rows),
-                )
-                if is_fatal:
-                    return
-
-    def _indexed(self, workers: Workers, shared: Shared, count: int) -> Generator[Parcel, None, None]:
-        """The probes come first, from one worker, and show how many samples suit a parcel."""
-        work, reached, size = shared.preparer.work, 0, max(1, shared.preparer.work.probes)
-        starts = 0
-
-        def rest() -> tuple[Indexed, Iterator[range]]:
-            nonlocal starts
-            shared.careful_until, starts = (
-                (reached + size * count * (PREFETCHED + 1)) * bool(starts),
-                starts + 1,
-            )
-            return Indexed(self._dataset, shared), (
-                range(at, min(at + size, end)) for at in range(reached, end, size)
-            )
-
-        for end in work.probes, len(work.indices):
-            parcel, starts = None, 0
-            for parcel in (
-                workers.parcels(min(count, -(-(end - reached) // size)), rest) if end > reached else ()
-            ):
-                reached = parcel.end
-                yield parcel
-            size = (parcel and parcel.rows) or getattr(self._job.batching, "batch_size", None) or size
-
-    def _stream(self, workers: Workers, shared: Shared, count: int) -> Generator[Parcel, None, None]:
-        reached = dict.fromkeys(range(shared.preparer.work.shards or 1), 0)
-        count = min(count, 1 if self._job.limit else len(reached))  # A limit takes the first rows.
-
-        def rest() -> tuple[Streamed, None]:
-            return Streamed(self._dataset, self._factory, self._draws, shared, dict(reached)), None
-
-        for parcel in workers.parcels(count, rest):
-            reached[parcel.shard] = parcel.end
-            if parcel.end == NOWHERE:
-                del reached[parcel.shard]
-            yield parcel
+    def close(self) -> None:
+        self._to_close.close()

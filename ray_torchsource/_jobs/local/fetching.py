@@ -1,60 +1,57 @@
 """Inside a DataLoader worker: samples become pieces, and a note says which sample is being fetched."""
 
+import contextlib
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
-from functools import cached_property, partial
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
-import numpy as np
 from torch.utils.data import IterableDataset, get_worker_info
 
-from ray_torchsource._columns.builder import BlockBuilder
-from ray_torchsource._columns.layout import is_structured
-from ray_torchsource._columns.tensors import is_image_class
+from ray_torchsource._columns.basket import sample_bytes
 from ray_torchsource._core.errors import ProcessDied
 from ray_torchsource._core.permutation import mix
 from ray_torchsource._core.reuse import ReuseWatch
-from ray_torchsource._core.seeding import RandomStream
+from ray_torchsource._core.seeding import RandomStream, in_turn
 from ray_torchsource._core.timing import Stopwatch, queued_per_cpu_second
-from ray_torchsource._core.tree import leaves
+from ray_torchsource._core.tree import copied
 from ray_torchsource._datasets.factory import Factory
-from ray_torchsource._datasets.indexed import BadSample, Failure, has_getitems
+from ray_torchsource._datasets.indexed import BadSample, Failure
 from ray_torchsource._datasets.options import STREAM_SHUFFLE, TASK_DRAWS
-from ray_torchsource._datasets.stacked import find_gather
 from ray_torchsource._datasets.streams import Shard
 from ray_torchsource._datasets.streams.disjoint import seeded_shard
 from ray_torchsource._datasets.streams.seeded import Draws, take_chunk
-from ray_torchsource._jobs.batching import chunk_rows
-from ray_torchsource._jobs.keys import SHARD_STRIDE, Indices
-from ray_torchsource._jobs.local.parcel import Parcel, Trays
+from ray_torchsource._jobs.batching import chunk_rows, longer_chunk, rounded_up
+from ray_torchsource._jobs.local.parcel import FirstLook, Parcel, Trays
 from ray_torchsource._jobs.pieces import Piece
-from ray_torchsource._jobs.preparing import Preparer, stamped
-from ray_torchsource._jobs.selected import Selected
+from ray_torchsource._jobs.preparing import Preparer, with_seconds
+from ray_torchsource._jobs.selected import Selected, with_images_loaded
+from ray_torchsource._jobs.settings import FieldOrFunction
+from ray_torchsource._jobs.work import SHARD_STRIDE
+from ray_torchsource._store.digests import digests_of_samples
 
 NOWHERE = -1
+FIRST_LOOK = range(0)  # A request for a `FirstLook`, in the place of a chunk.
+_SAMPLES_TRIED_FIRST = 3
 _CHUNK_SECONDS = 8
+# A chunk is sized by the samples before it. If its own are far larger, it ends early, at this size.
+_CHUNK_BYTES = {False: 48 * 2**20, True: 160 * 2**20}  # By whether the batches are a GPU's.
+_FETCHED_BETWEEN_LOOKS = 32
 
 
 @dataclass
 class Shared:
-    """What the workers start from. `in_hand`, `sorts` and `trays` are in shared memory."""
+    """What the workers start from. `in_hand` and `trays` are in shared memory."""
 
     preparer: Preparer
+    key: FieldOrFunction
     in_hand: Any  # For each worker, the index that it is fetching.
-    sorts: Any
     trays: Trays
-    fatal: set[int] = field(default_factory=set)  # The indices that end a process.
-    careful_until: int = 0  # Up to this position, samples are fetched one by one, so that `in_hand` is exact.
-
-    @cached_property
-    def slot(self) -> int:
-        worker = get_worker_info()
-        return 0 if worker is None else worker.id
-
-    def pack(self, pieces: Iterator[Piece], shard: int, end: int, rows: int) -> Parcel:
-        return self.trays.pack(self.slot, pieces, shard, end, rows)
+    fatal: set[int]  # The indices that end a process.
+    fetch_singly_until: int = 0  # Up to this position, so that `in_hand` is exact.
+    slot: int | None = None  # This worker's number. None in the job's own process.
 
 
 class _Taker:
@@ -62,36 +59,42 @@ class _Taker:
 
     def __init__(self, shared: Shared) -> None:
         self._shared = shared
-        self._watch, self._has_images = ReuseWatch(), True
-        self.rows = 1  # Of the parcel that is being filled.
+        self._watch = ReuseWatch()
+        self._has_images = True
+        self._needs_a_look = True
+        self._rows = 1
+
+    def expect(self, rows: int) -> None:
+        """So many samples are about to be held at once."""
+        self._rows = rows
+        self._needs_a_look = self._has_images or not self._watch.allows(rows)
 
     def take(self, index: int, fetch: Callable[[int], Any]) -> Any:
         shared = self._shared
         if index in shared.fatal:
             raise ProcessDied
-        shared.in_hand[shared.slot] = index
+        slot = shared.slot or 0
+        shared.in_hand[slot] = index
         try:
             sample = fetch(index)
-            return self._own(sample) if self._has_images or not self._watch.allows(self.rows) else sample
+            return self._own(sample) if self._needs_a_look else sample
         finally:
-            shared.in_hand[shared.slot] = NOWHERE
+            shared.in_hand[slot] = NOWHERE
 
     def _own(self, sample: Any) -> Any:
         if sample is None or type(sample) is object:
             return sample
-        images = [leaf for leaf in leaves(sample) if is_image_class(type(leaf))]
-        self._has_images = bool(images)
-        for image in images:
-            try:
-                image.load()
-            except OSError as error:
-                return Failure(error, in_conversion=True)
-        return self._watch.kept(sample, self.rows)
+        sample, self._has_images = with_images_loaded(sample)
+        if not isinstance(sample, Failure):
+            sample = self._watch.kept(sample, self._rows)
+        self.expect(self._rows)
+        return sample
 
 
 class _Noted:
     def __init__(self, dataset: Any, taker: _Taker) -> None:
-        self.dataset, self._take = dataset, taker.take
+        self.dataset = dataset
+        self._take = taker.take
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -105,47 +108,26 @@ class _Noted:
 
 class _Source:
     def __init__(self, shared: Shared) -> None:
-        self._shared, self._preparer, self._options = shared, shared.preparer, shared.preparer.options
-        self._chunk_rows = partial(chunk_rows, shared.preparer.batching, self._options.io_threads)
-        self._structured: bool | None = True if shared.preparer.batching else None
+        self._shared = shared
+        self._preparer = shared.preparer
+        self._options = shared.preparer.options
+        self._most_bytes = _CHUNK_BYTES[bool(self._preparer.batching and self._preparer.batching.on_gpu)]
 
-    def _parcel(self, shard: int, at: Indices, samples: list[Any], watch: Stopwatch, end: int) -> Parcel:
-        preparer, is_stream = self._preparer, self._preparer.work.length is None
-        first = next((s for s in samples if s is not None and not isinstance(s, Failure)), None)
-        if self._structured is None and first is not None:
-            self._structured = is_structured(first)
-        is_bad = np.array([self._is_bad(sample) for sample in samples], bool)
-        bad = [
-            BadSample.of(int(at[row]), samples[row], in_stream=is_stream) for row in np.flatnonzero(is_bad)
-        ]
-        if bad:
-            at, samples = at[~is_bad], [sample for sample in samples if not self._is_bad(sample)]
-        preparer.sorts = bool(self._shared.sorts.value)
+    def chunk_rows(self, row_bytes: float) -> int:
+        rows = chunk_rows(self._preparer.batching, self._options.io_threads, row_bytes)
+        return rounded_up(rows, self._preparer.rows_together)
 
-        def pieces() -> Iterator[Piece]:
-            if samples and preparer.batching:
-                yield from preparer.from_samples(shard, at, samples, watch)
-            elif samples:
-                with watch.phase("conversion"):
-                    (builder := self._builder()).add(samples, at if is_stream else preparer.work.indices[at])
-                    piece = preparer.from_columns(shard, at, builder.finish())
-                yield piece
-            yield from [preparer.failures(shard, bad)] if bad else ()
-
-        return self._shared.pack(
-            _with_seconds(pieces(), watch), shard, end, first is not None and self._chunk_rows(first)
-        )
-
-    def _is_bad(self, sample: Any) -> bool:
-        return isinstance(sample, Failure) or (sample is None and self._structured is not False)
-
-    def _builder(self) -> BlockBuilder:
-        return BlockBuilder(column_names=self._options.column_names, unpack=self._options.unpack)
+    def _parcel(self, pieces: Iterable[Piece], watch: Stopwatch, **fields: Any) -> Parcel:
+        return self._shared.trays.pack(self._shared.slot, _with_seconds(pieces, watch), **fields)
 
 
 def _with_seconds(pieces: Iterable[Piece], watch: Stopwatch) -> Iterator[Piece]:
-    every, cpu = list(pieces) or [Piece()], watch.cpu_seconds["getitem"]
-    stamped(every[0], {**watch.seconds, "getitem_cpu": cpu, "getitem_queued": cpu * queued_per_cpu_second()})
+    every = list(pieces)
+    cpu = watch.cpu_seconds["getitem"]
+    for first in every[:1]:
+        with_seconds(
+            first, {**watch.seconds, "getitem_cpu": cpu, "getitem_queued": cpu * queued_per_cpu_second()}
+        )
     yield from every
 
 
@@ -154,47 +136,106 @@ class Indexed(_Source):
 
     def __init__(self, dataset: Any, shared: Shared) -> None:
         super().__init__(shared)
-        self._dataset, self._taker = dataset, _Taker(shared)
+        self._dataset = dataset
+        self._taker = _Taker(shared)
+        self._early: list[Any] = []  # The first samples, if this process has fetched them already.
+        self._draws = RandomStream(mix(self._options.seed or 0, TASK_DRAWS))
 
     @cached_property
     def _selected(self) -> Selected:
-        return Selected(_Noted(self._dataset, self._taker), self._preparer.work, self._options)
+        noted = _Noted(self._dataset, self._taker)
+        return Selected(self._dataset, self._preparer.work, self._options, self._shared.key, noted)
 
     @cached_property
     def _gather(self) -> Any:
-        return None if self._preparer.batching else find_gather(self._dataset)
+        return self._preparer.gather_for(self._dataset)
 
     def __getitem__(self, positions: range) -> Parcel:
         try:
-            return self._read(positions)
+            if positions == FIRST_LOOK:
+                return Parcel([], look=self.look_first())
+            with self._own_draws():
+                return self._gathered(positions) if self._gather else self._read(positions)
         except Exception as error:
+            if self._shared.slot is None:
+                raise
             return Parcel.of_error(error)
 
+    @contextlib.contextmanager
+    def _own_draws(self) -> Iterator[None]:
+        """In the job's own process, seeding a sample must not move the user's generators."""
+        if self._shared.slot is not None:
+            yield
+            return
+        with in_turn(), self._draws:
+            yield
+
+    def look_first(self) -> FirstLook:
+        """Fetches the first good sample. A worker fetches it twice, to see whether it is the same."""
+        failures = []
+        is_worker = self._shared.slot is not None
+        with self._own_draws():
+            for position in range(min(_SAMPLES_TRIED_FIRST, len(self._preparer.work.indices))):
+                (sample,) = self._fetched([position])
+                if not self._preparer.is_bad(sample):
+                    samples = [copied(sample), *(self._fetched([position]) if is_worker else ())]
+                    self._early += [] if is_worker else samples
+                    good = [sample for sample in samples if not isinstance(sample, Failure)]
+                    return FirstLook(sample_bytes(sample), tuple(digests_of_samples(good).tolist()))
+                self._early += [] if is_worker else [sample]
+                failures.append(BadSample.of(position, sample))
+        return FirstLook(None, reason=failures[0].reason, has_crashed=bool(self._shared.fatal))
+
+    def forget_first_look(self) -> None:
+        """Before workers are forked, each of which would take those samples for its own first."""
+        self._early = []
+
+    def _gathered(self, positions: range) -> Parcel:
+        watch = Stopwatch()
+        with watch.phase("conversion"):
+            fields = self._gather(self._preparer.work.indices[positions.start : positions.stop])
+            piece = self._preparer.from_stacked(positions.start, fields)
+        row_bytes = max(1, sum(field.nbytes for field in fields) / len(positions))
+        rows = chunk_rows(None, 1, row_bytes, sliced=True)
+        return self._parcel([piece], watch, asked=positions, end=positions.stop, rows=rows)
+
     def _read(self, positions: range) -> Parcel:
-        at, watch, preparer = np.arange(positions.start, positions.stop), Stopwatch(), self._preparer
-        if self._gather:
-            with watch.phase("conversion"):
-                fields = self._gather(indices := preparer.work.indices[at])
-                (builder := self._builder()).add_stacked(fields, indices)
-                piece = preparer.from_columns(0, at, builder.finish())
-            rows = self._chunk_rows([field[0] for field in fields], sliced=True)
-            return self._shared.pack(_with_seconds([piece], watch), 0, positions.stop, rows)
+        watch = Stopwatch()
+        samples = self._early[: len(positions)]
+        del self._early[: len(positions)]
+        nbytes = sum(map(sample_bytes, samples))
+        together = self._preparer.rows_together
+        step = max(_FETCHED_BETWEEN_LOOKS, 2 * self._options.io_threads * (self._options.io_threads > 1))
+        self._taker.expect(len(positions))
         with watch.phase("getitem"):
-            samples = self._fetched(list(positions))
-            for row, position in enumerate(positions if self._options.retries else ()):
-                for _ in range(self._options.retries):
-                    if self._is_bad(samples[row]):
-                        (samples[row],) = self._selected.__getitems__([position])
-        return self._parcel(0, at, samples, watch, positions.stop)
+            while len(samples) < len(positions):
+                count = step - len(samples) % step
+                if nbytes > self._most_bytes:
+                    count = -len(samples) % together  # Only to the end of the batch.
+                if not count:
+                    break
+                more = self._fetched(list(positions[len(samples) :][:count]))
+                nbytes += sum(map(sample_bytes, more))
+                samples += more
+        row_bytes = nbytes / len(samples)
+        rows = longer_chunk(self.chunk_rows(row_bytes), row_bytes, watch.seconds["getitem"] / len(samples))
+        pieces = self._preparer.from_samples(0, positions.start, samples, nbytes, watch)
+        return self._parcel(pieces, watch, asked=positions, end=positions.start + len(samples), rows=rows)
 
     def _fetched(self, positions: list[int]) -> list[Any]:
-        selected, is_careful = self._selected, positions[0] < self._shared.careful_until
-        self._taker.rows = len(positions)
-        selected.batched = not is_careful and has_getitems(self._dataset)
-        if is_careful or self._options.io_threads == 1:
-            return selected.__getitems__(positions)
-        with ThreadPoolExecutor(self._options.io_threads, thread_name_prefix="rts-io") as threads:
-            return [sample for (sample,) in threads.map(selected.__getitems__, ([at] for at in positions))]
+        selected = self._selected
+        if positions[0] < self._shared.fetch_singly_until:
+            samples = [selected[position] for position in positions]
+        elif self._options.io_threads == 1:
+            samples = selected.__getitems__(positions)
+        else:
+            with ThreadPoolExecutor(self._options.io_threads, thread_name_prefix="rts-io") as threads:
+                samples = list(threads.map(selected.__getitem__, positions))
+        for _ in range(self._options.retries):
+            for row, position in enumerate(positions):
+                if self._preparer.is_bad(samples[row]):
+                    samples[row] = selected[position]
+        return samples
 
 
 class Streamed(_Source, IterableDataset[Parcel]):
@@ -204,21 +245,30 @@ class Streamed(_Source, IterableDataset[Parcel]):
         self, dataset: Any, factory: Factory, draws: Draws, shared: Shared, reached: Mapping[int, int]
     ) -> None:
         super().__init__(shared)
-        self._unread, self._factory, self._draws, self._reached = [dataset], factory, draws, reached
+        self._unread = [dataset]
+        self._factory = factory
+        self._draws = draws
+        self._reached = reached
 
     def __iter__(self) -> Iterator[Parcel]:
-        worker, shards = get_worker_info(), sorted(self._reached)
+        shards = sorted(self._reached)
+        if self._shared.slot is not None and (worker := get_worker_info()) is not None:
+            shards = shards[worker.id :: worker.num_workers]
         try:
-            for index in shards if worker is None else shards[worker.id :: worker.num_workers]:
+            for index in shards:
                 yield from self._read(index, self._reached[index])
         except Exception as error:
+            if self._shared.slot is None:
+                raise
             yield Parcel.of_error(error)
 
     def _read(self, index: int, start: int) -> Iterator[Parcel]:
         options, factory, watch = self._options, self._factory, Stopwatch()
         seed = options.seed or 0, options.epoch or 0
-        shard = Shard(index, self._preparer.work.shards or 1, mix(*seed, STREAM_SHUFFLE), options.epoch)
-        with watch.phase("factory"):
+        shard = Shard(
+            index, self._preparer.work.source.shards or 1, mix(*seed, STREAM_SHUFFLE), options.epoch
+        )
+        with watch.phase("factory"), in_turn():
             is_built = self._unread and not factory.takes_shard
             dataset = self._unread.pop() if is_built else factory.build(shard)
         draws = RandomStream(sample_seed := mix(*seed, TASK_DRAWS, index))
@@ -226,34 +276,51 @@ class Streamed(_Source, IterableDataset[Parcel]):
             dataset, shard, options, self._draws, by_factory=factory.takes_shard, sample_seed=sample_seed
         )
         taker = _Taker(self._shared)
-        samples, position = self._taken(stream, taker, index), 0
+        samples = self._taken(stream, taker, index)
+        position = 0
         while True:
-            with watch.phase("getitem"), draws:
-                chunk = self._chunk(samples, taker, position, min(max(0, start - position), 1024))
-            position += len(chunk)
-            ends = not chunk or (isinstance(chunk[-1], Failure) and not chunk[-1].in_conversion)
-            if position > start or ends:
-                at = np.arange(position - len(chunk), position)
-                yield self._parcel(index, at, chunk, watch, NOWHERE if ends else position)
+            with watch.phase("getitem"), in_turn(), draws:
+                chunk, nbytes = self._chunk(samples, taker, position, max(0, start - position))
+            ends = not chunk or _ends_the_stream(chunk[-1])
+            if position >= start or ends:
+                pieces = self._preparer.from_samples(index, position, chunk, nbytes, watch) if chunk else ()
+                yield self._parcel(pieces, watch, shard=index, end=NOWHERE if ends else position + len(chunk))
                 watch = Stopwatch()
+            position += len(chunk)
             if ends:
                 return
 
-    def _chunk(self, samples: Iterator[Any], taker: _Taker, position: int, skipping: int) -> list[Any]:
-        """As many samples as suit the first, or fewer from a slow stream, whose rows are then saved soon."""
+    def _chunk(
+        self, samples: Iterator[Any], taker: _Taker, position: int, skipping: int
+    ) -> tuple[list[Any], int]:
+        """As many samples as suit the first, and their bytes. A slow stream gives fewer, to be saved soon.
+
+        `skipping` is how many more an earlier worker has delivered already.
+        """
         chunk = take_chunk(samples, position, 1).samples
-        size = skipping or (self._chunk_rows(chunk[0]) if chunk else 0)
-        taker.rows, deadline = size, time.monotonic() + _CHUNK_SECONDS
-        while chunk and len(chunk) < size and time.monotonic() < deadline:
-            if isinstance(chunk[-1], Failure) and not chunk[-1].in_conversion:
+        nbytes = sum(map(sample_bytes, chunk))
+        size = self.chunk_rows(nbytes or 1)
+        size = min(size, skipping) if skipping else size
+        taker.expect(size)
+        deadline = time.monotonic() + _CHUNK_SECONDS
+        together = self._preparer.rows_together
+        while chunk and len(chunk) < size and not _ends_the_stream(chunk[-1]):
+            is_enough = nbytes > self._most_bytes or time.monotonic() > deadline
+            if is_enough and not len(chunk) % together:
                 break
             if not (more := take_chunk(samples, position + len(chunk), 1).samples):
                 break
             chunk += more
-        return chunk
+            nbytes += sample_bytes(more[0])
+        return chunk, nbytes
 
     def _taken(self, stream: Iterator[Any], taker: _Taker, shard: int) -> Iterator[Any]:
-        ended, index = object(), shard * SHARD_STRIDE
+        ended = object()
+        index = shard * SHARD_STRIDE
         while (sample := taker.take(index, lambda _: next(stream, ended))) is not ended:
             yield sample
             index += 1
+
+
+def _ends_the_stream(sample: Any) -> bool:
+    return isinstance(sample, Failure) and not sample.in_conversion

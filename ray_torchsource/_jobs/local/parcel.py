@@ -10,6 +10,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -24,17 +25,46 @@ _LARGE_BYTES = 2**16
 _TRAY_BYTES = 2**28  # Only the pages that are written take memory.
 
 
+class FirstLook(NamedTuple):
+    """What a dataset's first samples show.
+
+    Args:
+        row_bytes: The size of the first good one. None if all failed.
+        digests: That sample's, for each time that it was fetched.
+        reason: Why they failed.
+        has_crashed: One of them ends its process.
+    """
+
+    row_bytes: int | None
+    digests: tuple[int, ...] = ()
+    reason: str = ""
+    has_crashed: bool = False
+
+
 @dataclass
 class Parcel:
-    """`end` is the position that its shard has reached, and `rows` how many samples suit one parcel."""
+    """The pieces of one chunk of samples.
 
-    pickled: bytes
+    Args:
+        content: The pieces. From another process they come pickled, with their large arrays in a tray.
+        shard: Of a stream.
+        asked: The positions that were asked for, of a map-style dataset.
+        end: The position that was reached.
+        rows: How many samples suit the next chunk.
+        look: The answer to a request for a first look.
+        tray, spans: Where the large arrays are.
+        trace: The traceback of the error that it holds in the place of pieces.
+    """
+
+    content: Any
     shard: int = 0
+    asked: range = range(0)
     end: int = 0
     rows: int = 0
+    look: FirstLook | None = None
     tray: int | None = None
     spans: tuple[slice, ...] = ()
-    trace: str | None = None  # Of the error that it holds in the place of pieces.
+    trace: str | None = None
 
     @classmethod
     def of_error(cls, error: Exception) -> "Parcel":
@@ -47,7 +77,7 @@ class Parcel:
 
     def check(self) -> "Parcel":
         if self.trace is not None:
-            raise pickle.loads(self.pickled) from InWorker(f"\n{self.trace}")
+            raise pickle.loads(self.content) from InWorker(f"\n{self.trace}")
         return self
 
 
@@ -65,7 +95,10 @@ class Trays:
         for tray in self._trays:
             tray[0] = 0
 
-    def pack(self, worker: int, pieces: Iterator[Piece], shard: int, end: int, rows: int) -> Parcel:
+    def pack(self, worker: int | None, pieces: Iterator[Piece], **fields: Any) -> Parcel:
+        """`worker` is None in the job's own process. `fields` are the parcel's."""
+        if worker is None:
+            return Parcel(list(pieces), **fields)
         own = range(len(self._trays))[worker * self._each : (worker + 1) * self._each]
         number, spans = next((n for n in own if not self._trays[n][0]), None), [slice(0, 1)]
 
@@ -79,9 +112,11 @@ class Trays:
 
         # Torch's collate allocates shared memory where it knows that it is in a worker.
         pickled = dumps(list(iterate_as_worker(pieces, None)), stays_inside)
-        return Parcel(pickled, shard, end, rows, number if spans[1:] else None, tuple(spans[1:]))
+        return Parcel(pickled, tray=number if spans[1:] else None, spans=tuple(spans[1:]), **fields)
 
     def open(self, parcel: Parcel, *, pinned: bool) -> list[Piece]:
+        if isinstance(parcel.content, list):
+            return parcel.content
         buffers = []
         if parcel.tray is not None:
             tray = self._trays[parcel.tray]
@@ -91,4 +126,4 @@ class Trays:
                 )
                 buffers[-1][:] = tray[span]
             tray[0] = 0
-        return pickle.loads(parcel.pickled, buffers=buffers)
+        return pickle.loads(parcel.content, buffers=buffers)

@@ -6,15 +6,19 @@ import os
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
 
+from ray_torchsource._core.forks import cut_connections, reopen_files
 from ray_torchsource._core.hangs import watch_for_hangs
+from ray_torchsource._core.seeding import in_turn
 from ray_torchsource._core.torch_compat.workers import (
     dead_workers,
     is_worker_death,
+    keep_deaths_from_the_main_thread,
     stop_workers,
     worker_deaths_deferred,
 )
@@ -44,24 +48,37 @@ class _Died(Exception):
 
 
 class Workers:
-    def __init__(self, shared: Shared, users_init: Callable[[int], None] | None) -> None:
-        self._shared, self._users_init = shared, users_init
+    """`keeps_connections` lets a lone worker use those that this process has opened."""
+
+    def __init__(
+        self, shared: Shared, users_init: Callable[[int], None] | None, *, keeps_connections: bool = False
+    ) -> None:
+        self._shared = shared
+        self._start = _Start(shared, users_init, keeps_connections)
         self._deaths: Counter[int] = Counter()
 
     def parcels(
-        self, count: int, source: Callable[[], tuple[Any, Iterable[range] | None]]
+        self, count: int, source: Callable[[bool], tuple[Any, Iterable[range] | None]]
     ) -> Iterator[Parcel]:
-        """`source` gives the dataset and its sampler, for what has not been delivered yet."""
+        """`source` gives the dataset and its sampler, for what has not been delivered yet.
+
+        It is told whether a worker has just died.
+        """
+        is_restart = False
         with worker_deaths_deferred() as take:
             while True:
-                batches = iter(self._loader(count, *source()))
+                loader = self._loader(count, *source(is_restart))
+                # A worker must not begin with generators that another thread has swapped for a moment.
+                with in_turn():
+                    batches = iter(loader)
+                keep_deaths_from_the_main_thread(batches)
                 try:
                     while parcel := self._next(take, batches):
                         self._deaths[NOWHERE] = 0
                         yield parcel.check()
                     return
                 except _Died:
-                    continue
+                    is_restart = True
                 finally:
                     stop_workers(batches)
 
@@ -76,16 +93,21 @@ class Workers:
     def _loader(self, count: int, dataset: Any, sampler: Iterable[range] | None) -> DataLoader[Any]:
         self._shared.trays.clear()
         self._shared.in_hand[:] = [NOWHERE] * len(self._shared.in_hand)
-        options: dict[str, Any] = (
-            {"multiprocessing_context": CONTEXT, "prefetch_factor": PREFETCHED} if count else {}
-        )
+        options: dict[str, Any] = {}
+        if count:
+            # Persistent, so that only `stop_workers` ends them. A thread's fork fails as it exits.
+            options = {
+                "multiprocessing_context": CONTEXT,
+                "prefetch_factor": PREFETCHED,
+                "persistent_workers": True,
+            }
         return _Loader(
             dataset,
             batch_size=None,
             sampler=sampler,
             num_workers=count,
             collate_fn=_as_it_is,
-            worker_init_fn=_Start(self._users_init),
+            worker_init_fn=self._start,
             generator=torch.Generator().manual_seed(0),  # Or else it would draw from the user's.
             **options,
         )
@@ -110,15 +132,24 @@ class _Loader(DataLoader[Any]):
         """More workers than cores are right for samples that wait."""
 
 
+@dataclass
 class _Start:
-    def __init__(self, users: Callable[[int], None] | None) -> None:
-        self._users = users
+    """What each worker does first."""
+
+    shared: Shared
+    users: Callable[[int], None] | None
+    keeps_connections: bool
 
     def __call__(self, number: int) -> None:
         gc.freeze()  # A collection would copy every page of the parent's objects.
+        self.shared.slot = number
+        if CONTEXT.get_start_method() == "fork":
+            reopen_files()
+            if not self.keeps_connections:
+                cut_connections()
         watch_for_hangs.__wrapped__()
-        if self._users:
-            self._users(number)
+        if self.users:
+            self.users(number)
 
 
 def _as_it_is(parcel: Any) -> Parcel:

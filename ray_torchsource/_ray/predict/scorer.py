@@ -70,9 +70,20 @@ class ScoringJob:
 
 class BlockScorer:
     def __init__(self, predictor: Predictor, scoring: Scoring) -> None:
+        self._score_block = getattr(predictor, "_score_block", None)
         self._model: Scorer = partial(predictor._score, **scoring.predict_kwargs)
         self._scoring = scoring
         self._transforms = [stage.start() for stage in scoring.stages]
+
+    def parts(self, block: pa.Table) -> Iterator[tuple[pa.Table | None, Mapping[str, float]]]:
+        """Ray splices a retried task by block number, so a block's predictions come as one part.
+
+        Only a whole job's predictor gives several, since a job checks the position of each row that arrives.
+        """
+        if self._score_block is None:
+            yield self.score(block)
+        else:
+            yield from ((table, {}) for table in self._score_block(block))
 
     def score(self, block: pa.Table) -> tuple[pa.Table | None, Mapping[str, float]]:
         """Returns the predictions, or None where no row is left to score, and the seconds per phase."""

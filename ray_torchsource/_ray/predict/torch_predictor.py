@@ -20,10 +20,9 @@ from ray_torchsource._ray.checkpoint.models import ModelOrFactory
 from ray_torchsource._ray.checkpoint.torch_checkpoint import TorchCheckpoint
 from ray_torchsource._ray.predict.outputs import to_table
 from ray_torchsource._ray.predict.predictor import Predictor
-from ray_torchsource._scoring.inputs import Batch
-from ray_torchsource._scoring.outputs import Outputs, name_outputs
+from ray_torchsource._scoring.channels_last import with_channels_last
+from ray_torchsource._scoring.outputs import OutputKinds, Outputs, name_outputs
 from ray_torchsource._scoring.running import argument_names, check_autocast, run_batches
-from ray_torchsource._scoring.tuning import Tuner
 
 logger = logging.getLogger(__name__)
 
@@ -63,8 +62,8 @@ class TorchPredictor(Predictor):
         self._argument_names = argument_names(model)
         self._collate_fn = collate_fn
         self._autocast = autocast
-        self._left_out: set[str] = set()
-        self._tuner: Tuner | None = None
+        self._output_kinds = OutputKinds()
+        self._is_sped_up = False
 
     @classmethod
     def from_checkpoint(
@@ -117,8 +116,9 @@ class TorchPredictor(Predictor):
         steps = ("predict", "_predict_numpy", "_predict_pandas")
         if self._preprocessor is not None or any(self._overrides(step, TorchPredictor) for step in steps):
             return super()._score(tables, watch, **kwargs)
-        # Only here, on a worker, is the model a copy of our own.
-        self._tuner = self._tuner or Tuner(self.model, self.device)
+        if not self._is_sped_up:  # Only here, on a worker, can nobody train the model afterwards.
+            self.model = with_channels_last(self.model, autocast=bool(self._autocast))
+            self._is_sped_up = True
         return self._run(tables, watch, **kwargs)
 
     def _run(self, tables: Iterable[pa.Table], watch: Stopwatch, dtype: Dtypes = None) -> Iterator[Outputs]:
@@ -130,15 +130,9 @@ class TorchPredictor(Predictor):
                 rows.append(table.num_rows)
                 yield self._inputs(table, dtype)
 
-        def named(batch: Any, count: int) -> Outputs:
-            return name_outputs(self._call(batch), left_out=self._left_out, one_row=count == 1)
-
         def call(batch: Any) -> Outputs:
-            count = rows.popleft()
-            if self._tuner is None:
-                return named(batch, count)
-            whole = Batch(batch, count, tuple(map(str, range(len(batch)))) if type(batch) is tuple else None)
-            return self._tuner.run(whole, lambda some: named(some.value, some.rows))
+            is_one_row = rows.popleft() == 1
+            return name_outputs(self._call(batch), kinds=self._output_kinds, one_row=is_one_row)
 
         batches = watch.timed("conversion", inputs())
         return run_batches(call, batches, self.device, autocast=self._autocast, watch=watch)

@@ -45,16 +45,19 @@ class Job:
 
         attempt = Attempt.current()
         with compat.blaming_the_data(), attempt.on_block(self.name, "Lower its batch sizes.") as draws:
-            loaded = scorer()
-            with draws:
-                table, seconds = loaded.score(block)
-        if self.reporter is not None:
-            key = (attempt.task, attempt.blocks[self.name]) if attempt.task else None
-            self.reporter.send(0 if table is None else table.num_rows, seconds, key=key)
-            self.reporter.flush()
-        # Ray splices a retried task by block number, so a block's output is never yielded in parts.
-        if table is not None:
-            yield table
+            parts = scorer().parts(block)
+            while True:
+                with draws:
+                    part = next(parts, None)
+                if part is None:
+                    return
+                table, seconds = part
+                if self.reporter is not None:
+                    key = (attempt.task, attempt.blocks[self.name]) if attempt.task else None
+                    self.reporter.send(0 if table is None else table.num_rows, seconds, key=key)
+                    self.reporter.flush()
+                if table is not None:
+                    yield table
 
 
 class Predict:
@@ -109,11 +112,10 @@ def score_in_task(job: Job, block: pa.Table) -> Iterator[pa.Table]:
 
     with _lock:
         try:
-            tables = list(job.score(loaded, block))
+            yield from job.score(loaded, block)
         finally:
             if model := _models.get(job.stored.hex()):
                 model.used = time.monotonic()
-    yield from tables
 
 
 def _free_once_idle(key: str, used: float) -> None:

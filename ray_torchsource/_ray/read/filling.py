@@ -86,7 +86,11 @@ class Filler:
         self.fetched += len(chunk.indices)
         if self._first_index is None:
             self._first_index = int(chunk.indices[0])
-        if isinstance(chunk, Chunk) and (
+        if isinstance(chunk, Chunk) and isinstance(self._builder, Basket):
+            # A job deals with bad samples itself.
+            if self._ledger.options.retries:
+                chunk = Chunk(chunk.indices, list(map(self._retried, *chunk)))
+        elif isinstance(chunk, Chunk) and (
             self._structured is None or not _SUSPECT.isdisjoint(map(type, chunk.samples))
         ):
             chunk = self._screen(chunk)
@@ -104,7 +108,6 @@ class Filler:
 
     def _add(self, chunk: Chunk | Stack) -> None:
         if isinstance(chunk, Stack):
-            assert isinstance(self._builder, BlockBuilder)
             self._builder.add_stacked(chunk.fields, chunk.indices)
             return
         while chunk.samples:

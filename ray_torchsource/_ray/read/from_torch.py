@@ -11,7 +11,6 @@ import pyarrow as pa
 import ray
 from ray.data import ActorPoolStrategy, Dataset, TaskPoolStrategy
 
-from ray_torchsource._columns.layout import Carry
 from ray_torchsource._core.checks import whole_number
 from ray_torchsource._core.seeding import all_generators
 from ray_torchsource._datasets.factory import Factory
@@ -95,7 +94,7 @@ def read_source(
 
     source._own_count = tasks = sizing.task_count(plan, options, slots, ordered=preserve_order)
     # What a job has made of a task's rows is written only once all earlier tasks have ended.
-    is_scored = isinstance(options.unpack, Carry)
+    is_scored = source._then is not None and source._then.is_scored
     blocks = override_num_blocks or (sizing.tasks_for_a_write(plan, tasks) if is_scored else tasks)
     if plan.split.max_shards == 1 and (override_num_blocks is None or plan.live):
         blocks = max(

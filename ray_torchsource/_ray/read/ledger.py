@@ -13,8 +13,6 @@ from ray_torchsource._ray.monitor.host import Client
 from ray_torchsource._ray.monitor.reads import Agree, Skip
 from ray_torchsource._ray.read.plan import Plan
 
-_UNREPORTED = 10_000  # A job hears of bad samples only with a block, which may never come.
-
 
 def replay_may_differ(plan: Plan, options: ReadOptions) -> bool:
     if plan.length is None or options.max_errors or not plan.repeatable:
@@ -38,17 +36,12 @@ class Ledger:
     task: int
     cuts_of: str
     file_of: Callable[[int], str | None] = lambda index: None
-    skipped: list[BadSample] | None = None  # A job collects them here, and holds the budget itself.
     _settled: set[str] = field(default_factory=set)
 
     def fail(self, index: int, sample: Failure | None) -> None:
         """Skips a bad sample, if the whole read's budget allows it, or raises."""
         error = sample.error if sample else None
-        bad = BadSample.of(index, sample, in_stream=self.plan.length is None)
-        if self.skipped is not None and len(self.skipped) <= self.options.max_errors + _UNREPORTED:
-            self.skipped.append(bad)
-            return
-        cause = bad.reason
+        cause = BadSample.of(index, sample).reason
         if (file := self.file_of(index)) and file not in cause:
             cause = f"{file}: {cause}"
         cause = redact(cause)

@@ -7,8 +7,9 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import pyarrow as pa
 
+from ray_torchsource._columns.basket import Basket
 from ray_torchsource._columns.builder import BlockBuilder
-from ray_torchsource._columns.layout import Layout, is_structured
+from ray_torchsource._columns.layout import Carry, Layout, is_structured
 from ray_torchsource._core.errors import SampleError
 from ray_torchsource._core.fingerprint import Fingerprint
 from ray_torchsource._core.freshness import Sources
@@ -70,9 +71,11 @@ class Trial:
     """Converts a few samples as the read will, to learn their columns and their cost."""
 
     def __init__(self, options: ReadOptions) -> None:
-        self._builder = BlockBuilder(
-            column_names=options.column_names, unpack=options.unpack, index_column=options.index_column
-        )
+        self._builder: BlockBuilder | Basket = Basket()
+        if not isinstance(options.unpack, Carry):
+            self._builder = BlockBuilder(
+                column_names=options.column_names, unpack=options.unpack, index_column=options.index_column
+            )
         self._structured: bool | None = None
         self._watch = ReuseWatch()
         self._costs: list[tuple[float, float]] = []
@@ -113,6 +116,8 @@ class Trial:
             plan = replace(plan, seconds_per_row=wall, cpu_seconds_per_row=cpu)
         if not self._builder.rows:
             return plan
+        if isinstance(self._builder, Basket):
+            return replace(plan, structured=self._structured, bytes_per_row=self.bytes_per_row)
         block = to_block(self._builder.finish())
         return replace(
             plan,

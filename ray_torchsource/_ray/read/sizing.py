@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from itertools import repeat
 
+from ray_torchsource._columns.basket import Basket
 from ray_torchsource._columns.builder import BlockBuilder
 from ray_torchsource._core.reuse import ReuseWatch
 from ray_torchsource._datasets.indexed import Chunk
@@ -117,7 +118,7 @@ class LiveSizes:
     `end` is where an earlier attempt cut the block that is being filled.
     """
 
-    def __init__(self, builder: BlockBuilder, limit: int | None) -> None:
+    def __init__(self, builder: BlockBuilder | Basket, limit: int | None) -> None:
         self._watch = ReuseWatch()
         self._builder, self._limit = builder, limit or math.inf
         self._asked = self._size = 0
@@ -143,7 +144,7 @@ class LiveSizes:
         self._asked, self._chunk_began = self._asked + self._size, now
         return self._size
 
-    def is_full(self, builder: BlockBuilder) -> bool:
+    def is_full(self, builder: BlockBuilder | Basket) -> bool:
         if self._end is not None:
             return self._asked >= self._end
         return (

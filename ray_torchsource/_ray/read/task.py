@@ -1,6 +1,6 @@
 """One read task: its share of the samples, as blocks."""
 
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Generator, Hashable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
+from xxhash import xxh3_128_digest
 
 from ray_torchsource._columns.basket import Basket, Samples
 from ray_torchsource._columns.builder import BlockBuilder
@@ -17,7 +18,7 @@ from ray_torchsource._core.reuse import ReuseWatch
 from ray_torchsource._core.seeding import GENERATORS, RandomStream, seed_all
 from ray_torchsource._core.timing import Stopwatch
 from ray_torchsource._datasets.factory import Factory
-from ray_torchsource._datasets.indexed import BadSample, Fetcher, SeededFetcher, ThreadedFetcher, file_of
+from ray_torchsource._datasets.indexed import Failure, Fetcher, SeededFetcher, ThreadedFetcher, file_of
 from ray_torchsource._datasets.options import ORDER, SAMPLE_DRAWS, STREAM_SHUFFLE, TASK_DRAWS, ReadOptions
 from ray_torchsource._datasets.streams import Shard
 from ray_torchsource._datasets.streams.disjoint import seeded_shard
@@ -36,20 +37,32 @@ from ray_torchsource._ray.read.indexed import checked_build, listings_of, take_p
 from ray_torchsource._ray.read.ledger import Ledger, replay_may_differ
 from ray_torchsource._ray.read.plan import Plan
 from ray_torchsource._ray.read.streams import check_worker
+from ray_torchsource._store.digests import digests_of_samples
 
 _LATER_STAGE = "Lower its batch size, or run its function alone on those rows."
 _PERMUTED_AT_ONCE = 16384
 
 
 class Then(Protocol):
-    """A job's own step inside each task. One that `takes_samples` never changes them."""
+    """A job's own step inside each task. It gets the samples as they are, and the bad ones among them."""
 
     @property
-    def takes_samples(self) -> bool: ...
+    def is_scored(self) -> bool:
+        """Whether a model follows, whose outputs may be of any size."""
 
-    def __call__(
-        self, task: int, block: pa.Table | Samples | None, bad: list[BadSample], seconds: dict[str, float]
-    ) -> Iterable[pa.Table]: ...
+    @property
+    def rows_together(self) -> int:
+        """Each task begins at a multiple of this."""
+
+    def __call__(self, task: int, blocks: Iterator[tuple[Samples, dict[str, float]]]) -> Iterator[pa.Table]:
+        """From all of a task's blocks, each with the seconds that it took, to the task's output."""
+
+
+def _content(block: pa.Table | Samples) -> bytes:
+    if isinstance(block, Samples):
+        good = [None if isinstance(sample, Failure) else sample for sample in block.values]
+        return xxh3_128_digest(digests_of_samples(good).tobytes())
+    return digest(block)
 
 
 def build_key(factory: Factory, epoch: int | None) -> Hashable:
@@ -75,49 +88,54 @@ class ReadPass:
     then: Then | None = None
 
     def share(self, task: int) -> range:
-        return contiguous_share(self.plan.length or 0, task, self.tasks)
+        length, unit = self.plan.length or 0, self.then.rows_together if self.then else 1
+        units = contiguous_share(-(-length // unit), task, self.tasks)
+        return range(length)[units.start * unit : units.stop * unit]
 
     def blocks(self, task: int) -> Iterator[pa.Table]:
+        attempt, blocks = Attempt.current(), self._recorded(task)
+        with closing(blocks):
+            yield from self.then(task, blocks) if self.then else (block for block, _ in blocks)
+        # Ray holds blocks back, so later stages may get to them only now.
+        attempt.enter(f"A stage after the read, on the last blocks of task {task},", _LATER_STAGE)
+
+    def _recorded(self, task: int) -> Generator[tuple[Any, dict[str, float]], None, None]:
+        """Each block with its seconds, once it is known to be the one that an earlier attempt gave."""
         ledger = Ledger(self.plan, self.options, self.server, self.pass_id, task, self.factory.id)
-        ledger.skipped = [] if self.then else None
         recorded, attempt = replay_may_differ(self.plan, self.options), Attempt.current()
         number = 0
         for block, extent, seconds in self._filled(task, ledger):
             if recorded:
                 # Ray cuts by bytes and rows alone, and a map-style extent names its samples.
-                content = digest(block) if self.plan.length is None else extent
+                content = _content(block) if self.plan.length is None else extent
                 ledger.record(number, (block.num_rows, 0 if self.plan.live else block.nbytes, content))
             if self.reporter:
                 self.reporter.send(block.num_rows, seconds, key=(self.pass_id, task, number))
             with attempt.doing(f"A stage after the read, on block {number} of task {task},", _LATER_STAGE):
-                yield from self._passed_on(task, block, seconds, ledger)
+                yield block, seconds
             number += 1
-        if ledger.skipped:
-            yield from self._passed_on(task, None, {}, ledger)
         if recorded:
             ledger.record(number, "end")
         if self.reporter:
             self.reporter.flush()
-        # Ray holds blocks back, so later stages may get to them only now.
-        attempt.enter(f"A stage after the read, on the last blocks of task {task},", _LATER_STAGE)
 
-    def _passed_on(
-        self, task: int, block: pa.Table | Samples | None, seconds: dict[str, float], ledger: Ledger
-    ) -> Iterable[pa.Table]:
-        if self.then is None or ledger.skipped is None:
-            return [block]
-        skipped, ledger.skipped = ledger.skipped, []
-        return self.then(task, block, skipped, seconds)
+    def _builder(self) -> BlockBuilder | Basket:
+        options, plan = self.options, self.plan
+        if self.then is None:
+            return BlockBuilder(
+                column_names=options.column_names,
+                unpack=options.unpack,
+                index_column=options.index_column,
+                select=self.columns,
+                layout=plan.layout,
+            )
+        if plan.length is None or plan.reuses_samples:
+            return Basket()
+        held = sizing.block_rows(plan, options) + sizing.chunk_rows(plan, options) + self.then.rows_together
+        return Basket(held, ReuseWatch(plan.steady_rows))
 
     def _filled(self, task: int, ledger: Ledger) -> Iterator[Filled]:
-        options, plan = self.options, self.plan
-        builder = BlockBuilder(
-            column_names=options.column_names,
-            unpack=options.unpack,
-            index_column=options.index_column,
-            select=self.columns,
-            layout=plan.layout,
-        )
+        options, plan, builder = self.options, self.plan, self._builder()
         size = self._limited(sizing.chunk_rows(plan, options))
         planned = sizing.rows_of_blocks(plan, options, is_awaited=task < self.awaited_tasks)
         live = sizing.LiveSizes(builder, self.limit) if plan.live else None
@@ -178,23 +196,20 @@ class ReadPass:
         )
         return noted_stream(attempt, samples) if (attempt := Attempt.current()).number else samples
 
-    def _open_indexed(self, task: int, size: int, builder: BlockBuilder, ledger: Ledger) -> Filler:
+    def _open_indexed(self, task: int, size: int, builder: BlockBuilder | Basket, ledger: Ledger) -> Filler:
         plan, attempt, built = self.plan, Attempt.current(), self._build()
         if plan.sliced and (gather := built.gather):
             return Filler(builder, ledger, (Stack(at, gather(at)) for at in self._indices(task, size)))
-        filled: BlockBuilder | Basket = builder
-        if self.then and self.then.takes_samples and not plan.reuses_samples:
-            filled = Basket(sizing.block_rows(plan, self.options) + size, ReuseWatch(plan.steady_rows))
         ledger.file_of = partial(file_of, built.dataset)
         fetcher = self._fetcher(built, task)
         chunks = (at.tolist() for at in self._indices(task, size))
         if not attempt.number:
-            return Filler(filled, ledger, fetcher.chunks(chunks), fetch_again=fetcher.one)
+            return Filler(builder, ledger, fetcher.chunks(chunks), fetch_again=fetcher.one)
         spare = (lambda: built) if plan.repeatable else partial(build, self.factory, self._shard())
         fetcher.fatal = fatal_samples(attempt, plan.name, lambda: Fetcher(spare().dataset))
         seed_all(self._key(TASK_DRAWS, task), GENERATORS | built.own_generators)  # As in the first attempt.
         noted = noted_chunks(attempt, chunks, fetcher.chunks_in_flight(size))
-        return Filler(filled, ledger, fetcher.chunks(noted), fetch_again=fetcher.one)
+        return Filler(builder, ledger, fetcher.chunks(noted), fetch_again=fetcher.one)
 
     def _build(self) -> Build:
         """One whose samples do not repeat may be altered by reading, and so lasts one pass."""

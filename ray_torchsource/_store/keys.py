@@ -1,26 +1,18 @@
-"""What names a row: the key of each sample, and sets of keys that hold millions."""
+"""Keys, which name rows, and sets of keys that hold millions."""
 
 import os
-import zlib
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import xxhash
 from numpy.typing import NDArray
-from torch.utils.data import Subset
 
-from ray_torchsource._core.checks import is_instance
-from ray_torchsource._datasets.kinds import is_image_folder
-
+KEY = "key"  # The column.
 Key = str | int
-KeyArgument = str | Callable[[Any, int], Key] | None
 Indices = NDArray[np.int64]
 Digests = NDArray[np.uint64]  # Two words for each key. At 128 bits, equal digests are equal keys.
-Stamps = NDArray[np.uint32]  # For each key, a number that changes with its file.
-SHARD_STRIDE = 2**40  # A stream without a key has the keys shard * SHARD_STRIDE + position.
 
 
 def key_array(values: Sequence[Any] | pa.Array | pa.ChunkedArray) -> pa.Array:
@@ -71,7 +63,8 @@ class KeySet:
 
     def __init__(self, digests: Digests) -> None:
         self._places = np.argsort(digests[:, 0], kind="stable")
-        self._high, self._low = digests[self._places, 0], digests[self._places, 1]
+        self._high = digests[self._places, 0]
+        self._low = digests[self._places, 1]
         is_earlier = (self._high[:-1] == self._high[1:]) & (self._low[:-1] == self._low[1:])
         self.repeats: Indices = self._places[:-1][is_earlier]
 
@@ -113,81 +106,3 @@ class SeenKeys:
 
 def repeated_key(key: Key) -> ValueError:
     return ValueError(f"Two samples have the key {key!r}. Pass a key= that is different for every sample.")
-
-
-class Finished(NamedTuple):
-    """The rows of a folder. A place counts through its parts."""
-
-    keys: KeySet
-    stamps: Stamps
-
-
-@dataclass(frozen=True)
-class Listing:
-    """Keys that can be had without fetching a sample. A folder keeps the `kind` that it began with."""
-
-    kind: str
-    keys: Callable[[Indices], pa.Array]
-    stamps: Callable[[Indices], Stamps] | None = None
-
-
-def listing_of(dataset: Any, key: KeyArgument) -> Listing | None:
-    """For a map-style dataset. None if only its samples hold their keys."""
-    own = _own_listing(dataset, key if isinstance(key, str) else None)
-    if callable(key):
-        stamps = own.stamps if own else None
-        return Listing(
-            "a function", lambda at: key_array([key(dataset, index) for index in at.tolist()]), stamps
-        )
-    return own if own or key is not None else Listing("the index", pa.array)
-
-
-def _own_listing(dataset: Any, column: str | None) -> Listing | None:
-    if isinstance(dataset, Subset) and type(dataset).__getitem__ is Subset.__getitem__:
-        if (inner := _own_listing(dataset.dataset, column)) is None:
-            return None
-        chosen, stamps = np.asarray(dataset.indices, np.int64) % max(1, len(dataset.dataset)), inner.stamps  # type: ignore[arg-type]
-        return Listing(
-            inner.kind, lambda at: inner.keys(chosen[at]), stamps and (lambda at: stamps(chosen[at]))
-        )
-    if is_image_folder(dataset) and column in (None, "path") and len(dataset) == len(dataset._names):
-        names = dataset._names
-        return Listing(
-            "the path", lambda at: names.take(at).cast(pa.string()), lambda at: stamps_of(dataset._listed(at))
-        )
-    is_folder = is_instance(dataset, "torchvision.datasets", "DatasetFolder")
-    if is_folder and column is None and len(dataset.samples) == len(dataset):
-        return _of_torchvision(dataset.samples, os.path.join(os.path.expanduser(dataset.root), ""))
-    is_table = is_instance(dataset, "datasets", "Dataset") and column in dataset.column_names
-    if is_table and dataset.format["type"] != "custom":  # A transform could change the column.
-        table = dataset.select_columns([column]).with_format("arrow")
-        return Listing(f"the column {column!r}", lambda at: key_array(table[at][column]))
-    return None
-
-
-def _of_torchvision(samples: Sequence[tuple[str, Any]], root: str) -> Listing:
-    def keys(at: Indices) -> pa.Array:
-        return key_array(
-            [os.fspath(samples[i][0]).removeprefix(root).replace(os.sep, "/") for i in at.tolist()]
-        )
-
-    return Listing(
-        "the path",
-        keys,
-        lambda at: stamps_of((*file_state(samples[i][0]), samples[i][1]) for i in at.tolist()),
-    )
-
-
-def file_state(path: str) -> tuple[int, int]:
-    try:
-        found = os.stat(path)
-    except OSError:  # Fetching it will say why.
-        return -1, -1
-    return found.st_size, found.st_mtime_ns
-
-
-def stamps_of(files: Iterable[tuple[int, int, Any]]) -> Stamps:
-    """From each file's size, time and label. A new class folder can change the labels of the others."""
-    return np.fromiter(
-        (zlib.crc32(f"{size} {time} {label}".encode()) for size, time, label in files), np.uint32
-    )

@@ -9,7 +9,7 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 
-from ray_torchsource._jobs.folder.place import Place
+from ray_torchsource._store.place import Place
 
 LOCK = ".lock"
 BEAT_SECONDS = 2.0

@@ -1,0 +1,76 @@
+"""What a forked worker has to stop sharing with its parent and with the other workers."""
+
+import contextlib
+import fcntl
+import os
+import socket
+import stat
+from collections.abc import Iterator
+
+_DESCRIPTORS = "/proc/self/fd"
+
+
+def _inherited() -> Iterator[tuple[int, os.stat_result]]:
+    """The open descriptors, without the standard streams and their duplicates. None outside Linux."""
+    found = {}
+    for name in os.listdir(_DESCRIPTORS) if os.path.isdir(_DESCRIPTORS) else ():
+        with contextlib.suppress(OSError):  # One was the listing's own.
+            found[int(name)] = os.fstat(int(name))
+    standard = [found[descriptor] for descriptor in range(3) if descriptor in found]
+    for descriptor, status in found.items():
+        if not any(os.path.samestat(status, stream) for stream in standard):
+            yield descriptor, status
+
+
+def reopen_files() -> None:
+    """Gives this process its own offset in each file that is open for reading.
+
+    After a fork all processes share one, so a seek in one moves the next read of the others.
+    """
+    for descriptor, status in _inherited():
+        flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
+        if not stat.S_ISREG(status.st_mode) or flags & os.O_ACCMODE == os.O_WRONLY or flags & os.O_PATH:
+            continue
+        # Only the flags of its use: those of its creation, such as O_TMPFILE, are reported too.
+        kept = flags & (os.O_ACCMODE | os.O_APPEND | os.O_NONBLOCK | os.O_DIRECT)
+        try:
+            own = os.open(f"{_DESCRIPTORS}/{descriptor}", kept)
+        except OSError:
+            # It can no longer be opened. Reading it must fail, rather than give another sample's bytes.
+            own = os.open(os.devnull, os.O_WRONLY)
+        with contextlib.suppress(OSError):  # Some special files have no offset.
+            os.lseek(own, os.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
+        _replace(descriptor, own)
+
+
+def cut_connections() -> None:
+    """Makes each connection to a server look closed in this process, and leaves it open in the others.
+
+    Processes that share one would read each other's answers. Most clients connect anew, and the others raise.
+    """
+    for descriptor, status in _inherited():
+        if stat.S_ISSOCK(status.st_mode) and _leads_to_a_server(descriptor):
+            ours, theirs = socket.socketpair()
+            theirs.close()
+            _replace(descriptor, ours.detach())
+
+
+def _leads_to_a_server(descriptor: int) -> bool:
+    """Unlike a pair of sockets, which `multiprocessing` makes for processes to share."""
+    try:
+        # With this type, Python leaves the socket's blocking mode alone, which all processes share.
+        connection = socket.socket(fileno=descriptor, type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+    except OSError:
+        return False
+    try:
+        is_stream = connection.getsockopt(socket.SOL_SOCKET, socket.SO_TYPE) == socket.SOCK_STREAM
+        return is_stream and bool(connection.getpeername())
+    except OSError:
+        return False
+    finally:
+        connection.detach()
+
+
+def _replace(descriptor: int, own: int) -> None:
+    os.dup2(own, descriptor, inheritable=os.get_inheritable(descriptor))
+    os.close(own)

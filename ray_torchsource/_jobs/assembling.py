@@ -1,0 +1,162 @@
+"""Putting a piece together again, in the dataset's order, from the outputs of its batches."""
+
+from collections.abc import Collection
+from dataclasses import replace
+from itertools import pairwise
+
+import numpy as np
+import pyarrow as pa
+
+from ray_torchsource._datasets.indexed import BadSample, Failure
+from ray_torchsource._jobs.pieces import Failed, Piece, Rows, free_names, naming_keys
+from ray_torchsource._jobs.preparing import Described
+from ray_torchsource._scoring.collating import Collated, Collation, Collator
+from ray_torchsource._store.keys import KEY, Indices
+from ray_torchsource._store.schema import common_schema, conformed
+
+
+class Assembly:
+    """A piece that is being scored. Its batches may end in any order. Rows are numbers in the piece's."""
+
+    def __init__(self, piece: Piece, max_errors: int) -> None:
+        self._piece = piece  # What has not been passed on yet.
+        self._rows = piece.rows
+        self._max_errors = max_errors
+        self.size = len(piece.rows or ())
+        self.all_failures = len(piece.failed)
+        self._outputs: list[tuple[Indices, pa.Table]] = []
+        self._batches = 0
+        batches = piece.rows.batches if piece.rows else []
+        self.is_regrouped = any(min(after.rows) < max(before.rows) for before, after in pairwise(batches))
+        self._has_own_failure = False
+        self._is_settled = np.zeros(self.size, bool)
+
+    @property
+    def rows(self) -> Rows:
+        assert self._rows is not None
+        return self._rows
+
+    @property
+    def nbytes(self) -> int:
+        return sum(table.nbytes for _, table in self._outputs)
+
+    @property
+    def failures(self) -> int:
+        """Those that have not been passed on yet."""
+        return len(self._piece.failed)
+
+    @property
+    def has_given_up(self) -> bool:
+        """The job ends with this piece, since it holds more bad samples than `max_errors`."""
+        return self._has_own_failure and self.all_failures > self._max_errors
+
+    def take_batches(self) -> list[Collated]:
+        if self._rows is None:
+            return []
+        batches, self._rows.batches = self._rows.batches, []
+        return batches
+
+    def collation(self, collator: Collator) -> Collation:
+        return Collation(collator, self.rows.samples, dict(self.rows.alone))
+
+    def keys(self, rows: list[int] | Indices) -> pa.Array:
+        return self.rows.entries.keys.take(rows)  # type: ignore[union-attr]
+
+    def index(self, row: int) -> int:
+        return int(self.rows.entries.indices[row])
+
+    def add(self, rows: list[int], outputs: pa.Table) -> None:
+        numbers = np.array(rows)
+        self._batches += 1
+        self.rows.entries.batches[numbers] = self._batches
+        self._outputs.append((numbers, outputs))
+        self._is_settled[numbers] = True
+
+    def fail(self, row: int, step: str, error: Exception) -> None:
+        bad = error.args[0] if isinstance(error, Described) else BadSample.of(0, Failure(error))
+        position = int(self.rows.positions[row])
+        key = self.keys([row])[0].as_py()
+        self._piece.failed.append(Failed(key, position, self.index(row), step, bad.reason, bad.trace))
+        self._is_settled[row] = True
+        self.all_failures += 1
+        self._has_own_failure = True
+
+    def beginning(self, inputs: Collection[str] | None, doubtful: Collection[str]) -> Piece | None:
+        """The first samples that are all settled, as a piece of their own. None if there are none.
+
+        Args:
+            inputs: The fields that the default `keep` leaves out. None if the user has chosen the fields.
+            doubtful: The outputs that may be one value for a whole batch.
+        """
+        if self._is_settled.all():  # `rest` comes next.
+            return None
+        end = int(np.argmin(self._is_settled))
+        cut = int(self.rows.positions[end])
+        whole = self._piece
+        if cut <= whole.span.start:
+            return None
+        first = replace(whole, span=range(whole.span.start, cut), rows=self._scored(end, inputs, doubtful))
+        self._piece = Piece(whole.shard, range(cut, whole.span.stop))
+        first.failed = [failure for failure in whole.failed if failure.position < cut]
+        self._piece.failed = [failure for failure in whole.failed if failure.position >= cut]
+        if whole.skipped is not None:
+            is_first = whole.skipped.indices < cut
+            first.skipped = whole.skipped.take(np.flatnonzero(is_first))
+            self._piece.skipped = whole.skipped.take(np.flatnonzero(~is_first))
+        return first
+
+    def rest(self, inputs: Collection[str] | None, doubtful: Collection[str]) -> Piece:
+        """All that `beginning` has not given."""
+        return replace(self._piece, rows=self._scored(self.size, inputs, doubtful))
+
+    def _scored(self, end: int, inputs: Collection[str] | None, doubtful: Collection[str]) -> Rows | None:
+        """Takes out the scored rows before `end`."""
+        ready, waiting = [], []
+        for numbers, table in self._outputs:
+            is_ready = numbers < end
+            if is_ready.all():
+                ready.append((numbers, table))
+            elif is_ready.any():
+                ready.append((numbers[is_ready], table.filter(is_ready)))
+                waiting.append((numbers[~is_ready], table.filter(~is_ready)))
+            else:
+                waiting.append((numbers, table))
+        self._outputs = waiting
+        if not ready:
+            return None
+        numbers, outputs = self._joined(ready)
+        return self._beside_the_fields(numbers, outputs, inputs, doubtful)
+
+    def _joined(self, batches: list[tuple[Indices, pa.Table]]) -> tuple[Indices, pa.Table]:
+        schema = batches[0][1].schema
+        for numbers, table in batches:
+            if not table.schema.equals(schema):
+                with naming_keys(self.keys(numbers)):
+                    schema = common_schema([schema, table.schema])
+        tables = []
+        for numbers, table in batches:
+            with naming_keys(self.keys(numbers)):
+                tables.append(conformed(table, schema))
+        numbers = np.concatenate([numbers for numbers, _ in batches])
+        outputs = pa.concat_tables(tables)
+        if np.any(np.diff(numbers) < 0):
+            order = np.argsort(numbers)
+            return numbers[order], outputs.take(order)
+        return numbers, outputs
+
+    def _beside_the_fields(
+        self, numbers: Indices, outputs: pa.Table, inputs: Collection[str] | None, doubtful: Collection[str]
+    ) -> Rows:
+        rows = self.rows
+        fields = rows.table.select([name for name in rows.table.column_names if name not in (inputs or ())])
+        names = free_names(fields.column_names, [KEY, *outputs.column_names])
+        table = outputs
+        for name, column in zip(names, fields.columns, strict=True):
+            table = table.append_column(name, column if len(numbers) == self.size else column.take(numbers))
+        return Rows(
+            rows.entries.take(numbers),
+            rows.positions[numbers],
+            table,
+            optional=() if inputs is None else names,
+            doubtful=[name for name in outputs.column_names if name in doubtful],
+        )

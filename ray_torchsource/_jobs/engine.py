@@ -1,0 +1,51 @@
+"""What a job asks of the engine that runs it."""
+
+from collections.abc import Generator
+from concurrent.futures import Future
+from typing import Any, NamedTuple, Protocol
+
+from ray_torchsource._jobs.identifying import ModelFacts
+from ray_torchsource._jobs.pieces import Piece, Recheck
+from ray_torchsource._jobs.staging import Receipt, Staging
+from ray_torchsource._jobs.survey import Inventory, Survey
+from ray_torchsource._jobs.work import Work
+
+
+class Payload(NamedTuple):
+    """Pieces, or a reference to them. An `urgent` one may end the job, so the engine waits for its commit."""
+
+    value: Any
+    samples: int
+    nbytes: int
+    urgent: bool = False
+
+
+class Engine(Protocol):
+    """A job calls `describe_model` if it has a model, then `survey`, and then makes its passes."""
+
+    on_ray: bool
+    writers: int  # How many parts are staged at once.
+
+    def describe_model(self) -> ModelFacts:
+        """Builds the model, and calls nothing else of the user's."""
+
+    def survey(self, survey: Survey) -> Inventory:
+        """Runs `survey` where the dataset can be built."""
+
+    def payloads(self, work: Work) -> Generator[Payload, None, None]:
+        """One pass, in the order of the work."""
+
+    def pieces(self, work: Work) -> Generator[Piece, None, None]:
+        """The same, for a pass whose pieces are looked at in this process."""
+
+    def score_again(self, recheck: Recheck) -> Recheck:
+        """Scores a batch that a pass has scored already, while that pass goes on."""
+
+    def submit(self, function: Any, *arguments: Any) -> Future[Any]:
+        """Runs a function that reads or rewrites a part."""
+
+    def stage(self, staging: Staging, values: list[Any], nbytes: int) -> Future[Receipt]:
+        """Runs `staging` on the pieces that these payloads' values stand for."""
+
+    def close(self) -> None:
+        """Leaves the user's objects as they were."""

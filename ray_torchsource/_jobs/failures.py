@@ -1,0 +1,85 @@
+"""The bad samples of one pass, and when they end the job."""
+
+import logging
+from collections.abc import Sequence
+
+from ray_torchsource._core.errors import InWorker, SampleError
+from ray_torchsource._jobs.pieces import Failed
+from ray_torchsource._jobs.work import Source
+from ray_torchsource._store.keys import Key
+
+logger = logging.getLogger(__name__)
+
+ALIKE_ROWS = 100
+# A stream cannot be tried at other places, so more of its first samples have to fail.
+_ALIKE_ROWS_OF_A_STREAM = 10_000
+_LOGGED = 10
+
+
+class AllFailing(Exception):
+    """No row is good so far, and enough have failed alike to try some from across the data."""
+
+
+def name_of(failure: Failed, source: Source, shard: int = 0) -> Key:
+    """Its key, or words for a sample whose key could not be had."""
+    if failure.key is not None:
+        return failure.key
+    return f"sample {failure.sample}" + (f" of shard {shard}" if (source.shards or 1) > 1 else "")
+
+
+def are_alike(failures: Sequence[Failed]) -> bool:
+    """Whether all failed at one step, with one type of error. Their texts may each name their own sample."""
+    return len({(failure.step, failure.reason.partition(":")[0]) for failure in failures}) == 1
+
+
+class Failures:
+    """Counts bad samples against `max_errors`.
+
+    Args:
+        source: The data.
+        max_errors: The job's.
+        may_be_the_call: Whether the call itself may still be what is wrong.
+    """
+
+    def __init__(self, source: Source, max_errors: int, *, may_be_the_call: bool) -> None:
+        self._source = source
+        self._max_errors = max_errors
+        self._may_be_the_call = may_be_the_call
+        self.all: list[Failed] = []
+        self.reasons: dict[Key, str] = {}
+
+    def add(self, failure: Failed, shard: int, *, has_good_row: bool) -> None:
+        if failure.ends_stream:
+            fix = "A stream cannot go on after that. Catch the error there and yield None, with max_errors=N."
+            raise self._error(failure, fix)
+        if not self._max_errors:
+            raise self._error(failure, "Pass max_errors=N to skip up to N bad samples.")
+        if len(self.all) == self._max_errors:
+            skipped = f"The job has already skipped max_errors={self._max_errors} samples."
+            raise self._error(failure, f"{skipped} Raise that, or mend the data.")
+
+        name = name_of(failure, self._source, shard)
+        self.all.append(failure)
+        self.reasons[name] = failure.reason
+        if len(self.all) <= _LOGGED:
+            logger.warning(
+                "Skipped %r (%d of max_errors=%d): %s", name, len(self.all), self._max_errors, failure.reason
+            )
+
+        is_stream = self._source.length is None
+        is_enough = len(self.all) == (_ALIKE_ROWS_OF_A_STREAM if is_stream else ALIKE_ROWS)
+        if is_enough and self._may_be_the_call and not has_good_row and are_alike(self.all):
+            raise self.the_calls_error(f"the first {len(self.all):,} samples") if is_stream else AllFailing
+
+    def the_calls_error(self, which: str) -> SampleError:
+        """`which` are the samples that failed, in words."""
+        fix = f"No row is good: {which} have failed, so the fault is more likely the call's than the data's."
+        return self._error(self.all[0], fix)
+
+    def _error(self, failure: Failed, fix: str) -> SampleError:
+        which = f"sample {failure.sample} of {self._source.name}"
+        if failure.key is not None and (failure.key != failure.sample or failure.step != "read"):
+            which += f", with the key {failure.key!r},"
+        error = SampleError(f"{which} could not be {failure.step} ({failure.reason}).\n{fix}", failure.sample)
+        error.__cause__ = InWorker(f"\n{failure.trace}") if failure.trace else None
+        return error

@@ -1,0 +1,120 @@
+"""A folder never mixes two models: the job's identity, set against the one that the folder has."""
+
+from dataclasses import dataclass, field
+
+from torch import nn
+
+from ray_torchsource._core.seeding import RandomStream, in_turn
+from ray_torchsource._jobs.settings import Job
+from ray_torchsource._scoring.adapters import adapter_for
+from ray_torchsource._scoring.weights import built_model, weights_digest
+from ray_torchsource._store.folder import Folder
+from ray_torchsource._store.identity import Identity, of_function, of_model, of_settings
+
+CALL = "call"
+DATA = "data"
+
+
+@dataclass(frozen=True)
+class ModelFacts:
+    """What a job has to know of its model before it begins.
+
+    Args:
+        identity: Of the model and of how it is called. Empty if the rows stay in memory.
+        weights: Their digest, which every worker's model must have too.
+        takes_mask: Whether the model gets a batch's attention mask.
+    """
+
+    identity: Identity = field(default_factory=Identity)
+    weights: str | None = None
+    takes_mask: bool = False
+
+
+def module_of(job: Job) -> nn.Module:
+    with in_turn(), RandomStream(0):  # Every worker gets the same weights from a factory that draws them.
+        return built_model(job.model)
+
+
+def facts_of(job: Job, module: nn.Module, *, is_stored: bool) -> ModelFacts:
+    assert job.batching is not None
+    calling = job.calling
+    takes_mask = adapter_for(module, calling.inputs).takes_mask()
+    if not is_stored:
+        return ModelFacts(takes_mask=takes_mask)
+    precision = [calling.autocast or None, calling.dtype]
+    identity = (
+        of_model(module)
+        | of_settings(
+            **{"the precision (autocast)": precision}, inputs=calling.inputs, keep=job.batching.keep
+        )
+        | of_function("collate_fn", job.batching.collate_fn, model=module)
+        | of_function("postprocess", calling.postprocess, model=module)
+        | of_function("the checkpoint's preprocessor", job.preprocessor)
+    )
+    return ModelFacts(identity, weights_digest(module), takes_mask)
+
+
+class IdentityCheck:
+    """Refuses a job whose identity is not the folder's, and else notes it in the folder's record."""
+
+    def __init__(self, job: Job, folder: Folder) -> None:
+        self._job = job
+        self._folder = folder
+        self._record = folder.record
+        self._has_rows = len(folder.finished) > 0
+        self._had_identity = bool(folder.record.identity)
+        self._unseen: list[str] = []
+
+    def check_version(self) -> None:
+        old, new = self._record.model_version, self._job.version
+        if self._has_rows and None not in (old, new) and old != new:
+            raise self._folder.refusal(
+                f"holds the rows of version {old!r}, but this call has version {new!r}"
+            )
+        self._record.model_version = new or old
+
+    def check_call(self, facts: ModelFacts) -> None:
+        """The model, the user's functions and the options that shape a row."""
+        if self._has_rows and self._job.version is None and self._record.weights not in (None, facts.weights):
+            raise self._folder.refusal("was scored with other weights than this model has", self._fix())
+        self._record.weights = None
+        options = self._job.options
+        names = None if options.column_names is None else list(options.column_names)
+        columns = of_settings(column_names=names, unpack=options.unpack, index_column=options.index_column)
+        self._check(CALL, facts.identity | columns, is_binding=True)
+
+    def check_data(self, identity: Identity, *, has_digests: bool) -> None:
+        """The dataset's transforms. An export has nothing but its samples, so its digests show those."""
+        self._check(DATA, identity, is_binding=self._job.call == "predict" or not has_digests)
+
+    def _check(self, name: str, identity: Identity, *, is_binding: bool) -> None:
+        self._unseen += identity.unseen
+        if self._has_rows and name in self._record.identity:
+            difference = Identity.from_json(self._record.identity[name]).difference(identity)
+            if difference is None:
+                return
+            if is_binding and self._job.version is None:
+                raise self._folder.refusal(
+                    f"was made in another way. This differs: {difference}", self._fix()
+                )
+        self._record.identity[name] = identity.to_json()
+
+    def _fix(self) -> str:
+        if self._job.call != "predict":
+            return ""
+        if (version := self._record.model_version) is not None:
+            return f"If that changes no row, pass the folder's version={version!r}."
+        return (
+            'If that changes no row, pass version="v1": a folder without a version takes the first that it '
+            "is given, and keeps its rows."
+        )
+
+    def check_adding_unseen(self) -> None:
+        """Call it before rows are added beside finished ones, if no finished batch could be scored again."""
+        job = self._job
+        if self._unseen and self._had_identity and job.version is None and job.call == "predict":
+            raise self._folder.refusal(
+                f"may have been scored in another way: nothing shows whether {self._unseen[0]} is as it was, "
+                "and no finished batch could be scored again",
+                self._fix().replace("that changes no row", "it is"),
+            )

@@ -1,0 +1,132 @@
+"""In the job's own process: which samples each worker is asked for, and their pieces in order."""
+
+import logging
+import subprocess
+from collections.abc import Generator, Iterator
+from typing import Any
+
+from ray_torchsource._core.held import held
+from ray_torchsource._datasets.factory import Factory
+from ray_torchsource._datasets.streams.seeded import Draws
+from ray_torchsource._jobs.batching import rounded_up
+from ray_torchsource._jobs.local.fetching import FIRST_LOOK, NOWHERE, Indexed, Shared, Streamed
+from ray_torchsource._jobs.local.parcel import FirstLook, Trays
+from ray_torchsource._jobs.local.workers import CONTEXT, PREFETCHED, Workers
+from ray_torchsource._jobs.pieces import Piece
+from ray_torchsource._jobs.preparing import Preparer
+from ray_torchsource._jobs.settings import Job
+
+logger = logging.getLogger(__name__)
+
+
+def _shared(preparer: Preparer, job: Job, workers: int, fatal: set[int]) -> Shared:
+    trays = Trays(workers if CONTEXT.get_start_method() == "fork" else 0, PREFETCHED + 1)
+    return Shared(preparer, job.key, CONTEXT.RawArray("q", max(1, workers)), trays, fatal)
+
+
+class Chunks(Iterator[range]):
+    """A sampler of the positions that each worker fetches at once. Its owner moves and resizes it."""
+
+    def __init__(self, end: int, rows: int) -> None:
+        self.start = 0
+        self.rows = rows
+        self._end = end
+
+    def __next__(self) -> range:
+        if self.start >= self._end:
+            raise StopIteration
+        chunk = range(self.start, min(self.start + self.rows, self._end))
+        self.start = chunk.stop
+        return chunk
+
+
+class IndexedPasses:
+    """The passes over one map-style dataset. The first finds out whether workers can fetch from it."""
+
+    def __init__(self, dataset: Any, job: Job, workers: int) -> None:
+        self._dataset = dataset
+        self._job = job
+        self._workers = workers
+        self._fatal: set[int] = set()
+        self._row_bytes: float | None = None
+        self._goes_by_turn = False
+
+    def pieces(self, preparer: Preparer, *, pinned: bool) -> Generator[Piece, None, None]:
+        shared = _shared(preparer, self._job, self._workers, self._fatal)
+        workers = Workers(shared, self._job.worker_init_fn)
+        source = Indexed(self._dataset, shared)
+        if self._row_bytes is None:
+            self._row_bytes = self._look_first(workers, source)
+        if self._goes_by_turn and self._job.options.verify:
+            preparer.work.check_begins_at_the_start()
+
+        end = len(preparer.work.indices)
+        chunks = Chunks(end, source.chunk_rows(self._row_bytes))
+        reached = 0
+
+        def rest(is_restart: bool) -> tuple[Indexed, Chunks]:
+            if is_restart:  # One of the samples in flight killed a worker, so fetch those one at a time.
+                shared.fetch_singly_until = max(shared.fetch_singly_until, chunks.start)
+            chunks.start = reached
+            return source, chunks
+
+        while reached < end:
+            count = min(self._workers, rounded_up(end - reached, chunks.rows) // chunks.rows)
+            for parcel in workers.parcels(count, rest):
+                pieces = shared.trays.open(parcel, pinned=pinned)
+                if parcel.asked.start != reached:  # It was asked for before an earlier chunk came back short.
+                    continue
+                reached = parcel.end
+                chunks.rows = parcel.rows
+                if reached < parcel.asked.stop:
+                    chunks.start = reached
+                while pieces:
+                    yield pieces.pop(0)
+
+    def _look_first(self, workers: Workers, source: Indexed) -> float:
+        """Returns a sample's size. It gives up the workers if they cannot get this process's samples."""
+        if self._workers and any(isinstance(value, subprocess.Popen) for _, value, _ in held(self._dataset)):
+            self._without_workers("talks to a program through a pipe, which workers cannot share")
+        if not self._workers:
+            return source.look_first().row_bytes or 1
+        look = self._looked_at_by_a_worker(workers, source)
+        if look.row_bytes is None and not look.has_crashed:
+            if row_bytes := source.look_first().row_bytes:
+                self._without_workers(f"works in this process, but not in a forked worker ({look.reason})")
+                return row_bytes
+            source.forget_first_look()
+        elif (
+            len(set(look.digests)) > 1
+            and self._looked_at_by_a_worker(workers, source).digests == look.digests
+        ):
+            # Noise would differ between the two workers. This is state, of which each has its own.
+            self._without_workers("gives a sample that depends on those fetched before it")
+            self._goes_by_turn = True
+        return look.row_bytes or 1
+
+    def _looked_at_by_a_worker(self, workers: Workers, source: Indexed) -> FirstLook:
+        (parcel,) = workers.parcels(1, lambda _: (source, [FIRST_LOOK]))
+        assert parcel.look is not None
+        return parcel.look
+
+    def _without_workers(self, reason: str) -> None:
+        logger.warning("This %s %s. So it is fetched without workers.", type(self._dataset).__name__, reason)
+        self._workers = 0
+
+
+def stream_pieces(
+    dataset: Any, factory: Factory, draws: Draws, job: Job, preparer: Preparer, count: int, *, pinned: bool
+) -> Generator[Piece, None, None]:
+    """Each of up to `count` workers reads some of the shards."""
+    reached = dict.fromkeys(range(preparer.work.source.shards or 1), 0)
+    count = min(count, 1 if job.limit else len(reached))  # A limit takes the first rows.
+    shared = _shared(preparer, job, count, set())
+    # One reader alone may go on with a connection that this process has opened.
+    workers = Workers(shared, job.worker_init_fn, keeps_connections=count == 1)
+    for parcel in workers.parcels(
+        count, lambda _: (Streamed(dataset, factory, draws, shared, dict(reached)), None)
+    ):
+        reached[parcel.shard] = parcel.end
+        if parcel.end == NOWHERE:
+            del reached[parcel.shard]
+        yield from shared.trays.open(parcel, pinned=pinned)

@@ -1,0 +1,138 @@
+"""A job's two steps inside Ray's workers. Between them, each piece travels pickled in a cell of a block."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from ray_torchsource._columns.basket import Samples, sample_bytes
+from ray_torchsource._columns.decode import decode
+from ray_torchsource._columns.pickling import dumps
+from ray_torchsource._core.timing import Stopwatch, queued_per_cpu_second
+from ray_torchsource._datasets.indexed import Failure
+from ray_torchsource._jobs.identifying import module_of
+from ray_torchsource._jobs.pieces import PIECE, Piece, as_cells, pieces_in
+from ray_torchsource._jobs.preparing import Preparer, with_seconds
+from ray_torchsource._jobs.preprocessing import as_samples
+from ray_torchsource._jobs.scoring import FAILURES_WORTH_TELLING, OUTPUT_BYTES, PieceScorer
+from ray_torchsource._jobs.selected import with_images_loaded
+from ray_torchsource._jobs.settings import Job
+from ray_torchsource._ray.blocks.ray_types import plain_column
+from ray_torchsource._ray.predict.predictor import Predictor
+from ray_torchsource._scoring.weights import weights_digest
+
+_BATCHES_PER_BLOCK = 8
+
+
+class PreparingStep:
+    """From samples to pieces: inside each read task, or on each block of a Ray dataset."""
+
+    def __init__(self, preparer: Preparer) -> None:
+        self.preparer = preparer
+        self.is_scored = preparer.batching is not None
+        self.rows_together = preparer.rows_together
+
+    def __call__(self, task: int, blocks: Iterator[tuple[Samples, dict[str, float]]]) -> Iterator[pa.Table]:
+        is_stream = self.preparer.work.source.length is None
+        shard = task if is_stream else 0
+        watch = Stopwatch()
+        held: list[Any] = []  # The beginning of a batch that the next block ends.
+        end = 0
+        for block, seconds in blocks:
+            for phase, spent in seconds.items():
+                watch.seconds[phase] += spent
+            watch.seconds["getitem_queued"] += seconds.get("getitem_cpu", 0) * queued_per_cpu_second()
+            if block.stacked:
+                fields = [torch.cat(f) if len(f) > 1 else f[0] for f in zip(*block.stacked, strict=True)]
+                if not held and self.rows_together == 1:
+                    yield from _as_blocks([self.preparer.from_stacked(block.start, fields)], watch)
+                    continue
+                block.values = list(zip(*fields, strict=True))
+            start = block.start - len(held)
+            end = block.start + block.num_rows
+            samples = held + (_with_images_loaded(block.values) if is_stream else block.values)
+            ready = len(samples) - end % self.rows_together
+            nbytes = block.nbytes * ready // block.num_rows
+            held = samples[ready:]
+            if ready:
+                yield from _as_blocks(
+                    self.preparer.from_samples(shard, start, samples[:ready], nbytes, watch), watch
+                )
+        if held:
+            nbytes = sum(map(sample_bytes, held))
+            yield from _as_blocks(
+                self.preparer.from_samples(shard, end - len(held), held, nbytes, watch), watch
+            )
+
+    def of_block(self, block: pa.Table) -> Iterator[pa.Table]:
+        """For a Ray dataset. No block knows how many rows came before it, so each counts from 0."""
+        watch = Stopwatch()
+        if not block.num_rows:
+            return iter(())
+        if self.is_scored:
+            return _as_blocks(self.preparer.from_samples(0, 0, as_samples(block), block.nbytes, watch), watch)
+        columns = {name: plain_column(block[name]) for name in block.column_names}
+        values = [list(c) if isinstance(c, np.ndarray) else decode(c) for c in columns.values()]
+        samples = [dict(zip(columns, row, strict=True)) for row in zip(*values, strict=True)]
+        return _as_blocks([self.preparer.from_columns(columns, samples)], watch)
+
+
+def _with_images_loaded(samples: list[Any]) -> list[Any]:
+    first = next((sample for sample in samples if not isinstance(sample, Failure | None)), None)
+    _, has_images = with_images_loaded(first)
+    return [with_images_loaded(sample)[0] for sample in samples] if has_images else samples
+
+
+def _as_blocks(pieces: Iterable[Piece], watch: Stopwatch) -> Iterator[pa.Table]:
+    """Blocks of a few batches, so that several workers can share the scoring of one read task."""
+    cells: list[pa.Array] = []
+    batches = 0
+    for piece in pieces:
+        with_seconds(piece, watch.seconds)
+        watch.seconds.clear()
+        cells.append(as_cells(dumps(piece), len(piece)))
+        batches += len(piece.rows.batches) if piece.rows else 0
+        if batches >= _BATCHES_PER_BLOCK:
+            yield _block(cells)
+            cells, batches = [], 0
+    if cells:
+        yield _block(cells)
+
+
+def _block(cells: list[pa.Array]) -> pa.Table:
+    return pa.table({PIECE: pa.chunked_array(cells)})
+
+
+class ScoringStep(Predictor):
+    """From pieces with batches to pieces with outputs, in the workers of a `BatchPredictor`."""
+
+    def __init__(self, job: Job, checks_weights: bool) -> None:
+        super().__init__()
+        module = module_of(job)
+        self._weights = weights_digest(module) if checks_weights else None
+        self._scorer = PieceScorer(job, module)
+
+    @classmethod
+    def from_checkpoint(cls, checkpoint: None, job: Job, checks_weights: bool) -> "ScoringStep":
+        return cls(job, checks_weights)
+
+    def _predict_numpy(self, data: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError("It scores pieces, in `_score_block`.")
+
+    def _score_block(self, block: pa.Table) -> Iterator[pa.Table]:
+        """Ray replays a failed task and expects the same blocks, so they are cut by bytes, never by time."""
+        pieces = (piece for _, piece in pieces_in(block[PIECE]))
+        cells: list[pa.Array] = []
+        nbytes = failures = 0
+        for piece in self._scorer.score(pieces, by_the_clock=False):
+            piece.weights = self._weights
+            cells.append(as_cells(dumps(piece), len(piece)))
+            nbytes += piece.nbytes
+            failures += len(piece.failed)
+            if nbytes >= OUTPUT_BYTES or failures >= FAILURES_WORTH_TELLING:
+                yield _block(cells)
+                cells, nbytes, failures = [], 0, 0
+        if cells:
+            yield _block(cells)

@@ -1,0 +1,152 @@
+"""What one run finds out about the rows that were finished before it: which stay, and which have to go."""
+
+import logging
+from collections.abc import Callable
+
+import numpy as np
+import pyarrow as pa
+
+from ray_torchsource._jobs.listing import BY_INDEX
+from ray_torchsource._jobs.rechecking import equal_to_stored
+from ray_torchsource._jobs.settings import Job
+from ray_torchsource._jobs.work import Source
+from ray_torchsource._store.entries import Entries
+from ray_torchsource._store.folder import Folder
+from ray_torchsource._store.keys import Indices, Key, digests_of, key_array, repeated_key
+from ray_torchsource._store.lock import FolderError
+from ray_torchsource._store.stamps import StampKind, Stamps, Verdict, Verdicts, judge, kinds_of, no_stamps
+
+logger = logging.getLogger(__name__)
+
+
+class DataMoved(Exception):
+    """A killed job's samples are no longer at their indices, so the run has to compare them all."""
+
+
+class Update:
+    """Rows are named by their numbers in the folder, and -1 stands for a sample without one."""
+
+    def __init__(self, job: Job, folder: Folder, source: Source) -> None:
+        self._job = job
+        self._folder = folder
+        self._source = source
+        self._finished = folder.finished
+        self._is_seen = np.zeros(len(self._finished), bool)  # Today's data has its key.
+        self._is_seen[self._finished.keys.repeats] = True
+        self._outdated = np.zeros(len(self._finished), bool)  # It goes, even if nothing replaces it.
+        self._replaced = len(self._finished.keys.repeats)
+        self.trusts_indices = False  # The finished rows' keys were taken to be where they were.
+        self.missed = no_stamps(0)  # Of samples that were skipped because an equal one is finished.
+
+    def numbers_of(self, keys: pa.Array | None) -> Indices:
+        assert keys is not None
+        return self._finished.keys.find(digests_of(keys))
+
+    def verdicts(self, numbers: Indices, stamps: Stamps, digests: Stamps | None) -> Verdicts:
+        verdicts = judge(self._finished.stamps[numbers], stamps, digests, verify=self._job.options.verify)
+        verdicts[numbers < 0] = Verdict.NEW
+        return verdicts
+
+    def keep(self, numbers: Indices, stamps: Stamps) -> None:
+        """These rows stay. One whose stamp is of another kind takes today's."""
+        self._is_seen[numbers] = True
+        kinds = kinds_of(stamps)
+        is_other = (kinds != StampKind.NONE) & (kinds != kinds_of(self._finished.stamps[numbers]))
+        self._folder.restamp(numbers[is_other], stamps[is_other])
+
+    def outdate(self, numbers: Indices) -> None:
+        self._outdated[numbers] = True
+
+    def refuse_changed(self, key: Key) -> FolderError:
+        """Where keys are indices or positions."""
+        kind = "indices" if self._source.key_kind == BY_INDEX else "positions"
+        fix = "With a key= that names each sample, a changed one is replaced."
+        if self._job.options.verify and self._job.stamp is None:
+            fix += " If the data draws in a way that cannot be seeded, pass stamp= or verify=False."
+        return self._folder.refusal(
+            f"has {kind} as its keys, and the data has changed: sample {key} is not the one that its row "
+            "was made from",
+            fix,
+        )
+
+    def note_skipped(self, entries: Entries) -> None:
+        """For samples that a worker found finished."""
+        numbers = self.numbers_of(entries.keys)
+        verdicts = self._checked(entries, numbers)
+        is_same = verdicts == Verdict.SAME
+        self.keep(numbers[is_same], entries.stamps[is_same])
+        self.missed = np.union1d(self.missed, entries.stamps[~is_same])
+
+    def note_rows(
+        self, entries: Entries, read: Callable[[], pa.Table], tolerance: float
+    ) -> tuple[Indices, int]:
+        """For rows that are about to be added: the finished rows that they replace, and how many are new.
+
+        A row that nothing vouched for is not new if it equals the stored one. `read` gives the rows.
+        """
+        if not len(self._finished):
+            return np.empty(0, np.int64), len(entries)
+        numbers = self.numbers_of(entries.keys)
+        verdicts = self._checked(entries, numbers)
+        unknown = np.flatnonzero(verdicts == Verdict.UNKNOWN)
+        if len(unknown):
+            tolerance = max(tolerance, self._folder.record.tolerance)
+            equal = equal_to_stored(self._folder, numbers[unknown], read().take(unknown), tolerance)
+            is_equal = np.all([np.ones(len(unknown), bool), *equal.values()], axis=0)
+            verdicts[unknown] = np.where(is_equal, Verdict.SAME, Verdict.CHANGED)
+            self._refuse_any_change(entries, verdicts)
+        return numbers[numbers >= 0], int(np.sum(verdicts != Verdict.SAME))
+
+    def replace(self, numbers: Indices) -> None:
+        """Once the rows that replace these are in the folder."""
+        self._is_seen[numbers] = True
+        self._outdated[numbers] = False
+        self._replaced += len(numbers)
+        self._folder.drop(numbers)
+
+    def _checked(self, entries: Entries, numbers: Indices) -> Verdicts:
+        again = np.flatnonzero((numbers >= 0) & self._is_seen[numbers])
+        if len(again):
+            raise DataMoved if self.trusts_indices else repeated_key(entries.keys[again[0]].as_py())  # type: ignore[index]
+        verdicts = self.verdicts(numbers, entries.stamps, entries.digests)
+        self._refuse_any_change(entries, verdicts)
+        return verdicts
+
+    def _refuse_any_change(self, entries: Entries, verdicts: Verdicts) -> None:
+        changed = np.flatnonzero(verdicts == Verdict.CHANGED)
+        if len(changed) and not self._source.has_names:
+            raise self.refuse_changed(entries.keys[changed[0]].as_py())  # type: ignore[index]
+
+    def note_failures(self, keys: list[Key]) -> None:
+        """A sample that fails today has no row, whatever it gave before."""
+        if keys and len(self._finished):
+            numbers = self.numbers_of(key_array(keys))
+            numbers = numbers[numbers >= 0]
+            self.outdate(numbers[~self._is_seen[numbers]])
+
+    @property
+    def gone(self) -> Indices:
+        """The rows whose key the data has not shown. A job with a limit sees only some."""
+        return np.flatnonzero(~self._is_seen & ~self._outdated & (self._job.limit is None))
+
+    @property
+    def staying(self) -> int:
+        """How many finished rows will be left."""
+        pruned = len(self.gone) if self._job.prune else 0
+        return len(self._finished) - self._replaced - int(self._outdated.sum()) - pruned
+
+    def finish(self) -> None:
+        self._folder.drop(np.flatnonzero(self._outdated))
+        if self._job.prune:
+            self._folder.drop(self.gone)
+
+    def say_what_is_unvouched(self, kind: StampKind) -> None:
+        kinds = kinds_of(self._finished.stamps)
+        count = int(np.sum((kinds != kind) & (kinds != StampKind.DIGEST)))
+        if count and self._job.options.verify:
+            logger.warning(
+                "Nothing shows what %s finished rows were made from: they are from an earlier release, or "
+                "have stamps of another kind. They are made again and compared. To take them as they are, "
+                "pass verify=False.",
+                f"{count:,}",
+            )

@@ -1,0 +1,123 @@
+"""The one speed-up: a library's convolutional network runs on a copy whose weights are channels-last.
+
+The layout changes no value, but code can see it, through `view` or `as_strided`. So only networks that are
+built wholly from the layers of torch, torchvision and timm get it, which support it. The user's own code
+around such a network gets tensors in the usual layout.
+"""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from ray_torchsource._core.code import assigned_in_a_call
+from ray_torchsource._core.torch_compat.models import (
+    has_forward_hooks,
+    is_compiled,
+    named_children,
+    shallow_copy,
+    times_written,
+)
+from ray_torchsource._core.tree import is_dense, map_leaves
+
+_LIBRARIES = ("torch.nn.modules.", "torchvision.models.", "torchvision.ops.", "timm.")
+_LEAST_CONVOLUTIONS = 4  # Fewer gain less than changing the layout twice costs.
+
+
+def with_channels_last(module: nn.Module, *, autocast: bool) -> nn.Module:
+    """A module that gives the same outputs, or `module` itself. Nothing in `module` is changed."""
+    if not _can_be_copied(module):
+        return module
+    if _is_a_librarys(module):
+        return _running_on_a_copy(module) if _gains(module, autocast) else module
+    faster = {name: with_channels_last(child, autocast=autocast) for name, child in named_children(module)}
+    if all(faster[name] is child for name, child in named_children(module)):
+        return module
+    return _with_children(module, faster)
+
+
+def _can_be_copied(layer: nn.Module) -> bool:
+    """Hooks and state belong to the user's own layer, and would miss a call of its copy."""
+    is_patched = "forward" in vars(layer)
+    return not (
+        is_patched or is_compiled(layer) or has_forward_hooks(layer) or assigned_in_a_call(type(layer))
+    )
+
+
+def _is_a_librarys(module: nn.Module) -> bool:
+    if isinstance(module, nn.ModuleList | nn.ModuleDict):  # These are never called.
+        return False
+    return all(
+        type(layer).__module__.startswith(_LIBRARIES) and _can_be_copied(layer) for layer in module.modules()
+    )
+
+
+def _gains(module: nn.Module, autocast: bool) -> bool:
+    weights = [layer.weight for layer in module.modules() if isinstance(layer, nn.Conv2d)]
+    if len(weights) < _LEAST_CONVOLUTIONS or any(type(weight) is not nn.Parameter for weight in weights):
+        return False
+    # A GPU's kernels for this layout are the ones in half precision.
+    return weights[0].is_cpu or (weights[0].is_cuda and (autocast or weights[0].itemsize == 2))
+
+
+def _with_children(module: nn.Module, children: dict[str, nn.Module]) -> nn.Module:
+    duplicate = shallow_copy(module)
+    for name, child in children.items():
+        duplicate.register_module(name, child)
+    return duplicate
+
+
+def _converted(module: nn.Module) -> nn.Module:
+    duplicate = _with_children(module, {name: _converted(child) for name, child in named_children(module)})
+    if isinstance(duplicate, nn.Conv2d):
+        # Unlike `contiguous`, `clone` gives a 1 x 1 kernel the strides too.
+        weight = duplicate.weight.detach().clone(memory_format=torch.channels_last)
+        duplicate.weight = nn.Parameter(weight, requires_grad=False)
+    return duplicate
+
+
+def _running_on_a_copy(module: nn.Module) -> nn.Module:
+    """Its children stay the user's, so code that calls one of them by itself runs as it always did."""
+    duplicate = shallow_copy(module)
+    duplicate.forward = _Forward(module)
+    return duplicate
+
+
+class _Forward:
+    """Calls the converted copy for a batch of images, and the user's network for all else."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+        self._converted: nn.Module | None = _converted(module)
+        self.__wrapped__ = module.forward  # It gives the names of the arguments.
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        given = [*arguments, *keywords.values()]
+        if self._converted is None or len(given) != 1 or not _is_images(given[0]) or torch.is_grad_enabled():
+            return self._module(*arguments, **keywords)
+        with torch.inference_mode(False):  # Only an ordinary tensor counts how often it is written to.
+            images = given[0].detach().clone(memory_format=torch.channels_last)
+        try:
+            if arguments:
+                output = self._converted(images)
+            else:
+                output = self._converted(**dict.fromkeys(keywords, images))
+        except Exception:
+            # If the input is at fault, this raises too. If not, the layout was.
+            output = self._module(*arguments, **keywords)
+            self._converted = None
+            return output
+        if times_written(images):  # The caller may count on seeing that change in its own tensor.
+            self._converted = None
+            return self._module(*arguments, **keywords)
+        return map_leaves(_in_the_usual_layout, output)
+
+
+def _is_images(value: Any) -> bool:
+    return is_dense(value) and value.ndim == 4 and value.is_contiguous()
+
+
+def _in_the_usual_layout(leaf: Any) -> Any:
+    # `contiguous` would leave the strides of a 1 x 1 map as they are.
+    is_map = is_dense(leaf) and leaf.ndim > 2
+    return leaf.clone(memory_format=torch.contiguous_format) if is_map else leaf

@@ -1,0 +1,103 @@
+"""What a part remembers of each sample that it holds, beside the rows that readers see.
+
+The entries are a table in the part's footer, so a part and its entries appear together. The table is an
+Arrow stream, compressed and in base64, with one entry for each sample. Later releases may add columns.
+"""
+
+import base64
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from ray_torchsource._store.keys import KEY, Indices
+from ray_torchsource._store.stamps import StampKind, Stamps, as_stamps, no_stamps
+
+NO_BATCH = 0
+_NOTE = b"ray_torchsource.samples"
+_VERSION_1_NOTE = b"ray_torchsource.stamps"
+
+
+@dataclass(frozen=True)
+class Entries:
+    """Some samples, in the order of their rows.
+
+    Args:
+        keys: None where they have not been read from the part's column.
+        stamps: What each was made from.
+        indices: Each one's index in the dataset, or its position in a stream's shard. -1 if unknown.
+        batches: Samples that were scored together share a number. It is `NO_BATCH` once one of them is gone.
+        digests: Beside stamps of another kind, to compare with rows that have digests. They are not stored.
+    """
+
+    keys: pa.Array | None
+    stamps: Stamps
+    indices: Indices
+    batches: Indices
+    digests: Stamps | None = None
+
+    @classmethod
+    def unbatched(cls, keys: pa.Array | None, stamps: Stamps, indices: Indices) -> "Entries":
+        return cls(keys, stamps, indices, np.full(len(stamps), NO_BATCH))
+
+    @classmethod
+    def joined(cls, several: Sequence["Entries"]) -> "Entries":
+        """Each may number its batches from 1, so they are numbered anew."""
+        batches = []
+        highest = 0
+        for entries in several:
+            batches.append(np.where(entries.batches == NO_BATCH, NO_BATCH, entries.batches + highest))
+            highest += int(entries.batches.max(initial=0))
+        digests = [entries.digests for entries in several if entries.digests is not None]
+        return cls(
+            pa.concat_arrays([entries.keys for entries in several]),
+            np.concatenate([entries.stamps for entries in several]),
+            np.concatenate([entries.indices for entries in several]),
+            np.concatenate(batches),
+            np.concatenate(digests) if digests else None,
+        )
+
+    def __len__(self) -> int:
+        return len(self.stamps)
+
+    def take(self, rows: Indices) -> "Entries":
+        """Only these. A batch that loses a sample is forgotten, since it cannot be scored again as it was."""
+        batches = self.batches[rows]
+        if batches.any() and len(rows) < len(self):
+            batches[np.isin(batches, np.delete(self.batches, rows))] = NO_BATCH
+        keys = None if self.keys is None else self.keys.take(rows)
+        digests = None if self.digests is None else self.digests[rows]
+        return Entries(keys, self.stamps[rows], self.indices[rows], batches, digests)
+
+    def without_keys(self) -> "Entries":
+        return replace(self, keys=None)
+
+    def as_notes(self) -> dict[bytes, bytes]:
+        columns: dict[str, Any] = {"stamp": self.stamps, "index": self.indices, "batch": self.batches}
+        if self.keys is not None:
+            columns[KEY] = self.keys
+        table = pa.table(columns)
+        sink = pa.BufferOutputStream()
+        options = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
+        with pa.ipc.new_stream(sink, table.schema, options=options) as writer:
+            writer.write_table(table)
+        return {_NOTE: base64.b64encode(sink.getvalue())}
+
+    @classmethod
+    def from_notes(cls, notes: Mapping[bytes, bytes], rows: int) -> "Entries":
+        """From the footer of a part of any version."""
+        if _NOTE not in notes:
+            return cls.unbatched(None, _version_1_stamps(notes, rows), np.full(rows, -1))
+        options = pa.ipc.IpcReadOptions(use_threads=False)
+        table = pa.ipc.open_stream(base64.b64decode(notes[_NOTE]), options=options).read_all()
+        keys = table[KEY].combine_chunks() if KEY in table.column_names else None
+        return cls(keys, *(table[name].to_numpy().copy() for name in ("stamp", "index", "batch")))
+
+
+def _version_1_stamps(notes: Mapping[bytes, bytes], rows: int) -> Stamps:
+    """Version 1 stamped only listed files."""
+    if _VERSION_1_NOTE not in notes:
+        return no_stamps(rows)
+    return as_stamps(np.frombuffer(base64.b64decode(notes[_VERSION_1_NOTE]), "<u4"), StampKind.FILE)

@@ -1,0 +1,295 @@
+"""The folder of a running job. Only this process changes what readers see, one whole file at a time.
+
+The parts themselves are the progress: a key is finished once a part holds it. So a commit is the arrival
+of one file, and a job can be killed between any two steps. Of two rows with one key, the later counts.
+"""
+
+import contextlib
+import copy
+import os
+import secrets
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from ray_torchsource._columns.types import RECORD
+from ray_torchsource._core.storage import StrPath, locate, redact
+from ray_torchsource._datasets.parquet.schema import always_fits
+from ray_torchsource._store.entries import Entries
+from ray_torchsource._store.finished import Finished, Part, part_name, part_number, parts_among
+from ray_torchsource._store.keys import KEY, Indices, key_array
+from ray_torchsource._store.lock import LOCK, STORAGE, FolderError, locked
+from ray_torchsource._store.place import STAGED, Edit, Place
+from ray_torchsource._store.record import Record
+from ray_torchsource._store.schema import common_schema, conformed
+from ray_torchsource._store.stamps import Stamps, no_stamps
+
+SUCCESS = "_SUCCESS"
+Submit = Callable[..., Future[Any]]  # Runs a function where the rows may be.
+
+
+class Folder:
+    """Without a `place`, the rows stay in `tables`.
+
+    Earlier runs' parts are left alone until `settle`, so that `take_back` can undo a run that is refused.
+    """
+
+    def __init__(self, place: Place | None, call: str, check_lock: Callable[[], None] = lambda: None) -> None:
+        self.place = place
+        self.record = Record(call)
+        self.tables: list[pa.Table] = []
+        self.was_complete = False
+        self._check_lock = check_lock
+        self._writer = secrets.token_hex(6)
+        self._overwritten: list[str] = []  # They are deleted when the first new file is ready.
+        self._saved: tuple[Record, pa.Schema] | None = None
+        self._record_file = b""
+        self._is_changed = False
+        self._read_parts([])
+
+    @property
+    def has_key_column(self) -> bool:
+        return self.record.call != "write_parquet"
+
+    @property
+    def rows(self) -> int:
+        return sum(part.rows for part in self.parts)
+
+    def load(self, *, overwrite: bool) -> None:
+        assert self.place is not None
+        names = [name for name in self.place.listing() if not name.startswith((LOCK, STAGED))]
+        parts = parts_among(names)
+        self._check_is_ours(names, parts)
+        if overwrite or not parts:
+            self._overwritten = parts
+            return
+        call = self.record.call
+        self.record = Record.read(self.place)
+        if self.record.call != call:
+            raise self.refusal(f"was written by {self.record.call}, not by {call}")
+        self.was_complete = SUCCESS in names
+        self._record_file = self.place.read_bytes(RECORD)
+        self._read_parts(parts)
+        self._saved = copy.deepcopy(self.record), self.schema
+
+    def reload(self, submit: Submit) -> None:
+        """Makes this run's rows finished ones, for a job that has to look at its data once more."""
+        self.settle(submit)
+        self._read_parts([part.name for part in self.parts])
+        self._record_file = b""
+
+    def _read_parts(self, names: list[str]) -> None:
+        self.finished = Finished(self.place, names, has_key_column=self.has_key_column)
+        self.parts = list(self.finished.parts)
+        self.schema = common_schema(part.schema for part in self.parts)
+        self._dropped = [self.finished.keys.repeats]
+        self._restamped: list[tuple[Indices, Stamps]] = []
+
+    def _check_is_ours(self, names: list[str], parts: list[str]) -> None:
+        assert self.place is not None
+        foreign = [name for name in set(names) - set(parts) if not name.startswith((".", "_"))]
+        foreign = [n for n in foreign if n.endswith(".parquet")] if RECORD in names else foreign + parts
+        if foreign:
+            raise FolderError(
+                f"{self.place.path} already exists and holds {min(foreign)}, which no job with a record "
+                "wrote. It is never overwritten or added to. Name a new folder."
+            )
+
+    def refusal(self, cause: str, fix: str = "") -> FolderError:
+        """`fix` is a sentence with a better way out than starting anew."""
+        where = self.place.path if self.place else "The result"
+        anew = "overwrite=True to replace its rows, or name a new folder."
+        return FolderError(f"{where} {cause}. " + (f"{fix} Otherwise pass {anew}" if fix else f"Pass {anew}"))
+
+    def drop(self, numbers: Indices) -> None:
+        """These finished rows go at the next `settle`."""
+        self._dropped.append(numbers)
+
+    def restamp(self, numbers: Indices, stamps: Stamps) -> None:
+        """These finished rows get other stamps at the next `settle`."""
+        if len(numbers):
+            self._restamped.append((numbers, stamps))
+
+    def add(self, staged: str | pa.Table, rows: int, schema: pa.Schema, submit: Submit) -> None:
+        """Commits a staged part. If the rows that are there do not fit its types, nothing is added."""
+        wider = common_schema([self.schema, schema])
+        number = part_number(self.parts[-1].name) + 1 if self.parts else 0
+        name = part_name(number, self._writer)
+        if self.place is None:
+            self.tables = [conformed(table, wider) for table in (*self.tables, staged)]
+            self.schema = wider
+        else:
+            if not schema.equals(wider):
+                staged = submit(self.place.restage, staged, wider, Edit()).result()
+            if not wider.equals(self.schema):
+                self._widen(wider, submit)
+            self._publish(staged, name)
+        self.parts.append(Part(name, rows, wider))
+
+    def _widen(self, schema: pa.Schema, submit: Submit) -> None:
+        assert self.place is not None
+        for part in self.parts:
+            wanted = [schema.field(name) for name in part.schema.names]
+            doubtful = [f for f in wanted if not _always_fits(part.schema.field(f.name).type, f.type)]
+            if doubtful:
+                submit(self.place.check_fit, part.name, pa.schema(doubtful)).result()
+        self.schema = schema
+        for part in self._own_parts():
+            self._rewrite(part, Edit(), submit)
+
+    def _own_parts(self) -> list[Part]:
+        earlier = {part.name for part in self.finished.parts}
+        return [part for part in self.parts if part.name not in earlier]
+
+    def save_record(self) -> None:
+        if self.place is not None and (self.record, self.schema) != self._saved:
+            with STORAGE:
+                self._begin_change()
+                self.record.write(self.place, self.schema)
+            self._saved = copy.deepcopy(self.record), self.schema
+
+    def settle(self, submit: Submit) -> None:
+        """Drops and restamps rows, and gives all parts one schema. Row numbers are void afterwards."""
+        edits = self._edits()
+        self._dropped, self._restamped = [], []
+        if self.place is not None and (edits or self._is_changed):
+            self._record_file = b""
+            for part in list(self.parts):
+                if part.name in edits or not part.schema.equals(self.schema):
+                    self._rewrite(part, edits[part.name], submit)
+
+    def _edits(self) -> dict[str, Edit]:
+        """By the part's name."""
+        edits: dict[str, Edit] = defaultdict(Edit)
+        if self._dropped:
+            for part, _, rows in self.finished.by_part(np.unique(np.concatenate(self._dropped))):
+                edits[part.name] = Edit(dropped=rows)
+        if self._restamped:
+            numbers, stamps = map(np.concatenate, zip(*self._restamped, strict=True))
+            for part, chosen, rows in self.finished.by_part(numbers):
+                edits[part.name] = replace(edits[part.name], restamped=rows, stamps=stamps[chosen])
+        return edits
+
+    def finish(self, last: Record, submit: Submit) -> None:
+        """Marks the folder complete, with `last` as its record. If nothing changes, no file is touched."""
+        if self.place is None:
+            return
+        if self.was_complete and not self._is_changed and not self._edits() and self._is_saved(last):
+            return
+        if not self.parts:  # Readers want one file.
+            nothing = pa.table({KEY: pa.nulls(0)})
+            keys = None if self.has_key_column else key_array([])
+            entries = Entries.unbatched(keys, no_stamps(0), np.empty(0, np.int64))
+            self.add(self.place.stage(nothing, entries.as_notes()), 0, nothing.schema, submit)
+        self._begin_change()
+        self.settle(submit)
+        self.record = last
+        self.save_record()
+        self.clear_staged()
+        self._check_lock()
+        self.place.touch(SUCCESS)
+
+    def _is_saved(self, record: Record) -> bool:
+        """But for how a killed job would go on, which is no reason to write to a complete folder."""
+        if self._saved is None:
+            return False
+        saved, schema = self._saved
+        return schema == self.schema and saved == replace(record, resumable_length=saved.resumable_length)
+
+    def take_back(self) -> None:
+        """Leaves the folder as this run found it, once the run is refused."""
+        self._dropped, self._restamped = [], []
+        if self.place is None or not (self._is_changed and self._record_file):
+            return
+        with STORAGE:
+            self._check_lock()
+            for part in reversed(self._own_parts()):
+                self.place.delete(part.name)
+                self.parts.remove(part)
+            self.place.publish(self.place.stage_bytes(self._record_file), RECORD)
+            if self.was_complete:
+                self.place.touch(SUCCESS)
+        self._is_changed = False
+
+    def clear_staged(self) -> None:
+        if self.place is not None:
+            for name in self.place.listing():
+                if name.startswith(STAGED):
+                    self.place.delete(name)
+
+    def _begin_change(self) -> None:
+        assert self.place is not None
+        self._check_lock()
+        if self._is_changed:
+            return
+        # The record comes first where it stays, since it tells a later run that this one was an update.
+        if self._saved is not None and self.record != self._saved[0]:
+            self.record.write(self.place, self.schema)
+        self.place.delete(SUCCESS)
+        self._is_changed = True
+        while self._overwritten:
+            self.place.delete(self._overwritten.pop())
+
+    def _publish(self, staged: str, name: str) -> None:
+        assert self.place is not None
+        self.save_record()
+        with STORAGE:
+            self._begin_change()
+            self.place.publish(staged, name)
+
+    def _rewrite(self, part: Part, edit: Edit, submit: Submit) -> None:
+        assert self.place is not None
+        if len(edit.dropped) == part.rows and len(self.parts) > 1:
+            self._begin_change()
+            self.place.delete(part.name)
+            self.parts.remove(part)
+            return
+        self._publish(submit(self.place.restage, part.name, self.schema, edit).result(), part.name)
+        part.rows -= len(edit.dropped)
+        part.schema = self.schema
+
+
+def _always_fits(kind: pa.DataType, target: pa.DataType) -> bool:
+    # Floats become text only if all are NaN.
+    is_missing_text = pa.types.is_floating(kind) and not pa.types.is_floating(target)
+    return always_fits(kind, target) and not is_missing_text
+
+
+@contextlib.contextmanager
+def opened(out: StrPath | None, call: str, *, overwrite: bool) -> Iterator[Folder]:
+    """The folder at `out`, locked for one job."""
+    if out is None:
+        yield Folder(None, call)
+        return
+    with contextlib.ExitStack() as stack:
+        try:
+            place = Place(*locate(out))
+            if place.is_local and not os.path.isdir(place.path):
+                os.makedirs(place.path, exist_ok=True)
+                stack.callback(_remove_if_empty, place.path)
+            elif place.filesystem.get_file_info(place.path).is_file:
+                raise FileExistsError("it is a file")
+            check_lock = stack.enter_context(locked(place))
+        except FolderError:
+            raise
+        except (OSError, ValueError) as error:
+            raise FolderError(f"{redact(os.fspath(out))} cannot be written: {redact(str(error))}") from None
+        folder = Folder(place, call, check_lock)
+        folder.load(overwrite=overwrite)
+        try:
+            yield folder
+        except BaseException:
+            with contextlib.suppress(OSError, FolderError):
+                check_lock()
+                folder.clear_staged()
+            raise
+
+
+def _remove_if_empty(path: str) -> None:
+    with contextlib.suppress(OSError):
+        os.rmdir(path)

@@ -1,0 +1,140 @@
+"""A folder's files, as any process reads and writes them. It imports no torch."""
+
+import contextlib
+import errno
+import os
+import uuid
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from pyarrow import fs
+
+from ray_torchsource._columns.types import FOLDER_KEY, FOLDER_VERSION
+from ray_torchsource._datasets.parquet.files import reading
+from ray_torchsource._datasets.parquet.footer import open_parquet
+from ray_torchsource._store.entries import Entries
+from ray_torchsource._store.keys import KEY, Indices
+from ray_torchsource._store.schema import conformed
+from ray_torchsource._store.stamps import Stamps, no_stamps
+
+STAGED = ".staged-"
+_GROUP_BYTES = 8 * 2**20
+_CANNOT_RENAME = (errno.ENOSYS, errno.EOPNOTSUPP, errno.EPERM, errno.EXDEV)
+
+
+def _no_rows() -> Indices:
+    return np.empty(0, np.int64)
+
+
+@dataclass(frozen=True)
+class Edit:
+    """What changes in one part, by its row numbers: some rows go, and some get other stamps."""
+
+    dropped: Indices = field(default_factory=_no_rows)
+    restamped: Indices = field(default_factory=_no_rows)
+    stamps: Stamps = field(default_factory=lambda: no_stamps(0))
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a folder is."""
+
+    filesystem: fs.FileSystem
+    path: str
+
+    @property
+    def is_local(self) -> bool:
+        return isinstance(self.filesystem, fs.LocalFileSystem)
+
+    def listing(self) -> dict[str, fs.FileInfo]:
+        found = self.filesystem.get_file_info(fs.FileSelector(self.path, allow_not_found=True))
+        return {info.base_name: info for info in found}
+
+    @contextlib.contextmanager
+    def open(self, name: str) -> Iterator[pq.ParquetFile]:
+        with reading(path := f"{self.path}/{name}"), self.filesystem.open_input_file(path) as file:
+            yield open_parquet(file)
+
+    def read_bytes(self, name: str) -> bytes:
+        with reading(path := f"{self.path}/{name}"), self.filesystem.open_input_file(path) as file:
+            return file.read()
+
+    def stage(self, table: pa.Table, notes: Mapping[bytes, bytes]) -> str:
+        """Writes a Parquet file under a hidden name, and returns that. `publish` makes it appear whole."""
+        table = table.replace_schema_metadata({FOLDER_KEY: str(FOLDER_VERSION)})
+        # A dictionary gains nothing on tensors, and takes most of the time to write them.
+        flat = [column.name for column in table.schema if not column.type.num_fields]
+        options = {"use_dictionary": [name for name in flat if name != KEY], "write_statistics": flat}
+        with self._staging() as (name, file), pq.ParquetWriter(file, table.schema, **options) as writer:
+            if table.num_rows:
+                writer.write_table(table, max(1, _GROUP_BYTES * table.num_rows // max(1, table.nbytes)))
+            writer.add_key_value_metadata(notes)
+        return name
+
+    def stage_bytes(self, content: bytes) -> str:
+        with self._staging() as (name, file):
+            file.write(content)
+        return name
+
+    @contextlib.contextmanager
+    def _staging(self) -> Iterator[tuple[str, pa.NativeFile]]:
+        name = f"{STAGED}{uuid.uuid4().hex}"
+        path = f"{self.path}/{name}"
+        try:
+            with self.filesystem.open_output_stream(path) as file:
+                yield name, file
+            if self.is_local:
+                with open(path, "rb+") as written:
+                    os.fsync(written.fileno())
+        except BaseException as error:
+            with contextlib.suppress(OSError):
+                self.delete(name)
+            error.add_note(f"A file could not be written in {self.path}. Its finished parts are kept.")
+            raise
+
+    def restage(self, name: str, schema: pa.Schema, edit: Edit) -> str:
+        """Stages an edited copy of a part, in `schema`."""
+        with self.open(name) as part:
+            table = part.read(use_threads=False)
+            entries = entries_in(part)
+        stamps = entries.stamps.copy()
+        stamps[edit.restamped] = edit.stamps
+        entries = replace(entries, stamps=stamps)
+        if len(edit.dropped):
+            staying = np.delete(np.arange(table.num_rows), edit.dropped)
+            table = table.take(staying)
+            entries = entries.take(staying)
+        return self.stage(conformed(table, schema), entries.as_notes())
+
+    def check_fit(self, name: str, schema: pa.Schema) -> None:
+        """Raises if a value of this part would change in `schema`, which may name only some columns."""
+        with self.open(name) as part:
+            table = part.read(schema.names, use_threads=False)
+        conformed(table, schema)
+
+    def publish(self, staged: str, name: str) -> None:
+        """Not every store can rename, but on each a copy appears whole."""
+        source = f"{self.path}/{staged}"
+        target = f"{self.path}/{name}"
+        if self.is_local:
+            try:
+                return os.replace(source, target)
+            except OSError as error:
+                if error.errno not in _CANNOT_RENAME:  # As on a mounted bucket.
+                    raise
+        self.filesystem.copy_file(source, target)
+        self.delete(staged)
+
+    def touch(self, name: str) -> None:
+        self.filesystem.open_output_stream(f"{self.path}/{name}").close()
+
+    def delete(self, name: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            self.filesystem.delete_file(f"{self.path}/{name}")
+
+
+def entries_in(part: pq.ParquetFile) -> Entries:
+    return Entries.from_notes(part.metadata.metadata or {}, part.metadata.num_rows)

@@ -1,0 +1,68 @@
+"""What a folder remembers beside its rows.
+
+It is JSON in the footer of a Parquet file with the folder's schema and no rows. Polars refuses a folder
+that holds any other kind of file, hidden or not.
+"""
+
+import dataclasses
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+import pyarrow as pa
+
+from ray_torchsource._columns.types import FOLDER_VERSION, RECORD
+from ray_torchsource._store.lock import FolderError
+from ray_torchsource._store.place import Place
+
+_NOTE = b"ray_torchsource.record"
+
+
+@dataclass
+class Record:
+    """Every field but `call` is optional, and one that a reader does not know is passed over.
+
+    Args:
+        call: "predict", "export" or "write_parquet".
+        key_kind: What the keys are, in words, such as "the index".
+        shards: How many shards a stream is read in. Keys that are positions count through each.
+        seed: What the samples' random draws follow.
+        identity: All that decides a row besides its sample: under "call" the model and the functions,
+            and under "data" the dataset's transforms.
+        model_version: The user's word for the identity.
+        weights: The digest that stood for the model in version 1. It goes once there is an identity.
+        tolerance: How far rounding can move an output, as a share of the largest. The loosest of any run.
+        long_text: The fields that the default `keep` leaves out.
+        resumable_length: The dataset's length, if a killed job can go on without comparing its rows.
+        failed: The samples that were skipped, each with a key and a reason.
+    """
+
+    call: str
+    key_kind: str | None = None
+    shards: int | None = None
+    seed: int = 0
+    identity: dict[str, Any] = field(default_factory=dict)
+    model_version: str | None = None
+    weights: str | None = None
+    tolerance: float = 0.0
+    long_text: list[str] | None = None
+    resumable_length: int | None = None
+    failed: list[dict[str, Any]] = field(default_factory=list)
+
+    @classmethod
+    def read(cls, place: Place) -> "Record":
+        """From a folder of any version up to ours."""
+        with place.open(RECORD) as file:
+            fields = json.loads((file.metadata.metadata or {}).get(_NOTE, b""))
+        if (version := fields["version"]) > FOLDER_VERSION:
+            raise FolderError(
+                f"{place.path} has format version {version}, but this ray-torchsource knows up to "
+                f"{FOLDER_VERSION}. Upgrade ray-torchsource."
+            )
+        known = {entry.name for entry in dataclasses.fields(cls)}
+        return cls(**{name: value for name, value in fields.items() if name in known})
+
+    def write(self, place: Place, schema: pa.Schema) -> None:
+        text = json.dumps({"version": FOLDER_VERSION, **dataclasses.asdict(self)})
+        nothing = pa.table([pa.nulls(0, kind) for kind in schema.types], schema=schema)
+        place.publish(place.stage(nothing, {_NOTE: text.encode()}), RECORD)
