@@ -12,6 +12,7 @@ from ray_torchsource._jobs.pieces import Recheck
 from ray_torchsource._store.comparing import Flags, equal_cells
 from ray_torchsource._store.folder import Folder
 from ray_torchsource._store.keys import Indices
+from ray_torchsource._store.stamps import StampKind, kinds_of
 
 
 def equal_to_stored(folder: Folder, numbers: Indices, made: pa.Table, tolerance: float) -> dict[str, Flags]:
@@ -42,12 +43,14 @@ def check_batch(
     if second is None or second.made is None:
         return False
     steady = equal_cells(second.made, recheck.made, tolerance)
+    has_digests = kinds_of(recheck.entries.stamps)[0] == StampKind.DIGEST
     for name in differing:
         if steady[name].all():
             key = recheck.entries.keys[int(np.argmin(equal[name]))].as_py()  # type: ignore[index]
             raise folder.refusal(
                 f"holds other rows than this call gives: {name!r} differs for keys such as {key!r}, though "
                 "their stamps are the same. A helper, a library or a file that the job uses has changed, or "
-                "a sample has changed without its stamp"
+                "a sample has changed without its stamp",
+                "" if has_digests else "If none has, pass verify=False, which skips this check.",
             )
     return len(differing) < len(equal)

@@ -13,7 +13,7 @@ from ray_torchsource._store.entries import NO_BATCH, Entries
 from ray_torchsource._store.keys import KEY, Digests, Indices, KeySet, digests_of, no_digests
 from ray_torchsource._store.lock import STORAGE
 from ray_torchsource._store.place import Place, entries_in
-from ray_torchsource._store.stamps import Stamps, no_stamps
+from ray_torchsource._store.stamps import StampKind, Stamps, kinds_of, no_stamps
 
 # A part's number, and from version 2 on its writer, so that two writers never pick one name.
 _PART = re.compile(r"part-(\d{6,})(-[0-9a-f]+)?\.parquet")
@@ -122,13 +122,14 @@ class Finished:
     def batches(self) -> Iterator[list[Indices]]:
         """For each part, the row numbers of each batch that it still holds whole.
 
-        Version 1 noted no batches, so a few neighbours with stamps stand for one.
+        Version 1 noted no batches, so a few neighbouring files stand for one.
         """
         for part, start in zip(self.parts, self._starts, strict=False):
             entries = self._entries(part)
             batches = entries.batches
             if np.all(entries.indices < 0):
-                batches = (1 + np.arange(part.rows) // _ROWS_IN_A_GUESSED_BATCH) * (entries.stamps != 0)
+                is_a_file = kinds_of(entries.stamps) == StampKind.FILE
+                batches = np.where(is_a_file, 1 + np.arange(part.rows) // _ROWS_IN_A_GUESSED_BATCH, NO_BATCH)
             rows = np.flatnonzero(batches != NO_BATCH)
             rows = rows[np.argsort(batches[rows], kind="stable")]
             if len(rows):
