@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import takewhile
 from typing import Any
 
 from torch.utils.data import IterableDataset, get_worker_info
@@ -37,8 +38,8 @@ FIRST_LOOK = range(0)  # A request for a `FirstLook`, in the place of a chunk.
 _SAMPLES_TRIED_FIRST = 3
 _CHUNK_SECONDS = 8
 # A chunk is sized by the samples before it. If its own are far larger, it ends early, at this size.
-_CHUNK_BYTES = {False: 48 * 2**20, True: 160 * 2**20}  # By whether the batches are a GPU's.
-_FETCHED_BETWEEN_LOOKS = 32
+_CHUNK_BYTES = 16 * 2**20
+_FETCHED_AT_ONCE = 32
 
 
 @dataclass
@@ -54,6 +55,14 @@ class Shared:
     slot: int | None = None  # This worker's number. None in the job's own process.
 
 
+class _NoRoom(Exception):
+    """The sample was not fetched, since the chunk is full."""
+
+
+def _was_refused(sample: Any) -> bool:
+    return isinstance(sample, Failure) and isinstance(sample.error, _NoRoom)
+
+
 class _Taker:
     """Takes samples from the user's code: it notes which, decodes lazy images, and copies reused buffers."""
 
@@ -63,6 +72,18 @@ class _Taker:
         self._has_images = True
         self._needs_a_look = True
         self._rows = 1
+        self._room: int | None = None
+        self.has_refused = False
+
+    @contextlib.contextmanager
+    def within(self, room: int | None) -> Iterator[None]:
+        """Once so many bytes are taken, it refuses to fetch more."""
+        self._room = room
+        self.has_refused = False
+        try:
+            yield
+        finally:
+            self._room = None
 
     def expect(self, rows: int) -> None:
         """So many samples are about to be held at once."""
@@ -73,10 +94,15 @@ class _Taker:
         shared = self._shared
         if index in shared.fatal:
             raise ProcessDied
+        if self._room is not None and self._room <= 0:
+            self.has_refused = True
+            raise _NoRoom
         slot = shared.slot or 0
         shared.in_hand[slot] = index
         try:
             sample = fetch(index)
+            if self._room is not None:
+                self._room -= sample_bytes(sample)
             return self._own(sample) if self._needs_a_look else sample
         finally:
             shared.in_hand[slot] = NOWHERE
@@ -111,11 +137,14 @@ class _Source:
         self._shared = shared
         self._preparer = shared.preparer
         self._options = shared.preparer.options
-        self._most_bytes = _CHUNK_BYTES[bool(self._preparer.batching and self._preparer.batching.on_gpu)]
 
     def chunk_rows(self, row_bytes: float) -> int:
         rows = chunk_rows(self._preparer.batching, self._options.io_threads, row_bytes)
         return rounded_up(rows, self._preparer.rows_together)
+
+    def _enough_rows(self, rows: int, nbytes: int) -> int:
+        """Where a chunk may end that has so many samples so far."""
+        return max(self.chunk_rows(nbytes / rows), rounded_up(rows, self._preparer.rows_together))
 
     def _parcel(self, pieces: Iterable[Piece], watch: Stopwatch, **fields: Any) -> Parcel:
         return self._shared.trays.pack(self._shared.slot, _with_seconds(pieces, watch), **fields)
@@ -201,26 +230,36 @@ class Indexed(_Source):
 
     def _read(self, positions: range) -> Parcel:
         watch = Stopwatch()
-        samples = self._early[: len(positions)]
-        del self._early[: len(positions)]
-        nbytes = sum(map(sample_bytes, samples))
-        together = self._preparer.rows_together
-        step = max(_FETCHED_BETWEEN_LOOKS, 2 * self._options.io_threads * (self._options.io_threads > 1))
         self._taker.expect(len(positions))
         with watch.phase("getitem"):
-            while len(samples) < len(positions):
-                count = step - len(samples) % step
-                if nbytes > self._most_bytes:
-                    count = -len(samples) % together  # Only to the end of the batch.
-                if not count:
-                    break
-                more = self._fetched(list(positions[len(samples) :][:count]))
+            samples, nbytes = self._fetched_within_room(positions)
+            # Where they did not fit, the chunk ends once it is as long as suits these samples.
+            least = self._enough_rows(len(samples), nbytes)
+            if rest := positions[len(samples) : least]:
+                more = self._fetched(list(rest))
                 nbytes += sum(map(sample_bytes, more))
                 samples += more
         row_bytes = nbytes / len(samples)
         rows = longer_chunk(self.chunk_rows(row_bytes), row_bytes, watch.seconds["getitem"] / len(samples))
         pieces = self._preparer.from_samples(0, positions.start, samples, nbytes, watch)
         return self._parcel(pieces, watch, asked=positions, end=positions.start + len(samples), rows=rows)
+
+    def _fetched_within_room(self, positions: range) -> tuple[list[Any], int]:
+        """The first samples, up to `_CHUNK_BYTES`, and their bytes."""
+        samples = self._early[: len(positions)]
+        del self._early[: len(positions)]
+        nbytes = sum(map(sample_bytes, samples))
+        # What is fetched one by one stops at any sample, and the others only between two steps.
+        is_singly = self._options.io_threads == 1 and not self._selected.batched
+        step = len(positions) if is_singly else max(_FETCHED_AT_ONCE, 2 * self._options.io_threads)
+        while len(samples) < len(positions) and nbytes < _CHUNK_BYTES:
+            with self._taker.within(_CHUNK_BYTES - nbytes if is_singly else None):
+                more = self._fetched(list(positions[len(samples) :][:step]))
+            if self._taker.has_refused:
+                more = list(takewhile(lambda sample: not _was_refused(sample), more))
+            nbytes += sum(map(sample_bytes, more))
+            samples += more
+        return samples, nbytes
 
     def _fetched(self, positions: list[int]) -> list[Any]:
         selected = self._selected
@@ -305,8 +344,8 @@ class Streamed(_Source, IterableDataset[Parcel]):
         deadline = time.monotonic() + _CHUNK_SECONDS
         together = self._preparer.rows_together
         while chunk and len(chunk) < size and not _ends_the_stream(chunk[-1]):
-            is_enough = nbytes > self._most_bytes or time.monotonic() > deadline
-            if is_enough and not len(chunk) % together:
+            is_full = nbytes >= _CHUNK_BYTES and len(chunk) >= self._enough_rows(len(chunk), nbytes)
+            if is_full or (time.monotonic() > deadline and not len(chunk) % together):
                 break
             if not (more := take_chunk(samples, position + len(chunk), 1).samples):
                 break
