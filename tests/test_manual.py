@@ -1,20 +1,76 @@
 """Runs each page's `python` blocks in order, as one script. Blocks fenced as `py` are fragments."""
 
+import os
 import re
+import shutil
+import subprocess
+import sys
 
 import pytest
 
 from devtools.loopback import ROOT
+from devtools.models import RESNET
 
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+GUIDE = ROOT / "docs" / "scoring.md"
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if BLOCK.search(p.read_text())], ids=lambda p: p.stem)
+def blocks_of(page):
+    """The README's first runs as a script of its own, since it needs no Ray."""
+    return BLOCK.findall(page.read_text())[page.name == "README.md" :]
+
+
+def printed_by(script, folder):
+    """As a user runs it, with no Ray running."""
+    (folder / "example.py").write_text(script)
+    env = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}
+    command = [sys.executable, "-u", "example.py"]
+    done = subprocess.run(
+        command, cwd=folder, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    )
+    assert done.returncode == 0, done.stdout
+    return done.stdout
+
+
+@pytest.mark.model(RESNET)
+def test_the_readmes_first_example_scores_photos(tmp_path):
+    import numpy as np
+    import pandas as pd
+    import timm
+    import torch
+    from PIL import Image
+    from sklearn.datasets import load_sample_images
+    from torchvision.transforms import v2
+
+    for name, path in zip(["temple", "flower"], sorted(load_sample_images().filenames), strict=True):
+        (tmp_path / "photos" / name).mkdir(parents=True)
+        shutil.copy(path, tmp_path / "photos" / name / "0.jpg")
+    assert "2 new" in printed_by(BLOCK.findall(PAGES[0].read_text())[0], tmp_path)
+    rows = pd.read_parquet(tmp_path / "scores")
+    assert list(rows) == ["key", "predictions", "label", "path"]
+    assert list(rows["key"]) == ["flower/0.jpg", "temple/0.jpg"]
+    steps = [v2.Resize(256), v2.CenterCrop(224), v2.ToImage(), v2.ToDtype(torch.float32, scale=True)]
+    prepare = v2.Compose([*steps, v2.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])])
+    images = torch.stack([prepare(Image.open(tmp_path / "photos" / key)) for key in rows["key"]])
+    expected = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()(images).detach()
+    np.testing.assert_allclose(np.stack(rows["predictions"]), expected, atol=0.2)
+
+
+def test_the_scoring_guide_prints_what_it_shows(tmp_path):
+    def steady_lines(text):
+        text = re.sub(r"; [\d.]+ s\.", "", text.replace(str(tmp_path), "/home/you"))
+        return [line for line in text.splitlines() if not line.startswith("Bottleneck: ")]
+
+    shown = "".join(re.findall(r"(?ms)^```text\n(.*?)^```", GUIDE.read_text()))
+    assert steady_lines(printed_by("\n".join(blocks_of(GUIDE)), tmp_path)) == steady_lines(shown)
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if p != GUIDE and blocks_of(p)], ids=lambda p: p.stem)
 def test_examples_run(page, cluster, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "__main__"}
-    for block in BLOCK.findall(page.read_text()):
+    for block in blocks_of(page):
         exec(compile(block, page.name, "exec"), namespace)
     namespace.clear()
 

@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 
 from ray_torchsource._datasets.indexed import BadSample, Failure
+from ray_torchsource._jobs.batching import DescribedError
 from ray_torchsource._jobs.pieces import Failed, Piece, Rows, free_names, naming_keys
-from ray_torchsource._jobs.preparing import Described
 from ray_torchsource._scoring.collating import Collated, Collation, Collator
 from ray_torchsource._store.keys import KEY, Indices
 from ray_torchsource._store.schema import common_schema, conformed
@@ -73,7 +73,7 @@ class Assembly:
         self._is_settled[numbers] = True
 
     def fail(self, row: int, step: str, error: Exception) -> None:
-        bad = error.args[0] if isinstance(error, Described) else BadSample.of(0, Failure(error))
+        bad = error.args[0] if isinstance(error, DescribedError) else BadSample.of(0, Failure(error))
         position = int(self.rows.positions[row])
         key = self.keys([row])[0].as_py()
         self._piece.failed.append(Failed(key, position, self.index(row), step, bad.reason, bad.trace))

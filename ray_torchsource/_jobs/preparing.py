@@ -2,9 +2,10 @@
 
 import os
 import socket
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
@@ -12,23 +13,26 @@ import torch
 
 from ray_torchsource._columns.builder import BlockBuilder, Columns
 from ray_torchsource._columns.layout import is_structured
-from ray_torchsource._columns.pickling import dumps
 from ray_torchsource._columns.stored import to_stored
 from ray_torchsource._core.errors import SampleError, UnstorableError
 from ray_torchsource._core.timing import Stopwatch
 from ray_torchsource._datasets.indexed import BadSample, Failure
 from ray_torchsource._datasets.stacked import Gather, find_gather
-from ray_torchsource._jobs import batching as sizes
+from ray_torchsource._jobs import sizing
+from ray_torchsource._jobs.batching import add_batches, can_be_sent
 from ray_torchsource._jobs.fields import Fields, fields_of, table_of
 from ray_torchsource._jobs.pieces import Failed, Piece, Recheck, Rows, free_names
 from ray_torchsource._jobs.settings import Job
 from ray_torchsource._jobs.skipping import Skipper
-from ray_torchsource._jobs.work import SHARD_STRIDE, Purpose, Work
-from ray_torchsource._scoring.collating import ONE_AT_A_TIME, Collated, Collation, Collator
-from ray_torchsource._store.digests import digests_of_samples, digests_of_stacked, given_stamps, salted
+from ray_torchsource._jobs.stamping import Stamper
+from ray_torchsource._jobs.work import Purpose, Work
+from ray_torchsource._scoring.collating import ONE_AT_A_TIME, Collator
+from ray_torchsource._store.digests import digests_of_samples, digests_of_stacked
 from ray_torchsource._store.entries import Entries
 from ray_torchsource._store.keys import KEY, Indices, key_array
-from ray_torchsource._store.stamps import Stamps, no_stamps
+
+if TYPE_CHECKING:
+    from ray_torchsource._jobs.preprocessing import Preprocessing
 
 _EXPORTED_TOGETHER = 8  # An export has no batches, so the first rows of each piece stand for one.
 
@@ -53,8 +57,8 @@ class Preparer:
     def __init__(self, job: Job, work: Work) -> None:
         self.work = work
         self.options = job.options
-        self._key_field = job.key if isinstance(job.key, str) and work.keys is None else None
-        self._stamp_field = job.stamp if isinstance(job.stamp, str) and work.stamps is None else None
+        self._stamper = Stamper(job, work)
+        self._key_field = self._stamper.key_field
         self._named_key = job.key == KEY  # That field is the column of keys, and is not stored twice.
         self._has_key_column = job.call != "write_parquet"
         self._is_prediction = job.batching is not None
@@ -65,7 +69,6 @@ class Preparer:
         collate_fn = self.batching.collate_fn if self.batching else None
         self._collator = Collator(collate_fn, job.options.column_names)
         self._skipper = None if work.finished is None else Skipper(work, verify=job.options.verify)
-        self._transforms: list[Any] | None = None
         # Whether a None is a bad sample. Among an export's single values, it is one of them.
         self._none_is_bad: bool | None = True if self._is_prediction else None
 
@@ -74,11 +77,11 @@ class Preparer:
         """The samples must be cut at multiples of this."""
         if self.work.purpose is Purpose.RECHECK:
             return len(self.work.indices)
-        return sizes.rows_together(self.batching)
+        return sizing.rows_together(self.batching)
 
     def gather_for(self, dataset: Any) -> Gather | None:
         """For tensors in memory, where no step needs them one by one."""
-        needs_samples = self.batching is not None or self._key_field or self._stamp_field
+        needs_samples = self.batching is not None or self._stamper.needs_fields
         return None if needs_samples else find_gather(dataset)
 
     def is_bad(self, sample: Any) -> bool:
@@ -91,7 +94,7 @@ class Preparer:
         row_bytes = max(1.0, nbytes / len(samples))
         rows = len(samples)
         if self.batching is not None and not self._stages and self.work.purpose is Purpose.STORE:
-            rows = sizes.piece_rows(self.batching, row_bytes)
+            rows = sizing.piece_rows(self.batching, row_bytes)
         for at in range(0, len(samples), rows):
             some = samples[at : at + rows]
             piece = Piece(shard, range(start + at, start + at + len(some)))
@@ -103,7 +106,7 @@ class Preparer:
         """For the tuples `(field[row] for field in fields)`, which need no model."""
         piece = Piece(0, range(start, start + len(fields[0])))
         positions = np.arange(start, piece.span.stop)
-        entries = self._entries(0, positions, lambda: digests_of_stacked(fields), None)
+        entries = self._stamper.entries(0, positions, None, lambda: digests_of_stacked(fields))
         if self.work.purpose is Purpose.LIST:
             piece.skipped = entries
             return piece
@@ -155,7 +158,7 @@ class Preparer:
             self._export(piece, rows)
             return
         with watch.phase("preprocessing" if self._collator.function else "conversion"):
-            self._collate(rows, good.samples, sizes.batch_size(self.batching, row_bytes))
+            add_batches(rows, good.samples, self._collator, self.batching, row_bytes)
         if self._collator.has_split_a_batch:
             piece.notices.add(ONE_AT_A_TIME)
         piece.rows = rows
@@ -175,47 +178,19 @@ class Preparer:
     def _fail(self, piece: Piece, position: int, step: str, failure: Failure | None, key: Any = None) -> None:
         positions = np.array([position])
         if self._key_field is None:
-            key = self._known_keys(piece.shard, positions)[0].as_py()
+            key = self._stamper.known_keys(piece.shard, positions)[0].as_py()
         elif failure is not None and failure.key is not None:
             key = key_array([failure.key])[0].as_py()
         in_stream = self.work.source.length is None and step == "read"
         bad = BadSample.of(int(self.work.indices_at(positions)[0]), failure, in_stream=in_stream)
         piece.failed.append(Failed(key, position, bad.at, step, bad.reason, bad.trace, bad.ends_stream))
 
-    def _known_keys(self, shard: int, positions: Indices) -> pa.Array:
-        if self.work.keys is None:
-            return pa.array(shard * SHARD_STRIDE + positions)
-        return self.work.keys_at(positions)
-
     def _identified(self, piece: Piece, positions: Indices, samples: list[Any]) -> _Good:
         fields = None
-        if self._key_field or self._stamp_field:
+        if self._stamper.needs_fields:
             fields = self._fields(samples, positions, is_preprocessed=bool(self._stages and self._key_field))
-        entries = self._entries(piece.shard, positions, lambda: digests_of_samples(samples), fields)
+        entries = self._stamper.entries(piece.shard, positions, fields, lambda: digests_of_samples(samples))
         return _Good(positions, samples, entries, fields)
-
-    def _entries(
-        self, shard: int, positions: Indices, take_digests: Callable[[], Stamps], fields: Fields | None
-    ) -> Entries:
-        work = self.work
-        indices = work.indices_at(positions)
-        if fields is not None and self._key_field:
-            keys = key_array(fields.named("key", self._key_field))
-        else:
-            keys = self._known_keys(shard, positions)
-
-        def with_index(stamps: Stamps) -> Stamps:
-            """A row that holds its sample's index is out of date once the sample moves."""
-            return salted(stamps, indices) if self.options.index_column else stamps
-
-        if work.stamps is not None:
-            stamps = work.stamps[positions]
-        elif fields is not None and self._stamp_field:
-            stamps = with_index(given_stamps(fields.named("stamp", self._stamp_field)))
-        else:
-            stamps = with_index(take_digests()) if work.needs_stamps else no_stamps(len(positions))
-        entries = Entries.unbatched(keys, stamps, indices)
-        return replace(entries, digests=with_index(take_digests())) if work.needs_digests else entries
 
     def _fields(self, samples: list[Any], positions: Indices, *, is_preprocessed: bool) -> Fields:
         options = self.options
@@ -249,47 +224,21 @@ class Preparer:
             return recheck
         if self._stages and not self._key_field:
             good = self._preprocessed(ignored, good)
-        if not ignored.failed and _can_be_sent(good.samples[0]):
+        if not ignored.failed and can_be_sent(good.samples[0]):
             recheck.samples = good.samples
         return recheck
 
-    def _preprocess(self, samples: list[Any], positions: Indices) -> list[Any]:
-        from ray_torchsource._jobs.preprocessing import preprocess
+    @cached_property
+    def _preprocessing(self) -> "Preprocessing":
+        from ray_torchsource._jobs.preprocessing import Preprocessing  # It imports Ray.
 
-        self._transforms = self._transforms or [stage.start() for stage in self._stages]
-        options = self.options
-        builder = BlockBuilder(
-            column_names=options.column_names, unpack=options.unpack, index_column=options.index_column
-        )
-        builder.add(samples, self.work.indices_at(positions))
-        return preprocess(self._transforms, builder.finish(), keeps_rows=not self._key_field)
-
-    def _preprocessed_in_halves(
-        self, samples: list[Any], positions: Indices, rows: range
-    ) -> Iterator[tuple[range, list[Any] | Exception]]:
-        """Each run of rows with what the preprocessor makes of it, or one row with its error."""
-        from ray_torchsource._jobs.preprocessing import MovedRowsError
-
-        try:
-            made = self._preprocess(samples[rows.start : rows.stop], positions[rows.start : rows.stop])
-        except (MovedRowsError, MemoryError):
-            raise
-        except Exception as error:
-            if len(rows) == 1:
-                yield rows, error
-            else:
-                yield from self._preprocessed_in_halves(samples, positions, rows[: len(rows) // 2])
-                yield from self._preprocessed_in_halves(samples, positions, rows[len(rows) // 2 :])
-        else:
-            yield rows, made
+        return Preprocessing(self._stages, self.options, keeps_rows=not self._key_field)
 
     def _preprocessed(self, piece: Piece, good: _Good) -> _Good:
         """For a preprocessor that leaves each row where it is."""
-        kept, samples = list[int](), []
-        everything = range(len(good.samples))
-        for rows, made in (
-            self._preprocessed_in_halves(good.samples, good.positions, everything) if everything else ()
-        ):
+        kept: list[int] = []
+        samples: list[Any] = []
+        for rows, made in self._preprocessing.runs(good.samples, good.entries.indices):
             if isinstance(made, Exception):
                 self._fail(piece, int(good.positions[rows.start]), "preprocessed", Failure(made))
             else:
@@ -301,7 +250,7 @@ class Preparer:
         self, piece: Piece, positions: Indices, samples: list[Any]
     ) -> tuple[Indices, list[Any]]:
         kept, made_rows = list[int](), []
-        for rows, made in self._preprocessed_in_halves(samples, positions, range(len(samples))):
+        for rows, made in self._preprocessing.runs(samples, self.work.indices_at(positions)):
             if isinstance(made, Exception):
                 key = self._own_key(samples[rows.start], positions[rows.start : rows.stop])
                 self._fail(piece, int(positions[rows.start]), "preprocessed", Failure(made, key=key))
@@ -361,39 +310,6 @@ class Preparer:
         else:
             rows.entries.batches[:_EXPORTED_TOGETHER] = 1
             piece.rows = rows
-
-    def _collate(self, rows: Rows, samples: list[Any], size: int) -> None:
-        assert self.batching is not None
-        collation = Collation(self._collator, samples)
-        for group in sizes.groups_of(self.batching, collation, rows.positions, size):
-            rows.batches += map(_sendable, collation.batches(group))
-        if self._collator.function is None:
-            return
-        if _can_be_sent(samples[0]):
-            rows.samples = samples
-        else:
-            rows.alone = {
-                row: _sendable(Collated([row], collation.single(row))).batch for row in range(len(samples))
-            }
-
-
-def _sendable(collated: Collated) -> Collated:
-    """An error loses its traceback in a pickle, if it survives one at all."""
-    if isinstance(collated.batch, Exception):
-        return Collated(collated.rows, Described(BadSample.of(0, Failure(collated.batch))))
-    return collated
-
-
-class Described(Exception):
-    """Another process's error, as text. Its one argument is a `BadSample`."""
-
-
-def _can_be_sent(sample: Any) -> bool:
-    try:
-        dumps(sample, lambda buffer: False)
-    except Exception:
-        return False
-    return True
 
 
 def _stored(columns: Columns) -> pa.Table:

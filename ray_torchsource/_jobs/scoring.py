@@ -24,10 +24,11 @@ from ray_torchsource._core.errors import SampleError, UnstorableError, breaks_th
 from ray_torchsource._core.seeding import DrawWatch
 from ray_torchsource._core.timing import Stopwatch
 from ray_torchsource._jobs.assembling import Assembly
-from ray_torchsource._jobs.batching import LEAST_ROWS, consecutive_groups, power_of_two_within
+from ray_torchsource._jobs.batching import consecutive_groups
 from ray_torchsource._jobs.pieces import Piece, Recheck, in_words
 from ray_torchsource._jobs.preparing import this_process
 from ray_torchsource._jobs.settings import Job
+from ray_torchsource._jobs.sizing import LEAST_ROWS, power_of_two_within
 from ray_torchsource._scoring.collating import Collated, Collation, Collator
 from ray_torchsource._scoring.inputs import Batch
 from ray_torchsource._scoring.model import Model, Raised

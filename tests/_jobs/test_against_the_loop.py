@@ -21,7 +21,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import IterableDataset
 
 import ray_torchsource as rts
-from ray_torchsource._jobs import batching, writing
+from ray_torchsource._jobs import sizing, writing
 from ray_torchsource._store.place import Place
 from tests._jobs.data import column, contents, in_a_fork, predict
 
@@ -241,7 +241,7 @@ def test_a_complete_folder_equals_the_loop(kind, naming, collate_fn, model_kind,
     history = History(list(enumerate(numbers)))
     with tempfile.TemporaryDirectory() as name, pytest.MonkeyPatch.context() as patch:
         patch.setattr(writing, "PART_BYTES", 1)
-        patch.setattr(batching, "_SMALL_BATCHES", 1)
+        patch.setattr(sizing, "_SMALL_BATCHES", 1)
         folder = Path(name)
         for run in runs:
             for change in run["changes"]:

@@ -77,9 +77,9 @@ def test_600_photos_killed_at_half_then_50_added_and_one_replaced(engine, tmp_pa
 
 
 def half_of(root, out):
-    from ray_torchsource._jobs import batching, writing
+    from ray_torchsource._jobs import sizing, writing
 
-    writing.PART_BYTES = batching._SMALL_BATCHES = 1
+    writing.PART_BYTES = sizing._SMALL_BATCHES = 1
     killed_after(6)
     predict(Shade(), Photos(root), out, batch_size=50)
 

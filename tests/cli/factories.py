@@ -63,6 +63,18 @@ def shifted(columns):
     return columns["x"] + columns["label"][:, None]
 
 
+def unshifted(columns):
+    return columns["x"]
+
+
+def same(output, batch):
+    return output
+
+
+def first_ten():
+    return [Numbers()[index] for index in range(10)]
+
+
 in_memory = [1, 2, 3]
 empty = []
 mixed = [{"n": 1, "object": {1, 2}, "none": None, "tags": []}]

@@ -135,3 +135,21 @@ def test_collate_fn_gets_the_features_as_numpy_columns(cli):
     flags = "--column-names x,label --feature-columns x,label --keep-columns label --dtype float32"
     cli(f"predict @tripling @Numbers out --engine local --collate-fn @shifted {flags}")
     assert pq.read_table("out")["predictions"].to_pylist() == [[3.0 * (n + n % 3)] for n in range(50)]
+
+
+def test_stamp_version_and_prune_are_flags(cli):
+    flags = "--engine local --key @name --json"
+    cli(f"predict @tripling @Numbers out {flags}")
+    refused = cli(f"predict @tripling @Numbers out {flags} --postprocess @same", 2).stderr
+    assert "--version" in refused and "--overwrite" in refused
+    flags += " --postprocess @same --version v2 --stamp item_1"
+    fields = json.loads(cli(f"predict @tripling @first_ten out {flags} --prune").stdout)
+    assert (fields["rows"], fields["new_rows"], fields["pruned_rows"]) == (10, 0, 40)
+    assert "--limit" in cli(f"predict @tripling @Numbers out {flags} --prune --limit 5", 2).stderr
+
+
+def test_another_collate_fn_is_refused(cli):
+    flags = "--engine local --column-names x,label --feature-columns x,label --dtype float32"
+    for _ in range(2):
+        cli(f"predict @tripling @Numbers out {flags} --collate-fn @shifted")
+    assert "collate_fn" in cli(f"predict @tripling @Numbers out {flags} --collate-fn @unshifted", 2).stderr

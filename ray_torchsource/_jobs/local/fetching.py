@@ -24,12 +24,12 @@ from ray_torchsource._datasets.options import STREAM_SHUFFLE, TASK_DRAWS
 from ray_torchsource._datasets.streams import Shard
 from ray_torchsource._datasets.streams.disjoint import seeded_shard
 from ray_torchsource._datasets.streams.seeded import Draws, take_chunk
-from ray_torchsource._jobs.batching import chunk_rows, longer_chunk, rounded_up
 from ray_torchsource._jobs.local.parcel import FirstLook, Parcel, Trays
 from ray_torchsource._jobs.pieces import Piece
 from ray_torchsource._jobs.preparing import Preparer, with_seconds
 from ray_torchsource._jobs.selected import Selected, with_images_loaded
 from ray_torchsource._jobs.settings import FieldOrFunction
+from ray_torchsource._jobs.sizing import chunk_rows, longer_chunk, rounded_up
 from ray_torchsource._jobs.work import SHARD_STRIDE
 from ray_torchsource._store.digests import digests_of_samples
 

@@ -8,13 +8,13 @@ from typing import Any
 from ray_torchsource._core.held import held
 from ray_torchsource._datasets.factory import Factory
 from ray_torchsource._datasets.streams.seeded import Draws
-from ray_torchsource._jobs.batching import rounded_up
 from ray_torchsource._jobs.local.fetching import FIRST_LOOK, NOWHERE, Indexed, Shared, Streamed
 from ray_torchsource._jobs.local.parcel import FirstLook, Trays
 from ray_torchsource._jobs.local.workers import CONTEXT, PREFETCHED, Workers
 from ray_torchsource._jobs.pieces import Piece
 from ray_torchsource._jobs.preparing import Preparer
 from ray_torchsource._jobs.settings import Job
+from ray_torchsource._jobs.sizing import rounded_up
 
 logger = logging.getLogger(__name__)
 

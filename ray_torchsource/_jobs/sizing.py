@@ -1,0 +1,71 @@
+"""How many samples go into a batch, a piece and a chunk."""
+
+from ray_torchsource._jobs.settings import Batching
+
+# The most bytes in a batch, its most rows, and its most rows from a `collate_fn`, which often pads.
+_ON_CPU = 6 * 2**20, 256, 32
+_ON_GPU = 64 * 2**20, 256, 128
+LEAST_ROWS = 4
+_UNSCORED_ROWS = 256
+_UNSCORED_BYTES = 6 * 2**20
+_SORTED_BATCHES = 16
+_SORTED_BYTES = 32 * 2**20
+_SMALL_BATCHES = 8
+_SMALL_BYTES = 2**20
+
+
+def power_of_two_within(limit: float) -> int:
+    return 2 ** max(0, int(limit).bit_length() - 1)
+
+
+def batch_size(batching: Batching, row_bytes: float) -> int:
+    """By the samples' size alone, so that it is the same in every run."""
+    if batching.batch_size:
+        return batching.batch_size
+    most_bytes, most, most_collated = _ON_GPU if batching.on_gpu else _ON_CPU
+    fitting = power_of_two_within(most_bytes / row_bytes)
+    return max(LEAST_ROWS, min(fitting, most_collated if batching.collate_fn else most))
+
+
+def rows_together(batching: Batching | None) -> int:
+    """Where the samples are cut at multiples of this, the batches are those of a plain loop."""
+    if batching is None or not (batching.batch_size or batching.collate_fn):
+        return 1
+    return batch_size(batching, 1)
+
+
+def _sorted_batches(batching: Batching, batch_bytes: float) -> int:
+    """How many batches are regrouped by length at once."""
+    fitting = int(_SORTED_BYTES // batch_bytes)
+    return (
+        min(_SORTED_BATCHES, fitting) if batching.collate_fn and batching.takes_mask and fitting >= 4 else 1
+    )
+
+
+def piece_rows(batching: Batching, row_bytes: float) -> int:
+    """The most samples in a piece. Small batches share one, since each piece has a fixed cost."""
+    size = batch_size(batching, row_bytes)
+    small = min(_SMALL_BATCHES, int(_SMALL_BYTES // (size * row_bytes)))
+    return size * max(small, _sorted_batches(batching, size * row_bytes))
+
+
+def chunk_rows(batching: Batching | None, io_threads: int, row_bytes: float, *, sliced: bool = False) -> int:
+    """The fewest samples that a local worker fetches at once."""
+    if batching is None:
+        rows = max(1, min(2**16 if sliced else _UNSCORED_ROWS, int(_UNSCORED_BYTES / row_bytes)))
+    else:
+        size = batch_size(batching, row_bytes)
+        rows = size * _sorted_batches(batching, size * row_bytes)
+        preprocessed = [step.size for stage in batching.stages for step in stage.steps]
+        rows = rounded_up(max([1, *(size for size in preprocessed if isinstance(size, int))]), rows)
+    return rows if io_threads == 1 else rounded_up(2 * io_threads, rows)
+
+
+def longer_chunk(rows: int, row_bytes: float, row_seconds: float) -> int:
+    """A multiple of `rows`, for samples so small and quick that a chunk's fixed cost would show."""
+    fitting = min(_SMALL_BATCHES, _SMALL_BYTES / (rows * row_bytes), 0.05 / (rows * max(row_seconds, 1e-9)))
+    return rows * power_of_two_within(fitting)
+
+
+def rounded_up(count: int, unit: int) -> int:
+    return -(-count // unit) * unit

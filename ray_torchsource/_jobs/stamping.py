@@ -1,0 +1,63 @@
+"""In a worker: each sample's key and stamp, from the listing, from its fields or from its content."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import pyarrow as pa
+
+from ray_torchsource._jobs.fields import Fields
+from ray_torchsource._jobs.settings import Job
+from ray_torchsource._jobs.work import SHARD_STRIDE, Work
+from ray_torchsource._store.digests import given_stamps, salted
+from ray_torchsource._store.entries import Entries
+from ray_torchsource._store.keys import Indices, key_array
+from ray_torchsource._store.stamps import Stamps, no_stamps
+
+
+class Stamper:
+    """`key_field` and `stamp_field` are set where only the samples themselves hold those."""
+
+    def __init__(self, job: Job, work: Work) -> None:
+        self.key_field = job.key if isinstance(job.key, str) and work.keys is None else None
+        self.stamp_field = job.stamp if isinstance(job.stamp, str) and work.stamps is None else None
+        self._work = work
+        self._stores_indices = bool(job.options.index_column)
+
+    @property
+    def needs_fields(self) -> bool:
+        return bool(self.key_field or self.stamp_field)
+
+    def known_keys(self, shard: int, positions: Indices) -> pa.Array:
+        """For a job without a `key_field`."""
+        if self._work.keys is None:
+            return pa.array(shard * SHARD_STRIDE + positions)
+        return self._work.keys_at(positions)
+
+    def entries(
+        self, shard: int, positions: Indices, fields: Fields | None, take_digests: Callable[[], Stamps]
+    ) -> Entries:
+        """`fields` are the samples', if it `needs_fields`."""
+        work = self._work
+        indices = work.indices_at(positions)
+        if fields is not None and self.key_field:
+            keys = key_array(fields.named("key", self.key_field))
+        else:
+            keys = self.known_keys(shard, positions)
+
+        if work.stamps is not None:
+            stamps = work.stamps[positions]
+        elif fields is not None and self.stamp_field:
+            stamps = self._with_indices(given_stamps(fields.named("stamp", self.stamp_field)), indices)
+        elif work.needs_stamps:
+            stamps = self._with_indices(take_digests(), indices)
+        else:
+            stamps = no_stamps(len(positions))
+
+        entries = Entries.unbatched(keys, stamps, indices)
+        if work.needs_digests:
+            entries = replace(entries, digests=self._with_indices(take_digests(), indices))
+        return entries
+
+    def _with_indices(self, stamps: Stamps, indices: Indices) -> Stamps:
+        """A row that holds its sample's index is out of date once the sample moves."""
+        return salted(stamps, indices) if self._stores_indices else stamps
