@@ -6,9 +6,9 @@ All of it is read from bytecode, which is there even where the source is not. No
 import dis
 import functools
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import CodeType, FunctionType
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 from weakref import WeakKeyDictionary
 
 CALL_METHODS = ("forward", "__call__", "predict_step")
@@ -49,9 +49,31 @@ _VIEWING_FUNCTIONS = frozenset(["enumerate", "reversed", "zip", "type"])
 _MOVING_METHODS = frozenset(["to", "cuda", "cpu", "eval", "contiguous"])
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 _WITHOUT_RESULT = ("POP_", "JUMP", "STORE_", "DELETE_", "END_", "LIST_", "SET_", "DICT_", "MAP_", "GET_ITER")
-_IGNORED = ("NOP", "RESUME", "PRECALL", "EXTENDED_ARG", "NOT_TAKEN", "MAKE_CELL", "COPY_FREE_VARS")
+_IGNORED = ("NOP", "RESUME", "PRECALL", "EXTENDED_ARG", "NOT_TAKEN", "MAKE_CELL", "COPY_FREE_VARS", "TO_BOOL")
 _ENDS_OF_FLOW = ("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE", "JUMP_FORWARD", "JUMP_BACKWARD")
 _JUMPS = frozenset(dis.hasjrel + dis.hasjabs)
+
+
+class Default(NamedTuple):
+    """A constant that code assigns only where nothing is set, as in `if self.th is None: self.th = 0.5`."""
+
+    text: str
+    replaces: Literal["absent", "None", "false"]
+
+    def stands_for(self, value: Any) -> bool:
+        """Whether the value is this constant, or one that the code replaces with it."""
+        if value is None:
+            return self.replaces != "absent" or self.text == "None"
+        if type(value) not in (bool, int, float, complex, str, bytes, tuple, list, dict, set):
+            return False
+        return ascii(value) == self.text or (self.replaces == "false" and not value)
+
+
+class Key(NamedTuple):
+    """A dict's key that is written in the code, with its default if the code only gives it one."""
+
+    name: str
+    default: Default | None = None
 
 
 class Reference(NamedTuple):
@@ -61,10 +83,26 @@ class Reference(NamedTuple):
     is_parameter: bool  # Or else a global, or a variable of an enclosing function.
     attributes: tuple[str, ...] = ()
     is_direct: bool = True  # Not through a local variable, which may hold a copy of a tensor.
+    # Where it goes into a container: after how many attributes, and by which key, if that is known.
+    item: tuple[int, Key | None] | None = None
 
     @property
     def name(self) -> str:
         return (self.root, *self.attributes)[-1]
+
+    @property
+    def is_item(self) -> bool:
+        """Whether it leads to something inside the container that `name` names."""
+        return self.item is not None and self.item[0] == len(self.attributes)
+
+    @property
+    def key(self) -> Key | None:
+        """The key of that container under which it stays. None if it may be anywhere in it."""
+        return self.item[1] if self.item is not None and self.is_item else None
+
+    def at(self, key: Key | None) -> "Reference":
+        """An item of this object. Only the outermost key is kept: `cfg["a"]["b"]` is under "a"."""
+        return self if self.is_item else self._replace(item=(len(self.attributes), key))
 
 
 class Read(NamedTuple):
@@ -90,6 +128,8 @@ class Effects:
     moved: set[str] = field(default_factory=set)
     # The names that it assigns after `global` or `nonlocal`.
     rebound: set[str] = field(default_factory=set)
+    # The attributes and variables that it gives a default. Those are not in `assigned` or `rebound`.
+    defaults: set[tuple[Reference, Default]] = field(default_factory=set)
     # What it changes if that is a list, dict or set; and what it changes even if that is a tensor.
     filled: set[Reference] = field(default_factory=set)
     written: set[Reference] = field(default_factory=set)
@@ -136,6 +176,7 @@ def assigned_in_a_call(cls: type) -> frozenset[str]:
         methods = reached_methods(cls, CALL_METHODS)
         effects = [effects_of(layer.__code__) for _, method in methods for layer in layers_of(method)]
         assigned = frozenset(name for effect in effects for _, name in effect.assigned)
+        assigned |= {target.name for effect in effects for target, _ in effect.defaults if target.attributes}
         _assigned_by_class[cls] = assigned.union(*[effect.moved for effect in effects])
     return _assigned_by_class[cls]
 
@@ -203,6 +244,33 @@ def closure_of(function: FunctionType) -> dict[str, Any]:
     return variables
 
 
+@functools.lru_cache(maxsize=4096)
+def environment_of(code: CodeType) -> tuple[frozenset[str], frozenset[str]]:
+    """The environment variables that code reads by a constant name, and those that it changes."""
+    read: set[str] = set()
+    changed: set[str] = set()
+    steps = [step for step in _steps(code) if step.operation not in ("NOP", "PUSH_NULL")]
+    for position, step in enumerate(steps):
+        if step.operation != "LOAD_CONST":
+            continue
+        if type(step.argument) is CodeType:
+            inner_read, inner_changed = environment_of(step.argument)
+            read |= inner_read
+            changed |= inner_changed
+        elif type(step.argument) is str:
+            earlier = steps[max(position - 2, 0) : position]
+            names = [load.argument for load in earlier if load.operation != "LOAD_CONST"]
+            is_changed = steps[position + 1].operation in ("STORE_SUBSCR", "DELETE_SUBSCR")
+            match names:
+                case ["environ", "setdefault" | "pop"]:
+                    changed.add(step.argument)
+                case [*_, "environ"] if is_changed:
+                    changed.add(step.argument)
+                case [*_, "environ" | "getenv"] | ["environ", "get"]:
+                    read.add(step.argument)
+    return frozenset(read), frozenset(changed)
+
+
 class _Step(NamedTuple):
     """An instruction, in a form that is the same in every version of Python."""
 
@@ -224,6 +292,8 @@ def _steps(code: CodeType) -> Iterator[_Step]:
             continue
         if operation == "BINARY_OP" and instruction.argrepr == "[]":
             operation = "BINARY_SUBSCR"
+        if operation == "LOAD_SMALL_INT":
+            operation = "LOAD_CONST"
         if operation in _IGNORED:
             yield _Step("NOP", None, 0, instruction)
             continue
@@ -231,11 +301,34 @@ def _steps(code: CodeType) -> Iterator[_Step]:
         yield _Step(operation, argument, growth, instruction)
 
 
+class _Unset(NamedTuple):
+    """What a branch knows: after `if self.th is None:`, that `self.th` is None."""
+
+    target: Reference
+    kind: Literal["absent", "None", "false"]
+
+
 @dataclass(frozen=True)
 class _Constant:
     """A value that is written in the code."""
 
     value: Any
+    unset: frozenset[_Unset] = frozenset()  # What the branch that it is written in knows.
+    is_certain: bool = True  # False for one of several values, as in `"a" if x else "b"`.
+
+
+@dataclass(frozen=True)
+class _Exists:
+    """What `hasattr` returns."""
+
+    attribute: Reference
+
+
+class _Branch(NamedTuple):
+    """One way to arrive at an instruction."""
+
+    stack: list[Any]
+    unset: frozenset[_Unset]
 
 
 @dataclass(frozen=True)
@@ -248,7 +341,7 @@ class _Moved:
 class _Reader:
     """Goes once through a code object, and tracks where each value on the stack came from.
 
-    The stack holds a `Reference`, a `_Constant`, a `_Moved`, or None for any other value.
+    The stack holds a `Reference`, a `_Constant`, a `_Moved`, an `_Exists`, or None for any other value.
     """
 
     def __init__(self, code: CodeType, names: dict[str, Reference], effects: Effects) -> None:
@@ -257,18 +350,20 @@ class _Reader:
         self._effects = effects
         self._stack: list[Any] = []
         self._keywords: tuple[str, ...] = ()
+        self._unset: frozenset[_Unset] = frozenset()
 
     def read(self) -> None:
         steps = list(_steps(self._code))
-        stacks_at_targets: dict[int, list[Any]] = {}
+        jumps: dict[int, list[_Branch]] = {}
         is_reached = True
         for position, step in enumerate(steps):
             instruction = step.instruction
-            if not is_reached:
-                self._stack = stacks_at_targets.get(instruction.offset, [])
+            branches = jumps.get(instruction.offset, [])
+            if is_reached:
+                branches = [*branches, _Branch(self._stack, self._unset)]
+            self._join(branches or [_Branch([], frozenset())])
             if instruction.opcode in _JUMPS:
-                growth = dis.stack_effect(instruction.opcode, instruction.arg, jump=True)
-                stacks_at_targets[instruction.argval] = self._stack[: len(self._stack) + growth]
+                jumps.setdefault(instruction.argval, []).append(self._jump(step))
             if step.operation in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FAST", "LOAD_DEREF"):
                 self._load(step, steps[position + 1 : position + 12])
             else:
@@ -278,6 +373,33 @@ class _Reader:
             if type(inner) is CodeType:
                 shared = {name: self._names[name] for name in inner.co_freevars if name in self._names}
                 _Reader(inner, shared, self._effects).read()
+
+    def _jump(self, step: _Step) -> _Branch:
+        """The branch that jumps. If the jump tests a reference, one branch learns that it is unset."""
+        growth = dis.stack_effect(step.instruction.opcode, step.instruction.arg, jump=True)
+        branch = _Branch(self._stack[: len(self._stack) + growth], self._unset)
+        condition = step.operation.partition("_IF_")[2].removesuffix("_OR_POP")
+        tested = self._stack[-1] if self._stack else None
+        if isinstance(tested, Reference) and condition in ("NONE", "NOT_NONE"):
+            unset = _Unset(tested, "None")
+        elif isinstance(tested, Reference) and condition in ("TRUE", "FALSE"):
+            unset = _Unset(tested, "false")
+        elif isinstance(tested, _Exists) and condition in ("TRUE", "FALSE"):
+            unset = _Unset(tested.attribute, "absent")
+        else:
+            return branch
+        if condition in ("NONE", "FALSE"):
+            return branch._replace(unset=self._unset | {unset})
+        self._unset |= {unset}
+        return branch
+
+    def _join(self, branches: list[_Branch]) -> None:
+        """Goes on from the last of these branches, and keeps only what holds in all of them."""
+        self._stack = branches[-1].stack
+        self._unset = frozenset.intersection(*[branch.unset for branch in branches])
+        if self._stack:
+            for branch in branches[:-1]:
+                self._stack[-1] = _either(self._stack[-1], branch.stack[-1] if branch.stack else None)
 
     def _pop(self, count: int = 1) -> list[Any]:
         # An exception's handler starts with values that no instruction has pushed.
@@ -301,9 +423,10 @@ class _Reader:
         while following and following[0].operation in _ATTRIBUTE_LOADS:
             attributes.append(following.pop(0).argument)
         key = None
-        is_subscript = [later.operation for later in following[:2]] == ["LOAD_CONST", "BINARY_SUBSCR"]
-        if is_subscript and isinstance(following[0].argument, str):
-            key = following[0].argument
+        match [(later.operation, later.argument) for later in following[:2]]:
+            # `cfg["calls"] += 1` starts by copying the dict and the key.
+            case [("LOAD_CONST", str(text)), ("BINARY_SUBSCR" | "STORE_SUBSCR", _) | ("COPY", 2)]:
+                key = text
         self._effects.reads.add(Read(name, reference.is_parameter, tuple(attributes), key))
 
     def _apply(self, step: _Step) -> None:
@@ -311,18 +434,23 @@ class _Reader:
             case "NOP":
                 pass
             case "LOAD_CONST":
-                self._stack.append(_Constant(step.argument))
+                self._stack.append(_Constant(step.argument, self._unset))
             case "LOAD_ATTR" | "LOAD_METHOD":
                 self._stack += [self._attribute(self._pop()[0], step.argument)] * (1 + step.growth)
             case "LOAD_SUPER_ATTR":
                 self._pop(3)
                 self._stack += [self._attribute(None, step.argument)] * (3 + step.growth)
-            case "BINARY_SUBSCR" | "BINARY_SLICE":
-                self._pop(-step.growth)
-            case "STORE_SUBSCR" | "STORE_SLICE":
-                self._write(self._pop(-step.growth)[1])
+            case "BINARY_SUBSCR":
+                self._stack.append(_item(*self._pop(2)))
+            case "BINARY_SLICE":
+                self._stack.append(_item(self._pop(3)[0]))
+            case "STORE_SUBSCR":
+                value, holder, key = self._pop(3)
+                self._write(_item(holder, key, _default(_item(holder, key), value)))
+            case "STORE_SLICE":
+                self._write(self._pop(4)[1])
             case "DELETE_SUBSCR":
-                self._write(self._pop(2)[0])
+                self._write(_item(*self._pop(2)))
             case "STORE_ATTR":
                 value, holder = self._pop(2)
                 self._assign(holder, step.argument, value)
@@ -339,11 +467,11 @@ class _Reader:
                 values = self._pop(step.argument)
                 self._stack += [values[-1], *values[1:-1], values[0]]
             case "FOR_ITER" | "UNPACK_SEQUENCE":
-                self._stack += self._pop() * (1 + step.growth)
+                self._stack += [_item(self._pop()[0])] * (1 + step.growth)
             case "BUILD_STRING":
                 # Of f"{prefix}cache", the name that it has with an empty prefix.
                 pieces = [piece.value for piece in self._pop(step.argument) if isinstance(piece, _Constant)]
-                self._stack.append(_Constant("".join(map(str, pieces))))
+                self._stack.append(_Constant("".join(map(str, pieces)), is_certain=False))
             case "KW_NAMES":
                 self._keywords = step.argument
             case "CALL_KW":
@@ -373,7 +501,7 @@ class _Reader:
         if name in self._code.co_freevars and known == Reference(name, is_parameter=False):
             self._rebind(name, value)
         elif isinstance(value, Reference):
-            self._names[name] = value._replace(is_direct=False)
+            self._names[name] = _either(value._replace(is_direct=False), known)
         elif known is not None and known.is_parameter and known.is_direct:
             # After `seen = seen or []`, it may still be the caller's object.
             self._names[name] = known._replace(is_direct=False)
@@ -381,13 +509,20 @@ class _Reader:
             self._names.pop(name, None)
 
     def _rebind(self, name: str, value: Any) -> None:
-        if value != _Moved(Reference(name, is_parameter=False)):
+        variable = Reference(name, is_parameter=False)
+        if default := _default(variable, value):
+            self._effects.defaults.add((variable, default))
+        elif not _is_moved(variable, value):
             self._effects.rebound.add(name)
 
     def _assign(self, holder: Any, name: str, value: Any = None) -> None:
         if not isinstance(holder, Reference):
             self._effects.assigned.add((None, name))
-        elif value == _Moved(holder._replace(attributes=(*holder.attributes, name))):
+            return
+        attribute = holder._replace(attributes=(*holder.attributes, name))
+        if default := _default(attribute, value):
+            self._effects.defaults.add((attribute, default))
+        elif _is_moved(attribute, value):
             self._effects.moved.add(name)
         else:
             self._effects.assigned.add((holder, name))
@@ -417,9 +552,14 @@ class _Reader:
         for place, argument in zip(places, arguments, strict=False):
             if isinstance(argument, Reference):
                 self._effects.passed.add((callee.name, place, argument))
-        self._stack.append(self._known_call(callee, arguments))
+        if callee.attributes[-1:] == ("update",) and keywords and len(keywords) == count:
+            holder = callee._replace(attributes=callee.attributes[:-1])
+            self._effects.filled |= {holder.at(Key(keyword)) for keyword in keywords}
+            self._stack.append(None)
+        else:
+            self._stack.append(self._known_call(callee, arguments))
 
-    def _known_call(self, callee: Reference, arguments: list[Any]) -> Reference | _Moved | None:
+    def _known_call(self, callee: Reference, arguments: list[Any]) -> Reference | _Moved | _Exists | None:
         """Notes what a well-known function or method changes, and returns what it gives."""
         name = callee.name
         first, second, *_ = [*arguments, None, None]
@@ -430,6 +570,8 @@ class _Reader:
                 self._assign(first, str(second.value))
             if name == "getattr" and isinstance(second, _Constant):
                 return self._attribute(first, str(second.value))
+            if name == "hasattr" and isinstance(first, Reference) and isinstance(second, _Constant):
+                return _Exists(first._replace(attributes=(*first.attributes, str(second.value))))
             if name in _VIEWING_FUNCTIONS and isinstance(first, Reference):
                 return first
             return None
@@ -438,8 +580,53 @@ class _Reader:
             return _Moved(holder)
         if name in ("register_buffer", "__setattr__") and isinstance(first, _Constant):
             self._assign(holder, str(first.value))
+        elif name == "setdefault" and isinstance(second, _Constant) and second.is_certain:
+            self._fill(_item(holder, first, Default(ascii(second.value), "absent")))
+        elif name in ("setdefault", "pop", "__setitem__", "__delitem__"):
+            self._fill(_item(holder, first))
         elif name in _FILLING_METHODS:
             self._fill(holder)
         elif name.endswith("_") and not name.startswith(("_", "requires_grad")):  # torch's in-place methods.
             self._write(holder)
-        return holder if name in _VIEWING_METHODS else None
+        return _item(holder, first) if name in _VIEWING_METHODS else None
+
+
+def _item(holder: Any, key: Any = None, default: Default | None = None) -> Reference | None:
+    """What `holder[key]` refers to, for two values on the stack."""
+    if not isinstance(holder, Reference):
+        return None
+    if isinstance(key, _Constant) and key.is_certain and type(key.value) is str:
+        return holder.at(Key(key.value, default))
+    return holder.at(None)
+
+
+def _default(target: Reference | None, value: Any) -> Default | None:
+    """The default that assigning `value` gives, if it is a constant and the target is known to be unset."""
+    if not isinstance(value, _Constant):
+        return None
+    kinds = [unset.kind for unset in value.unset if unset.target == target]
+    return Default(ascii(value.value), min(kinds)) if kinds else None
+
+
+def _is_moved(target: Reference, value: Any) -> bool:
+    return isinstance(value, _Moved) and _is_same_but_for_keys(target, value.original)
+
+
+def _is_same_but_for_keys(first: Reference, second: Reference) -> bool:
+    return first._replace(item=None) == second._replace(item=None)
+
+
+def _either(value: Any, other: Any) -> Any:
+    """What is known of a value that is `other` if the code took another branch."""
+    if value is other:
+        return value
+    for constant, reference in [(value, other), (other, value)]:
+        if isinstance(constant, _Constant) and _default(reference, constant):  # As in `self.th or 0.5`.
+            unset = frozenset(unset for unset in constant.unset if unset.target == reference)
+            return replace(constant, unset=unset, is_certain=False)
+    if isinstance(value, _Constant):
+        return _Constant(value.value, is_certain=False)
+    is_both = isinstance(value, Reference) and isinstance(other, Reference)
+    if is_both and value != other and _is_same_but_for_keys(value, other):
+        return value._replace(item=(len(value.attributes), None))
+    return value

@@ -153,6 +153,160 @@ def test_a_dict_of_tensors_counts_where_the_model_does_not_fill_it(load):
     assert difference(old, new, model=nn.Linear(2, 2)) == "postprocess (f)"
 
 
+DEFAULTS = [
+    "if o.th is None: o.th = 0.5",
+    "if o.th is None:\n   if x: str(x)\n   o.th = 0.5",
+    "if o.th is not None: pass\n  else: o.th = 0.5",
+    "if not o.th: o.th = 0.5",
+    "if getattr(o, 'th', None) is None: o.th = 0.5",
+    "o.th = o.th or 0.5",
+    "o.th = 0.5 if o.th is None else o.th",
+    "o.th = o.th if o.th is not None else 0.5",
+]
+# Each has the place of a setting, and a script that assigns it at ## and starts it at @@.
+HOLDERS = {
+    "self.th": "class F(torch.nn.Module):\n def forward(self, x):\n  ##\n  return x\nf = F()\nf.th = @@",
+    "args.th": "args = argparse.Namespace(th=@@)\ndef f(x):\n  ##\n  return args.th",
+    "TH": "TH = @@\ndef f(x):\n  global TH\n  ##\n  return TH",
+    "C['th']": "C = {'th': @@}\ndef f(x):\n  ##\n  return C['th']",
+}
+
+
+@pytest.mark.parametrize("place", HOLDERS)
+@pytest.mark.parametrize("statement", DEFAULTS)
+def test_a_setting_that_a_call_only_gives_a_default_counts(load, place, statement):
+    if "." in place:
+        statement = statement.replace("(o,", f"({place.partition('.')[0]},")
+    statement = statement.replace("getattr(o, 'th', None)", place).replace("o.th", place)
+    text = HOLDERS[place].replace("##", statement)
+    unset, called, default, two, three = (
+        load(text.replace("@@", value)).f for value in ["None", "None", "0.5", "2.0", "3.0"]
+    )
+    called(1)
+    assert difference(unset, called) is None
+    assert difference(unset, default) is None
+    assert difference(unset, two) is not None
+    assert difference(two, three) is not None
+    assert difference(two, pickle.loads(cloudpickle.dumps(two))) is None
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "if self.th is None: self.th = x",
+        "if self.th is None: self.th = x if x else 0.5",
+        "if self.th is None: self.th = f'{x}'",
+        "if x or self.th is None: self.th = 0.5",
+        "if self.th is None: pass\n  self.th = 0.5",
+        "if self.th is None: self.th = 0\n  self.th += 1",
+        "if self.th: self.th = 0.5",
+        "if not hasattr(self, 'other'): self.other = self.th = 0.5",
+    ],
+)
+@pytest.mark.parametrize("start", ["None", "2.0"])
+def test_an_assignment_that_is_more_than_a_default_makes_state(load, statement, start):
+    f = load(HOLDERS["self.th"].replace("##", statement).replace("@@", start)).f
+    before = of_function("postprocess", f)
+    f(7)
+    assert before.difference(of_function("postprocess", f)) is None
+
+
+DICT_HOLDERS = [
+    "cfg = @@\ndef f(x):\n  ##\n  return cfg['th']",
+    "def f(x, cfg=@@):\n  ##\n  return cfg['th']",
+    "def g(cfg, x):\n  ##\nC = @@\ndef f(x): return g(C, x), C['th']",
+    "def g(cfg, x):\n  ##\nf = functools.partial(g, @@)",
+    "class F(torch.nn.Module):\n def forward(self, x):\n  cfg = self.cfg\n  ##\nf = F()\nf.cfg = @@",
+]
+
+
+@pytest.mark.parametrize("holder", DICT_HOLDERS)
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "cfg.setdefault('scale', 1)",
+        "cfg.setdefault('sizes', []).append(x)",
+        "cfg['last'] = x",
+        "cfg['calls'] += 1",
+        "cfg['seen'].append(x)",
+        "cfg.update(calls=x)",
+        "cfg.pop('calls')",
+    ],
+)
+def test_filling_one_key_leaves_out_only_that_key(load, holder, statement):
+    text = holder.replace("##", statement)
+    first, called, changed = (
+        load(text.replace("@@", f"{{'th': {th}, 'calls': 0, 'seen': [1]}}")).f for th in "112"
+    )
+    called(7)
+    assert difference(first, called) is None
+    assert difference(first, pickle.loads(cloudpickle.dumps(called))) is None
+    assert difference(first, changed) is not None
+
+
+def test_a_key_that_is_set_to_other_than_its_default_counts(load):
+    text = "cfg = dict({})\ndef f(x): return cfg.setdefault('scale', 1)"
+    absent, one, two = (load(text.format(items)).f for items in ["", "scale=1", "scale=2"])
+    assert difference(absent, one) is None
+    assert difference(one, two) is not None
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "cfg[x] = 1",
+        "cfg[f'{x}b'] = 1",
+        "cfg['a' if x else 'b'] = 1",
+        "cfg[x]['n'] = 1",
+        "for inner in cfg.values(): inner['n'] = 1",
+        "(cfg['a'] if x else cfg['b'])['n'] = 1",
+        "if x: inner = cfg['a']\n  else: inner = cfg['b']\n  inner['n'] = 1",
+    ],
+)
+def test_a_dict_that_is_filled_under_unknown_keys_is_state(load, statement):
+    f = load(f"cfg = dict(a=dict(n=0), b=dict(n=0))\ndef f(x):\n  {statement}\n  return len(cfg)").f
+    before = of_function("postprocess", f)
+    f("a")
+    assert before.difference(of_function("postprocess", f)) is None
+
+
+def depends_on_variable(function, name, monkeypatch):
+    monkeypatch.setenv(name, "1")
+    before = of_function("postprocess", function)
+    assert before.difference(of_function("postprocess", pickle.loads(cloudpickle.dumps(function)))) is None
+    monkeypatch.setenv(name, "2")
+    return before.difference(of_function("postprocess", function)) is not None
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "def f(x): return os.environ['TH']",
+        "def f(x): return os.environ.get('TH', '1')",
+        "def f(x): return [os.getenv('TH') for _ in x]",
+        "from os import getenv\ndef f(x): return getenv('TH')",
+        "def f(x):\n import os\n return os.environ['TH']",
+    ],
+)
+def test_an_environment_variable_that_is_read_counts(load, text, monkeypatch):
+    assert depends_on_variable(load(text).f, "TH", monkeypatch)
+    assert not depends_on_variable(load(text).f, "UNREAD", monkeypatch)
+
+
+@pytest.mark.parametrize(
+    ("name", "counts"),
+    [(name, False) for name in ["RANK", "LOCAL_RANK", "SLURM_PROCID", "HF_TOKEN", "API_KEY", "DB_PASSWORD"]]
+    + [(name, True) for name in ["MAX_TOKENS", "KEYPOINTS", "LORA_RANK"]],
+)
+def test_variables_of_the_launcher_and_secrets_do_not_count(load, name, counts, monkeypatch):
+    assert depends_on_variable(load(f"def f(x): return os.getenv('{name}')").f, name, monkeypatch) == counts
+
+
+def test_an_environment_variable_that_a_call_sets_does_not_count(load, monkeypatch):
+    f = load("def g(x): os.environ['TH'] = x\ndef f(x): return g(x), os.getenv('TH')").f
+    assert not depends_on_variable(f, "TH", monkeypatch)
+
+
 def test_comments_docstrings_and_layout_do_not_count(load):
     plain = load("def f(x):\n  if x: return g(x, 'a')\n  for v in x: pass")
     edited = load('''
@@ -235,6 +389,7 @@ def test_a_collator_counts_by_its_settings_and_not_by_what_a_call_sets():
 def test_what_cannot_be_looked_into_is_named(load):
     script = load("import sqlite3\ndb = sqlite3.connect(':memory:')\ndef f(x): return db.execute(x)")
     assert of_function("postprocess", script.f).unseen == ("postprocess's db (Connection)",)
+    assert of_function("postprocess", script.db).unseen == ("postprocess (Connection)",)
     script.db.close()
 
 

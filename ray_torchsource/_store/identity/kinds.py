@@ -65,8 +65,15 @@ def is_irrelevant(cls: type) -> bool:
 
 def is_closed(cls: type) -> bool:
     """Whether instances may decide a row, but are not looked into: datasets, tables, connections."""
+    if is_preprocessor(cls):
+        return False
     loading = torch.utils.data
     return issubclass(cls, loading.Dataset | loading.DataLoader) or comes_from(cls, *_CLOSED_MODULES)
+
+
+def is_preprocessor(cls: type) -> bool:
+    """Whether the class derives from Ray's `Preprocessor`, as ours do."""
+    return comes_from(cls, "ray.data.preprocessor")
 
 
 def is_device_name(value: Any) -> bool:

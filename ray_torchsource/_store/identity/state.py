@@ -8,7 +8,16 @@ from typing import Any
 
 import torch
 
-from ray_torchsource._core.code import Effects, Reference, effects_of, layers_of, reached_methods
+from ray_torchsource._core.code import (
+    Default,
+    Effects,
+    Key,
+    Reference,
+    effects_of,
+    environment_of,
+    layers_of,
+    reached_methods,
+)
 from ray_torchsource._store.identity.kinds import ARRAYS, CONTAINERS, is_users_class
 
 
@@ -17,18 +26,25 @@ class Changes:
     """The names that code changes, by how it changes them."""
 
     assigned: set[str] = field(default_factory=set)
-    filled: set[str] = field(default_factory=set)
+    # These two are settings, except for the default itself, and for the keys that are filled.
+    defaults: set[tuple[str, Default]] = field(default_factory=set)
+    filled: dict[str, set[Key | None]] = field(default_factory=dict)  # None stands for any key.
     written: set[str] = field(default_factory=set)
 
+    def fill(self, target: Reference) -> None:
+        self.filled.setdefault(target.name, set()).add(target.key)
+
     def covers(self, name: str, value: Any) -> bool:
+        """Whether the value that has this name is assigned or overwritten."""
         if name in self.assigned:
             return True
         if name in self.written and issubclass(type(value), ARRAYS):
             return True
-        return name in self.filled and issubclass(type(value), CONTAINERS)
+        return any(name == target and default.stands_for(value) for target, default in self.defaults)
 
     def __len__(self) -> int:
-        return len(self.assigned) + len(self.filled) + len(self.written)
+        keys = sum(map(len, self.filled.values()))
+        return len(self.assigned) + len(self.defaults) + keys + len(self.written)
 
 
 @dataclass
@@ -47,29 +63,39 @@ class State:
     def __init__(self) -> None:
         # The attributes that the user's code reads on objects other than `self`. Some are methods.
         self.named: set[str] = set()
+        self.changed_environment: set[str] = set()
         self._attributes = Changes()  # Of any object.
         self._variables = Changes()
-        # (function's name, parameter's name or position) where a function fills what it is given.
-        self._filled_parameters: set[tuple[str, int | str]] = set()
+        # The keys that a function fills in what it is given, by (its name, parameter's name or position).
+        self._filled_parameters: dict[tuple[str, int | str], set[Key | None]] = {}
         # By id, since a container that is filled under one name may be read under another.
         self._containers: dict[int, Any] = {}
+        self._dicts: dict[int, tuple[Any, set[Key]]] = {}  # Those of which only some keys are filled.
         self._calls: dict[tuple[type, tuple[str, ...]], Call] = {}
 
     def size(self) -> int:
-        changes = len(self._attributes) + len(self._variables) + len(self._filled_parameters)
-        return changes + len(self.named) + len(self._containers)
+        changes = len(self._attributes) + len(self._variables) + len(self.changed_environment)
+        parameters = sum(map(len, self._filled_parameters.values()))
+        keys = sum(len(keys) for _, keys in self._dicts.values())
+        return changes + parameters + keys + len(self.named) + len(self._containers)
 
     def note_function(self, function: FunctionType) -> None:
         """Notes what one of the user's functions changes, other than attributes of `self`."""
         effects = effects_of(function.__code__)
         is_method = effects.parameters[:1] == ("self",)
         self._variables.assigned |= effects.rebound
+        self.changed_environment |= environment_of(function.__code__)[1]
         self.named |= effects.attributes - (effects.own_attributes if is_method else set())
         for read in effects.reads:
             self.named.update(read.attributes[1:])
         for holder, name in effects.assigned:
             if holder is not None and not (is_method and _is_self(effects, holder)):
                 self._attributes.assigned.add(name)
+        for target, default in effects.defaults:
+            if not target.attributes:
+                self._variables.defaults.add((target.name, default))
+            elif not (is_method and _is_own_attribute(effects, target) and target.is_direct):
+                self._attributes.defaults.add((target.name, default))
         for target in effects.written:
             if not target.attributes and not target.is_parameter:
                 self._variables.written.add(target.root)
@@ -78,12 +104,13 @@ class State:
         for target in self._filled_by(effects):
             if target.attributes:
                 if not (is_method and _is_own_attribute(effects, target)):
-                    self._attributes.filled.add(target.name)
+                    self._attributes.fill(target)
             elif target.is_parameter:
                 position = effects.parameters.index(target.root) - is_method
-                self._filled_parameters |= {(function.__name__, target.root), (function.__name__, position)}
+                for place in (target.root, position):
+                    self._filled_parameters.setdefault((function.__name__, place), set()).add(target.key)
             else:
-                self._variables.filled.add(target.root)
+                self._variables.fill(target)
 
     def call_of(self, cls: type, entries: tuple[str, ...], *, with_named: bool = True) -> Call:
         """What these methods reach, with those that the user's code may call on such an object."""
@@ -116,38 +143,69 @@ class State:
             if holder is not None and effects.is_self(holder):
                 changes = call.changes if _is_self(effects, holder) else self._attributes
                 changes.assigned.add(name)
+        for target, default in effects.defaults:
+            if effects.is_self(target):
+                is_own = _is_own_attribute(effects, target) and target.is_direct
+                changes = call.changes if is_own else self._attributes
+                changes.defaults.add((target.name, default))
         for target in self._filled_by(effects) | effects.written:
             if effects.is_self(target) and target.attributes:
                 changes = call.changes if len(target.attributes) == 1 else self._attributes
-                changes.filled.add(target.name)
+                changes.fill(target)
                 if target in effects.written:
                     changes.written.add(target.name)
 
     def _filled_by(self, effects: Effects) -> set[Reference]:
-        handed_on = {argument for name, place, argument in effects.passed if self.fills(name, place)}
+        handed_on = {
+            argument.at(key)
+            for name, place, argument in effects.passed
+            for key in self._filled_parameters.get((name, place), ())
+        }
         return effects.filled | handed_on
 
-    def fills(self, function_name: str, parameter: int | str) -> bool:
-        """Whether the function changes the container that it is given by this position or keyword."""
-        return (function_name, parameter) in self._filled_parameters
+    def note_argument(self, function_name: str, parameter: int | str, value: Any) -> None:
+        """Notes what the function changes in a container that it is given by this position or keyword."""
+        self._note_filled(value, self._filled_parameters.get((function_name, parameter), ()))
+
+    def _note_filled(self, value: Any, keys: Iterable[Key | None]) -> None:
+        for key in keys:
+            if key is not None and issubclass(type(value), dict):
+                self._dicts.setdefault(id(value), (value, set()))[1].add(key)
+            else:
+                self.add(value)
+
+    def settings_in(self, mapping: Any) -> list[tuple[Any, Any]]:
+        """A dict's items, without those that a call changes."""
+        items = list(mapping.items())
+        if id(mapping) in self._dicts:
+            for key in self._dicts[id(mapping)][1]:
+                items = [(name, item) for name, item in items if not _is_changed_item(key, name, item)]
+        return items
 
     def add(self, value: Any) -> None:
         if issubclass(type(value), CONTAINERS):
             self._containers[id(value)] = value
 
     def has(self, value: Any) -> bool:
-        return id(value) in self._containers
+        """Whether this is a container with nothing but state in it."""
+        return id(value) in self._containers or (id(value) in self._dicts and not self.settings_in(value))
+
+    def has_keys_of(self, mapping: Any) -> bool:
+        """Whether a call changes some of this dict's keys."""
+        return id(mapping) in self._dicts
 
     def has_variable(self, name: str, value: Any) -> bool:
-        if self._variables.covers(name, value):
-            self.add(value)
-            return True
-        return self.has(value)
+        return self._has_named(name, value, self._variables)
 
     def has_attribute(self, name: str, value: Any, call: Call | None = None) -> bool:
-        if self._attributes.covers(name, value) or (call is not None and call.changes.covers(name, value)):
+        is_own_state = call is not None and self._has_named(name, value, call.changes)
+        return self._has_named(name, value, self._attributes) or is_own_state
+
+    def _has_named(self, name: str, value: Any, changes: Changes) -> bool:
+        if changes.covers(name, value):
             self.add(value)
             return True
+        self._note_filled(value, changes.filled.get(name, ()))
         return self.has(value)
 
     def has_buffer(self, module: torch.nn.Module, name: str, call: Call) -> bool:
@@ -164,6 +222,11 @@ class State:
         return name in call.changes.assigned or (
             name in call.changes.written and is_users_class(type(module))
         )
+
+
+def _is_changed_item(key: Key, name: Any, item: Any) -> bool:
+    is_named = isinstance(name, str) and name == key.name
+    return is_named and (key.default is None or key.default.stands_for(item))
 
 
 def _is_self(effects: Effects, reference: Reference) -> bool:

@@ -19,7 +19,7 @@ from ray_torchsource._core.code import (
     reached_methods,
 )
 from ray_torchsource._scoring.weights import unwrapped
-from ray_torchsource._store.identity import kinds, libraries
+from ray_torchsource._store.identity import kinds, libraries, preprocessors
 from ray_torchsource._store.identity.bytecode import bytecode_digest, source_digest
 from ray_torchsource._store.identity.digests import Digest, combined, hashed, named, of_weights, word
 from ray_torchsource._store.identity.graphs import fx_contents
@@ -80,6 +80,7 @@ class Walk:
         self._class_labels: dict[type, str] = {}
         self._path: list[str] = []
         self._depth = 0
+        self._preprocessor_depth = 0
 
     def settle(self, visit: Callable[[], T]) -> T:
         """The result of `visit`, which calls `digest`, once all state is known."""
@@ -131,6 +132,10 @@ class Walk:
             return self._partial(value)
         if issubclass(cls, (tuple, list, deque, set, frozenset, dict, types.MappingProxyType)):
             return self._container(value)
+        if kinds.is_preprocessor(cls):
+            return self._preprocessor(value)
+        if self._preprocessor_depth and (column := preprocessors.column_values(value)) is not None:
+            return combined("column", [self.digest(column)])
         if kinds.is_closed(cls):
             return self._not_seen(value)
         try:
@@ -151,7 +156,10 @@ class Walk:
 
     def _not_seen(self, value: Any) -> Digest:
         kind = type(value).__name__
-        phrase = " ".join(filter(None, [self._owner, ".".join(self._path[:6]), f"({kind})"]))
+        if self._path:
+            phrase = f"{self._owner} {'.'.join(self._path[:6])} ({kind})"
+        else:
+            phrase = self._owner.removesuffix("'s") + f" ({kind})"
         if phrase not in self.unseen and len(self.unseen) < _MAX_UNSEEN:
             self.unseen.append(phrase)
         return word(f"unseen {kind}")
@@ -201,7 +209,7 @@ class Walk:
         return digest
 
     def _mapping(self, value: Any) -> Digest:
-        items = list(value.items())
+        items = self._state.settings_in(value)
         if getattr(type(value), "default_factory", None) is not None:
             items = self._without_defaults(value, items)
         items = [(key, item) for key, item in items if not _is_device_item(key, item)]
@@ -232,8 +240,7 @@ class Walk:
         defaults = dict(zip(positional[::-1], (function.__defaults__ or ())[::-1], strict=False))
         defaults |= function.__kwdefaults__ or {}
         for name, value in defaults.items():
-            if self._state.fills(function.__name__, name):
-                self._state.add(value)
+            self._state.note_argument(function.__name__, name, value)
         attributes = self._settings({n: v for n, v in vars(function).items() if not n.startswith("_")})
         settings = [
             self._members("defaults", defaults),
@@ -253,6 +260,7 @@ class Walk:
             return word(name)
         effects = effects_of(function.__code__)
         changed = effects.rebound | {target.root for target in effects.filled}
+        changed |= {target.root for target, _ in effects.defaults if not target.attributes}
         return self._members(name, {key: held for key, held in closure.items() if key not in changed})
 
     def _built_in(self, function: Any) -> Digest:
@@ -265,8 +273,7 @@ class Walk:
     def _partial(self, partial: Any) -> Digest:
         function = self.digest(partial.func)
         for place, value in [*enumerate(partial.args), *partial.keywords.items()]:
-            if self._state.fills(getattr(partial.func, "__name__", ""), place):
-                self._state.add(value)
+            self._state.note_argument(getattr(partial.func, "__name__", ""), place, value)
         arguments = {str(position): value for position, value in enumerate(partial.args)} | partial.keywords
         # Unlike an attribute of None, an argument of None replaces a default.
         return combined(hashed(*sorted(arguments)), [function, self._members("partial", arguments)])
@@ -278,6 +285,7 @@ class Walk:
         cls = type(holder)
         call = self._state.call_of(cls, (name,), with_named=False)
         is_ordinary = kinds.is_users_class(cls) and not issubclass(cls, nn.Module | type)
+        is_ordinary = is_ordinary and not kinds.is_preprocessor(cls)
         if is_ordinary and call.methods and (kinds.is_closed(cls) or not call.hands_on_self):
             # A data module's `collate` says nothing of its folder or its number of workers.
             attributes = self._class_settings(cls, call) | (kinds.attributes_of(holder) or {})
@@ -336,6 +344,28 @@ class Walk:
         if not attributes and libraries.is_compiled_class(cls):
             return self._not_seen(value)
         return combined(kinds.class_name(cls), [code, self._members("", self._settings(attributes, call))])
+
+    def _preprocessor(self, preprocessor: Any) -> Digest:
+        cls = type(preprocessor)
+        entries = preprocessors.users_methods(cls, self._state.named)
+        call = self._state.call_of(cls, entries, with_named=False)
+        digests = [self._methods(call.methods)]
+        attributes = self._class_settings(cls, call) | preprocessors.settings_of(preprocessor)
+        self._preprocessor_depth += 1
+        digests.append(self._members("", self._settings(attributes, call)))
+        self._preprocessor_depth -= 1
+        if (built := preprocessors.class_built_by(preprocessor)) is not None:
+            digests.append(self._construction(built))
+        return combined(kinds.class_name(cls), digests)
+
+    def _construction(self, cls: type) -> Digest:
+        """The user's code that builds an instance, and the values in the class's body that it reads."""
+        call = self._state.call_of(cls, ("__init__", "__post_init__"), with_named=False)
+        # The constructor that `dataclass` writes differs between versions of Python.
+        written = [pair for pair in call.methods if "__create_fn__" not in pair[1].__code__.co_qualname]
+        code = self._methods(written)
+        settings = self._settings(self._class_settings(cls, call), self._state.call_of(cls, CALL_METHODS))
+        return combined("construction", [code, self._members("class", settings)])
 
     def _module(self, module: nn.Module) -> Digest:
         cls = type(module)
