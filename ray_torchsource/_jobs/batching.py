@@ -25,7 +25,8 @@ def add_batches(
 ) -> None:
     """Gives `rows` its batches, and what it takes to split one."""
     collation = Collation(collator, samples)
-    for group in _groups(batching, collation, rows.positions, batch_size(batching, row_bytes)):
+    rows.batch_size = batch_size(batching, row_bytes)
+    for group in _groups(batching, collation, rows.positions, rows.batch_size):
         rows.batches += [Collated(own, _sendable(batch)) for own, batch in collation.batches(group)]
     if collator.function is None:
         return
@@ -62,6 +63,8 @@ def _groups(batching: Batching, collation: Collation, positions: Indices, size: 
     if (tokens := collation.tokens(len(positions))) is None:
         return consecutive
     order = np.argsort(-tokens, kind="stable")
+    if collation.pads_in_front(int(order[0]), int(order[np.count_nonzero(tokens) - 1])):
+        return consecutive
     by_length = [sorted(order[at : at + size].tolist()) for at in range(0, len(order), size)]
 
     def padded(groups: list[list[int]]) -> int:

@@ -204,7 +204,7 @@ def _from_loader(job: Job, loader: DataLoader[Any]) -> Job:
     return replace(
         job,
         data=loader.dataset,
-        batching=Batching(collate_fn=collate_fn, batch_size=loader.batch_size)
+        batching=Batching(collate_fn=collate_fn, batch_size=loader.batch_size, like_torch=True)
         if job.call == "predict"
         else None,
         # A stream's would shard it once more.
@@ -226,7 +226,8 @@ def prediction(
     size = (
         loaders.batch_size if batching.batch_size is None else whole_number("batch_size", batching.batch_size)
     )
-    batching = replace(batching, batch_size=size, collate_fn=batching.collate_fn or loaders.collate_fn)
+    collate_fn = batching.collate_fn or loaders.collate_fn
+    batching = replace(batching, batch_size=size, collate_fn=collate_fn, like_torch=loaders.like_torch)
     if is_instance(model, "ray.train", "Checkpoint"):
         from ray_torchsource._ray.predict.torch_predictor import as_torch_checkpoint
         from ray_torchsource._ray.preprocess.stages import plan_stages

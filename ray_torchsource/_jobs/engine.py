@@ -29,6 +29,9 @@ class Engine(Protocol):
     def describe_model(self) -> ModelFacts:
         """Builds the model, and calls nothing else of the user's."""
 
+    def describe_called_model(self) -> ModelFacts | None:
+        """The same again at the job's end, if the user's own model object was called, for a folder."""
+
     def survey(self, survey: Survey) -> Inventory:
         """Runs `survey` where the dataset can be built."""
 

@@ -1,7 +1,9 @@
 """A sample's fields: finding them by name, and turning those that are stored into columns."""
 
 import os
+from collections import Counter
 from collections.abc import Mapping, Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +14,8 @@ from ray_torchsource._columns.column import encode_column
 from ray_torchsource._columns.layout import Layout
 from ray_torchsource._columns.stored import to_stored
 from ray_torchsource._columns.tensors import KEEP_IMAGES
+from ray_torchsource._datasets.indexed import Failure
+from ray_torchsource._scoring.stacking import has_fields
 from ray_torchsource._store.keys import Indices
 
 _SCALARS = (int, float, str, np.number, np.bool_, os.PathLike)
@@ -59,6 +63,31 @@ def fields_of(
     if index_column:
         values[index_column] = indices.tolist()
     return Fields(values, first_input)
+
+
+def misfits(samples: Sequence[Any]) -> dict[int, str]:
+    """The rows whose samples have another form than most, such as a tuple that lacks a field, and why."""
+    classes = set(map(type, samples))
+    if len(classes) == 1 and (classes != {tuple} or len(set(map(len, samples))) == 1):
+        return {}
+    forms = {row: _form(s) for row, s in enumerate(samples) if not isinstance(s, Failure | None)}
+    usual = max(Counter(forms.values()).items(), key=itemgetter(1), default=("", 0))[0]
+    return {
+        row: f"it is {form}, but most samples are {usual}" for row, form in forms.items() if form != usual
+    }
+
+
+def _form(sample: Any) -> str:
+    if isinstance(sample, tuple | list) and has_fields(sample):
+        return f"a sequence of {len(sample)} fields"
+    return "a mapping" if isinstance(sample, Mapping) else "one value"
+
+
+def without_a_value(samples: Sequence[Any], name: str) -> dict[int, str]:
+    """The rows whose samples are mappings with nothing under this name, and why."""
+    values = ((row, s.get(name, "")) for row, s in enumerate(samples) if isinstance(s, Mapping))
+    missing = (row for row, value in values if value is None or (type(value) is float and value != value))
+    return dict.fromkeys(missing, f"its key {name!r} is missing")
 
 
 def table_of(fields: Mapping[str, Sequence[Any]], indices: Indices, *, keeps_images: bool) -> pa.Table:

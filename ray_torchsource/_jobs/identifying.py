@@ -12,6 +12,7 @@ from ray_torchsource._store.folder import Folder
 from ray_torchsource._store.identity import Identity, of_function, of_model, of_settings
 
 CALL = "call"
+CALLED = "called"
 DATA = "data"
 
 
@@ -78,10 +79,25 @@ class IdentityCheck:
         if self._has_rows and self._job.version is None and self._record.weights not in (None, facts.weights):
             raise self._folder.refusal("was scored with other weights than this model has", self._fix())
         self._record.weights = None
+        self._check(CALL, self._with_options(facts), is_binding=True)
+
+    def note_called(self, facts: ModelFacts | None) -> None:
+        """A call may change the model, as it fills a lazy layer. The same object is still the same model."""
+        if facts is None:
+            return
+        identity = self._with_options(facts)
+        if not (self._agrees(CALL, identity) or self._agrees(CALLED, identity)):
+            self._record.identity[CALLED] = identity.to_json()
+
+    def _agrees(self, name: str, identity: Identity) -> bool:
+        stored = self._record.identity.get(name)
+        return stored is not None and Identity.from_json(stored).difference(identity) is None
+
+    def _with_options(self, facts: ModelFacts) -> Identity:
         options = self._job.options
         names = None if options.column_names is None else list(options.column_names)
         columns = of_settings(column_names=names, unpack=options.unpack, index_column=options.index_column)
-        self._check(CALL, facts.identity | columns, is_binding=True)
+        return facts.identity | columns
 
     def check_data(self, identity: Identity, *, has_digests: bool) -> None:
         """The dataset's transforms. An export has nothing but its samples, so its digests show those."""
@@ -91,13 +107,15 @@ class IdentityCheck:
         self._unseen += identity.unseen
         if self._has_rows and name in self._record.identity:
             difference = Identity.from_json(self._record.identity[name]).difference(identity)
-            if difference is None:
+            if difference is None or (name == CALL and self._agrees(CALLED, identity)):
                 return
             if is_binding and self._job.version is None:
                 raise self._folder.refusal(
                     f"was made in another way. This differs: {difference}", self._fix()
                 )
         self._record.identity[name] = identity.to_json()
+        if name == CALL:
+            self._record.identity.pop(CALLED, None)
 
     def _fix(self) -> str:
         if self._job.call != "predict":

@@ -76,6 +76,9 @@ class RayEngine:
         self._job = replace(self._job, batching=replace(self._job.batching, takes_mask=facts.takes_mask))
         return facts
 
+    def describe_called_model(self) -> None:
+        """The workers had only copies."""
+
     def survey(self, survey: Survey) -> Inventory:
         job = self._users_job
         if whole.is_dataset(job.data):

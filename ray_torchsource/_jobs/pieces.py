@@ -55,6 +55,7 @@ class Rows:
         positions: In the pass.
         table: The fields to store. Once they are scored, the outputs stand before those.
         batches: Until they are scored, what the model gets.
+        batch_size: The most rows in one.
         samples: With a `collate_fn`, what the batches were made of, so that a batch can be split.
         alone: For samples that cannot leave their worker, a batch of each in their place.
         optional: The columns that are kept by default, unless they are long text.
@@ -65,6 +66,7 @@ class Rows:
     positions: Indices
     table: pa.Table
     batches: "list[Collated]" = field(default_factory=list)
+    batch_size: int = 1
     samples: list[Any] | None = None
     alone: dict[int, Any] = field(default_factory=dict)
     optional: Sequence[str] = ()
@@ -93,14 +95,14 @@ class Recheck:
         entries: Its samples' stamps, as they are today.
         samples: The samples, for a job that scores them.
         made: What they give today. None until they are scored, or if they give nothing that can be compared.
-        has_drawn: Random numbers were drawn for them, so they may differ by chance.
+        may_differ: Another result shows nothing, as when random numbers were drawn for it.
     """
 
     numbers: Indices
     entries: Entries
     samples: list[Any] | None = None
     made: pa.Table | None = None
-    has_drawn: bool = False
+    may_differ: bool = False
 
 
 @dataclass

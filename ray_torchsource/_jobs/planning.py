@@ -11,6 +11,7 @@ A stream can be read only from its start, so its workers compare the samples as 
 """
 
 import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from itertools import islice
 
@@ -105,15 +106,19 @@ class Planner:
         finished = self._finished.stamped_keys
         if inventory.source.is_counted:  # Only a model's time is worth skipping on the strength of a stamp.
             finished = by_stamp(finished, missed) if self._job.model is not None else None  # type: ignore[assignment]
-        parts = islice(self._finished.batches(), _PARTS_TO_RECHECK) if self._is_worth_rechecking() else ()
+        # A sample that is found by its stamp may be taken for another, unless that is its digest.
+        is_ambiguous = inventory.source.is_counted and self._kind != StampKind.DIGEST
+        parts = () if is_ambiguous else islice(self._checked_batches(), _PARTS_TO_RECHECK)
         batches = [batch for part in parts for batch in sorted(part, key=len)[-_BATCHES_PER_PART:]]
         work = replace(work_on(inventory, self._work, everything), finished=finished, batches=batches)
         return Plan(work, self._update)
 
-    def _is_worth_rechecking(self) -> bool:
-        if self._kind == StampKind.DIGEST:  # Then an export's rows are compared already.
-            return self._job.model is not None
-        return self._job.options.verify
+    def _checked_batches(self) -> Iterator[list[Indices]]:
+        """For each part, the batches that a recheck may take."""
+        is_compared_already = self._job.model is None and self._kind == StampKind.DIGEST
+        if is_compared_already or not self._job.options.verify:
+            return iter(())
+        return self._finished.batches(before=self._folder.record.unchecked_from)
 
     def _plan_by_index(self) -> Plan:
         inventory = self._inventory
@@ -149,6 +154,8 @@ class Planner:
         verdicts = np.where(assumed < 0, Verdict.NEW, Verdict.SAME)
         if inventory.stamps is not None:
             verdicts = self._verdicts(slice(None))
+            if np.any(verdicts == Verdict.CHANGED):  # It may be another sample, under another key.
+                return None
         batch = self._batch_among(verdicts)
         few = spread(np.flatnonzero(assumed >= 0), _FEW)
         few = few if batch is None else np.union1d(few, batch)
@@ -257,12 +264,10 @@ class Planner:
 
         A large one shows more. A killed job takes the first, which is often small, to go on sooner.
         """
-        if not self._is_worth_rechecking():
-            return None
         same = np.flatnonzero((verdicts == Verdict.SAME) & ~self._is_noise)
         entry_of = np.full(len(self._finished), -1)
         entry_of[self._numbers[same]] = same
-        for batches in self._finished.batches():
+        for batches in self._checked_batches():
             if whole := [batch for batch in batches if entry_of[batch].min() >= 0]:
                 return entry_of[max(whole, key=len) if self._folder.was_complete else whole[0]]
         return None
@@ -293,7 +298,7 @@ class Planner:
         verdicts = judge(self._finished.stamps[numbers], today.stamps, today.digests, verify=True)
         if np.all(verdicts == Verdict.SAME):
             return check_batch(self._folder, recheck, tolerance, made_again)
-        if self._kind == StampKind.DIGEST and self._job.options.verify:  # A moment ago they were the same.
+        if self._kind == StampKind.DIGEST:  # A moment ago they were the same.
             raise self._unseedable(int(today.indices[np.argmax(verdicts != Verdict.SAME)]))
         return False
 

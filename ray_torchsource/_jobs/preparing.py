@@ -20,7 +20,7 @@ from ray_torchsource._datasets.indexed import BadSample, Failure
 from ray_torchsource._datasets.stacked import Gather, find_gather
 from ray_torchsource._jobs import sizing
 from ray_torchsource._jobs.batching import add_batches, can_be_sent
-from ray_torchsource._jobs.fields import Fields, fields_of, table_of
+from ray_torchsource._jobs.fields import Fields, fields_of, misfits, table_of, without_a_value
 from ray_torchsource._jobs.pieces import Failed, Piece, Recheck, Rows, free_names
 from ray_torchsource._jobs.settings import Job
 from ray_torchsource._jobs.skipping import Skipper
@@ -67,7 +67,9 @@ class Preparer:
             self.batching = replace(self.batching, batch_size=work.batch_size)
         self._stages = self.batching.stages if self.batching else ()
         collate_fn = self.batching.collate_fn if self.batching else None
-        self._collator = Collator(collate_fn, job.options.column_names)
+        self._collator = Collator(
+            collate_fn, job.options.column_names, bool(job.batching and job.batching.like_torch)
+        )
         self._skipper = None if work.finished is None else Skipper(work, verify=job.options.verify)
         # Whether a None is a bad sample. Among an export's single values, it is one of them.
         self._none_is_bad: bool | None = True if self._is_prediction else None
@@ -118,26 +120,30 @@ class Preparer:
         self._export(piece, Rows(entries, positions, _stored(builder.finish())))
         return piece
 
-    def from_columns(self, columns: Columns, samples: list[Any]) -> Piece:
-        """For the export of a Ray dataset's block, whose columns keep their types. `samples` are its rows."""
-        piece = Piece(0, range(len(samples)))
-        good = self._identified(piece, np.arange(len(samples)), samples)
+    def from_columns(self, start: int, columns: Columns, samples: list[Any]) -> Piece:
+        """For the export of a Ray dataset's rows, whose columns keep their types. `samples` are the same."""
+        piece = Piece(0, range(start, start + len(samples)))
+        positions, samples = self._without_bad(piece, self._with_misfits_marked(samples))
+        if not samples:
+            return piece
+        good = self._identified(piece, positions, samples)
         table = _stored(columns)
         good = self._without_finished(piece, good)
         if len(good.positions):
-            self._export(piece, Rows(good.entries, good.positions, table.take(good.positions)))
+            self._export(piece, Rows(good.entries, good.positions, table.take(good.positions - start)))
         return piece
 
     def _fill(self, piece: Piece, samples: list[Any], row_bytes: float, watch: Stopwatch) -> None:
-        positions, samples = self._without_bad(piece, samples)
+        positions, samples = self._without_bad(piece, self._with_misfits_marked(samples))
         if not samples:
             return
         if self._stages and self._key_field:  # The preprocessor may drop or move rows, and make the key.
             with watch.phase("preprocessing"):
-                positions, samples = self._with_moved_rows(piece, positions, samples)
-            if not samples:
+                good = self._with_moved_rows(piece, positions, samples)
+            if good is None:
                 return
-        good = self._identified(piece, positions, samples)
+        else:
+            good = self._identified(piece, positions, samples)
         if self.work.purpose is Purpose.LIST:
             piece.skipped = good.entries
         elif self.work.purpose is Purpose.RECHECK:
@@ -162,6 +168,18 @@ class Preparer:
         if self._collator.has_split_a_batch:
             piece.notices.add(ONE_AT_A_TIME)
         piece.rows = rows
+
+    def _with_misfits_marked(self, samples: list[Any]) -> list[Any]:
+        """A sample without a key is bad, and so is one that a model would get in another form."""
+        causes = misfits(samples) if self._is_prediction else {}
+        if self._key_field:
+            causes |= without_a_value(samples, self._key_field)
+        if not causes:
+            return samples
+        return [
+            Failure(ValueError(causes[row]), in_conversion=True) if row in causes else sample
+            for row, sample in enumerate(samples)
+        ]
 
     def _without_bad(self, piece: Piece, samples: list[Any]) -> tuple[Indices, list[Any]]:
         positions = np.arange(piece.span.start, piece.span.stop)
@@ -188,7 +206,7 @@ class Preparer:
     def _identified(self, piece: Piece, positions: Indices, samples: list[Any]) -> _Good:
         fields = None
         if self._stamper.needs_fields:
-            fields = self._fields(samples, positions, is_preprocessed=bool(self._stages and self._key_field))
+            fields = self._fields(samples, positions, is_preprocessed=False)
         entries = self._stamper.entries(piece.shard, positions, fields, lambda: digests_of_samples(samples))
         return _Good(positions, samples, entries, fields)
 
@@ -223,7 +241,20 @@ class Preparer:
             recheck.made = None if ignored.failed else self._named(table)
             return recheck
         if self._stages and not self._key_field:
+            # The batch was preprocessed with other samples, which only a step that takes each alone forgives.
+            alone = [
+                self._preprocessed(ignored, good.take(row)).samples
+                for row in np.arange(len(numbers))[:, None]
+            ]
             good = self._preprocessed(ignored, good)
+            if ignored.failed or any(
+                digests_of_samples(alone) != digests_of_samples([[s] for s in good.samples])
+            ):
+                return recheck
+        elif (
+            self._stages
+        ):  # The samples were preprocessed as they went by, perhaps beside others than before.
+            recheck.may_differ = True
         if not ignored.failed and can_be_sent(good.samples[0]):
             recheck.samples = good.samples
         return recheck
@@ -246,24 +277,31 @@ class Preparer:
                 samples += made
         return replace(good.take(np.array(kept, np.int64)), samples=samples)
 
-    def _with_moved_rows(
-        self, piece: Piece, positions: Indices, samples: list[Any]
-    ) -> tuple[Indices, list[Any]]:
-        kept, made_rows = list[int](), []
+    def _with_moved_rows(self, piece: Piece, positions: Indices, samples: list[Any]) -> _Good | None:
+        """For a preprocessor that may drop, move or add rows. None if it leaves none."""
+        own = self._fields(samples, positions, is_preprocessed=False)
+        own_keys = own.values.get(self._key_field or "")
+        made_rows: list[Any] = []
         for rows, made in self._preprocessing.runs(samples, self.work.indices_at(positions)):
             if isinstance(made, Exception):
-                key = self._own_key(samples[rows.start], positions[rows.start : rows.stop])
+                key = None if own_keys is None else own_keys[rows.start]
                 self._fail(piece, int(positions[rows.start]), "preprocessed", Failure(made, key=key))
             else:
-                # Rows that were added have no position of their own, so they go by the last sample's.
-                kept += [*rows, *[rows[-1]] * len(made)][: len(made)]
                 made_rows += made
-        return positions[kept], made_rows
-
-    def _own_key(self, sample: Any, positions: Indices) -> Any:
-        """The key, if the sample has it before it is preprocessed."""
-        values = self._fields([sample], positions, is_preprocessed=False).values
-        return values[self._key_field][0] if self._key_field in values else None
+        if not made_rows:
+            return None
+        # Until it is known which sample a row came from, it goes by the sample in its place, or the last.
+        guessed = positions[np.minimum(np.arange(len(made_rows)), len(positions) - 1)]
+        fields = self._fields(made_rows, guessed, is_preprocessed=True)
+        origins = self._stamper.origins(own, fields)
+        if origins is None:
+            entries = self._stamper.entries(
+                piece.shard, guessed, fields, lambda: digests_of_samples(made_rows), has_positions=False
+            )
+            return _Good(guessed, made_rows, entries, fields)
+        order = np.argsort(origins).tolist()
+        good = self._identified(piece, positions, samples).take(origins[order])
+        return replace(good, samples=[made_rows[row] for row in order])
 
     def _stored_fields(self, piece: Piece, good: _Good) -> tuple[_Good, pa.Table]:
         """The samples whose fields can be stored, and those fields."""

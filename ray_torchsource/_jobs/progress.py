@@ -87,6 +87,7 @@ class Progress:
         self._reached: dict[int, int] = defaultdict(int)  # By shard.
         self._tolerance = 0.0
         self._added_rows = 0
+        self._saved_failures = 0
 
     @property
     def is_settled(self) -> bool:
@@ -122,7 +123,9 @@ class Progress:
         for piece in receipt.pieces:
             for failure in sorted(piece.failed, key=lambda failure: failure.position):
                 self._failures.add(failure, piece.shard, has_good_row=self._folder.rows > 0)
-        if self._added_rows and any(piece.failed for piece in receipt.pieces):
+        # The record is written whole, so with many failures only now and then.
+        if self._added_rows and len(self._failures.all) > 1.1 * self._saved_failures:
+            self._saved_failures = len(self._failures.all)
             failed = {
                 failure["key"]: failure for failure in [*self._earlier_failures, *self._listed_failures()]
             }
@@ -159,6 +162,10 @@ class Progress:
         )
         if record.long_text is None:
             record.long_text = receipt.long_text
+        if self._plan.is_rechecked:
+            record.unchecked_from = None
+        elif self._plan.work.batches and record.unchecked_from is None:
+            record.unchecked_from = folder.next_part_number
         record.tolerance = max(record.tolerance, self._tolerance)
         with naming_keys(entries.keys):
             folder.add(receipt.staged, len(entries), receipt.schema, self._engine.submit)
@@ -190,8 +197,10 @@ class Progress:
             raise failures.the_calls_error(f"all {len(failures.all):,} samples")
         if self._added_rows and update.staying and not self._plan.is_rechecked:
             self._identity.check_adding_unseen()
-        update.finish()
-        last = replace(self._folder.record, failed=self._listed_failures())
+        if removed := update.finish():
+            self._plan.notes.append(f"{removed:,} finished rows were removed, since their samples fail now.")
+        self._identity.note_called(self._engine.describe_called_model())
+        last = replace(self._folder.record, failed=self._listed_failures(), unchecked_from=None)
         if (
             self._plan.work.keys is not None
         ):  # Listed keys show which samples are finished, wherever they are.

@@ -73,10 +73,18 @@ class PreparingStep:
             return iter(())
         if self.is_scored:
             return _as_blocks(self.preparer.from_samples(0, 0, as_samples(block), block.nbytes, watch), watch)
-        columns = {name: plain_column(block[name]) for name in block.column_names}
+        # In parts, since Ray would cut a large block, and with it a piece from its cells.
+        rows = max(1, OUTPUT_BYTES * block.num_rows // max(1, block.nbytes))
+        starts = range(0, block.num_rows, rows)
+        return (
+            made for at in starts for made in _as_blocks([self._exported(at, block.slice(at, rows))], watch)
+        )
+
+    def _exported(self, start: int, table: pa.Table) -> Piece:
+        columns = {name: plain_column(table[name]) for name in table.column_names}
         values = [list(c) if isinstance(c, np.ndarray) else decode(c) for c in columns.values()]
         samples = [dict(zip(columns, row, strict=True)) for row in zip(*values, strict=True)]
-        return _as_blocks([self.preparer.from_columns(columns, samples)], watch)
+        return self.preparer.from_columns(start, columns, samples)
 
 
 def _with_images_loaded(samples: list[Any]) -> list[Any]:

@@ -5,6 +5,7 @@ scored in the smaller batches.
 """
 
 import logging
+import sys
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -51,8 +52,9 @@ class PieceScorer:
     def __init__(self, job: Job, module: nn.Module) -> None:
         assert job.batching is not None
         self._batching = job.batching
-        self._max_errors = job.options.max_errors
-        self._collator = Collator(job.batching.collate_fn, job.options.column_names)
+        # Bad samples past a limit do not count, and only the driver knows where that is.
+        self._max_errors = job.options.max_errors if job.limit is None else sys.maxsize
+        self._collator = Collator(job.batching.collate_fn, job.options.column_names, job.batching.like_torch)
         # A batch of ours is split by cutting it, and one of the user's by collating its samples again.
         self._model = Model(module, job.calling, spares_batches=job.batching.collate_fn is None)
         self.device = self._model.device
@@ -132,7 +134,7 @@ class PieceScorer:
         if (doubtful := self._model.output_kinds.doubtful & set(schema.names)) != set(schema.names):
             made = made.drop_columns(list(doubtful))
         has_drawn = bool(draws.drawn()) or device_draws != self._device_draws()
-        return replace(recheck, made=made, has_drawn=has_drawn)
+        return replace(recheck, made=made, may_differ=recheck.may_differ or has_drawn)
 
     def _device_draws(self) -> bytes:
         if self.device.type == "cpu":
@@ -157,7 +159,9 @@ class PieceScorer:
         """The batches of a piece, cut down to the rows that fit. Each is cut only when its turn comes."""
         calls = deque(assembly.take_batches())
         while calls and not assembly.has_given_up:
-            if assembly.is_regrouped and (self._output_row_bytes or 0) * assembly.size > _REGROUPED_BYTES:
+            if assembly.is_regrouped and self._model.shows_padding is None:
+                calls = deque(self._with_a_plain_batch_first(assembly, calls))
+            elif assembly.is_regrouped and not self._may_regroup(assembly):
                 calls = deque(self._consecutive(assembly, calls))
                 assembly.is_regrouped = False
             for call in self._fitting(assembly, calls.popleft()):
@@ -176,11 +180,30 @@ class PieceScorer:
             return []
         return [cut for cut in range(-call.rows[0] % most, len(call.rows), most) if cut]
 
-    def _consecutive(self, assembly: Assembly, calls: Iterable[Collated]) -> Iterator[Collated]:
+    def _may_regroup(self, assembly: Assembly) -> bool:
+        """Not where padding shows in the outputs, or where they are too large to hold until the last."""
+        held_bytes = (self._output_row_bytes or 0) * assembly.size
+        return not self._model.shows_padding and held_bytes <= _REGROUPED_BYTES
+
+    def _plain_groups(self, assembly: Assembly, calls: Iterable[Collated]) -> list[list[int]]:
+        """The rows of these batches, as a plain loop would group them."""
         rows = np.array(sorted(row for call in calls for row in call.rows))
-        size = max(len(call.rows) for call in calls)
-        for group in consecutive_groups(rows, size):
-            yield from assembly.collation(self._collator).batches(rows[group].tolist())
+        groups = consecutive_groups(assembly.rows.positions[rows], assembly.rows.batch_size)
+        return [rows[group].tolist() for group in groups]
+
+    def _consecutive(self, assembly: Assembly, calls: Iterable[Collated]) -> Iterator[Collated]:
+        collation = assembly.collation(self._collator)
+        for rows in self._plain_groups(assembly, calls):
+            yield from collation.batches(rows)
+
+    def _with_a_plain_batch_first(self, assembly: Assembly, calls: Iterable[Collated]) -> Iterator[Collated]:
+        """That batch is right either way, and shows whether the others may stay as they are grouped."""
+        collation = assembly.collation(self._collator)
+        first = self._plain_groups(assembly, calls)[0]
+        yield from collation.batches(first)
+        for call in calls:
+            others = sorted(set(call.rows).difference(first))
+            yield from [call] if len(others) == len(call.rows) else collation.batches(others)
 
     def _split(self, assembly: Assembly, call: Collated, cuts: list[int]) -> Iterator[Collated]:
         assert isinstance(call.batch, Batch)

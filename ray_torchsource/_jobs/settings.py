@@ -21,6 +21,7 @@ class Batching:
     collate_fn: Callable[[list[Any]], Any] | None = None
     batch_size: int | None = None
     stages: Sequence[Any] = ()  # Of a checkpoint's preprocessor.
+    like_torch: bool = False  # The data came as a `DataLoader`, so lists are collated as by its default.
     on_gpu: bool = False
     takes_mask: bool = False  # The model gets the attention mask, so samples may be regrouped by length.
 

@@ -16,7 +16,7 @@ from ray_torchsource._store.entries import Entries
 from ray_torchsource._store.keys import KEY
 from ray_torchsource._store.place import Place
 from ray_torchsource._store.schema import common_schema, conformed
-from ray_torchsource._store.stamps import Stamps, Verdict, judge
+from ray_torchsource._store.stamps import Stamps, Verdict, judge, no_stamps
 
 SHORT_TEXT = 256
 
@@ -122,7 +122,9 @@ class Staging:
         if not piece.rows or not stored.any():
             return
         entries = piece.rows.entries
-        verdicts = judge(stored[entries.indices - self.first], entries.stamps, entries.digests, verify=True)
+        # Where Ray has cut a piece from its cells, it reaches past `stored`. Those rows replace their own.
+        at = np.minimum(entries.indices - self.first, len(stored))
+        verdicts = judge(np.append(stored, no_stamps(1))[at], entries.stamps, entries.digests, verify=True)
         is_finished = (verdicts == Verdict.SAME) | ((verdicts == Verdict.CHANGED) & self.verify)
         if is_finished.any():
             finished = entries.take(np.flatnonzero(is_finished))

@@ -10,7 +10,7 @@ from ray_torchsource._jobs.settings import Job
 from ray_torchsource._jobs.work import SHARD_STRIDE, Work
 from ray_torchsource._store.digests import given_stamps, salted
 from ray_torchsource._store.entries import Entries
-from ray_torchsource._store.keys import Indices, key_array
+from ray_torchsource._store.keys import Indices, KeySet, digests_of, key_array
 from ray_torchsource._store.stamps import Stamps, no_stamps
 
 
@@ -34,9 +34,15 @@ class Stamper:
         return self._work.keys_at(positions)
 
     def entries(
-        self, shard: int, positions: Indices, fields: Fields | None, take_digests: Callable[[], Stamps]
+        self,
+        shard: int,
+        positions: Indices,
+        fields: Fields | None,
+        take_digests: Callable[[], Stamps],
+        *,
+        has_positions: bool = True,
     ) -> Entries:
-        """`fields` are the samples', if it `needs_fields`."""
+        """`fields` are the samples', if it `needs_fields`. Listed stamps serve only if it `has_positions`."""
         work = self._work
         indices = work.indices_at(positions)
         if fields is not None and self.key_field:
@@ -44,7 +50,7 @@ class Stamper:
         else:
             keys = self.known_keys(shard, positions)
 
-        if work.stamps is not None:
+        if work.stamps is not None and has_positions:
             stamps = work.stamps[positions]
         elif fields is not None and self.stamp_field:
             stamps = self._with_indices(given_stamps(fields.named("stamp", self.stamp_field)), indices)
@@ -57,6 +63,14 @@ class Stamper:
         if work.needs_digests:
             entries = replace(entries, digests=self._with_indices(take_digests(), indices))
         return entries
+
+    def origins(self, before: Fields, after: Fields) -> Indices | None:
+        """The sample that each preprocessed row came from, by their keys. None if those do not tell."""
+        if self.key_field is None or not {self.key_field, self.stamp_field} <= {None, *before.values}:
+            return None
+        samples = KeySet(digests_of(key_array(before.values[self.key_field])))
+        origins = samples.find(digests_of(key_array(after.named("key", self.key_field))))
+        return origins if origins.min() >= 0 else None
 
     def _with_indices(self, stamps: Stamps, indices: Indices) -> Stamps:
         """A row that holds its sample's index is out of date once the sample moves."""

@@ -76,6 +76,7 @@ class Survey:
 
     Args:
         options, key, stamp, limit: The job's.
+        is_preprocessed: A preprocessor may change a column of keys, so only its rows show them.
         finished: The folder's rows. None if the job's rows stay in memory.
         key_kind, shards: What the folder has, if it has rows.
     """
@@ -84,6 +85,7 @@ class Survey:
     key: FieldOrFunction
     stamp: FieldOrFunction
     limit: int | None
+    is_preprocessed: bool
     finished: StampedKeys | None
     key_kind: str | None
     shards: int | None
@@ -95,6 +97,7 @@ class Survey:
             key=job.key,
             stamp=job.stamp,
             limit=job.limit,
+            is_preprocessed=bool(job.batching and job.batching.stages),
             finished=None if folder.place is None else folder.finished.stamped_keys,
             key_kind=folder.record.key_kind,
             shards=folder.record.shards,
@@ -136,7 +139,8 @@ class Survey:
             indices = permute(indices, length, mix(options.seed or 0, options.epoch or 0, ORDER))
         source = replace(source, decoding_advice=advice_on_decoding(dataset))
         inventory = Inventory(source=source, indices=indices, stamps=self._stamps(dataset, indices))
-        if (listing := listed_keys(dataset, self.key)) is None:
+        listing = listed_keys(dataset, self.key)
+        if listing is None or (self.is_preprocessed and listing.kind == by_column(self.key)):
             return inventory
         return self._with_keys(replace(inventory, source=replace(source, key_kind=listing.kind)), listing)
 

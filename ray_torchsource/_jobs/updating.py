@@ -135,10 +135,12 @@ class Update:
         pruned = len(self.gone) if self._job.prune else 0
         return len(self._finished) - self._replaced - int(self._outdated.sum()) - pruned
 
-    def finish(self) -> None:
+    def finish(self) -> int:
+        """Returns how many rows go because their samples have failed."""
         self._folder.drop(np.flatnonzero(self._outdated))
         if self._job.prune:
             self._folder.drop(self.gone)
+        return int(self._outdated.sum())
 
     def say_what_is_unvouched(self, kind: StampKind) -> None:
         kinds = kinds_of(self._finished.stamps)

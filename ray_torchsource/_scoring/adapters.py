@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from torch import nn
@@ -91,12 +91,17 @@ class PredictStep:
     def __call__(self, batch: Batch) -> Any:
         module = self._module
         if not self._has_started:
-            module.on_predict_start()
-            module.on_predict_epoch_start()
+            _call_hook(module.on_predict_start)
+            _call_hook(module.on_predict_epoch_start)
             self._has_started = True
         value = module.on_before_batch_transfer(self._given(batch), 0)
         value = module.on_after_batch_transfer(value, 0)
-        return module.predict_step(value, batch.number) if self._takes_number else module.predict_step(value)
+        _call_hook(module.on_predict_batch_start, value, batch.number)
+        output = (
+            module.predict_step(value, batch.number) if self._takes_number else module.predict_step(value)
+        )
+        _call_hook(module.on_predict_batch_end, output, value, batch.number)
+        return output
 
     def _given(self, batch: Batch) -> Any:
         fields = batch.fields()
@@ -105,6 +110,22 @@ class PredictStep:
         if len(self._inputs) == 1:
             return fields[self._inputs[0]]
         return {name: fields[name] for name in self._inputs}
+
+
+def _call_hook(hook: Callable[..., Any], *arguments: Any) -> None:
+    """One that only talks to the `Trainer` has nothing to do here."""
+    try:
+        hook(*arguments)
+    except RuntimeError as error:
+        if "is not attached to a `Trainer`" not in str(error):
+            raise
+
+
+def set_up(module: nn.Module) -> None:
+    """Call it before the model is moved, since Lightning's `setup` may add layers."""
+    if PredictStep.takes(module):
+        lightning_module: Any = uncompiled(module)
+        _call_hook(lightning_module.setup, "predict")
 
 
 _ADAPTERS: tuple[type[Adapter], ...] = (PredictStep, Forward)  # The first that takes a model calls it.

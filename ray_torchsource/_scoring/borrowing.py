@@ -80,9 +80,13 @@ def _in_eval_mode(module: nn.Module) -> Iterator[None]:
         yield
     finally:
         with _lock:
-            for layer, loan in zip(layers, loans, strict=True):
-                if _ends(_modes, layer):
-                    layer.training = loan.before
+            ended = [(layer, loan) for layer, loan in zip(layers, loans, strict=True) if _ends(_modes, layer)]
+            for layer, loan in ended:
+                # A layer's own `train` may undo what its `eval` did, but it also reaches all layers below.
+                if layer.training != loan.before and len(ended) == len(layers):
+                    with contextlib.suppress(NotImplementedError):
+                        layer.train(loan.before)
+                layer.training = loan.before
 
 
 def _evaluate(module: nn.Module, layers: list[nn.Module]) -> None:

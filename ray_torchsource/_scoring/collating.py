@@ -1,6 +1,6 @@
 """From samples to batches whose every row is known to be a certain sample's."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -9,16 +9,24 @@ import torch
 
 from ray_torchsource._columns.layout import Layout
 from ray_torchsource._columns.tensors import as_tensor
-from ray_torchsource._core.tree import copied, map_leaves
+from ray_torchsource._core.tree import copied, map_leaves, map_values
 from ray_torchsource._scoring.adapters import ATTENTION_MASK
 from ray_torchsource._scoring.inputs import Batch
-from ray_torchsource._scoring.row_order import is_in_order, likely_order
+from ray_torchsource._scoring.padding import is_padded_in_front
+from ray_torchsource._scoring.row_order import cannot_be_undone, is_in_order, likely_order
 from ray_torchsource._scoring.stacking import has_fields, stack_samples
 
 ONE_AT_A_TIME = (
     "The rows that collate_fn makes cannot be matched to its samples, so each sample is scored in a batch "
     "of its own, which is slower. For whole batches, let it keep the samples' order and draw nothing."
 )
+
+
+def _own(leaf: Any) -> Any:
+    """A copy, since a function may fill the same buffer in its next call. An array becomes a tensor."""
+    if isinstance(leaf, Mapping):  # A tokenizer's output, whose deep copy would take long.
+        return map_values(copied, leaf)
+    return as_tensor(copied(leaf))
 
 
 class Collated(NamedTuple):
@@ -34,14 +42,15 @@ class Collator:
 
     function: Callable[[list[Any]], Any] | None
     column_names: Sequence[str] | None = None
+    like_torch: bool = False  # Without a function: a list in a sample holds fields, as for a `DataLoader`.
     has_split_a_batch: bool = False  # The order of its rows could not be established.
     _list_is_fields: bool | None = None
 
     def __call__(self, samples: list[Any]) -> Batch:
         if self.function is None:
-            value = stack_samples(samples)
+            value = stack_samples(samples, like_torch=self.like_torch)
         else:
-            value = map_leaves(as_tensor, self.function(copied(samples)))
+            value = map_leaves(_own, self.function(copied(samples)))
         if not self._is_fields(samples, value):
             return Batch(value, len(samples))
         given = self.column_names if len(self.column_names or ()) == len(value) else None
@@ -84,6 +93,13 @@ class Collation:
                 counts[row] = mask.shape[1]
         return counts
 
+    def pads_in_front(self, long: int, short: int) -> bool:
+        """By a batch of these two samples."""
+        try:
+            return is_padded_in_front((self._of([long, short]).fields() or {}).get(ATTENTION_MASK))
+        except Exception:  # Nothing shows that it does not.
+            return True
+
     def batches(self, rows: list[int]) -> Iterator[Collated]:
         """One batch of these samples, unless some are bad or the order of its rows is not certain."""
         if len(rows) <= 1 or self.samples is None:
@@ -124,18 +140,20 @@ class Collation:
             yield from self.batches(rows[len(rows) // 2 :])
 
     def _in_known_order(self, rows: list[int], batch: Batch) -> Collated | None:
-        """A function that sorts gets its samples again, already sorted, and has to leave them so.
+        """The batch with the sample of each row, if that is certain.
 
-        Moving the outputs back instead would be wrong where the model or `postprocess` does that itself.
+        The model or `postprocess` may undo a sorting itself, if the batch tells it how. So then the function
+        gets its samples again, already sorted, and has to leave them so.
         """
         try:
             if self._is_in_order(rows, batch):
                 return Collated(rows, batch)
             alone = self._values_alone(rows)
-            order = None if alone is None else likely_order(batch.value, alone)
-            if order is None:
+            if alone is None or (order := likely_order(batch.value, alone)) is None:
                 return None
             rows = [rows[number] for number in order]
+            if cannot_be_undone(batch.value, [alone[number] for number in order]):
+                return Collated(rows, batch)
             batch = self._of(rows)
             return Collated(rows, batch) if self._is_in_order(rows, batch) else None
         except Exception:  # It raised on another call, or its batch holds what cannot be compared.

@@ -10,11 +10,12 @@ from torch import nn
 
 from ray_torchsource._core.timing import Stopwatch
 from ray_torchsource._core.tree import cast, copied, summary
-from ray_torchsource._scoring.adapters import adapter_for
+from ray_torchsource._scoring.adapters import ATTENTION_MASK, adapter_for, set_up
 from ray_torchsource._scoring.borrowing import borrowed
 from ray_torchsource._scoring.channels_last import with_channels_last
 from ray_torchsource._scoring.inputs import Batch
 from ray_torchsource._scoring.outputs import OutputKinds, Outputs, check_rows, name_outputs
+from ray_torchsource._scoring.padding import PaddingWatch
 from ray_torchsource._scoring.running import run_batches
 
 
@@ -50,6 +51,8 @@ class Model:
         self._spares_batches = spares_batches
         self.output_kinds = OutputKinds(settles_doubts=True)
         self.input_names: tuple[str, ...] = ()
+        self.shows_padding: bool | None = None  # None until a batch with an attention mask has been scored.
+        set_up(module)
         with contextlib.ExitStack() as stack:
             self.device = stack.enter_context(borrowed(module, calling.device))
             faster = with_channels_last(module, autocast=bool(calling.autocast))
@@ -85,13 +88,18 @@ class Model:
                 f"The model's input was {self._input_in_words(batch)}. inputs and collate_fn shape it."
             )
             return Raised(error)
+        mask = (batch.fields() or {}).get(ATTENTION_MASK) if self.shows_padding is None else None
+        padding = PaddingWatch(mask) if isinstance(mask, torch.Tensor) and mask.ndim == 2 else None
         if self._calling.postprocess:
             try:
-                output = self._calling.postprocess(output, batch.value)
+                with padding or contextlib.nullcontext():
+                    output = self._calling.postprocess(output, batch.value)
             except Exception as error:
                 return Raised(error)
         outputs = name_outputs(output, kinds=self.output_kinds, one_row=batch.rows == 1)
         check_rows(outputs, batch.rows)
+        if padding is not None:
+            self.shows_padding = padding.shows_padding(outputs)
         return outputs
 
     def _input_in_words(self, batch: Batch) -> str:

@@ -60,6 +60,8 @@ def name_outputs(output: Any, *, kinds: OutputKinds | None = None, one_row: bool
             others[name] = type(value).__name__
         elif one_row and is_array and value.shape[:1] != (1,) and (value.ndim or kinds.is_squeezed(name)):
             columns[name] = value[None]
+        elif one_row and not (is_array or isinstance(value, list)) and kinds.is_squeezed(name):
+            columns[name] = [value]
         elif isinstance(value, list) or (is_array and value.ndim):
             columns[name] = value
             kinds.per_row.add(name)

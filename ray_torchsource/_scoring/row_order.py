@@ -19,6 +19,7 @@ from ray_torchsource._core.tree import children
 
 Fields = dict[tuple[Any, ...], Any]  # By path: an array, a list of rows, or a plain value.
 _MOST_DEPTH = 8
+_LONGEST_SEPARATOR = 16
 
 
 class Finding(enum.Enum):
@@ -50,6 +51,16 @@ def is_in_order(
         has_moved = likely_order(batch, alone) is not None
         return not has_moved and _follow_their_samples(doubtful, alone[0], count, collate)
     return Finding.IN_ORDER in findings.values()
+
+
+def cannot_be_undone(batch: Any, alone: Sequence[Any]) -> bool:
+    """Whether every field has its rows in the order of `alone`, and none could put them back in another."""
+    singles = [_fields(single, batch) for single in alone]
+    for path, field in _fields(batch, alone[0]).items():
+        is_in_place = _is_plain(field) or _has_rows_in_order(field, [single.get(path) for single in singles])
+        if not is_in_place or isinstance(field, str) or _names_its_rows(field):
+            return False
+    return True
 
 
 def likely_order(batch: Any, alone: Sequence[Any]) -> list[int] | None:
@@ -109,17 +120,22 @@ def _size(field: Any) -> int:
 
 
 def _finding(field: Any, alone: list[Any]) -> Finding:
-    if _is_plain(field):
+    if _is_plain(field) and not isinstance(field, str):
         return Finding.NO_ROWS
+    if _has_rows_in_order(field, alone) or _is_joined(field, alone):
+        return Finding.IN_ORDER
+    # What one sample gives alone has no row for each, as a causal mask of the longest has not.
+    if _is_offsets(field, alone) or any(_is_equal(field, own) for own in alone):
+        return Finding.NO_ROWS
+    return Finding.OTHER
+
+
+def _has_rows_in_order(field: Any, alone: list[Any]) -> bool:
     for rows, wanted in _as_rows(field, alone):
         for at_start in True, False:
             if all(_holds(row, own, at_start) for row, own in zip(rows, wanted, strict=True)):
-                return Finding.IN_ORDER
-    if _is_joined(field, alone):
-        return Finding.IN_ORDER
-    if _is_offsets(field) or all(_is_equal(field, own) for own in alone):
-        return Finding.NO_ROWS
-    return Finding.OTHER
+                return True
+    return False
 
 
 def _as_rows(field: Any, alone: list[Any]) -> Iterator[tuple[Sequence[Any], list[Any]]]:
@@ -164,6 +180,9 @@ def _is_equal(one: Any, other: Any, depth: int = _MOST_DEPTH) -> bool:
 
 def _is_joined(field: Any, alone: list[Any]) -> bool:
     """Whether the field is the samples' own values, one after another, as for an `EmbeddingBag`."""
+    if isinstance(field, str) and all(isinstance(own, str) for own in alone):
+        separators = (field[len(alone[0]) :][:length] for length in range(_LONGEST_SEPARATOR + 1))
+        return any(field == separator.join(alone) for separator in separators)
     if isinstance(field, list) and all(isinstance(own, list) for own in alone):
         return _is_equal(field, [item for own in alone for item in own])
     if not all(isinstance(own, np.ndarray) and own.ndim == np.ndim(field) for own in alone):
@@ -171,17 +190,49 @@ def _is_joined(field: Any, alone: list[Any]) -> bool:
     for axis, length in enumerate(field.shape):
         fits = len({own.shape[:axis] + own.shape[axis + 1 :] for own in alone}) == 1
         if fits and length == sum(own.shape[axis] for own in alone):
-            return _is_equal(field, np.concatenate(alone, axis))
+            joined = np.concatenate(alone, axis)
+            lengths = [own.shape[axis] for own in alone]
+            if _is_equal(field, joined) or _is_shifted(field, joined, axis, lengths):
+                return True
     return False
 
 
-def _is_offsets(field: Any) -> bool:
-    """Whole numbers that rise from 0 say where each row begins, or that no row has moved."""
-    if isinstance(field, list) and all(type(item) is int for item in field):
-        field = np.array(field)
-    if not (isinstance(field, np.ndarray) and field.ndim == 1 and field.dtype.kind in "iu" and len(field)):
+def _is_shifted(field: np.ndarray, joined: np.ndarray, axis: int, lengths: list[int]) -> bool:
+    """Whether each sample's values only have a whole number added, which rises from 0 with its row.
+
+    So it is for the edges of graphs, and for boxes that carry their image's number.
+    """
+    if field.shape != joined.shape or field.dtype.kind not in "if":
         return False
-    return bool(field[0] == 0 and np.all(field[1:] >= field[:-1]))
+    added = np.moveaxis(field - joined, axis, 0)
+    starts = np.repeat(np.cumsum([0, *lengths[:-1]]), lengths)
+    is_even = np.array_equal(added, added[starts]) and np.array_equal(added, added.round())
+    return is_even and not added[: lengths[0]].any() and bool(np.all(added[1:] >= added[:-1]))
+
+
+def _is_offsets(field: Any, alone: list[Any]) -> bool:
+    """Whether it says where each row begins or ends, or that no row has moved."""
+    if not all(map(_is_integers, [field, *alone])):
+        return False
+    field, *singles = map(np.asarray, [field, *alone])
+    if all(own.tolist() == [0] for own in singles):
+        return bool(field[0] == 0 and np.all(field[1:] >= field[:-1]))
+    ends = np.cumsum([own[-1] for own in singles]).tolist()
+    return field.tolist() in (ends, [0, *ends])
+
+
+def _is_integers(value: Any) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.ndim == 1 and value.dtype.kind in "iu" and len(value) > 0
+    return isinstance(value, list) and set(map(type, value)) == {int}
+
+
+def _names_its_rows(field: Any) -> bool:
+    """Whether it has a number or a text for each row, and no two are equal."""
+    if isinstance(field, np.ndarray) and field.size == max(field.shape, default=0):
+        field = field.ravel().tolist()
+    is_plain = isinstance(field, list) and all(map(_is_plain, field))
+    return is_plain and len(set(map(repr, field))) == len(field)
 
 
 def _matching(rows: Sequence[Any], wanted: list[Any], at_start: bool) -> list[int] | None:

@@ -119,12 +119,14 @@ class Finished:
         """Each row's index in the dataset, as it was when the row was written."""
         return np.concatenate([self._entries(part).indices for part in self.parts])
 
-    def batches(self) -> Iterator[list[Indices]]:
-        """For each part, the row numbers of each batch that it still holds whole.
+    def batches(self, *, before: int | None) -> Iterator[list[Indices]]:
+        """For each part whose number is `before` this, the row numbers of each batch that it holds whole.
 
         Version 1 noted no batches, so a few neighbouring files stand for one.
         """
         for part, start in zip(self.parts, self._starts, strict=False):
+            if before is not None and part_number(part.name) >= before:
+                return
             entries = self._entries(part)
             batches = entries.batches
             if np.all(entries.indices < 0):

@@ -60,6 +60,10 @@ class Folder:
     def rows(self) -> int:
         return sum(part.rows for part in self.parts)
 
+    @property
+    def next_part_number(self) -> int:
+        return part_number(self.parts[-1].name) + 1 if self.parts else 0
+
     def load(self, *, overwrite: bool) -> None:
         assert self.place is not None
         names = [name for name in self.place.listing() if not name.startswith((LOCK, STAGED))]
@@ -72,9 +76,14 @@ class Folder:
         self.record = Record.read(self.place)
         if self.record.call != call:
             raise self.refusal(f"was written by {self.record.call}, not by {call}")
+        self._read_parts(parts)
+        if not self.rows:  # Nothing is left that new rows would have to agree with.
+            self.record = Record(call)
+            self._overwritten = parts
+            self._read_parts([])
+            return
         self.was_complete = SUCCESS in names
         self._record_file = self.place.read_bytes(RECORD)
-        self._read_parts(parts)
         self._saved = copy.deepcopy(self.record), self.schema
 
     def reload(self, submit: Submit) -> None:
@@ -118,8 +127,7 @@ class Folder:
     def add(self, staged: str | pa.Table, rows: int, schema: pa.Schema, submit: Submit) -> None:
         """Commits a staged part. If the rows that are there do not fit its types, nothing is added."""
         wider = common_schema([self.schema, schema])
-        number = part_number(self.parts[-1].name) + 1 if self.parts else 0
-        name = part_name(number, self._writer)
+        name = part_name(self.next_part_number, self._writer)
         if self.place is None:
             self.tables = [conformed(table, wider) for table in (*self.tables, staged)]
             self.schema = wider
@@ -215,6 +223,16 @@ class Folder:
             if self.was_complete:
                 self.place.touch(SUCCESS)
         self._is_changed = False
+
+    def drop_unchecked_parts(self) -> None:
+        """Removes what stopped runs have added before anything showed that it was made as the other rows."""
+        first = self.record.unchecked_from
+        if self.place is None or first is None:
+            return
+        for part in self.finished.parts:
+            if part_number(part.name) >= first:
+                self._check_lock()
+                self.place.delete(part.name)
 
     def clear_staged(self) -> None:
         if self.place is not None:

@@ -28,12 +28,14 @@ class Record:
         shards: How many shards a stream is read in. Keys that are positions count through each.
         seed: What the samples' random draws follow.
         identity: All that decides a row besides its sample: under "call" the model and the functions,
-            and under "data" the dataset's transforms.
+            and under "data" the dataset's transforms. Under "called" is the first again, as the last run left
+            a model that its calls change.
         model_version: The user's word for the identity.
         weights: The digest that stood for the model in version 1. It goes once there is an identity.
         tolerance: How far rounding can move an output, as a share of the largest. The loosest of any run.
         long_text: The fields that the default `keep` leaves out.
         resumable_length: The dataset's length, if a killed job can go on without comparing its rows.
+        unchecked_from: From this number on, parts were added before a finished batch was made again.
         failed: The samples that were skipped, each with a key and a reason.
     """
 
@@ -47,6 +49,7 @@ class Record:
     tolerance: float = 0.0
     long_text: list[str] | None = None
     resumable_length: int | None = None
+    unchecked_from: int | None = None
     failed: list[dict[str, Any]] = field(default_factory=list)
 
     @classmethod

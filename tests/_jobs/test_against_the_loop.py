@@ -5,6 +5,7 @@ import itertools
 import os
 import signal
 import tempfile
+import time
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -13,12 +14,12 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn.utils import prune
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import IterableDataset
+from torch.utils.data import IterableDataset, get_worker_info
 
 import ray_torchsource as rts
 from ray_torchsource._jobs import sizing, writing
@@ -33,7 +34,11 @@ MAX_ERRORS = 99
 def sample_of(name, number):
     if number == BAD_IN_FETCH:
         raise OSError("cannot be read")
-    return {"id": f"r{name}", "x": torch.full((1 + number % 4,), float(number)), "number": number}
+    return {
+        "id": f"r{name}",
+        "x": torch.full((1 + number % 4 * (number < 50),), float(number)),
+        "number": number,
+    }
 
 
 class InMemory:
@@ -57,7 +62,7 @@ class InAFile(InMemory):
 
     def __getitem__(self, index):
         self.file.seek(16 * index)
-        os.sched_yield()
+        time.sleep(0.002 * (get_worker_info() is not None))
         return sample_of(*np.frombuffer(self.file.read(16), np.int64).tolist())
 
 
@@ -122,14 +127,14 @@ class Net(nn.Module):
             self.layer.register_forward_hook(lambda layer, inputs, output: output + 1)
 
     def forward(self, x, attention_mask=None):
-        if (x.neg_() == -BAD_IN_MODEL).any():
+        if (x.sub_(200) == BAD_IN_MODEL - 200).any():
             raise IndexError("cannot be scored")
-        total = -x.sum(1, keepdim=True)
-        return self.dropout(self.layer(torch.where(x[:, :1] < -90, self.high * total, total)))
+        total = x.add_(200).sum(1, keepdim=True)
+        return self.dropout(self.layer(torch.where(x[:, :1] > 90, self.high * total, total)))
 
 
 def checked(output, batch):
-    if (batch["x"].abs() == BAD_IN_POSTPROCESS).any():
+    if (batch["x"] == BAD_IN_POSTPROCESS).any():
         raise KeyError("cannot be postprocessed")
     return output
 
@@ -191,6 +196,7 @@ class History:
     rows: list
     scale: float = 1.0
     has_changed: bool = False  # In another way than by appending.
+    is_in_an_update: bool = False  # Some run has completed the folder.
     names: itertools.count = field(default_factory=lambda: itertools.count(1000))
     stored: dict = field(default_factory=dict)  # After the last complete run.
     possible: dict = field(default_factory=dict)  # For each key, what a killed run may have stored.
@@ -225,7 +231,36 @@ RUNS = st.fixed_dictionaries(
 )
 
 
-@settings(max_examples=120)
+def history_of(*runs, kind="memory", naming="field", numbers=range(50, 62)):
+    usual = {
+        "changes": [],
+        "killed": None,
+        "prune": False,
+        "other_model": False,
+        "batch_size": 3,
+        "num_workers": 0,
+    }
+    call = {"collate_fn": None, "model_kind": "plain", "postprocess": None}
+    return example(
+        kind=kind, naming=naming, numbers=list(numbers), runs=[usual | run for run in runs], **call
+    )
+
+
+EDITS = [("edit", at, 70 + at) for at in (4, 6, 9, 10)]
+
+
+# Random draws seldom reach these: updates that are killed halfway, and a refusal after rows were added.
+@history_of({}, {"changes": EDITS, "killed": 7}, {}, naming="function")
+@history_of({}, {"changes": EDITS, "killed": 9}, {}, naming="function")
+@history_of(
+    {},
+    {"changes": [("edit", 0, 70), ("edit", 9, 70)]},
+    kind="stream",
+    naming="index",
+    numbers=[103, *range(50, 61)],
+)
+@history_of({"num_workers": 2}, {}, kind="file", numbers=range(50, 90))
+@settings(max_examples=100)
 @given(
     kind=st.sampled_from(["memory", "file", "parquet", "stream"]),
     naming=st.sampled_from(list(NAMINGS)),
@@ -288,7 +323,7 @@ def check_a_run(call, history, today, out, *, is_other_model):
         earlier.setdefault(key, []).append(output)
     try:
         result = call()
-        if any("call it once more" in note for note in result.notes):
+        if not history.is_in_an_update and any("call it once more" in note for note in result.notes):
             # As the manual says, a killed job goes on without looking at the rows that it has.
             before = visible(out)
             for key, output in today.items():
@@ -323,4 +358,9 @@ def check_a_run(call, history, today, out, *, is_other_model):
         assert all(output in earlier[key] for key, output in others.items())
         if not history.possible:
             assert others.keys() >= history.stored.keys() - today.keys()
-    history.stored, history.possible = found, {}
+    if "key" not in call.keywords:  # An index may be that of other data, so its row is never replaced.
+        assert (
+            all(history.stored.get(key, output) == output for key, output in found.items())
+            or history.possible
+        )
+    history.stored, history.possible, history.is_in_an_update = found, {}, True

@@ -232,3 +232,38 @@ def test_a_row_that_is_too_large_even_alone_is_a_bad_row_and_costs_the_others_no
 
     result = predict(linear(), Numbers(), postprocess=hungry, batch_size=10, max_errors=1)
     assert (list(result.failed), column(result, "rows")[49]) == ([3], 10)
+
+
+@pytest.mark.parametrize(
+    ("odd", "key"),
+    [
+        (lambda x: (x.double(), 0), None),
+        (lambda x: (x,), None),
+        (lambda x: {"x": x, "id": None}, "id"),
+        (lambda x: {"x": x, "id": float("nan")}, "id"),
+    ],
+    ids=["float64", "a field too few", "no key", "NaN as key"],
+)
+@pytest.mark.parametrize("at", [0, 5])
+def test_one_sample_of_another_form_costs_no_other_row(odd, key, at):
+    data = [{"x": x, "id": n} if key else (x, 0) for n, (x, _) in zip(range(8), Numbers(), strict=False)]
+    data[at] = odd(torch.ones(2))
+    result = predict(linear(), data, key=key, max_errors=1)
+    assert column(result) == {n: TRIPLED[n] for n in range(8) if n != at} and len(result.failed) == 1
+
+
+def test_a_sample_that_fails_every_retry_is_skipped_in_a_large_batch_too(tmp_path):
+    class Large(Numbers):
+        def __getitem__(self, index):
+            return super().__getitem__(index)[0].repeat(100_000)
+
+    data = Large(40, bad=[5], log=tmp_path / "log")
+    result = predict(nn.AdaptiveAvgPool1d(1), data, batch_size=32, retries=1, max_errors=1)
+    assert (result.rows, data.fetched().count("5")) == (39, 2)
+
+
+def test_a_finished_row_goes_when_its_sample_fails_and_the_summary_says_so(tmp_path, capsys):
+    predict(linear(), Numbers(), tmp_path / "out")
+    assert predict(linear(), Numbers(bad=[3, 4]), tmp_path / "out", max_errors=2).rows == 48
+    assert "2 finished rows were removed" in capsys.readouterr().err
+    assert column(predict(linear(), Numbers(), tmp_path / "out")) == TRIPLED

@@ -57,12 +57,15 @@ WHOLE_BATCHES = {
     "a list": lambda samples: sorted(samples, key=len),
     "unsorted ids": sorted_beside_unsorted_ids,
     "an object": Holder,
-}
-ONE_BY_ONE = {
+    "unstable": lambda s: padded([s[row] for row in torch.tensor([*map(len, s)]).sort(descending=True)[1]]),
+    "reversed ties": lambda samples: padded(sorted(samples, key=len)[::-1]),
     "reversed": lambda samples: padded(samples[::-1]),
     "turned": lambda samples: padded(samples[1:] + samples[:1]),
     "shuffled": lambda samples: padded(random.sample(samples, len(samples))),
-    "reversed ties": lambda samples: padded(sorted(samples, key=len)[::-1]),
+}
+ONE_BY_ONE = {
+    "reversed, with ids": lambda s: (padded(s[::-1]), torch.stack([sample[0] for sample in s[::-1]])),
+    "shuffled, with noise": lambda s: (padded(random.sample(s, len(s))), torch.rand(len(s))),
     "repeats the first": lambda samples: padded([samples[0], *samples[:-1]]),
     "drops the last": lambda samples: padded(samples[:-1] or samples),
 }
@@ -88,7 +91,7 @@ def test_a_collator_whose_order_is_not_certain_gets_one_sample_a_batch(name, siz
     assert caplog.text.count("in a batch of its own") == 1
 
 
-@pytest.mark.parametrize("collate", [sorted_in_place, ONE_BY_ONE["reversed"]])
+@pytest.mark.parametrize("collate", [sorted_in_place, ONE_BY_ONE["reversed, with ids"]])
 def test_on_either_engine(collate, engine):
     assert column(predict(Sum(), RAGGED, collate_fn=collate, engine=engine)) == SUMS
 
@@ -122,6 +125,7 @@ def bags(samples):
     [
         (Bags(), bags),
         (TimeMajor(), pad_sequence),
+        (Sum(), lambda samples: padded(samples).unsqueeze(1)),
         (Sum(), lambda samples: padded(samples) / padded(samples).max()),
         (Sum(), lambda samples: padded(samples) - padded(samples).mean()),
         (Sum(), lambda samples: padded([sample.mul_(2) for sample in samples])),
@@ -203,3 +207,88 @@ def test_a_squeezed_output_keeps_its_last_row_whatever_its_name(name, engine):
     result = predict(Sum(), torch.arange(10.0).view(5, 2), batch_size=4, postprocess=squeezed, engine=engine)
     assert result.to_arrow().column_names == ["key", name, "y"]
     assert list(column(result, name).values()) == [1, 5, 9, 13, 17]
+
+
+HELPERS = {
+    "a causal mask": lambda samples: torch.ones(2 * [max(map(len, samples))]).tril(),
+    "ends": lambda samples: torch.tensor([*map(len, samples)]).cumsum(0),
+    "boxes": lambda s: torch.cat([torch.stack([torch.full_like(x, n), x], 1) for n, x in enumerate(s)]),
+    "a joined text": lambda samples: ", ".join(str(sample.tolist()) for sample in samples),
+}
+
+
+@pytest.mark.parametrize("name", HELPERS)
+def test_a_field_without_a_row_for_each_sample_leaves_the_batches_whole(name):
+    result = predict(
+        Sum(), RAGGED, collate_fn=lambda s: (padded(s), HELPERS[name](s)), postprocess=with_batch_size
+    )
+    assert (column(result, "y"), set(column(result, "rows").values())) == (SUMS, {32, 300 % 32})
+
+
+def test_sorted_numbers_that_rise_from_zero_do_not_pass_for_offsets():
+    def collate(samples):
+        return default_collate(sorted(samples, key=lambda sample: sample["x"]))
+
+    data = [{"x": n, "weight": 1.0} for n in (3, 0, 2, 1)]
+    assert list(column(predict(Sum(), data, collate_fn=collate)).values()) == [3, 0, 2, 1]
+
+
+def test_a_collator_may_fill_one_buffer_in_every_call():
+    buffer = torch.zeros(4, 1)
+
+    def collate(samples):
+        return torch.stack(samples, out=buffer[: len(samples)])
+
+    found = column(predict(Sum(), torch.arange(8.0)[:, None], collate_fn=collate, batch_size=4))
+    assert found == {n: n for n in range(8)}
+
+
+class Tokens(nn.Module):
+    """An output for each token, which depends on its position."""
+
+    def forward(self, x, attention_mask):
+        return (x + torch.arange(x.shape[1]))[..., None]
+
+
+def masked_sum(output, batch):
+    return (output[..., 0] * batch["attention_mask"]).sum(1)
+
+
+@pytest.mark.parametrize(
+    ("side", "postprocess"),
+    [
+        ("right", masked_sum),
+        ("right", lambda output, batch: output[:, 0]),
+        ("right", lambda output, batch: output.mean(1)),
+        ("right", None),
+        ("left", masked_sum),
+    ],
+    ids=["masked", "first token", "unmasked", "every token", "padded in front"],
+)
+def test_regrouping_by_length_changes_no_output(side, postprocess, engine):
+    def collate(samples):
+        x = pad_sequence(samples, batch_first=True, padding_side=side)
+        return {"x": x, "attention_mask": x > 0}
+
+    batches = DataLoader(RAGGED[:64], 4, collate_fn=collate)
+    outputs = [(postprocess or (lambda y, _: y))(Tokens()(**batch), batch) for batch in batches]
+    found = column(predict(Tokens(), batches, postprocess=postprocess, engine=engine))
+    assert list(found.values()) == [row for output in outputs for row in output.tolist()]
+
+
+def test_a_dataloaders_default_makes_a_field_of_each_entry_of_a_list():
+    class FirstTwo(nn.Module):
+        def forward(self, v):
+            assert not (v[0] == 5).any()
+            return v[0] + v[1]
+
+    loader = DataLoader([{"v": [n, 100.0, 3.0, 4.0]} for n in range(8)], 4)
+    assert column(predict(FirstTwo(), loader, max_errors=1)) == {n: 100 + n for n in range(8) if n != 5}
+
+
+def test_a_squeezed_list_keeps_its_last_row():
+    def listed(output, batch):
+        return {"listed": output.squeeze().tolist(), "y": output}
+
+    result = predict(Sum(), torch.arange(5.0)[:, None], batch_size=4, postprocess=listed)
+    assert list(column(result, "listed").values()) == [0, 1, 2, 3, 4]

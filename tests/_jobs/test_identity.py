@@ -11,6 +11,7 @@ import pytest
 import torch
 from torch import nn
 
+import ray_torchsource as rts
 from tests._jobs.data import Numbers, Stream, column, contents, linear, predict, snapshot
 
 
@@ -35,6 +36,11 @@ def quantised(weight):
     return torch.ao.quantization.quantize_dynamic(nn.Sequential(linear(weight)))
 
 
+def clipping(most):
+    mapper = rts.BatchMapper(lambda batch: {**batch, "x": np.minimum(batch["x"], most)})
+    return rts.TorchCheckpoint.from_model(linear(), preprocessor=mapper)
+
+
 # Each pair gives the same rows for the first samples, so that scoring those again would show nothing.
 CHANGES = {
     "collate_fn": lambda old: {"collate_fn": partial(cut, max_length=128 if old else 512)},
@@ -45,6 +51,7 @@ CHANGES = {
     "the model's weights": lambda old: {"model": InNumpy([1.0, 2.0 if old else 3.0])},
     "weights": lambda old: {"model": quantised((1.0, 2.0 if old else 3.0)), "postprocess": above(0)},
     "autocast": lambda old: {"autocast": old},
+    "preprocessor": lambda old: {"model": clipping(50 if old else 60)},
     "keep": lambda old: {"keep": [] if old else ["id"]},
 }
 
@@ -113,6 +120,8 @@ def test_what_the_identity_cannot_see_shows_when_a_batch_is_scored_again(length,
 
 UNSTEADY = {
     "the time": lambda output, batch: {"y": output, "at": [time.time()] * len(output)},
+    "the second": lambda output, batch: {"y": output, "at": [int(time.time())] * len(output)},
+    "the day": lambda output, batch: {"y": output, "at": [f"2027-01-{len(output):02}"] * len(output)},
     "a draw": lambda output, batch: torch.rand(len(output)) < 0.1,
     "unseeded noise": lambda output, batch: np.random.default_rng().random(len(output)),
     "the batch": lambda output, batch: output - output.mean(),
@@ -171,3 +180,36 @@ def test_a_script_with_another_comment_in_another_folder_is_the_same(tmp_path):
         path.write_text(script)
         printed = subprocess.check_output([sys.executable, path, tmp_path / "out", str(rows)], text=True)
     assert printed.strip() == "2"
+
+
+@pytest.mark.parametrize("key", [None, "id"])
+def test_a_preprocessor_that_depends_on_its_batch_is_no_reason_to_refuse(key, tmp_path):
+    centring = rts.BatchMapper(lambda batch: {**batch, "x": batch["x"] - batch["x"].mean()})
+    checkpoint = rts.TorchCheckpoint.from_model(linear(), preprocessor=centring)
+    options = {"key": key, "batch_size": 8, "preprocess_batch_size": 32}
+    for length in 40, 50:
+        result = predict(checkpoint, list(Stream(range(length))), tmp_path / "out", **options)
+    assert result.new_rows == 10
+
+
+def test_rows_that_a_stopped_run_added_unchecked_never_vouch_for_a_later_one(tmp_path, small_parts):
+    def run(scale, data):
+        (tmp_path / "scale").write_text(str(scale))
+        return predict(linear(), data, tmp_path / "out", key="id", batch_size=4, postprocess=scaled)
+
+    def scaled(output, batch):
+        return output * float((tmp_path / "scale").read_text())
+
+    run(1, Stream(range(20, 0, -1)))
+    with pytest.raises(rts.SampleError):
+        run(10, Stream(range(40, 0, -1), fail_at=25))
+    with pytest.raises(ValueError, match="holds other rows"):
+        run(10, Stream(range(40, 0, -1)))
+    assert column(run(1, Stream(range(40, 0, -1)))) == {f"r{n}": [3.0 * n] for n in range(1, 41)}
+
+
+@pytest.mark.parametrize("build", [lambda: nn.LazyLinear(1), lambda: nn.Embedding(50, 2, max_norm=0.1)])
+def test_a_model_whose_calls_change_its_weights_is_still_the_same_model(build, tmp_path):
+    model = build()
+    data = torch.arange(50)[:, None] if isinstance(model, nn.Embedding) else torch.rand(50, 2)
+    assert [predict(model, data[:n], tmp_path / "out").new_rows for n in (10, 20, 30)] == [10, 10, 10]

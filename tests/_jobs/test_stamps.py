@@ -302,3 +302,59 @@ def test_after_edits_the_model_sees_those_rows_and_one_batch_more(engine, tmp_pa
     assert predict(model, data, tmp_path / "out", key="id", batch_size=16, engine=engine).new_rows == 20
     seen = sorted(map(int, model.fetched()))
     assert seen == [*range(16), *range(5050, 7000, 100)]
+
+
+def dropping_the_first(batch):
+    return {name: column[batch["id"] != 0][::-1] for name, column in batch.items()}
+
+
+@pytest.mark.parametrize("stamp", [None, "v", BY_FUNCTIONS["stamp"]])
+def test_a_row_keeps_its_own_stamp_where_a_preprocessor_drops_and_moves_rows(stamp, tmp_path):
+    checkpoint = rts.TorchCheckpoint.from_model(linear(), preprocessor=rts.BatchMapper(dropping_the_first))
+    predict(checkpoint, Versioned([0] * 9, None), tmp_path / "out", key="id", stamp=stamp)
+    versions = [0, 0, 0, 97, 0, 0, 0, 0, 0]
+    result = predict(checkpoint, Versioned(versions, None), tmp_path / "out", key="id", stamp=stamp)
+    assert (column(result), result.new_rows) == ({n: [3.0 * (n + versions[n])] for n in range(1, 9)}, 1)
+
+
+def test_a_preprocessor_may_drop_rows_of_a_hugging_face_table_with_a_key():
+    import datasets
+
+    checkpoint = rts.TorchCheckpoint.from_model(linear(), preprocessor=rts.BatchMapper(dropping_the_first))
+    data = datasets.Dataset.from_dict({"id": range(5), "x": [[float(n)] * 2 for n in range(5)]})
+    assert column(predict(checkpoint, data.with_format("torch"), key="id")) == {
+        n: [3.0 * n] for n in range(1, 5)
+    }
+
+
+def test_a_resumed_job_keeps_the_row_of_a_sample_that_another_has_replaced(tmp_path):
+    def run(ids):
+        return predict(linear(), list(Stream(ids)), tmp_path / "out", key="id", stamp=lambda _, at: ids[at])
+
+    run(range(100))
+    (tmp_path / "out" / "_SUCCESS").unlink()
+    result = run([*range(70), 1000, *range(71, 100)])
+    assert (result.rows, result.new_rows, result.gone_rows) == (101, 1, 1)
+
+
+def test_a_folder_whose_rows_are_all_pruned_takes_any_model(tmp_path):
+    predict(linear(), Numbers(5), tmp_path / "out")
+    assert predict(linear(), Numbers(0), tmp_path / "out", prune=True).rows == 0
+    result = predict(linear(), Numbers(2), tmp_path / "out", keep=[], postprocess=lambda y, _: {"y": y[:, 0]})
+    assert result.to_arrow().to_pylist() == [{"key": 0, "y": 0.0}, {"key": 1, "y": 3.0}]
+
+
+def test_a_ray_dataset_may_have_a_stamp_that_repeats(cluster, tmp_path):
+    rows = [{"x": np.full(2, n, np.float32), "day": n % 7} for n in range(30)]
+    for count in 20, 30:
+        data = cluster.data.from_items(rows[:count], override_num_blocks=2)
+        result = predict(linear(), data, tmp_path / "out", stamp="day", batch_size=8, engine="ray")
+    assert (column(result), result.new_rows) == ({n: [3.0 * n] for n in range(30)}, 10)
+
+
+@pytest.mark.release
+def test_write_parquet_of_one_large_block_can_be_run_again(cluster, tmp_path):
+    import pyarrow as pa
+
+    data = cluster.data.from_arrow(pa.table({"n": range(50), "blob": [bytes(4_200_000)] * 50}))
+    assert [rts.write_parquet(data, tmp_path / "out").new_rows for _ in range(2)] == [50, 0]

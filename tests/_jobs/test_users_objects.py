@@ -100,6 +100,17 @@ def test_a_model_that_caches_a_tensor_can_be_trained_afterwards_and_keeps_its_id
     assert model.weight.grad.tolist() == [[2, 2]]
 
 
+def test_a_layer_that_merges_its_weights_in_eval_mode_is_given_back_unmerged():
+    class Merging(nn.Linear):
+        def train(self, mode=True):
+            self.weight.data += self.training - mode
+            return super().train(mode)
+
+    (model := nn.Sequential(Merging(2, 1, bias=False)))[0].weight.data.zero_()
+    assert column(predict(model, Numbers(2))) == {0: [0], 1: [2]}
+    assert model[0].training and not model[0].weight.any()
+
+
 def test_hooks_and_state_see_each_batch_once_as_in_the_loop(tmp_path):
     class Counting(nn.Module):
         def __init__(self):
@@ -127,8 +138,14 @@ def test_a_lightning_modules_predict_step_gives_what_its_trainer_does(engine):
             super().__init__()
             self.layer = nn.Linear(2, 3)
 
+        def setup(self, stage):
+            self.temperature = {"predict": 2}[stage]
+
+        def on_predict_start(self):
+            assert self.trainer.predicting
+
         def forward(self, x):
-            return self.layer(x)
+            return self.layer(x) / self.temperature
 
         def on_after_batch_transfer(self, batch, dataloader_idx):
             return batch[0] / 50, batch[1]

@@ -270,43 +270,6 @@ def test_a_dict_that_is_filled_under_unknown_keys_is_state(load, statement):
     assert before.difference(of_function("postprocess", f)) is None
 
 
-def depends_on_variable(function, name, monkeypatch):
-    monkeypatch.setenv(name, "1")
-    before = of_function("postprocess", function)
-    assert before.difference(of_function("postprocess", pickle.loads(cloudpickle.dumps(function)))) is None
-    monkeypatch.setenv(name, "2")
-    return before.difference(of_function("postprocess", function)) is not None
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "def f(x): return os.environ['TH']",
-        "def f(x): return os.environ.get('TH', '1')",
-        "def f(x): return [os.getenv('TH') for _ in x]",
-        "from os import getenv\ndef f(x): return getenv('TH')",
-        "def f(x):\n import os\n return os.environ['TH']",
-    ],
-)
-def test_an_environment_variable_that_is_read_counts(load, text, monkeypatch):
-    assert depends_on_variable(load(text).f, "TH", monkeypatch)
-    assert not depends_on_variable(load(text).f, "UNREAD", monkeypatch)
-
-
-@pytest.mark.parametrize(
-    ("name", "counts"),
-    [(name, False) for name in ["RANK", "LOCAL_RANK", "SLURM_PROCID", "HF_TOKEN", "API_KEY", "DB_PASSWORD"]]
-    + [(name, True) for name in ["MAX_TOKENS", "KEYPOINTS", "LORA_RANK"]],
-)
-def test_variables_of_the_launcher_and_secrets_do_not_count(load, name, counts, monkeypatch):
-    assert depends_on_variable(load(f"def f(x): return os.getenv('{name}')").f, name, monkeypatch) == counts
-
-
-def test_an_environment_variable_that_a_call_sets_does_not_count(load, monkeypatch):
-    f = load("def g(x): os.environ['TH'] = x\ndef f(x): return g(x), os.getenv('TH')").f
-    assert not depends_on_variable(f, "TH", monkeypatch)
-
-
 def test_comments_docstrings_and_layout_do_not_count(load):
     plain = load("def f(x):\n  if x: return g(x, 'a')\n  for v in x: pass")
     edited = load('''

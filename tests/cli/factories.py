@@ -71,6 +71,15 @@ def same(output, batch):
     return output
 
 
+def not_five(output, batch):
+    assert 15 not in output
+    return output
+
+
+def with_a_gap():
+    return (None if index == 25 else Numbers()[index] for index in range(50))
+
+
 def first_ten():
     return [Numbers()[index] for index in range(10)]
 

@@ -153,3 +153,8 @@ def test_another_collate_fn_is_refused(cli):
     for _ in range(2):
         cli(f"predict @tripling @Numbers out {flags} --collate-fn @shifted")
     assert "collate_fn" in cli(f"predict @tripling @Numbers out {flags} --collate-fn @unshifted", 2).stderr
+
+
+def test_a_bad_sample_past_the_limit_costs_no_row_before_it(cli):
+    cli("predict @tripling @with_a_gap out --engine local --postprocess @not_five --limit 20 --max-errors 1")
+    assert pq.read_table("out")["key"].to_pylist() == [n for n in range(20) if n != 5]

@@ -57,6 +57,12 @@ class LocalEngine:
         self._set_batching(takes_mask=facts.takes_mask)
         return facts
 
+    def describe_called_model(self) -> ModelFacts | None:
+        if self._scorer is None or self._folder.place is None or self._module is not self._job.model:
+            return None
+        self._scorer.close()
+        return facts_of(self._job, self._module, is_stored=True)
+
     def _set_batching(self, **facts: Any) -> None:
         assert self._job.batching is not None
         self._job = replace(self._job, batching=replace(self._job.batching, **facts))

@@ -253,28 +253,35 @@ class Indexed(_Source):
         is_singly = self._options.io_threads == 1 and not self._selected.batched
         step = len(positions) if is_singly else max(_FETCHED_AT_ONCE, 2 * self._options.io_threads)
         while len(samples) < len(positions) and nbytes < _CHUNK_BYTES:
+            wanted = list(positions[len(samples) :][:step])
             with self._taker.within(_CHUNK_BYTES - nbytes if is_singly else None):
-                more = self._fetched(list(positions[len(samples) :][:step]))
+                more = self._fetched_once(wanted)
             if self._taker.has_refused:
                 more = list(takewhile(lambda sample: not _was_refused(sample), more))
+            self._retry(wanted, more)
             nbytes += sum(map(sample_bytes, more))
             samples += more
         return samples, nbytes
 
     def _fetched(self, positions: list[int]) -> list[Any]:
+        samples = self._fetched_once(positions)
+        self._retry(positions, samples)
+        return samples
+
+    def _fetched_once(self, positions: list[int]) -> list[Any]:
         selected = self._selected
         if positions[0] < self._shared.fetch_singly_until:
-            samples = [selected[position] for position in positions]
-        elif self._options.io_threads == 1:
-            samples = selected.__getitems__(positions)
-        else:
-            with ThreadPoolExecutor(self._options.io_threads, thread_name_prefix="rts-io") as threads:
-                samples = list(threads.map(selected.__getitem__, positions))
+            return [selected[position] for position in positions]
+        if self._options.io_threads == 1:
+            return selected.__getitems__(positions)
+        with ThreadPoolExecutor(self._options.io_threads, thread_name_prefix="rts-io") as threads:
+            return list(threads.map(selected.__getitem__, positions))
+
+    def _retry(self, positions: list[int], samples: list[Any]) -> None:
         for _ in range(self._options.retries):
-            for row, position in enumerate(positions):
-                if self._preparer.is_bad(samples[row]):
-                    samples[row] = selected[position]
-        return samples
+            for row, sample in enumerate(samples):
+                if self._preparer.is_bad(sample):
+                    samples[row] = self._selected[positions[row]]
 
 
 class Streamed(_Source, IterableDataset[Parcel]):

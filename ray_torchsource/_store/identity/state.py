@@ -14,7 +14,6 @@ from ray_torchsource._core.code import (
     Key,
     Reference,
     effects_of,
-    environment_of,
     layers_of,
     reached_methods,
 )
@@ -63,7 +62,6 @@ class State:
     def __init__(self) -> None:
         # The attributes that the user's code reads on objects other than `self`. Some are methods.
         self.named: set[str] = set()
-        self.changed_environment: set[str] = set()
         self._attributes = Changes()  # Of any object.
         self._variables = Changes()
         # The keys that a function fills in what it is given, by (its name, parameter's name or position).
@@ -74,7 +72,7 @@ class State:
         self._calls: dict[tuple[type, tuple[str, ...]], Call] = {}
 
     def size(self) -> int:
-        changes = len(self._attributes) + len(self._variables) + len(self.changed_environment)
+        changes = len(self._attributes) + len(self._variables)
         parameters = sum(map(len, self._filled_parameters.values()))
         keys = sum(len(keys) for _, keys in self._dicts.values())
         return changes + parameters + keys + len(self.named) + len(self._containers)
@@ -84,7 +82,6 @@ class State:
         effects = effects_of(function.__code__)
         is_method = effects.parameters[:1] == ("self",)
         self._variables.assigned |= effects.rebound
-        self.changed_environment |= environment_of(function.__code__)[1]
         self.named |= effects.attributes - (effects.own_attributes if is_method else set())
         for read in effects.reads:
             self.named.update(read.attributes[1:])

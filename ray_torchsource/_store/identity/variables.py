@@ -1,28 +1,17 @@
-"""The settings among the globals, enclosing variables and environment variables that a function names."""
+"""The settings among the globals and enclosing variables that a function names."""
 
 import os
-import re
 from collections import OrderedDict, deque
 from types import FunctionType, ModuleType
 from typing import Any
 
 from torch import nn
 
-from ray_torchsource._core.code import CALL_METHODS, Read, closure_of, effects_of, environment_of, function_of
+from ray_torchsource._core.code import CALL_METHODS, Read, closure_of, effects_of, function_of
 from ray_torchsource._store.identity import kinds
 from ray_torchsource._store.identity.state import State
 
 _NAMES_OF_PLACES = ("__file__", "__name__", "__class__", "__doc__", "__spec__", "__package__")
-# These environment variables differ between launchers, machines and processes.
-_LAUNCH_VARIABLE = re.compile(
-    r"(\w+_)?(WORLD_SIZE|VISIBLE_DEVICES|NUM_THREADS|HOME|CACHE|CACHE_DIR|PROXY|JOB_ID)"
-    r"|((LOCAL|GLOBAL|NODE|GROUP|ROLE)_)?RANK"
-    r"|TMPDIR|TMP|TEMP|PATH|PYTHONPATH|LD_LIBRARY_PATH|PWD|USER|LOGNAME|HOST|HOSTNAME|SHELL|TERM|DISPLAY"
-    r"|(SLURM|RAY|MASTER|TORCHELASTIC|NCCL|GLOO|CUDA|OMPI|PMI|PMIX|PBS|LSB|KUBERNETES|POD|SSH|XDG|WANDB)_\w+",
-    re.IGNORECASE,
-)
-# A secret is replaced from time to time, and its digest must not be stored. MAX_TOKENS is none.
-_SECRET_VARIABLE = re.compile(r"(TOKEN|KEY|SECRETS?|PASSWORD|PASSWD|CREDENTIALS?)(_|\d|$)", re.IGNORECASE)
 
 
 class Variables:
@@ -50,16 +39,7 @@ class Variables:
                 variables[f"{name}()"] = _constructors(value)
             if type(value) is str:
                 variables[name] = _without_folder(value, function.__globals__.get("__file__"))
-        return variables | self._environment(function)
-
-    def _environment(self, function: FunctionType) -> dict[str, str | None]:
-        """The environment variables that the function reads as settings, by names such as "$THRESHOLD"."""
-        read, _ = environment_of(function.__code__)
-        return {
-            f"${name}": os.environ.get(name)
-            for name in read - self._state.changed_environment
-            if not _LAUNCH_VARIABLE.fullmatch(name) and not _SECRET_VARIABLE.search(name)
-        }
+        return variables
 
     def _as_read(self, name: str, value: Any, reads: list[Read]) -> dict[str, Any]:
         """A variable, or only the pieces that are read of it: `args.threshold` says nothing of `args.out`."""

@@ -1,17 +1,13 @@
-"""What a function's code reads and changes, and which methods a call of an object can reach.
-
-All of it is read from bytecode, which is there even where the source is not. None of the code is run.
-"""
+"""Reading a function's effects from its bytecode."""
 
 import dis
 import functools
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, replace
-from types import CodeType, FunctionType
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from types import CodeType
 from typing import Any, Literal, NamedTuple
-from weakref import WeakKeyDictionary
 
-CALL_METHODS = ("forward", "__call__", "predict_step")
+from ray_torchsource._core.code.effects import Default, Effects, Key, Read, Reference
 
 _FILLING_METHODS = frozenset(
     [
@@ -54,106 +50,6 @@ _ENDS_OF_FLOW = ("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE", "JU
 _JUMPS = frozenset(dis.hasjrel + dis.hasjabs)
 
 
-class Default(NamedTuple):
-    """A constant that code assigns only where nothing is set, as in `if self.th is None: self.th = 0.5`."""
-
-    text: str
-    replaces: Literal["absent", "None", "false"]
-
-    def stands_for(self, value: Any) -> bool:
-        """Whether the value is this constant, or one that the code replaces with it."""
-        if value is None:
-            return self.replaces != "absent" or self.text == "None"
-        if type(value) not in (bool, int, float, complex, str, bytes, tuple, list, dict, set):
-            return False
-        return ascii(value) == self.text or (self.replaces == "false" and not value)
-
-
-class Key(NamedTuple):
-    """A dict's key that is written in the code, with its default if the code only gives it one."""
-
-    name: str
-    default: Default | None = None
-
-
-class Reference(NamedTuple):
-    """How code reaches an object: `self.stats["seen"]` is the parameter `self`, then `("stats",)`."""
-
-    root: str
-    is_parameter: bool  # Or else a global, or a variable of an enclosing function.
-    attributes: tuple[str, ...] = ()
-    is_direct: bool = True  # Not through a local variable, which may hold a copy of a tensor.
-    # Where it goes into a container: after how many attributes, and by which key, if that is known.
-    item: tuple[int, Key | None] | None = None
-
-    @property
-    def name(self) -> str:
-        return (self.root, *self.attributes)[-1]
-
-    @property
-    def is_item(self) -> bool:
-        """Whether it leads to something inside the container that `name` names."""
-        return self.item is not None and self.item[0] == len(self.attributes)
-
-    @property
-    def key(self) -> Key | None:
-        """The key of that container under which it stays. None if it may be anywhere in it."""
-        return self.item[1] if self.item is not None and self.is_item else None
-
-    def at(self, key: Key | None) -> "Reference":
-        """An item of this object. Only the outermost key is kept: `cfg["a"]["b"]` is under "a"."""
-        return self if self.is_item else self._replace(item=(len(self.attributes), key))
-
-
-class Read(NamedTuple):
-    """One use of a name: `options.sizes["crop"]` has the attributes `("sizes",)` and the key "crop"."""
-
-    root: str
-    is_parameter: bool
-    attributes: tuple[str, ...]
-    key: str | None
-
-
-@dataclass
-class Effects:
-    """What one function does, with the functions and comprehensions that are written inside it."""
-
-    parameters: tuple[str, ...]
-    reads: set[Read] = field(default_factory=set)
-    # The names of all attributes that it reads, on any object.
-    attributes: set[str] = field(default_factory=set)
-    # (object, attribute) for each assignment. The object is None where the function made it.
-    assigned: set[tuple[Reference | None, str]] = field(default_factory=set)
-    # The attributes that it assigns but keeps the content of, as in `self.mean = self.mean.to(device)`.
-    moved: set[str] = field(default_factory=set)
-    # The names that it assigns after `global` or `nonlocal`.
-    rebound: set[str] = field(default_factory=set)
-    # The attributes and variables that it gives a default. Those are not in `assigned` or `rebound`.
-    defaults: set[tuple[Reference, Default]] = field(default_factory=set)
-    # What it changes if that is a list, dict or set; and what it changes even if that is a tensor.
-    filled: set[Reference] = field(default_factory=set)
-    written: set[Reference] = field(default_factory=set)
-    called: set[str] = field(default_factory=set)
-    # (the called function's name, position or keyword, argument).
-    passed: set[tuple[str, int | str, Reference]] = field(default_factory=set)
-
-    def is_self(self, reference: Reference | Read) -> bool:
-        """Whether the reference starts at the first parameter."""
-        return reference.is_parameter and self.parameters[:1] == (reference.root,)
-
-    @functools.cached_property
-    def own_attributes(self) -> set[str]:
-        """The attributes that a method reads on `self`."""
-        return {read.attributes[0] for read in self.reads if self.is_self(read) and read.attributes}
-
-    @functools.cached_property
-    def hands_on_self(self) -> bool:
-        """Whether a method gives `self` to other code, as `super()` and `helper(self)` do."""
-        return any(
-            read.root == "super" or (self.is_self(read) and not read.attributes) for read in self.reads
-        )
-
-
 @functools.lru_cache(maxsize=4096)
 def effects_of(code: CodeType) -> Effects:
     """The effects of a function's code. The result is shared, so it must not be changed."""
@@ -162,113 +58,6 @@ def effects_of(code: CodeType) -> Effects:
     names |= {name: Reference(name, is_parameter=True) for name in effects.parameters}
     _Reader(code, names, effects).read()
     return effects
-
-
-_assigned_by_class: WeakKeyDictionary[type, frozenset[str]] = WeakKeyDictionary()
-
-
-def assigned_in_a_call(cls: type) -> frozenset[str]:
-    """The attribute names that a call of the class's instances may assign, on any object.
-
-    A call is `forward`, `__call__` or `predict_step`, with the class's own methods that those name.
-    """
-    if cls not in _assigned_by_class:
-        methods = reached_methods(cls, CALL_METHODS)
-        effects = [effects_of(layer.__code__) for _, method in methods for layer in layers_of(method)]
-        assigned = frozenset(name for effect in effects for _, name in effect.assigned)
-        assigned |= {target.name for effect in effects for target, _ in effect.defaults if target.attributes}
-        _assigned_by_class[cls] = assigned.union(*[effect.moved for effect in effects])
-    return _assigned_by_class[cls]
-
-
-def reached_methods(cls: type, entries: Iterable[str]) -> list[tuple[str, Any]]:
-    """The methods named in `entries` and those that they reach through `self`, as (name, function).
-
-    Properties count as methods. Those of `nn.Module` itself are skipped.
-    """
-    bases = [base for base in cls.__mro__ if base.__module__ != "torch.nn.modules.module"]
-    found: dict[tuple[str, int], Any] = {}
-    pending = [(name, False) for name in entries]
-    while pending:
-        name, with_overridden = pending.pop()
-        definitions = [vars(base)[name] for base in bases if name in vars(base)]
-        if not with_overridden:
-            definitions = definitions[:1]
-        for position, definition in enumerate(definitions):
-            method = function_of(definition)
-            if method is None or (name, position) in found:
-                continue
-            found[name, position] = method
-            for layer in layers_of(method):
-                effects = effects_of(layer.__code__)
-                pending += [(attribute, False) for attribute in effects.own_attributes]
-                if effects.hands_on_self:
-                    pending += [(attribute, True) for attribute in effects.attributes]
-    return [(name, found[name, position]) for name, position in sorted(found)]
-
-
-def function_of(member: Any) -> FunctionType | None:
-    """The function behind a class's member, if that is a method or a property of any kind."""
-    kind = type(member)
-    if kind is FunctionType:
-        return member
-    if issubclass(kind, staticmethod | classmethod):
-        return function_of(member.__func__)
-    if issubclass(kind, property):
-        return function_of(member.fget)
-    if issubclass(kind, functools.cached_property | functools.partialmethod):
-        return function_of(member.func)
-    if kind.__module__ == "functools" and hasattr(member, "__wrapped__"):
-        return function_of(member.__wrapped__)
-    return None
-
-
-def layers_of(function: FunctionType) -> list[FunctionType]:
-    """A function and those in its closure: for a decorated one, each wrapper and the function itself."""
-    layers = [function]
-    for layer in layers:
-        for value in closure_of(layer).values():
-            if type(value) is FunctionType and value not in layers:
-                layers.append(value)
-    return layers
-
-
-def closure_of(function: FunctionType) -> dict[str, Any]:
-    """The variables of enclosing functions that a function uses, by name."""
-    variables = {}
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        try:
-            variables[name] = cell.cell_contents
-        except ValueError:  # Not assigned yet.
-            continue
-    return variables
-
-
-@functools.lru_cache(maxsize=4096)
-def environment_of(code: CodeType) -> tuple[frozenset[str], frozenset[str]]:
-    """The environment variables that code reads by a constant name, and those that it changes."""
-    read: set[str] = set()
-    changed: set[str] = set()
-    steps = [step for step in _steps(code) if step.operation not in ("NOP", "PUSH_NULL")]
-    for position, step in enumerate(steps):
-        if step.operation != "LOAD_CONST":
-            continue
-        if type(step.argument) is CodeType:
-            inner_read, inner_changed = environment_of(step.argument)
-            read |= inner_read
-            changed |= inner_changed
-        elif type(step.argument) is str:
-            earlier = steps[max(position - 2, 0) : position]
-            names = [load.argument for load in earlier if load.operation != "LOAD_CONST"]
-            is_changed = steps[position + 1].operation in ("STORE_SUBSCR", "DELETE_SUBSCR")
-            match names:
-                case ["environ", "setdefault" | "pop"]:
-                    changed.add(step.argument)
-                case [*_, "environ"] if is_changed:
-                    changed.add(step.argument)
-                case [*_, "environ" | "getenv"] | ["environ", "get"]:
-                    read.add(step.argument)
-    return frozenset(read), frozenset(changed)
 
 
 class _Step(NamedTuple):
