@@ -75,6 +75,12 @@ def work_on(inventory: Inventory, work: Work, chosen: Indices) -> Work:
 class Planner:
     """Arrays here have an entry for each sample of the inventory, and *chosen* are some of those entries."""
 
+    # `_plan_by_index` makes these. A first run and a stream need none.
+    _numbers: Indices  # The number of the finished row with the sample's key, or -1.
+    _stamps: Stamps  # Today's, or 0 where none has been taken.
+    _digests: Stamps | None  # Only where rows that have digests are about to take another kind of stamp.
+    _is_noise: np.ndarray  # The sample is another each time that it is fetched.
+
     def __init__(self, job: Job, inventory: Inventory, folder: Folder, engine: Engine) -> None:
         self._job = job
         self._inventory = inventory

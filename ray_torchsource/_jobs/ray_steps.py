@@ -12,11 +12,12 @@ from ray_torchsource._columns.decode import decode
 from ray_torchsource._columns.pickling import dumps
 from ray_torchsource._core.timing import Stopwatch, queued_per_cpu_second
 from ray_torchsource._datasets.indexed import Failure
+from ray_torchsource._jobs.cutting import OUTPUT_BYTES
 from ray_torchsource._jobs.identifying import module_of
 from ray_torchsource._jobs.pieces import PIECE, Piece, as_cells, pieces_in
 from ray_torchsource._jobs.preparing import Preparer, with_seconds
 from ray_torchsource._jobs.preprocessing import as_samples
-from ray_torchsource._jobs.scoring import FAILURES_WORTH_TELLING, OUTPUT_BYTES, PieceScorer
+from ray_torchsource._jobs.scoring import FAILURES_WORTH_TELLING, PieceScorer
 from ray_torchsource._jobs.selected import with_images_loaded
 from ray_torchsource._jobs.settings import Job
 from ray_torchsource._ray.blocks.ray_types import plain_column

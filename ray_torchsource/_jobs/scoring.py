@@ -4,13 +4,11 @@ A batch that fails is split until the rows at fault stand alone. Those become fa
 scored in the smaller batches.
 """
 
-import logging
 import sys
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -25,24 +23,18 @@ from ray_torchsource._core.errors import SampleError, UnstorableError, breaks_th
 from ray_torchsource._core.seeding import DrawWatch
 from ray_torchsource._core.timing import Stopwatch
 from ray_torchsource._jobs.assembling import Assembly
-from ray_torchsource._jobs.batching import consecutive_groups
+from ray_torchsource._jobs.cutting import OUTPUT_BYTES, BatchCutter
 from ray_torchsource._jobs.pieces import Piece, Recheck, in_words
 from ray_torchsource._jobs.preparing import this_process
 from ray_torchsource._jobs.settings import Job
-from ray_torchsource._jobs.sizing import LEAST_ROWS, power_of_two_within
 from ray_torchsource._scoring.collating import Collated, Collation, Collator
 from ray_torchsource._scoring.inputs import Batch
 from ray_torchsource._scoring.model import Model, Raised
 from ray_torchsource._scoring.outputs import Outputs
-from ray_torchsource._scoring.stacking import restacked, shape_changes
 from ray_torchsource._store.keys import KEY
 from ray_torchsource._store.schema import SchemaError, common_schema, conformed
 
-logger = logging.getLogger(__name__)
-
-OUTPUT_BYTES = 32 * 2**20  # The most that a default batch gives, and that a piece holds back.
 FAILURES_WORTH_TELLING = 100
-_REGROUPED_BYTES = 128 * 2**20  # Regrouped rows are all held until the last is scored.
 _LONGEST_PIECE_SECONDS = 1
 
 
@@ -59,8 +51,7 @@ class PieceScorer:
         self._model = Model(module, job.calling, spares_batches=job.batching.collate_fn is None)
         self.device = self._model.device
         self.close = self._model.close
-        self._rows_that_fit: int | None = None  # Since a batch ran out of memory.
-        self._output_row_bytes: float | None = None
+        self._cutter = BatchCutter(job.batching.batch_size, self._collator, self._model)
         self._last_passed_on = time.monotonic()
 
     def score(self, pieces: Iterable[Piece], *, by_the_clock: bool) -> Iterator[Piece]:
@@ -77,7 +68,7 @@ class PieceScorer:
                         piece.recheck = None if has_rechecked else self.rechecked(piece.recheck)
                     has_rechecked = True
                 assembly = Assembly(piece, self._max_errors)
-                for call in self._calls(assembly):
+                for call in self._cutter.calls(assembly):
                     waiting.append((assembly, call))
                     yield self._numbered(assembly, call)
                 waiting.append((assembly, None))
@@ -155,64 +146,6 @@ class PieceScorer:
                 error.add_note(f"The batch had {in_words(pa.concat_arrays(keys))}.")
             raise
 
-    def _calls(self, assembly: Assembly) -> Iterator[Collated]:
-        """The batches of a piece, cut down to the rows that fit. Each is cut only when its turn comes."""
-        calls = deque(assembly.take_batches())
-        while calls and not assembly.has_given_up:
-            if assembly.is_regrouped and self._model.shows_padding is None:
-                calls = deque(self._with_a_plain_batch_first(assembly, calls))
-            elif assembly.is_regrouped and not self._may_regroup(assembly):
-                calls = deque(self._consecutive(assembly, calls))
-                assembly.is_regrouped = False
-            for call in self._fitting(assembly, calls.popleft()):
-                if not assembly.has_given_up:
-                    yield call
-
-    def _cuts(self, call: Collated) -> list[int]:
-        """Where a batch is too large. Cuts are at even positions, so that each worker makes the same."""
-        most = self._rows_that_fit or len(call.rows)
-        if self._batching.batch_size is None and self._output_row_bytes is not None:
-            most = min(most, max(LEAST_ROWS, power_of_two_within(OUTPUT_BYTES / self._output_row_bytes)))
-        elif self._batching.batch_size is None and self._collator.function is None:
-            # Nobody knows yet how large the outputs are, so the very first call is a small one.
-            return [LEAST_ROWS] if len(call.rows) > 2 * LEAST_ROWS else []
-        if len(call.rows) <= most:
-            return []
-        return [cut for cut in range(-call.rows[0] % most, len(call.rows), most) if cut]
-
-    def _may_regroup(self, assembly: Assembly) -> bool:
-        """Not where padding shows in the outputs, or where they are too large to hold until the last."""
-        held_bytes = (self._output_row_bytes or 0) * assembly.size
-        return not self._model.shows_padding and held_bytes <= _REGROUPED_BYTES
-
-    def _plain_groups(self, assembly: Assembly, calls: Iterable[Collated]) -> list[list[int]]:
-        """The rows of these batches, as a plain loop would group them."""
-        rows = np.array(sorted(row for call in calls for row in call.rows))
-        groups = consecutive_groups(assembly.rows.positions[rows], assembly.rows.batch_size)
-        return [rows[group].tolist() for group in groups]
-
-    def _consecutive(self, assembly: Assembly, calls: Iterable[Collated]) -> Iterator[Collated]:
-        collation = assembly.collation(self._collator)
-        for rows in self._plain_groups(assembly, calls):
-            yield from collation.batches(rows)
-
-    def _with_a_plain_batch_first(self, assembly: Assembly, calls: Iterable[Collated]) -> Iterator[Collated]:
-        """That batch is right either way, and shows whether the others may stay as they are grouped."""
-        collation = assembly.collation(self._collator)
-        first = self._plain_groups(assembly, calls)[0]
-        yield from collation.batches(first)
-        for call in calls:
-            others = sorted(set(call.rows).difference(first))
-            yield from [call] if len(others) == len(call.rows) else collation.batches(others)
-
-    def _split(self, assembly: Assembly, call: Collated, cuts: list[int]) -> Iterator[Collated]:
-        assert isinstance(call.batch, Batch)
-        for start, stop in pairwise([0, *cuts, len(call.rows)]):
-            if self._collator.function is None:
-                yield Collated(call.rows[start:stop], restacked(call.batch, start, stop))
-            else:
-                yield from assembly.collation(self._collator).batches(sorted(call.rows)[start:stop])
-
     def _numbered(self, assembly: Assembly, call: Collated) -> Batch:
         assert isinstance(call.batch, Batch)
         return replace(call.batch, number=self._number(assembly.index(min(call.rows)), call.batch))
@@ -238,7 +171,7 @@ class PieceScorer:
                     f"The model's outputs could not be stored: in the batch with {keys}, {mismatch}"
                 ) from None
             else:
-                self._output_row_bytes = max(self._output_row_bytes or 1.0, table.nbytes / len(call.rows))
+                self._cutter.note_outputs(len(call.rows), table.nbytes)
                 assembly.add(call.rows, table)
                 yield
                 return
@@ -253,39 +186,14 @@ class PieceScorer:
         was_out_of_memory = is_out_of_memory(error)
         error.__traceback__ = None  # Its frames hold the batch's activations.
         failures = assembly.all_failures
-        for part in self._split(assembly, call, self._cuts_after_an_error(call, was_out_of_memory)):
-            for smaller in self._fitting(assembly, part):
-                if assembly.has_given_up:
-                    return
-                (again,) = self._answers(
-                    [self._numbered(assembly, smaller)], deque([(assembly, smaller)]), watch
-                )
-                yield from self._settle(assembly, smaller, again, watch)
+        for smaller in self._cutter.after_an_error(assembly, call, was_out_of_memory):
+            if assembly.has_given_up:
+                return
+            (again,) = self._answers([self._numbered(assembly, smaller)], deque([(assembly, smaller)]), watch)
+            yield from self._settle(assembly, smaller, again, watch)
         # A row that runs out of memory even alone says nothing about the others.
         if was_out_of_memory and assembly.all_failures == failures:
-            self._halve(len(call.rows))
-
-    def _fitting(self, assembly: Assembly, call: Collated) -> Iterator[Collated]:
-        if isinstance(call.batch, Exception):
-            assembly.fail(call.rows[0], "collated", call.batch)
-        elif cuts := self._cuts(call):
-            for part in self._split(assembly, call, cuts):
-                yield from self._fitting(assembly, part)
-        else:
-            yield call
-
-    def _cuts_after_an_error(self, call: Collated, was_out_of_memory: bool) -> list[int]:
-        """Tensors that could not be stacked came as a list, so then each shape gets a batch of its own."""
-        assert isinstance(call.batch, Batch)
-        is_ours = self._collator.function is None and not was_out_of_memory
-        return (shape_changes(call.batch) if is_ours else []) or [(len(call.rows) + 1) // 2]
-
-    def _halve(self, rows: int) -> None:
-        if self._rows_that_fit is None:
-            logger.warning(
-                "A batch of %d rows ran out of memory, so batches are halved until they fit.", rows
-            )
-        self._rows_that_fit = min(self._rows_that_fit or rows, (rows + 1) // 2)
+            self._cutter.halve(len(call.rows))
 
     def _broken_device(self, error: Exception, keys: pa.Array) -> RuntimeError:
         return RuntimeError(

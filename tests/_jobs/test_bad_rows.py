@@ -181,8 +181,8 @@ class Broken(Logged, nn.Module):
 def test_a_call_that_fails_on_rows_from_across_the_data_ends_early(engine, tmp_path):
     model = Broken(tmp_path / "log", below=10**9)
     with pytest.raises(rts.SampleError, match=r"(?s)cannot be multiplied.*from across the data"):
-        predict(model, Numbers(50_000), tmp_path / "out", max_errors=10**6, engine=engine)
-    assert len(model.fetched()) < (1000 if engine == "local" else 25_000)
+        predict(model, Numbers(10**6), tmp_path / "out", max_errors=10**6, engine=engine)
+    assert len(model.fetched()) < (1000 if engine == "local" else 200_000)  # Ray's workers run ahead.
     assert not (tmp_path / "out").exists()
 
 

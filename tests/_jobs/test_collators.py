@@ -167,7 +167,7 @@ def test_samples_that_cannot_leave_their_worker_are_still_split():
 
 
 def test_a_slow_model_on_regrouped_samples_stores_them_in_the_datasets_order(tmp_path, monkeypatch):
-    from ray_torchsource._jobs import scoring
+    from ray_torchsource._jobs import cutting, scoring
 
     class Slow(nn.Module):
         def forward(self, x, attention_mask):
@@ -180,6 +180,7 @@ def test_a_slow_model_on_regrouped_samples_stores_them_in_the_datasets_order(tmp
     monkeypatch.setattr(scoring, "_LONGEST_PIECE_SECONDS", 0.01)
     for output_bytes in scoring.OUTPUT_BYTES, 1:
         monkeypatch.setattr(scoring, "OUTPUT_BYTES", output_bytes)
+        monkeypatch.setattr(cutting, "OUTPUT_BYTES", output_bytes)
         result = predict(Slow(), RAGGED[:12], tmp_path / str(output_bytes), collate_fn=masked, batch_size=3)
         assert list(column(result).items()) == list(SUMS.items())[:12]
 
