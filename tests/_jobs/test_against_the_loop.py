@@ -247,10 +247,12 @@ def history_of(*runs, kind="memory", naming="field", numbers=range(50, 62)):
 
 
 EDITS = [("edit", at, 70 + at) for at in (4, 6, 9, 10)]
+FAR_EDITS = [("edit", at, 99) for at in (10, 11, 12, 31, 37, 43)]  # None is at an even step through the data.
 
 
 # Random draws seldom reach these: updates that are killed halfway, and a refusal after rows were added.
 @history_of({}, {"changes": EDITS, "killed": 7}, {}, naming="function")
+@history_of({}, {"changes": FAR_EDITS, "killed": 3}, {}, naming="function", numbers=range(50, 99))
 @history_of({}, {"changes": EDITS, "killed": 9}, {}, naming="function")
 @history_of(
     {},
