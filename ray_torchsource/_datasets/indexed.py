@@ -40,6 +40,10 @@ class Failure:
     in_conversion: bool = False  # It was fetched, so even a stream can go on.
     key: Any = None  # Where a job's key is a field of the sample, and is known all the same.
 
+    def __deepcopy__(self, copies: dict[int, Any]) -> "Failure":
+        """Samples are copied where a dataset may refill them, and an error's copy has no traceback."""
+        return self
+
 
 class BadSample(NamedTuple):
     """A failure as text, which any process can take."""

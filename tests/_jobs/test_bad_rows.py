@@ -186,6 +186,13 @@ def test_a_call_that_fails_on_rows_from_across_the_data_ends_early(engine, tmp_p
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.parametrize("bad", [0, 1, 17])
+def test_a_bad_samples_error_keeps_the_line_that_raised_it(engine, bad):
+    with pytest.raises(rts.SampleError) as raised:
+        predict(linear(), Numbers(30, bad=[bad]), engine=engine)
+    assert "in __getitem__\n    raise" in str(raised.value.__cause__)
+
+
 def test_a_bad_beginning_is_no_error_of_the_call(engine, tmp_path):
     result = predict(Broken(None, below=150), Numbers(400), tmp_path / "out", max_errors=150, engine=engine)
     assert list(column(result).items()) == [(n, [3.0 * n]) for n in range(150, 400)]
