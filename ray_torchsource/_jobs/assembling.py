@@ -9,10 +9,9 @@ import pyarrow as pa
 
 from ray_torchsource._datasets.indexed import BadSample, Failure
 from ray_torchsource._jobs.batching import DescribedError
-from ray_torchsource._jobs.pieces import Failed, Piece, Rows, free_names, naming_keys
+from ray_torchsource._jobs.pieces import Failed, Piece, Rows, free_names, joined_tables
 from ray_torchsource._scoring.collating import Collated, Collation, Collator
 from ray_torchsource._store.keys import KEY, Indices
-from ray_torchsource._store.schema import common_schema, conformed
 
 
 class Assembly:
@@ -128,17 +127,9 @@ class Assembly:
         return self._beside_the_fields(numbers, outputs, inputs, doubtful)
 
     def _joined(self, batches: list[tuple[Indices, pa.Table]]) -> tuple[Indices, pa.Table]:
-        schema = batches[0][1].schema
-        for numbers, table in batches:
-            if not table.schema.equals(schema):
-                with naming_keys(self.keys(numbers)):
-                    schema = common_schema([schema, table.schema])
-        tables = []
-        for numbers, table in batches:
-            with naming_keys(self.keys(numbers)):
-                tables.append(conformed(table, schema))
+        tables = [table for _, table in batches]
+        outputs = joined_tables(tables, [self.keys(numbers) for numbers, _ in batches], tables[0].schema)
         numbers = np.concatenate([numbers for numbers, _ in batches])
-        outputs = pa.concat_tables(tables)
         if np.any(np.diff(numbers) < 0):
             order = np.argsort(numbers)
             return numbers[order], outputs.take(order)

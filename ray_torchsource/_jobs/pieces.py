@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from ray_torchsource._store.entries import Entries
 from ray_torchsource._store.keys import Indices, Key
-from ray_torchsource._store.schema import SchemaError
+from ray_torchsource._store.schema import SchemaError, common_schema, conformed
 
 if TYPE_CHECKING:  # A worker that only writes imports no torch.
     from ray_torchsource._scoring.collating import Collated
@@ -146,6 +146,19 @@ def naming_keys(keys: pa.Array) -> Iterator[None]:
         yield
     except SchemaError as error:
         raise SchemaError(f"{error} It showed in the rows with {in_words(keys)}.") from None
+
+
+def joined_tables(tables: Sequence[pa.Table], keys: Sequence[pa.Array], schema: pa.Schema) -> pa.Table:
+    """One table, under `schema` as widened to hold them all. `keys` are each table's, for an error."""
+    for table, own_keys in zip(tables, keys, strict=True):
+        if not table.schema.equals(schema):
+            with naming_keys(own_keys):
+                schema = common_schema([schema, table.schema])
+    fitting = []
+    for table, own_keys in zip(tables, keys, strict=True):
+        with naming_keys(own_keys):
+            fitting.append(conformed(table, schema))
+    return pa.concat_tables(fitting)
 
 
 def as_cells(pickled: bytes, rows: int) -> pa.Array:

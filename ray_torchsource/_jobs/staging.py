@@ -11,11 +11,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ray_torchsource._columns.types import LOSS
-from ray_torchsource._jobs.pieces import PIECE, Piece, Rows, naming_keys, pieces_in
+from ray_torchsource._jobs.pieces import PIECE, Piece, Rows, joined_tables, pieces_in
 from ray_torchsource._store.entries import Entries
 from ray_torchsource._store.keys import KEY
 from ray_torchsource._store.place import Place
-from ray_torchsource._store.schema import common_schema, conformed
 from ray_torchsource._store.stamps import Stamps, Verdict, judge, no_stamps
 
 SHORT_TEXT = 256
@@ -84,18 +83,11 @@ class Staging:
     def _joined(self, every: list[Rows], long_text: list[str]) -> pa.Table:
         per_batch = self._per_batch_outputs(every)
         tables = []
-        schema = self.schema
         for rows in every:
             left_out = [name for name in rows.optional if name in long_text]
             table = rows.table.drop_columns([*left_out, *per_batch.intersection(rows.doubtful)])
             tables.append(table.add_column(0, KEY, rows.entries.keys) if self.has_key_column else table)
-            if not tables[-1].schema.equals(schema):
-                with naming_keys(rows.entries.keys):
-                    schema = common_schema([schema, tables[-1].schema])
-        for number, rows in enumerate(every):
-            with naming_keys(rows.entries.keys):
-                tables[number] = conformed(tables[number], schema)
-        return pa.concat_tables(tables)
+        return joined_tables(tables, [rows.entries.keys for rows in every], self.schema)
 
     def _per_batch_outputs(self, every: list[Rows]) -> set[str]:
         """Of the outputs that batches of one row leave in doubt, those that the other rows do not have."""

@@ -6,6 +6,7 @@ from functools import partial
 
 from pyarrow import fs
 
+from ray_torchsource._columns.types import RECORD
 from ray_torchsource._core.listing import Entry, list_folder, list_infos
 from ray_torchsource._datasets.images.keys import printable
 
@@ -28,14 +29,13 @@ ENDINGS = (
 )
 _UNREAD_ENDINGS = (".heic", ".heif", ".jxl", ".jp2", ".dng", ".cr2", ".nef", ".arw")
 _HIDDEN = (".", "__MACOSX")
-_JOB_RECORD = ".job.parquet"
 _FIRST_JOB_FILES = (".lock", ".staged-")
 _LISTED_AT_ONCE = 32
 
 
 def find_images(filesystem: fs.FileSystem, path: str) -> tuple[str, dict[str, Entry]]:
     """The root, and the images by their paths under it. The order is torchvision's: class, folder, name."""
-    root, found = list_infos(filesystem, path, "a folder of images or a glob pattern", marker=_JOB_RECORD)
+    root, found = list_infos(filesystem, path, "a folder of images or a glob pattern", marker=RECORD)
     if [entry.path for entry in found] == [root]:
         root = root.rpartition("/")[0]
     files = {entry.path[len(root) + 1 :]: entry for entry in found}
@@ -45,7 +45,7 @@ def find_images(filesystem: fs.FileSystem, path: str) -> tuple[str, dict[str, En
     _report_left_out(unread, "their format is not read")
 
     names = [name for name in shown if name.lower().endswith(ENDINGS)]
-    outputs = tuple(name.removesuffix(_JOB_RECORD) for name in files if name.endswith(f"/{_JOB_RECORD}"))
+    outputs = tuple(name.removesuffix(RECORD) for name in files if name.endswith(f"/{RECORD}"))
     _report_left_out(
         [name for name in names if name.startswith(outputs)], "they lie in a job's output folder"
     )
@@ -112,6 +112,6 @@ def _is_for_output(filesystem: fs.FileSystem, top: Entry) -> bool:
 
 def _is_job_folder(entries: list[Entry]) -> bool:
     """Whether these are the contents of a job's folder. A job that is starting has no record yet."""
-    if any(entry.name == _JOB_RECORD for entry in entries):
+    if any(entry.name == RECORD for entry in entries):
         return True
     return bool(entries) and all(entry.name.startswith(_FIRST_JOB_FILES) for entry in entries)
