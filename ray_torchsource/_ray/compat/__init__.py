@@ -27,6 +27,7 @@ from ray_torchsource._ray.compat.plans import (
     with_own_context,
 )
 from ray_torchsource._ray.compat.processes import (
+    first_note,
     in_worker,
     note,
     process_start_time,

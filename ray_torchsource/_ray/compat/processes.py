@@ -52,6 +52,13 @@ def note(key: str, value: bytes | None) -> None:
         internal_kv._internal_kv_put(key, value, namespace=_NOTES)
 
 
+def first_note(key: str, value: bytes) -> bytes:
+    """Notes `value` unless another process was first, and returns the note that stands."""
+    if ray.is_initialized():
+        internal_kv._internal_kv_put(key, value, overwrite=False, namespace=_NOTES)
+    return recall(key) or value
+
+
 def take_notes(tasks: Collection[str]) -> list[tuple[str, bytes]]:
     """Deletes these tasks' notes, and returns the errors among them."""
     errors = []

@@ -1,33 +1,33 @@
 """A map-style dataset: what planning learns from its samples, and how each worker's build is checked."""
 
+import json
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from itertools import chain, islice, pairwise
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
 
-from ray_torchsource._core.fingerprint import Fingerprint, checksum, differences, fingerprint
-from ray_torchsource._core.held import held
+from ray_torchsource._core.fingerprint import Fingerprint, differences, fingerprint
 from ray_torchsource._core.seeding import RandomStream, held_generators
+from ray_torchsource._datasets.entries import differing_entries, entry_digests
 from ray_torchsource._datasets.indexed import Chunk, Fetcher, Probe, has_getitems, probe
-from ray_torchsource._datasets.kinds import MapStyle
 from ray_torchsource._datasets.options import ReadOptions
 from ray_torchsource._datasets.streams import Split
+from ray_torchsource._ray import compat
 from ray_torchsource._ray.read.building import Build
 from ray_torchsource._ray.read.crashes import without_crashes
 from ray_torchsource._ray.read.plan import PROBES, TRIAL_BYTES, TRIAL_ROWS, TRIAL_SECONDS, Plan, Trial
 
 _SLOW_PROBES_SECONDS = 0.5  # Past this, three probes are enough.
 SECOND_LOOKS = 10
-_LISTED_ENTRIES = 1024
 _IN_TURN = "a sample depends on those fetched before it. Make __getitem__ go by its index alone."
 
 
 def look_at_indexed(plan: Plan, built: Build, rebuild: Callable[[], Build], options: ReadOptions) -> Plan:
     length, trial, dataset = len(built.dataset), Trial(options), without_crashes(built.dataset)
-    listings = listings_of(built.dataset) if options.verify else {}
+    listings = entry_digests(built.dataset) if options.verify else {}
     with RandomStream(0):
         started = time.perf_counter()
         plan = take_probes(replace(plan, listings=listings), built, trial)
@@ -95,43 +95,28 @@ def _goes_by_turn(rebuild: Callable[[], Build], length: int) -> bool:
     return bool(varying - by_index)
 
 
-def listings_of(dataset: MapStyle) -> dict[str, int]:
-    """Checksums of the lists that have an entry for each sample, such as its files or its labels."""
-    length = len(dataset)
-    lists = [(path, value) for path, value, _ in islice(held(dataset), 2000) if type(value) in (list, tuple)]
-    step = -(-length // _LISTED_ENTRIES)
-    return {
-        path: checksum(value[::step])
-        for path, value in lists
-        if len(value) == length > PROBES and _is_name(value[0][0] if _is_record(value[0]) else value[0])
-    }
-
-
-def _is_record(entry: object) -> bool:
-    return isinstance(entry, tuple | list) and 0 < len(entry) < 8 and all(map(_is_name, entry))
-
-
-def _is_name(entry: object) -> bool:
-    return isinstance(entry, str | int) or hasattr(entry, "__fspath__")
-
-
-def checked_build(plan: Plan, rebuild: Callable[[], Build], *, verify: bool) -> Build:
+def checked_build(plan: Plan, rebuild: Callable[[], Build], pass_id: str, *, verify: bool) -> Build:
     built = rebuild()
     if len(built.dataset) != plan.length:
         raise disagreement(plan, f"one has {plan.length} samples and another {len(built.dataset)}")
     if not verify:
         return warmed(plan, built)
-    # Where its files have changed since planning, every worker has built it again.
-    listings = listings_of(built.dataset) if plan.listings and not plan.sources.changed() else {}
+    listings = entry_digests(built.dataset) if plan.listings else {}
     warmed(plan, built)
     steady = [_check_probe(built, plan, index, expected) for index, expected in plan.probes.items()]
-    for path in listings.keys() & plan.listings.keys():
-        if listings[path] != plan.listings[path]:
-            raise disagreement(plan, f"they differ in the list dataset{path}")
+    if differing := differing_entries(_expected_listings(plan, pass_id, listings), listings):
+        raise disagreement(plan, f"they differ in the list {differing}")
     if plan.repeatable and all(steady):
         return built
     del built  # The probes may have altered it.
     return warmed(plan, rebuild())
+
+
+def _expected_listings(plan: Plan, pass_id: str, ours: dict[str, int]) -> dict[str, int]:
+    """Where the data may have changed since planning, each worker builds it anew, and the first one counts."""
+    if not ours or plan.sources.are_current():
+        return plan.listings
+    return json.loads(compat.first_note(f"listings:{pass_id}", json.dumps(ours).encode()))
 
 
 def warmed(plan: Plan, built: Build) -> Build:

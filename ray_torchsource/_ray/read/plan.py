@@ -49,7 +49,7 @@ class Plan:
     sliced: bool = False
     in_turn: bool = False  # A sample depends on those fetched before it, so one task fetches them in order.
     warm_index: int | None = None  # Fetching this sample makes generators that the build lacks.
-    listings: dict[str, int] = field(default_factory=dict)  # Checksums of its lists with an entry per sample.
+    listings: dict[str, int] = field(default_factory=dict)  # From `entry_digests`.
     sources: Sources = field(default_factory=Sources)
     live: bool = False  # A stream that nobody has taken a sample from.
     stream_draws: Draws = field(default_factory=Draws)

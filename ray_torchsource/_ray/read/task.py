@@ -17,6 +17,7 @@ from ray_torchsource._core.permutation import contiguous_share, mix, permute
 from ray_torchsource._core.reuse import ReuseWatch
 from ray_torchsource._core.seeding import GENERATORS, RandomStream, seed_all
 from ray_torchsource._core.timing import Stopwatch
+from ray_torchsource._datasets.entries import entry_digests
 from ray_torchsource._datasets.factory import Factory
 from ray_torchsource._datasets.indexed import Failure, Fetcher, SeededFetcher, ThreadedFetcher, file_of
 from ray_torchsource._datasets.options import ORDER, SAMPLE_DRAWS, STREAM_SHUFFLE, TASK_DRAWS, ReadOptions
@@ -33,7 +34,7 @@ from ray_torchsource._ray.read import sizing
 from ray_torchsource._ray.read.building import Build, build, cached
 from ray_torchsource._ray.read.crashes import fatal_samples, noted_chunks, noted_stream
 from ray_torchsource._ray.read.filling import Filled, Filler, Stack
-from ray_torchsource._ray.read.indexed import checked_build, listings_of, take_probes
+from ray_torchsource._ray.read.indexed import checked_build, take_probes
 from ray_torchsource._ray.read.ledger import Ledger, replay_may_differ
 from ray_torchsource._ray.read.plan import Plan
 from ray_torchsource._ray.read.streams import check_worker
@@ -220,12 +221,14 @@ class ReadPass:
 
         def make() -> Build:
             if not (self.factory.takes_epoch and verify and self.server):
-                return checked_build(plan, rebuild, verify=verify)
+                return checked_build(plan, rebuild, self.pass_id, verify=verify)
             # The plan's samples are of another epoch, so the first worker's stand in for them.
             built = rebuild()
-            ours = listings_of(built.dataset), take_probes(plan, built).probes
+            ours = entry_digests(built.dataset), take_probes(plan, built).probes
             listings, probes = self.server.ask(Agree(self.pass_id, (self.factory.id, "probes"), ours))
-            return checked_build(replace(plan, listings=listings, probes=probes), rebuild, verify=True)
+            return checked_build(
+                replace(plan, listings=listings, probes=probes), rebuild, self.pass_id, verify=True
+            )
 
         return cached(build_key(self.factory, shard.epoch), self.pass_id, make, lasting=plan.repeatable)
 

@@ -91,6 +91,19 @@ def test_a_shuffle_that_cannot_be_seeded_is_read_whole_or_refused():
         read_pass(shard, 4)
 
 
+def test_workers_that_list_two_files_in_another_order_are_refused():
+    files = [f"{number}.jpg" for number in range(5000)]
+
+    def factory():
+        listed = list(files)
+        return Calls(5000, lambda index: listed[index])
+
+    read = read_pass(factory, 2)
+    files[2501], files[2502] = files[2502], files[2501]
+    with pytest.raises(ValueError, match=r"differ in the list dataset.*listed.*sort whatever"):
+        column(read)
+
+
 def test_a_getitem_that_ignores_its_index_gives_each_line_once():
     def factory():
         lines = itertools.cycle(range(1000))
