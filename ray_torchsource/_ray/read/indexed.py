@@ -113,7 +113,7 @@ def checked_build(plan: Plan, rebuild: Callable[[], Build], pass_id: str, *, ver
 
 
 def _expected_listings(plan: Plan, pass_id: str, ours: dict[str, int]) -> dict[str, int]:
-    """Where the data may have changed since planning, each worker builds it anew, and the first one counts."""
+    """Where the data may have changed since planning, each worker builds it anew, and the first counts."""
     if not ours or plan.sources.are_current():
         return plan.listings
     return json.loads(compat.first_note(f"listings:{pass_id}", json.dumps(ours).encode()))
