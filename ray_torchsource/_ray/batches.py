@@ -1,5 +1,6 @@
 """The fast consumer: a Ray dataset as batches of torch tensors."""
 
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +18,8 @@ from ray_torchsource._core.tree import Dtypes, cast, check_dtypes, to_device
 from ray_torchsource._ray.blocks.exporting import to_numpy, to_torch
 from ray_torchsource._ray.blocks.joining import align
 from ray_torchsource._ray.blocks.ray_types import dense_view
-from ray_torchsource._ray.compat import records_rows_seen
+from ray_torchsource._ray.compat import WatchedShard, records_rows_seen
+from ray_torchsource._ray.row_numbers import Numbers, split_numbers
 
 
 def iter_torch_batches(
@@ -71,22 +73,46 @@ class _Batches:
     collate_fn: Callable[[dict[str, np.ndarray]], Any] | None
 
     def __iter__(self) -> Iterator[Any]:
-        batches = self._on_cpu()
+        if not isinstance(self.data, WatchedShard):
+            return self._batches(self._tables(self.data), self.data)
+        # Tables and device copies are read ahead, so each batch's row numbers wait until the loop takes it.
+        shard = self.data.unwatched
+        waiting: deque[Numbers | None] = deque()
+        batches = self._batches(self._without_numbers(self._tables(shard), waiting), shard)
+        return self.data.one_pass((waiting.popleft(), batch) for batch in batches)
+
+    def _tables(self, data: Dataset | DataIterator) -> Iterator[pa.Table]:
+        """The rows, in tables of whole batches."""
+        # Ray Train's mid-epoch checkpoints count whatever Ray has handed over as seen, so there Ray cuts.
+        size = self.size if records_rows_seen(data) else None
+        # To prefetch a block from another node, Ray holds back the one before it until it is made.
+        is_one_node = ray.is_initialized() and len(ray.nodes()) == 1
+        tables = data.iter_batches(
+            batch_size=size, batch_format="pyarrow", prefetch_batches=0 if is_one_node else 1
+        )
+        yield from align(_without_rays_frames(tables), self.size)
+
+    def _without_numbers(
+        self, tables: Iterable[pa.Table], waiting: deque[Numbers | None]
+    ) -> Iterator[pa.Table]:
+        """Moves the row numbers of each batch from the tables to `waiting`."""
+        for numbered in tables:
+            numbers, table = split_numbers(numbered)
+            step = self.size or table.num_rows
+            for start in range(0, table.num_rows, step):
+                waiting.append(None if numbers is None else numbers[start : start + step])
+            yield table
+
+    def _batches(self, tables: Iterable[pa.Table], data: Dataset | DataIterator) -> Iterator[Any]:
+        batches = self._on_cpu(tables)
         if self.device.type == "cpu":
             return batches
-        if records_rows_seen(self.data):  # A batch that was read ahead would count as seen too.
+        if records_rows_seen(data):  # A batch that was read ahead would count as seen too.
             return (to_device(batch, self.device) for batch in batches)
         return prefetch_to_device(batches, self.device)
 
-    def _on_cpu(self) -> Iterator[Any]:
-        # Ray Train's mid-epoch checkpoints count whatever Ray has handed over as seen, so there Ray cuts.
-        size = self.size if records_rows_seen(self.data) else None
-        # To prefetch a block from another node, Ray holds back the one before it until it is made.
-        is_one_node = ray.is_initialized() and len(ray.nodes()) == 1
-        tables = self.data.iter_batches(
-            batch_size=size, batch_format="pyarrow", prefetch_batches=0 if is_one_node else 1
-        )
-        for table in align(_without_rays_frames(tables), self.size):
+    def _on_cpu(self, tables: Iterable[pa.Table]) -> Iterator[Any]:
+        for table in tables:
             step = self.size or table.num_rows
             if self.drop_last and table.num_rows < step:
                 return

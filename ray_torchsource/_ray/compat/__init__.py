@@ -21,13 +21,13 @@ from ray_torchsource._ray.compat.plans import (
     passes_done,
     select_columns,
     selected_columns,
-    set_passes_done,
     size_for_task_count,
     upstream_needs,
     with_own_context,
 )
 from ray_torchsource._ray.compat.processes import (
     first_note,
+    forget_notes,
     in_worker,
     note,
     process_start_time,
@@ -36,9 +36,15 @@ from ray_torchsource._ray.compat.processes import (
     task_attempt,
     when_ray_starts_itself,
 )
+from ray_torchsource._ray.compat.shards import WatchedShard
 from ray_torchsource._ray.compat.train import (
+    checkpointed_by_ray,
+    count_no_pass_for_schema,
     datasets_to_split,
     default_execution_options,
+    forget_passes,
     records_rows_seen,
+    set_passes_done,
+    stages_on_rows,
     watch_train_worker,
 )

@@ -114,10 +114,5 @@ def chain_members(members: Chain) -> Sequence[Preprocessor]:
     return members.preprocessors
 
 
-def set_passes_done(data: Dataset, passes: int) -> None:
-    """Unless Ray's own data checkpoint has said how many there were."""
-    data.context._execution_idx = data.context._execution_idx or passes
-
-
 def datasources(data: Dataset) -> list[Datasource]:
     return [op.datasource for op in data._logical_plan.dag.post_order_iter() if isinstance(op, Read)]

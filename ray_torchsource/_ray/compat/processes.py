@@ -59,6 +59,11 @@ def first_note(key: str, value: bytes) -> bytes:
     return recall(key) or value
 
 
+def forget_notes(prefix: str) -> None:
+    if ray.is_initialized():
+        internal_kv._internal_kv_del(prefix, del_by_prefix=True, namespace=_NOTES)
+
+
 def take_notes(tasks: Collection[str]) -> list[tuple[str, bytes]]:
     """Deletes these tasks' notes, and returns the errors among them."""
     errors = []

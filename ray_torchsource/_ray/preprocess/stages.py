@@ -20,8 +20,11 @@ from ray_torchsource._ray.blocks.joining import concat, rebatch
 from ray_torchsource._ray.blocks.ray_types import as_table
 from ray_torchsource._ray.monitor.totals import Reporter
 from ray_torchsource._ray.pools import Names, Pool, current_cluster, size_pool
+from ray_torchsource._ray.preprocess.builtin import is_built_into_ray
 from ray_torchsource._ray.preprocess.options import DEFAULT_BATCH_SIZE, BatchSize, Resources, checked_size
 from ray_torchsource._ray.preprocess.steps import Step, steps_of
+from ray_torchsource._ray.preprocess.tracing import RowTracer
+from ray_torchsource._ray.row_numbers import split_numbers
 from ray_torchsource._ray.worker import FreshCode
 
 # A block's output is held until it is this large, so a step that inflates its rows stays bounded.
@@ -142,7 +145,7 @@ class _Worker:
             Attempt.current().on_block(name, f"Lower {self._stage.argument}.") as draws,
         ):
             self._run = self._run or self._stage.start()
-            tables = watch.timed("preprocessing", _joined(self._run(as_table(block))))
+            tables = watch.timed("preprocessing", self._outputs(self._run, as_table(block)))
             while True:
                 with draws:
                     table = next(tables, None)
@@ -152,6 +155,15 @@ class _Worker:
         if self._reporter is not None:
             self._reporter.send(0, watch.seconds)
             self._reporter.flush()
+
+    def _outputs(self, run: Callable[[pa.Table], Iterator[pa.Table]], block: pa.Table) -> Iterator[pa.Table]:
+        numbers, block = split_numbers(block)
+        tables = _joined(run(block))
+        if numbers is None:
+            return tables
+        keeps_rows = all(is_built_into_ray(step.preprocessor) for step in self._stage.steps)
+        tracer = RowTracer(block, numbers, keeps_rows=keeps_rows)
+        return (tracer.numbered(table, is_last=table.nbytes < _OUTPUT_BYTES) for table in tables)
 
 
 def _batches(tables: Iterable[pa.Table], size: BatchSize | None) -> Iterator[pa.Table]:

@@ -19,7 +19,7 @@ from ray_torchsource._core.collecting import collecting_rarely
 from ray_torchsource._datasets.factory import Factory
 from ray_torchsource._datasets.kinds import AnyDataset, check_dataset, is_factory
 from ray_torchsource._datasets.options import ReadOptions, takes_read_options
-from ray_torchsource._ray import compat
+from ray_torchsource._ray import compat, row_numbers
 from ray_torchsource._ray.attempts import Attempt
 from ray_torchsource._ray.monitor.host import Client, start_host
 from ray_torchsource._ray.monitor.monitor import Monitor
@@ -32,6 +32,7 @@ from ray_torchsource._ray.read.plan import Plan
 from ray_torchsource._ray.read.planning import plan_and_build
 from ray_torchsource._ray.read.shipping import ShippedDataset
 from ray_torchsource._ray.read.task import ReadPass, Then, build_key
+from ray_torchsource._ray.read.unseen import UnseenRows
 from ray_torchsource._ray.session import cluster_cpus, ensure_ray, first_task
 from ray_torchsource._ray.worker import load_job
 
@@ -110,10 +111,13 @@ class TorchDatasource(Datasource):
             server=self._server,
             reporter=self._reporter,
             then=self._then,
+            unseen=UnseenRows.asked_for(data_context, plan.length),
         )
         schema = None if self._then else plan.schema
         if schema is not None and read.columns:
             schema = pa.schema([schema.field(name) for name in read.columns])
+        if schema is not None and read.unseen:
+            schema = schema.append(row_numbers.FIELD)
         counted = plan.length is not None and not (options.max_errors or self._then)
         # Ray also asks for tasks that it only counts. Those that run share one stored copy of the pass.
         stored = read if data_context is None else ray.put(read)

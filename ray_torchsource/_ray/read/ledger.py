@@ -36,6 +36,7 @@ class Ledger:
     task: int
     cuts_of: str
     file_of: Callable[[int], str | None] = lambda index: None
+    skipped: set[int] = field(default_factory=set)
     _settled: set[str] = field(default_factory=set)
 
     def fail(self, index: int, sample: Failure | None) -> None:
@@ -55,6 +56,7 @@ class Ledger:
         elif not (budget and self.server):
             fix = "Pass max_errors=N to skip up to N bad samples."
         elif self.server.ask(Skip(self.pass_id, (self.task, index), index, cause, budget)):
+            self.skipped.add(index)
             return
         else:
             fix = f"The read has already skipped max_errors={budget} samples. Raise that, or mend the data."

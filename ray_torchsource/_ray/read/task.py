@@ -38,6 +38,7 @@ from ray_torchsource._ray.read.indexed import checked_build, take_probes
 from ray_torchsource._ray.read.ledger import Ledger, replay_may_differ
 from ray_torchsource._ray.read.plan import Plan
 from ray_torchsource._ray.read.streams import check_worker
+from ray_torchsource._ray.read.unseen import UnseenRows
 from ray_torchsource._store.digests import digests_of_samples
 
 _LATER_STAGE = "Lower its batch size, or run its function alone on those rows."
@@ -87,9 +88,12 @@ class ReadPass:
     server: Client | None = None
     reporter: Reporter | None = None
     then: Then | None = None
+    unseen: UnseenRows | None = None  # What is left of the epoch, if a trainer follows the rows.
 
     def share(self, task: int) -> range:
         length, unit = self.plan.length or 0, self.then.rows_together if self.then else 1
+        if self.unseen:
+            length = self.unseen.count
         units = contiguous_share(-(-length // unit), task, self.tasks)
         return range(length)[units.start * unit : units.stop * unit]
 
@@ -105,7 +109,10 @@ class ReadPass:
         ledger = Ledger(self.plan, self.options, self.server, self.pass_id, task, self.factory.id)
         recorded, attempt = replay_may_differ(self.plan, self.options), Attempt.current()
         number = 0
-        for block, extent, seconds in self._filled(task, ledger):
+        filled = self._filled(task, ledger)
+        if self.unseen:
+            filled = self.unseen.numbered(filled, self.share(task), self._indices_at, ledger.skipped)
+        for block, extent, seconds in filled:
             if recorded:
                 # Ray cuts by bytes and rows alone, and a map-style extent names its samples.
                 content = _content(block) if self.plan.length is None else extent
@@ -254,7 +261,13 @@ class ReadPass:
     def _indices(self, task: int, size: int) -> Iterator[NDArray[np.int64]]:
         share, step = self.share(task), size * max(1, _PERMUTED_AT_ONCE // size)
         for start in share[::step]:
-            indices = np.arange(start, min(start + step, share.stop))
-            if self.options.shuffle:
-                indices = permute(indices, self.plan.length or 0, self._key(ORDER))
+            positions = np.arange(start, min(start + step, share.stop))
+            if self.unseen:
+                positions = self.unseen.positions(positions)
+            indices = self._indices_at(positions)
             yield from (indices[at : at + size] for at in range(0, len(indices), size))
+
+    def _indices_at(self, positions: NDArray[np.int64]) -> NDArray[np.int64]:
+        if not self.options.shuffle:
+            return positions
+        return permute(positions, self.plan.length or 0, self._key(ORDER))

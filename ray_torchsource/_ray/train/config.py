@@ -17,6 +17,7 @@ _FLAGS = (
     "use_stream_api",
     "global_shuffle",
     "randomize_block_order",
+    "skip_seen_rows",
 )
 
 
@@ -34,6 +35,8 @@ class DatasetConfig:
         stream_window_size: About how many bytes a stream may read ahead. None or -1 leaves it to Ray.
         global_shuffle: Shuffle all rows each epoch. Off by default.
         randomize_block_order: Shuffle the order of the blocks each epoch. Off by default.
+        skip_seen_rows: After a failure, leave out the rows that the checkpoint had seen. On by default.
+            False starts that epoch again, for a loop that skips batches itself.
     """
 
     fit: bool | None = None
@@ -45,6 +48,7 @@ class DatasetConfig:
     stream_window_size: int | float | None = None
     global_shuffle: bool | None = None
     randomize_block_order: bool | None = None
+    skip_seen_rows: bool | None = None
 
     def __post_init__(self) -> None:
         for name in _FLAGS:
@@ -94,5 +98,7 @@ def resolve(given: Mapping[str, DatasetConfig], names: Collection[str]) -> dict[
 def _filled(name: str, given: Mapping[str, DatasetConfig]) -> DatasetConfig:
     training = name == "train"
     config = given.get(name) or (None if training else given.get("*")) or DatasetConfig()
-    defaults = DatasetConfig(fit=training, split=training, transform=True, use_stream_api=True)
+    defaults = DatasetConfig(
+        fit=training, split=training, transform=True, use_stream_api=True, skip_seen_rows=True
+    )
     return replace(defaults, **{field: value for field, value in vars(config).items() if value is not None})

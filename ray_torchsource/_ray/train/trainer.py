@@ -21,7 +21,8 @@ from ray_torchsource._ray.preprocess.stages import apply_stages, fit_steps, plan
 from ray_torchsource._ray.preprocess.steps import check_preprocessor, steps_of
 from ray_torchsource._ray.session import ensure_ray
 from ray_torchsource._ray.train.config import DatasetConfig, resolve, window_bytes
-from ray_torchsource._ray.train.resuming import DataPositions
+from ray_torchsource._ray.train.course import plan_course
+from ray_torchsource._ray.train.resuming import Resumption
 
 logger = logging.getLogger(__name__)
 
@@ -55,7 +56,11 @@ class TorchTrainer(RayTorchTrainer):
         rays_config = copy.copy(dataset_config) if isinstance(dataset_config, DataConfig) else None
         if rays_config is not None:
             split = compat.datasets_to_split(rays_config, self._sources)
-            dataset_config = {name: DatasetConfig(split=name in split) for name in self._sources}
+            left_to_ray = compat.checkpointed_by_ray(rays_config)
+            dataset_config = {
+                name: DatasetConfig(split=name in split, skip_seen_rows=name not in left_to_ray)
+                for name in self._sources
+            }
         self._configs = resolve(dataset_config or {}, self._sources)
         self.preprocessor = preprocessor
         if preprocessor is not None:
@@ -69,10 +74,15 @@ class TorchTrainer(RayTorchTrainer):
         split = [name for name, config in self._configs.items() if config.split]
         data_config = rays_config or DataConfig(datasets_to_split=split, execution_options=options)
         compat.default_execution_options(data_config, options)
-        self._positions = DataPositions(self._sources, has_preprocessor=preprocessor is not None)
-        data_config.configure = self._positions.before(copy.copy(data_config).configure)
+        is_dealt_by_user = getattr(data_config.configure, "__func__", None) is not DataConfig.configure
+        courses = {
+            name: plan_course(ds, self._configs[name], is_dealt_by_user=is_dealt_by_user)
+            for name, ds in self._sources.items()
+        }
+        self._resumption = Resumption(courses, has_preprocessor=preprocessor is not None)
+        data_config.configure = self._resumption.before(copy.copy(data_config).configure)
         super().__init__(
-            self._positions.around(train_loop_per_worker),
+            self._resumption.around(train_loop_per_worker),
             datasets=self._sources,
             dataset_config=data_config,
             run_config=run_config,
@@ -89,12 +99,14 @@ class TorchTrainer(RayTorchTrainer):
             self._fit_preprocessor(self.preprocessor)
             self._keeper.preprocessor = StoredPreprocessor.of(self.preprocessor)
         self.datasets = {name: self._prepared(ds, self._configs[name]) for name, ds in self._sources.items()}
+        for ds in self.datasets.values():
+            compat.forget_passes(ds.context)  # Fitting, or a look at the data, is no epoch of the run.
         self._leave_room_for_reading()
         self._log_plan()
         try:
             result = super().fit()
         finally:
-            self._positions.forget()
+            self._resumption.forget()
         result.checkpoint = result.checkpoint and _as_ours(result.checkpoint)
         result.best_checkpoints = [(_as_ours(c), metrics) for c, metrics in result.best_checkpoints or []]
         return result

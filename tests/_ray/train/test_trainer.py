@@ -170,8 +170,10 @@ def test_setup_dataloader_finds_the_ranks_of_ray_train(run):
 
 def test_a_checkpoint_records_each_datasets_epoch(run):
     record = read_run_record(Folder.at(run.result.checkpoint.path))
-    assert record["datasets"]["torch"] == {"epoch": 2, "seeds": [1]}
-    assert record["datasets"]["windowed"]["epoch"] == 0
+    assert record["datasets"]["torch"]["seeds"] == [1]
+    assert record["datasets"]["torch"]["positions"] == [{"epoch": 2, "seen": []}] * 2
+    assert record["datasets"]["train"]["positions"] == [{"epoch": 2, "seen": []}]
+    assert record["datasets"]["windowed"]["positions"] == [{"epoch": 0, "seen": []}] * 2
 
 
 def test_rays_own_data_config_decides_what_is_split_and_keeps_the_order(cluster):

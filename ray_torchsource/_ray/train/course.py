@@ -1,0 +1,120 @@
+"""How a run goes through one dataset, and where it goes on after a failure."""
+
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+from ray.data import DataContext, Dataset
+
+from ray_torchsource._ray import compat
+from ray_torchsource._ray.read.datasource import TorchDatasource
+from ray_torchsource._ray.row_numbers import SEEN_SETTING
+from ray_torchsource._ray.train.config import DatasetConfig
+from ray_torchsource._ray.train.progress import Position
+
+logger = logging.getLogger(__name__)
+
+_UNTRACED = (
+    "its rows could not be traced through a later stage. A preprocessor must keep the rows in their "
+    "order, and leave one column that tells them apart unchanged, such as an index_column"
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Course:
+    """What the driver knows of one dataset before the run.
+
+    Args:
+        seeds: Those of its reads, which an unseeded read draws anew in each driver.
+        is_shared: Whether the workers share each pass. If not, each has a position of its own.
+        skips_seen_rows: False where the user or Ray sees to that.
+        order: All that gives row numbers their meaning, besides a drawn seed. None if it has no numbers.
+        obstacle: Why it has none.
+    """
+
+    seeds: list[int]
+    is_shared: bool
+    skips_seen_rows: bool
+    order: dict[str, Any] | None = None
+    obstacle: str | None = None
+
+    def entry(self, seeds: list[int], positions: list[Position]) -> dict[str, Any]:
+        """The dataset's entry in a run record. There is one position, or else one for each rank."""
+        return {"seeds": seeds, "order": self.order, "positions": positions}
+
+    def start(self, name: str, saved: dict[str, Any] | None, rank: int) -> Position:
+        """Where a worker begins, given the dataset's entry in the last checkpoint."""
+        if saved is None:
+            return Position(epoch=0, seen=[])
+        if "positions" not in saved:
+            return self._again(name, saved["epoch"], rank, "its checkpoint is of version 1, without rows")
+        positions = saved["positions"]
+        position = positions[0 if self.is_shared else rank % len(positions)]
+        epoch, seen = position["epoch"], position["seen"]
+        if seen == []:
+            return position
+        if self.obstacle or seen is None:
+            return self._again(name, epoch, rank, self.obstacle or _UNTRACED)
+        if self.order is None:
+            return Position(epoch=epoch, seen=[])
+        if changed := [part for part, value in self.order.items() if saved["order"][part] != value]:
+            return self._again(name, epoch, rank, f"its {changed[0]} has changed")
+        return position
+
+    def move(self, context: DataContext, position: Position) -> None:
+        """Makes the next pass of the dataset that has `context` begin at `position`."""
+        compat.set_passes_done(context, position["epoch"])
+        if self.order is not None:
+            context.set_config(SEEN_SETTING, position["seen"])
+            compat.count_no_pass_for_schema(context)
+
+    def _again(self, name: str, epoch: int, rank: int, reason: str) -> Position:
+        if self.skips_seen_rows and rank == 0:
+            logger.warning("Epoch %d of %r starts again from its first row, since %s.", epoch, name, reason)
+        return Position(epoch=epoch, seen=[])
+
+
+def plan_course(data: Dataset, config: DatasetConfig, *, is_dealt_by_user: bool) -> Course:
+    """`is_dealt_by_user` says that a subclass of Ray's `DataConfig` makes the shards."""
+    reads = reads_of(data)
+    seeds = [read._seed for read in reads]
+    is_shared = bool(config.split) or is_dealt_by_user
+    if not config.skip_seen_rows:
+        return Course(seeds=seeds, is_shared=is_shared, skips_seen_rows=False)
+    obstacle = "a DataConfig of yours makes its shards" if is_dealt_by_user else _obstacle(data, config)
+    if obstacle:
+        return Course(seeds=seeds, is_shared=is_shared, skips_seen_rows=True, obstacle=obstacle)
+    (read,) = reads
+    options = read._options
+    plan = read._prepare()
+    order = {
+        "length": plan.length,
+        "listing": plan.listings,
+        "shuffle": bool(options.shuffle),
+        "seed": options.seed,
+        "epoch": options.epoch,
+        "split": is_shared,
+    }
+    return Course(seeds=seeds, is_shared=is_shared, skips_seen_rows=True, order=order)
+
+
+def reads_of(data: Dataset) -> list[TorchDatasource]:
+    return [source for source in compat.datasources(data) if isinstance(source, TorchDatasource)]
+
+
+def _obstacle(data: Dataset, config: DatasetConfig) -> str | None:
+    reads = reads_of(data)
+    if not reads:
+        return "it is not read by from_torch in each epoch"
+    if stages := compat.stages_on_rows(data):
+        return f"Ray's {stages[0]} follows the read. A preprocessor can do the work of a map"
+    plan = reads[0]._prepare()
+    if plan.length is None:
+        return "it is a stream"
+    if plan.in_turn:
+        return "each sample depends on those fetched before it"
+    if config.global_shuffle:
+        return "global_shuffle is on. from_torch(..., shuffle=True) is global too, and can go on"
+    if not config.use_stream_api:
+        return "use_stream_api is off"
+    return None

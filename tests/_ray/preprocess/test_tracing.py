@@ -1,0 +1,43 @@
+"""Which outputs of a stage get their input's row numbers."""
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+from ray_torchsource._ray.preprocess.tracing import RowTracer
+from ray_torchsource._ray.row_numbers import UNKNOWN, split_numbers
+
+BLOCK = pa.table({"x": [3, 1, 2, 4], "label": [0, 0, 1, 1], "text": list("abcd"), "source": [5] * 4})
+
+
+def numbers_of(*outputs):
+    tracer = RowTracer(BLOCK, np.arange(10, 14), keeps_rows=False)
+    tables = [tracer.numbered(pa.table(output), is_last=output is outputs[-1]) for output in outputs]
+    return split_numbers(pa.concat_tables(tables))[0].tolist()
+
+
+@pytest.mark.parametrize(
+    "outputs",
+    [
+        [{"x": [6, 2, 4, 8], "label": [0.0, 0.0, 1.0, 1.0]}],
+        [{"renamed": list("abcd")}],
+        [{"text": list("ab")}, {"text": list("cd")}],
+    ],
+)
+def test_an_unchanged_column_shows_that_rows_stayed_in_place(outputs):
+    assert numbers_of(*outputs) == [10, 11, 12, 13]
+
+
+@pytest.mark.parametrize(
+    "output",
+    [
+        {"x": [1, 2, 3, 4]},
+        {"x": [1, 3, 2, 4], "label": [0, 0, 1, 1]},
+        {"x": [2, 4, 6, 8], "source": [5] * 4},
+        {"label": [0, 0, 1]},
+        {"text": list("abcdabcd")},
+    ],
+    ids=["sorted", "swapped within a label", "only a constant is left", "filtered", "expanded"],
+)
+def test_rows_that_may_have_moved_have_no_numbers(output):
+    assert set(numbers_of(output)) == {UNKNOWN}
