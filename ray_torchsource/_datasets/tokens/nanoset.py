@@ -24,12 +24,13 @@ from ray_torchsource._datasets.tokens.config import read_config
 from ray_torchsource._datasets.tokens.documents import with_end_token
 from ray_torchsource._datasets.tokens.files import TokenFile, read_header
 from ray_torchsource._datasets.tokens.sources import find_files, is_datatrove_folder
-from ray_torchsource._datasets.tokens.windows import Windows
+from ray_torchsource._datasets.tokens.windows import Windows, tokens_left_over
 
 logger = logging.getLogger(__name__)
 
 _INDEX_CHUNK = 2**16
 _NANOTRON_FILE_SEED = 42
+_UNREAD_SHARE_TO_WARN_OF = 0.01
 
 
 class Nanoset(Blend):
@@ -258,7 +259,22 @@ def _open_sources(
         sources[-1] = list(map(with_documents, sources[-1])) if with_documents else sources[-1]
         strides.append(stride or usual_stride)
     _warn_of_mixed_tokenizers([file for files in sources for file in files])
-    return Windows(sources, strides, sequence_length + 1)
+    width = sequence_length + 1
+    windows = Windows(sources, strides, width)
+    for path, token_files, its_stride in zip(paths, sources, strides, strict=True):
+        _warn_of_unread_tokens(path, token_files, width, its_stride)
+    return windows
+
+
+def _warn_of_unread_tokens(source: str, files: list[TokenFile], width: int, stride: int) -> None:
+    total = sum(file.tokens for file in files)
+    unread = sum(tokens_left_over(file, width, stride) for file in files)
+    if unread > _UNREAD_SHARE_TO_WARN_OF * total:
+        logger.warning(
+            f"{unread / total:.1%} of the tokens in {source} are never read ({unread:,} of {total:,}), since "
+            f"a window of {width:,} tokens does not run from one file into the next. "
+            "Write fewer and larger files, or lower sequence_length."
+        )
 
 
 def _warn_of_mixed_tokenizers(files: list[TokenFile]) -> None:

@@ -22,7 +22,7 @@ class Windows:
 
     def __init__(self, sources: Sequence[Sequence[TokenFile]], strides: Sequence[int], width: int) -> None:
         counts = [
-            [max(0, (file.tokens - width) // stride + 1) for file in files]
+            [_window_count(file, width, stride) for file in files]
             for files, stride in zip(sources, strides, strict=True)
         ]
         self.lengths = [sum(row) for row in counts]
@@ -91,6 +91,18 @@ class Windows:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._start_cache()
+
+
+def _window_count(file: TokenFile, width: int, stride: int) -> int:
+    return max(0, (file.tokens - width) // stride + 1)
+
+
+def tokens_left_over(file: TokenFile, width: int, stride: int) -> int:
+    """The tokens at a file's end that fill no window. A gap that the stride asks for is not among them."""
+    windows = _window_count(file, width, stride)
+    if not windows:
+        return file.tokens
+    return max(0, file.tokens - (windows - 1) * stride - max(width, stride))
 
 
 def _too_short(files: Sequence[TokenFile], width: int) -> ValueError:

@@ -175,6 +175,28 @@ def test_mixing_tokenizers_is_pointed_out(tmp_path, caplog):
     assert "different tokenizers" in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("sizes", "stride", "share"),
+    [
+        ([1200] * 10, None, "14.6%"),
+        ([1200] * 10, 100, "6.2%"),
+        ([4097, 1000], None, "19.6%"),
+        ([200_000], None, None),
+        ([8192], 4096, None),
+    ],
+)
+def test_a_warning_gives_the_share_of_tokens_that_fill_no_window(tmp_path, caplog, sizes, stride, share):
+    for number, ids in enumerate(np.split(np.arange(sum(sizes), dtype=np.uint32), np.cumsum(sizes)[:-1])):
+        np.save(tmp_path / f"{number}.npy", ids)
+    read = np.unique(windows(tmp_path, sequence_length=1024, stride=stride))
+    if share is None:
+        assert caplog.messages == []
+    else:
+        (line,) = caplog.messages
+        assert line.startswith(f"{share} of the tokens in {tmp_path} are never read")
+        assert f"({sum(sizes) - len(read):,} of {sum(sizes):,})" in line
+
+
 @pytest.mark.parametrize("name", ["", "hello", "hello_input_ids.npy"])
 def test_output_of_version_1_still_opens(name):
     # "Hello world", and then "Hello again, world", in GPT-2's ids.
