@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import ray
 from ray.data import DataContext, DataIterator, Schema
 from ray.data._internal.block_batching.interfaces import FinalizedData
 from ray.data.block import BlockAccessor, _apply_batch_format
@@ -91,6 +92,19 @@ class WatchedShard(DataIterator):
 
     def _to_ref_bundle_iterator(self) -> Any:
         return self.unwatched._to_ref_bundle_iterator()
+
+
+def repeat_last_pass(shard: DataIterator, epoch: int) -> None:
+    """Makes the next pass `epoch` once more. All workers that share the dataset must call this."""
+    if not hasattr(shard, "_coord_actor"):
+        shard.get_context()._execution_idx = epoch
+    elif shard._output_split_idx == 0:
+        ray.get(shard._coord_actor.__ray_call__.remote(_uncount_pass))
+
+
+def _uncount_pass(coordinator: Any) -> None:
+    # The last pass may still be running. Ray counts it before it starts the next.
+    coordinator._base_dataset.context._execution_idx -= 1
 
 
 def _collated(batch_format: str | None, collate: Callable[[Any], Any] | None, block: Any) -> Numbered:

@@ -2,13 +2,17 @@
 
 A function may drop, add or reorder rows, and then a row's place says nothing of where it came from. So
 an output gets its input's numbers only if it shows that the rows stayed in place: there are as many, and
-a column that differs from row to row came through unchanged.
+a column that differs from row to row came through unchanged, or only scaled and shifted.
 """
 
 import numpy as np
 import pyarrow as pa
 
+from ray_torchsource._ray.blocks.ray_types import dense_view
 from ray_torchsource._ray.row_numbers import Numbers, with_numbers
+
+_ELEMENTS_TRIED = 16  # Of a tensor. Some never vary, such as a digit's corners.
+_POINTS_OF_A_LINE = 4  # Fewer could lie on one by chance.
 
 
 class RowTracer:
@@ -47,7 +51,7 @@ def _stayed_in_place(before: pa.Table, after: pa.Table) -> bool:
     for column in sorted(before.columns, key=lambda column: column.nbytes):
         if _varies(column) and any(_are_equal(column, other) for other in after.columns):
             return True
-    return False
+    return any(_is_rescaled(before[name], after[name]) for name in shared)
 
 
 def _varies(column: pa.ChunkedArray) -> bool:
@@ -65,6 +69,37 @@ def _is_reordered(first: pa.ChunkedArray, second: pa.ChunkedArray) -> bool:
     if not (_is_numeric(first) and _is_numeric(second)) or _are_equal(first, second):
         return False
     return np.array_equal(np.sort(first.to_numpy()), np.sort(second.to_numpy()))
+
+
+def _is_rescaled(first: pa.ChunkedArray, second: pa.ChunkedArray) -> bool:
+    """Whether a number, or an element of a tensor, went from `x` to `a * x + b` in each row, with a > 0."""
+    before = _some_elements(first)
+    after = _some_elements(second)
+    if before is None or after is None or before.shape != after.shape:
+        return False
+    return any(_lie_on_a_rising_line(x, y) for x, y in zip(before.T, after.T, strict=True))
+
+
+def _some_elements(column: pa.ChunkedArray) -> np.ndarray | None:
+    """The same few elements of each row. None unless the rows are numbers, or tensors of one shape."""
+    pieces = []
+    for chunk in filter(len, column.chunks):
+        rows = dense_view(chunk)
+        if rows is None or not rows.size:
+            return None
+        rows = rows.reshape(len(rows), -1)
+        picked = np.linspace(0, rows.shape[1] - 1, _ELEMENTS_TRIED, dtype=int)
+        pieces.append(rows[:, np.unique(picked)].astype(np.float64))
+    return np.concatenate(pieces)
+
+
+def _lie_on_a_rising_line(x: np.ndarray, y: np.ndarray) -> bool:
+    if not (np.isfinite(x).all() and np.isfinite(y).all()):
+        return False
+    if min(len(np.unique(x)), len(np.unique(y))) < _POINTS_OF_A_LINE:
+        return False
+    never_falls = np.all(np.diff(y[np.argsort(x, kind="stable")]) >= 0)
+    return bool(never_falls and np.corrcoef(x, y)[0, 1] > 1 - 1e-6)
 
 
 def _is_numeric(column: pa.ChunkedArray) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 
 from ray.data import DataContext, Dataset
 
+from ray_torchsource._datasets.entries import differing_entries
 from ray_torchsource._ray import compat
 from ray_torchsource._ray.read.datasource import TorchDatasource
 from ray_torchsource._ray.row_numbers import SEEN_SETTING
@@ -16,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 _UNTRACED = (
     "its rows could not be traced through a later stage. A preprocessor must keep the rows in their "
-    "order, and leave one column that tells them apart unchanged, such as an index_column"
+    "order, and pass on a column that tells them apart, such as an index_column"
 )
 
 
@@ -57,8 +58,8 @@ class Course:
             return self._again(name, epoch, rank, self.obstacle or _UNTRACED)
         if self.order is None:
             return Position(epoch=epoch, seen=[])
-        if changed := [part for part, value in self.order.items() if saved["order"][part] != value]:
-            return self._again(name, epoch, rank, f"its {changed[0]} has changed")
+        if changed := _changed_part(saved["order"], self.order):
+            return self._again(name, epoch, rank, f"its {changed} has changed")
         return position
 
     def move(self, context: DataContext, position: Position) -> None:
@@ -100,6 +101,15 @@ def plan_course(data: Dataset, config: DatasetConfig, *, is_dealt_by_user: bool)
 
 def reads_of(data: Dataset) -> list[TorchDatasource]:
     return [source for source in compat.datasources(data) if isinstance(source, TorchDatasource)]
+
+
+def _changed_part(then: dict[str, Any], now: dict[str, Any]) -> str | None:
+    for part in now:
+        if part != "listing" and then[part] != now[part]:
+            return part
+    if differing := differing_entries(then["listing"], now["listing"]):
+        return f"list {differing}"
+    return None
 
 
 def _obstacle(data: Dataset, config: DatasetConfig) -> str | None:

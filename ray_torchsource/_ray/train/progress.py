@@ -1,10 +1,13 @@
 """How far a training worker has come in one dataset."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any, TypedDict
 
 import numpy as np
+from ray.data import DataIterator
 
+from ray_torchsource._ray import compat
 from ray_torchsource._ray.row_numbers import UNKNOWN, Numbers, Ranges, ranges_of, union
 
 _BATCHES_KEPT_APART = 1024
@@ -30,25 +33,45 @@ class Progress:
     """Notes the rows that one worker's loop is handed, from `start` on. Each pass is an epoch."""
 
     def __init__(self, start: Position) -> None:
+        self._start = start
         self._latest = _Pass(start)
-        self._has_begun = False
+        self._passes = 0
+        self._has_reported = False
 
-    def one_pass(self, batches: Iterable[tuple[Numbers | None, Any]]) -> Iterator[Any]:
+    def watch(self, shard: DataIterator) -> DataIterator:
+        """The shard that the loop gets in the place of Ray's."""
+        return compat.WatchedShard(shard, partial(self._one_pass, shard))
+
+    def snapshot(self) -> Snapshot:
+        self._has_reported |= self._passes > 0
+        latest = self._latest
+        return Snapshot(epoch=latest.epoch, seen=latest.seen(), has_ended=latest.has_ended)
+
+    def _one_pass(self, shard: DataIterator, batches: Iterable[tuple[Numbers | None, Any]]) -> Iterator[Any]:
         """Yields the batches without their numbers. A loop that leaves early ends its epoch too."""
-        if self._has_begun:
+        if self._only_looked():
+            compat.repeat_last_pass(shard, self._start["epoch"])
+            self._latest = _Pass(self._start)
+        elif self._passes:
             self._latest = _Pass(Position(epoch=self._latest.epoch + 1, seen=[]))
-        self._has_begun = True
+        self._passes += 1
         this_pass = self._latest
         try:
             for numbers, batch in batches:
                 this_pass.add(numbers)
                 yield batch
+            this_pass.is_exhausted = True
         finally:
             this_pass.has_ended = True
 
-    def snapshot(self) -> Snapshot:
-        latest = self._latest
-        return Snapshot(epoch=latest.epoch, seen=latest.seen(), has_ended=latest.has_ended)
+    def _only_looked(self) -> bool:
+        """Whether the loop has resumed in mid-epoch, and then only taken one batch, as for its shapes.
+
+        The rest of that epoch is meant for the pass that trains.
+        """
+        is_resumed_pass = self._passes == 1 and bool(self._start["seen"])
+        took_one_batch = self._latest.batches == 1 and not self._latest.is_exhausted
+        return is_resumed_pass and took_one_batch and not self._has_reported
 
 
 def position_of(snapshots: Sequence[Snapshot]) -> Position:
@@ -69,11 +92,14 @@ def position_of(snapshots: Sequence[Snapshot]) -> Position:
 class _Pass:
     def __init__(self, start: Position) -> None:
         self.epoch = start["epoch"]
+        self.batches = 0
+        self.is_exhausted = False
         self.has_ended = False
         self._seen = start["seen"]
         self._recent: list[Numbers] = []
 
     def add(self, numbers: Numbers | None) -> None:
+        self.batches += 1
         if numbers is None:
             self._seen = None
             return

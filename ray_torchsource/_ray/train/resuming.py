@@ -89,7 +89,7 @@ class _Worker:
             course = self.run.courses[name]
             if not course.is_shared:  # This worker runs a copy of the dataset by itself.
                 course.move(shard.get_context(), self.starts[name])
-            self._shards[name] = compat.WatchedShard(shard, self.progress[name].one_pass)
+            self._shards[name] = self.progress[name].watch(shard)
         return self._shards[name]
 
 

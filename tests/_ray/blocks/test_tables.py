@@ -1,5 +1,8 @@
 import dataclasses
 import datetime as dt
+import pickle
+import subprocess
+import sys
 from decimal import Decimal
 
 import numpy as np
@@ -10,6 +13,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from ray._private import arrow_serialization
 from ray.data.extensions import ArrowTensorArray, TensorArray
 
 from ray_torchsource._ray.blocks.digests import digest
@@ -36,6 +40,26 @@ def table(*values):
 def test_the_stored_sample_of_the_nested_type_opens():
     rows = pq.read_table(SAMPLE)["item"].to_pylist()
     assert_same(rows, [(grid(i, 2) * 1j, target(i), {}) for i in range(3)])
+
+
+def test_a_nested_column_arrives_whole_from_a_process_that_lacks_its_type():
+    """As from a worker of `read_parquet`. Ray's own cast of such a column fails on PyArrow 25."""
+    script = (
+        "import pickle, sys, ray.data, pyarrow.parquet as pq\n"
+        "from ray._private.arrow_serialization import _arrow_table_reduce\n"
+        "_, (columns, schema) = _arrow_table_reduce(pq.read_table(sys.argv[1]).slice(1))\n"
+        "assert 'ray_torchsource' not in sys.modules\n"
+        "sys.stdout.buffer.write(pickle.dumps((columns, schema.serialize())))"
+    )
+    columns, schema = pickle.loads(subprocess.check_output([sys.executable, "-c", script, SAMPLE]))
+    arrived = arrow_serialization._reconstruct_table(columns, pa.ipc.read_schema(schema))
+    arrived.validate(full=True)
+    assert_same(arrived["item"].to_pylist(), [(grid(i, 2) * 1j, target(i), {}) for i in (1, 2)])
+
+
+def test_a_process_that_gets_a_table_from_this_one_need_not_import_this_package():
+    rebuild, _ = arrow_serialization._arrow_table_reduce(table(1))
+    assert b"ray_torchsource" not in pickle.dumps(rebuild)
 
 
 def test_a_newer_nested_type_is_refused():

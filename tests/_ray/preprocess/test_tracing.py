@@ -4,6 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
+from ray_torchsource._ray.blocks.importing import from_batch
 from ray_torchsource._ray.preprocess.tracing import RowTracer
 from ray_torchsource._ray.row_numbers import UNKNOWN, split_numbers
 
@@ -20,11 +21,12 @@ def numbers_of(*outputs):
     "outputs",
     [
         [{"x": [6, 2, 4, 8], "label": [0.0, 0.0, 1.0, 1.0]}],
+        [{"x": [0.25, -0.25, 0.0, 0.5]}],
         [{"renamed": list("abcd")}],
         [{"text": list("ab")}, {"text": list("cd")}],
     ],
 )
-def test_an_unchanged_column_shows_that_rows_stayed_in_place(outputs):
+def test_an_unchanged_or_rescaled_column_shows_that_rows_stayed_in_place(outputs):
     assert numbers_of(*outputs) == [10, 11, 12, 13]
 
 
@@ -41,3 +43,13 @@ def test_an_unchanged_column_shows_that_rows_stayed_in_place(outputs):
 )
 def test_rows_that_may_have_moved_have_no_numbers(output):
     assert set(numbers_of(output)) == {UNKNOWN}
+
+
+@pytest.mark.parametrize(("order", "expected"), [(range(6), range(6)), ([0, 1, 3, 2, 4, 5], [UNKNOWN] * 6)])
+def test_normalised_images_are_traced_only_while_they_stay_in_place(order, expected):
+    images = np.random.default_rng(0).integers(0, 256, (6, 8, 8, 3), np.uint8)
+    images[:, 0] = 0
+    normalised = ((images / 255 - [0.4, 0.5, 0.6]) / [0.2, 0.3, 0.1]).astype(np.float32)
+    tracer = RowTracer(from_batch({"image": images}), np.arange(6), keeps_rows=False)
+    output = tracer.numbered(from_batch({"image": normalised[list(order)]}), is_last=True)
+    assert split_numbers(output)[0].tolist() == list(expected)

@@ -23,6 +23,10 @@ ROWS = 100
 ALL = list(range(ROWS))
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.release)
+
+
 def samples(function=lambda i: {"id": i, "x": float(i)}, rows=ROWS, **options):
     return rts.from_torch(Calls(rows, function), **{"shuffle": True, "seed": 7, **options})
 
@@ -42,7 +46,7 @@ class Worker:
         data = trainer._prepared(data, trainer._configs["train"])
         self.course.move(data.context, start)
         self.progress = Progress(start)
-        self.shard = compat.WatchedShard(data.iterator(), self.progress.one_pass)
+        self.shard = self.progress.watch(data.iterator())
 
     def saved(self):
         entry = self.course.entry(self.course.seeds, [position_of([self.progress.snapshot()])])
@@ -78,7 +82,14 @@ CONSUMERS = {
 }
 
 
-@pytest.mark.parametrize("name", CONSUMERS)
+@pytest.mark.parametrize(
+    "name",
+    [
+        "ours",
+        "iter_torch_batches",
+        *map(slow, ["iter_batches", "whole blocks", "pandas", "local shuffle", "iter_rows"]),
+    ],
+)
 def test_each_row_comes_once_and_without_a_hidden_column(cluster, name):
     def consume(shard):
         for batch in CONSUMERS[name](shard):
@@ -90,7 +101,7 @@ def test_each_row_comes_once_and_without_a_hidden_column(cluster, name):
     assert sorted(before + after) == ALL
 
 
-@pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.parametrize("shuffle", [slow(False), True])
 def test_the_epoch_keeps_its_order_and_the_next_is_whole(cluster, shuffle):
     data = samples(shuffle=shuffle)
     uninterrupted = compat.with_own_context(data)
@@ -105,7 +116,7 @@ def test_the_epoch_keeps_its_order_and_the_next_is_whole(cluster, shuffle):
     assert seen + ids(ours(worker.shard)) + ids(ours(worker.shard)) == epochs[0] + epochs[1] + epochs[2]
 
 
-@pytest.mark.parametrize(("steps", "left"), [(12, 4), (13, 0)])
+@pytest.mark.parametrize(("steps", "left"), [(12, 4), slow(13, 0)])
 def test_a_batch_that_is_on_its_way_to_the_device_is_unseen(cluster, monkeypatch, steps, left):
     monkeypatch.setattr(batches, "resolve_device", lambda device: torch.device("meta"))
     monkeypatch.setattr(batches, "prefetch_to_device", lambda on_cpu, device: one_ahead(on_cpu))
@@ -114,6 +125,7 @@ def test_a_batch_that_is_on_its_way_to_the_device_is_unseen(cluster, monkeypatch
     assert sorted(before + after) == ALL
 
 
+@pytest.mark.release
 def test_bad_samples_do_not_shift_the_rows_around_them(cluster):
     data = samples(lambda i: None if i % 7 == 3 else {"id": i}, max_errors=ROWS)
     before, after = around_a_failure(data)
@@ -132,12 +144,12 @@ def with_own_columns(batch):
 @pytest.mark.parametrize(
     ("data", "options"),
     [
-        (samples, {"preprocessor": mapper(with_own_columns)}),
-        (samples, {"preprocessor": mapper(lambda batch: {"id": batch["x"]}), "transform_batch_size": 30}),
-        (samples, {"preprocessor": Concatenator(["id"], "id")}),
-        (samples, {"randomize_block_order": True}),
-        (lambda: samples(preserve_order=False), {}),
-        (lambda: samples().select_columns(["id"]), {}),
+        slow(samples, {"preprocessor": mapper(with_own_columns)}),
+        slow(samples, {"preprocessor": mapper(lambda batch: {"id": batch["x"]}), "transform_batch_size": 30}),
+        slow(samples, {"preprocessor": Concatenator(["id"], "id")}),
+        slow(samples, {"randomize_block_order": True}),
+        slow(lambda: samples(preserve_order=False), {}),
+        slow(lambda: samples().select_columns(["id"]), {}),
     ],
 )
 def test_stages_that_keep_the_rows_go_on_too(cluster, data, options):
@@ -153,11 +165,11 @@ def reverse(batch):
     ("data", "options", "reason"),
     [
         (samples, {"preprocessor": mapper(reverse)}, "could not be traced"),
-        (lambda: samples().map_batches(reverse), {}, "MapBatches(reverse) follows the read"),
-        (samples, {"global_shuffle": True}, "global_shuffle is on"),
-        (samples, {"use_stream_api": False}, "use_stream_api is off"),
-        (lambda: rts.from_torch(Stream(lambda: ({"id": i} for i in ALL))), {}, "it is a stream"),
-        (lambda: ray.data.range(ROWS), {}, "not read by from_torch"),
+        slow(lambda: samples().map_batches(reverse), {}, "MapBatches(reverse) follows the read"),
+        slow(samples, {"global_shuffle": True}, "global_shuffle is on"),
+        slow(samples, {"use_stream_api": False}, "use_stream_api is off"),
+        slow(lambda: rts.from_torch(Stream(lambda: ({"id": i} for i in ALL))), {}, "it is a stream"),
+        slow(lambda: ray.data.range(ROWS), {}, "not read by from_torch"),
     ],
 )
 def test_where_rows_cannot_be_told_the_epoch_starts_again_and_says_so(cluster, caplog, data, options, reason):
@@ -168,6 +180,7 @@ def test_where_rows_cannot_be_told_the_epoch_starts_again_and_says_so(cluster, c
     assert reason in line
 
 
+@pytest.mark.release
 def test_a_loop_that_skips_batches_itself_can_have_the_whole_epoch(cluster, caplog):
     before, after = around_a_failure(samples(), skip_seen_rows=False)
     assert after[: len(before)] == before
@@ -175,15 +188,18 @@ def test_a_loop_that_skips_batches_itself_can_have_the_whole_epoch(cluster, capl
     assert "starts again" not in caplog.text
 
 
-def test_asking_for_the_schema_uses_up_no_epoch(cluster):
+@pytest.mark.release
+def test_a_look_at_the_schema_and_at_a_batch_leaves_the_rest_of_the_epoch(cluster):
     def consume(shard):
         assert shard.schema().names == ["id", "x"]
+        assert len(next(iter(ours(shard)))["id"]) == 8
         return ours(shard)
 
     before, after = around_a_failure(samples(), consume, preprocessor=mapper(with_own_columns))
     assert sorted(before + after) == ALL
 
 
+@pytest.mark.release
 def test_a_materialized_shard_has_no_hidden_column(cluster):
     rows = Worker(samples(shuffle=False)).shard.materialize().take_all()
     assert sorted(rows, key=lambda row: row["id"]) == [{"id": i, "x": i} for i in ALL]
@@ -203,13 +219,14 @@ def test_a_record_of_version_2_goes_on_from_its_rows(cluster):
     assert ids(ours(Worker(samples(), stored(2)).shard)) == epoch[20:50] + epoch[70:]
 
 
-@pytest.mark.parametrize("change", [{"rows": 90}, {"seed": 8}, {"shuffle": False}])
+@pytest.mark.parametrize("change", [{"rows": 90}, slow({"seed": 8}), slow({"shuffle": False})])
 def test_rows_of_another_order_are_not_left_out(cluster, caplog, change):
     after = ids(ours(Worker(samples(**change), stored(2)).shard))
     assert sorted(after) == ALL[: change.get("rows")]
     assert "has changed" in caplog.text
 
 
+@pytest.mark.release
 def test_a_dataset_that_lists_its_samples_in_another_order_starts_again(cluster, caplog):
     def listed(names):
         return rts.from_torch(Subset(Calls(ROWS, lambda i: {"id": i}), names))
@@ -218,4 +235,4 @@ def test_a_dataset_that_lists_its_samples_in_another_order_starts_again(cluster,
     running = iter(ours(worker.shard))
     next(running)
     assert ids(ours(Worker(listed(ALL[::-1]), worker.saved()).shard)) == ALL[::-1]
-    assert "its listing has changed" in caplog.text
+    assert "its list dataset.indices has changed" in caplog.text

@@ -15,7 +15,7 @@ ROWS = 400
 EPOCHS = 2
 
 
-def make_loop(folder, deaths, *, consumer, by_row_ids):
+def make_loop(folder, deaths, *, consumer, by_row_ids, looks):
     """At each (epoch, step) of `deaths` it reports a checkpoint, takes one more batch, and dies.
 
     Steps count from the start of the attempt. A row is logged as trained once a checkpoint holds its step.
@@ -39,6 +39,8 @@ def make_loop(folder, deaths, *, consumer, by_row_ids):
         state = json.loads(Path(last.path, "state.json").read_text()) if last else {"epoch": 0, "deaths": 0}
         options = {"state_dict": state.get("data")} if by_row_ids else {}
         shard = ray.train.get_dataset_shard("train", **options)
+        if looks:
+            assert shard.schema().names == list(next(iter(batches_of(shard)))) == ["id", "x"]
         for epoch in range(state["epoch"], EPOCHS):
             trained = []
             batches = iter(batches_of(shard))
@@ -62,12 +64,14 @@ def make_loop(folder, deaths, *, consumer, by_row_ids):
     return loop
 
 
-def fit(folder, deaths, *, failures=None, workers=1, cpus=1, consumer="ours", shuffle=True, **options):
+def fit(
+    folder, deaths, *, failures=None, workers=1, cpus=1, consumer="ours", shuffle=True, looks=False, **options
+):
     failure_config = FailureConfig(max_failures=len(deaths) if failures is None else failures)
     by_row_ids = bool(getattr(options.get("dataset_config"), "dataset_checkpoint_configs", None))
     data = rts.from_torch(lambda: [{"id": i, "x": float(i)} for i in range(ROWS)], shuffle=shuffle)
     rts.TorchTrainer(
-        make_loop(folder, deaths, consumer=consumer, by_row_ids=by_row_ids),
+        make_loop(folder, deaths, consumer=consumer, by_row_ids=by_row_ids, looks=looks),
         datasets={"train": data},
         scaling_config=ScalingConfig(num_workers=workers, resources_per_worker={"CPU": cpus}),
         run_config=RunConfig("run", str(folder), failure_config=failure_config),
@@ -98,8 +102,10 @@ def centre():
     return Centre(transform_batch_size=16)
 
 
-def test_two_workers_train_each_row_once_through_a_failure(cluster, tmp_path):
-    fit(tmp_path, [(1, 3)], workers=2, preprocessor=centre())
+@pytest.mark.release
+@pytest.mark.parametrize("looks", [False, True])
+def test_two_workers_train_each_row_once_through_a_failure(cluster, tmp_path, looks):
+    fit(tmp_path, [(1, 3)], workers=2, preprocessor=centre(), looks=looks)
     assert_each_row_once_per_epoch(tmp_path)
     assert trained(tmp_path, 0) != trained(tmp_path, 1)
 

@@ -88,6 +88,8 @@ def make_loop(folder, names):
         nn.init.constant_(model.module.weight, 1)
         (plain := folder / f"plain{rank}").mkdir()
         torch.save(model.state_dict(), plain / "model.pt")
+        running = iter(ray.train.get_dataset_shard("resumable").iter_batches(batch_size=5))
+        seen["before the checkpoint"] = [n for _ in range(rank + 1) for n in next(running)["id"].tolist()]
         ray.train.report({"epoch": 1}, checkpoint=Checkpoint.from_directory(plain) if rank == 0 else None)
         nn.init.constant_(model.module.weight, 2)
         ray.train.report({"epoch": 2}, checkpoint=TorchCheckpoint.from_model(model))
@@ -118,11 +120,17 @@ def run(_ray, tmp_path_factory):
         "kept": DatasetConfig(use_stream_api=False),
         "shuffled": DatasetConfig(global_shuffle=True),
         "blocks": DatasetConfig(randomize_block_order=True, use_stream_api=False),
+        "resumable": DatasetConfig(split=True),
         "windowed": DatasetConfig(stream_window_size=2 * 2**20),
+    }
+    partly_read = {
+        "windowed": megabytes("windowed"),
+        "free": megabytes("free"),
+        "resumable": from_torch(lambda: [{"id": i} for i in range(50)]),
     }
     trainer = TorchTrainer(
         make_loop(folder, list(datasets)),
-        datasets=datasets | {"windowed": megabytes("windowed"), "free": megabytes("free")},
+        datasets=datasets | partly_read,
         preprocessor=preprocessor(folder / "marks"),
         dataset_config=configs,
         # Between them the workers ask for every CPU.
@@ -152,7 +160,9 @@ def test_split_gives_equal_shares_and_says_that_it_can_drop_rows(run):
         first, second = (worker["train"][epoch]["id"] for worker in run.workers)
         assert len(first) == len(second) == 10
         assert len({*first, *second}) == 20
-    assert any("'train', which can drop fewer rows than there are workers" in line for line in run.log)
+    assert any(
+        "'train', 'resumable', which can drop fewer rows than there are workers" in line for line in run.log
+    )
 
 
 def test_without_split_each_worker_gets_every_row_in_order(run):
@@ -174,6 +184,14 @@ def test_a_checkpoint_records_each_datasets_epoch(run):
     assert record["datasets"]["torch"]["positions"] == [{"epoch": 2, "seen": []}] * 2
     assert record["datasets"]["train"]["positions"] == [{"epoch": 2, "seen": []}]
     assert record["datasets"]["windowed"]["positions"] == [{"epoch": 0, "seen": []}] * 2
+
+
+def test_one_workers_checkpoint_records_the_rows_that_all_were_handed(run):
+    (checkpoint, _), _ = run.result.best_checkpoints
+    (position,) = read_run_record(Folder.at(checkpoint.path))["datasets"]["resumable"]["positions"]
+    recorded = [row for start, stop in position["seen"] for row in range(start, stop)]
+    assert len(recorded) == 15
+    assert recorded == sorted(row for worker in run.workers for row in worker["before the checkpoint"])
 
 
 def test_rays_own_data_config_decides_what_is_split_and_keeps_the_order(cluster):
