@@ -103,5 +103,7 @@ def _lie_on_a_rising_line(x: np.ndarray, y: np.ndarray) -> bool:
 
 
 def _is_numeric(column: pa.ChunkedArray) -> bool:
+    if column.null_count:
+        return False
     kind = column.type
     return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)

@@ -7,6 +7,7 @@ import pytest
 from ray_torchsource._ray.blocks.importing import from_batch
 from ray_torchsource._ray.preprocess.tracing import RowTracer
 from ray_torchsource._ray.row_numbers import UNKNOWN, split_numbers
+from tests._columns.cases import CASES
 
 BLOCK = pa.table({"x": [3, 1, 2, 4], "label": [0, 0, 1, 1], "text": list("abcd"), "source": [5] * 4})
 
@@ -53,3 +54,15 @@ def test_normalised_images_are_traced_only_while_they_stay_in_place(order, expec
     tracer = RowTracer(from_batch({"image": images}), np.arange(6), keeps_rows=False)
     output = tracer.numbered(from_batch({"image": normalised[list(order)]}), is_last=True)
     assert split_numbers(output)[0].tolist() == list(expected)
+
+
+KINDS = {name: make for name, (make, _) in CASES.items()} | {"flags": lambda i: [True, None, False][i % 3]}
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_no_kind_of_column_hides_that_rows_have_moved(name):
+    values = [KINDS[name](i) for i in range(7)]
+    block = from_batch({"x": values})
+    moved = from_batch({"x": values[1:] + values[:1]})
+    output = RowTracer(block, np.arange(7), keeps_rows=False).numbered(moved, is_last=True)
+    assert set(split_numbers(output)[0]) == {UNKNOWN}
