@@ -5,7 +5,7 @@ import logging
 import site
 import sysconfig
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
@@ -34,10 +34,10 @@ def is_users_file(path: str) -> bool:
     return not path.startswith((*_INSTALLED, "<frozen"))
 
 
-def held(root: object) -> Iterator[tuple[str, Any, Any]]:
+def held(root: object, *, stop_at: Callable[[Any], bool] | None = None) -> Iterator[tuple[str, Any, Any]]:
     """Yields (path, object, its holder), nearest first. A path is the same in every process.
 
-    It runs no code of the objects', and does not look into lists of data.
+    It runs no code of the objects', and does not look into lists of data, or into what `stop_at` picks.
     """
     seen, queue = {id(root): root}, deque([("", root, 0)])
     while queue and len(seen) < _MAX_OBJECTS:
@@ -46,6 +46,8 @@ def held(root: object) -> Iterator[tuple[str, Any, Any]]:
             if id(value) not in seen and not issubclass(type(value), str | int | float | ModuleType):
                 seen[id(value)] = value
                 yield f"{path}.{name}", value, holder
+                if stop_at is not None and stop_at(value):
+                    continue
                 if depth < _MAX_DEPTH and not (_is_data(value) or issubclass(type(value), logging.Logger)):
                     queue.append((f"{path}.{name}", value, depth + 1))
 

@@ -56,11 +56,11 @@ Generators = dict[str, Generator]
 _SEED_THEMSELVES = ("torch.utils.data.datapipes.", "torchdata.", "datasets.", "webdataset.", "tempfile")
 
 
-def held_generators(dataset: object) -> dict[str, Generator]:
+def held_generators(dataset: object, *, stop_at: Callable[[Any], bool] | None = None) -> dict[str, Generator]:
     """The generators in a dataset or its transforms, by their paths. Each makes its own of one seed."""
     found = {}
-    for path, value, holder in held(dataset):
-        generator = _wrapped(value, zlib.crc32(path.encode()))
+    for path, value, holder in held(dataset, stop_at=stop_at):
+        generator = as_generator(value, zlib.crc32(path.encode()))
         if generator and not type(holder).__module__.startswith(_SEED_THEMSELVES):
             found[path] = generator
     return found
@@ -70,7 +70,8 @@ def all_generators(dataset: object) -> dict[str, Generator]:
     return GENERATORS | held_generators(dataset)
 
 
-def _wrapped(value: Any, salt: int) -> Generator | None:
+def as_generator(value: Any, salt: int) -> Generator | None:
+    """None for anything but a generator of the user's own. `salt` makes its seeds differ from another's."""
     kind = type(value)
     if value is torch.default_generator or any(value is f.__self__ for f in _GLOBAL_METHODS):
         return None
@@ -198,6 +199,25 @@ def generators_restored(dataset: object) -> Iterator[None]:
     finally:
         for generator, mark in marks:
             generator.restore(mark)
+
+
+class SwappedGenerators:
+    """Inside `with`, the generators go on from where the last `with` left them. Outside, they never moved.
+
+    Unlike a `RandomStream` it is cheap enough to enter for every sample. Seed them in the first `with`.
+    """
+
+    def __init__(self, *more: Generator) -> None:
+        self._generators = [*GENERATORS.values(), *more]
+        self._other = [generator.mark() for generator in self._generators]
+
+    def __enter__(self) -> None:
+        other, self._other = self._other, [generator.mark() for generator in self._generators]
+        for generator, mark in zip(self._generators, other, strict=True):
+            generator.restore(mark)
+
+    def __exit__(self, *_: object) -> None:
+        self.__enter__()
 
 
 class PythonStream:

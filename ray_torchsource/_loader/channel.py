@@ -12,8 +12,8 @@ from collections.abc import Callable
 from typing import Any
 
 from ray_torchsource._core.torch_compat.launchers import group_store, group_timeout
+from ray_torchsource._loader.log import logger
 from ray_torchsource._loader.ranks import Ranks
-from ray_torchsource._loader.source import logger
 
 # torch's store refuses values above 8 MiB.
 _CHUNK = 2**22
@@ -70,8 +70,8 @@ class Channel:
         """Takes back what `open` said, unless a rank has heard it."""
         return self._store.compare_set(self.name, _OPEN + self._offer, _WITHDRAWN) == _WITHDRAWN
 
-    def listen(self) -> Any:
-        """Waits for what rank 0 opens the round with."""
+    def listen(self, patience: float = math.inf) -> Any:
+        """Waits for what rank 0 opens the round with. It gives None once `patience` has run out."""
 
         def taken() -> bool:
             if not self._store.check([self.name]) or (found := self._store.get(self.name)) == _WITHDRAWN:
@@ -79,8 +79,7 @@ class Channel:
             self._offer = found[1:]
             return self._store.compare_set(self.name, found, _TAKEN + self._offer) == _TAKEN + self._offer
 
-        self._wait(taken)
-        return pickle.loads(self._offer)
+        return pickle.loads(self._offer) if self._wait(taken, patience) else None
 
     def answer(self, value: Any) -> None:
         self._post(self.name, value, self.ranks.count - 1)
@@ -91,6 +90,31 @@ class Channel:
     def close(self) -> list[Any]:
         """Every rank's value."""
         return [pickle.loads(self._offer), *self._collect(self.name)]
+
+    # Or it can be a notice board, at which no rank waits for another.
+
+    def is_as_first(self, key: str, number: int, expected: int) -> bool:
+        """Whether the first to pin a number under `key` pinned this one. `expected` will come in all."""
+        key = f"{self.name}/{key}"
+        first = self._store.compare_set(key, "", str(number))
+        if self._store.add(f"{key}/count", 1) == expected:
+            self._store.delete_key(key)
+            self._store.delete_key(f"{key}/count")
+        return int(first) == number
+
+    def raise_alarm(self) -> None:
+        self._store.set(f"{self.name}/alarm", "")
+
+    def has_alarm(self) -> bool:
+        return self._store.check([f"{self.name}/alarm"])
+
+    def arrive(self) -> None:
+        self._store.add(f"{self.name}/arrived", 1)
+
+    def wait_for_all(self, patience: float) -> None:
+        """Until all ranks have called `arrive`, or one has raised the alarm."""
+        key = f"{self.name}/arrived"
+        self._wait(lambda: self._store.add(key, 0) >= self.ranks.count or self.has_alarm(), patience)
 
     def _post(self, key: str, value: Any, expected: int) -> None:
         self._store.append(f"{key}/values", pickle.dumps((self.ranks.index, value)))

@@ -2,21 +2,23 @@
 
 import math
 import zlib
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.utils.data import ConcatDataset, Dataset, IterableDataset, Subset
 
 from ray_torchsource._core.fingerprint import Fingerprint, checksum, fingerprint, unknown
-from ray_torchsource._core.held import held
+from ray_torchsource._core.held import held, is_users_file
 from ray_torchsource._core.permutation import scramble
 from ray_torchsource._core.seeding import held_generators
 from ray_torchsource._datasets.indexed import probe
 
 _PROBES = 6
-# With fewer, an occasional augmentation that we cannot seed would often pass for a steady value.
-_LOOKS = 3
+_TWIN_DEPTH = 4
+_MOST_OUTLINED = 16
 _MOST_FIELDS = 8
 # A digest's low bits follow its floats to a millionth, since other processors round differently.
 _FLOATS, _SLACK = 2**28, 10
@@ -33,11 +35,17 @@ class Contents(NamedTuple):
 
 def look_at(dataset: Any, length: int) -> Contents:
     """Fetches a few samples. It reseeds the generators that `dataset` holds."""
-    own, before = held_generators(dataset), settings(dataset)
+    own = held_generators(dataset)
     indices = sorted({(length - 1) * n // (_PROBES - 1) for n in range(_PROBES)}) if length > 0 else []
-    looks = {index: [probe(dataset, index, own).fingerprint for _ in range(_LOOKS)] for index in indices}
+    looks: dict[int, list[Fingerprint | None]] = {index: [] for index in indices}
+    # Each look is at a twin with caches of its own, or noise that the dataset caches would seem steady.
+    for order in indices, indices[::-1], indices:
+        twin = twin_of(dataset)
+        for index in order:
+            looks[index].append(probe(twin, index, own).fingerprint)
     seen = {index: good for index, all_ in looks.items() if (good := [_fields(f) for f in all_ if f])}
     digests, varies, opaque = {"probes": checksum(list(seen))}, length == 1, False
+    goes_by_turn = False
     for name in sorted({name for fields in seen.values() for name in fields[0]}):
         each = [[_digest([look.get(name, {})]) for look in fields] for fields in seen.values()]
         steady = all(_agree(row[0], other) for row in each for other in row)
@@ -45,7 +53,8 @@ def look_at(dataset: Any, length: int) -> Contents:
         digests[name] = _digest(firsts) if steady else 0
         varies |= steady and len({row[0] for row in each}) > 1
         opaque |= any(map(unknown, firsts))
-    if not varies and 0 in digests.values() and (settings(dataset) != before or _holds_an_iterator(dataset)):
+        goes_by_turn |= not steady and all(_agree(row[0], row[-1]) for row in each)
+    if not varies and 0 in digests.values() and (goes_by_turn or _holds_an_iterator(dataset)):
         raise ValueError(
             f"{type(dataset).__name__} gives another sample each time for one index, as if it read the next "
             "in turn. It can then be neither shared out nor resumed. Make __getitem__ go by its index, or "
@@ -54,6 +63,25 @@ def look_at(dataset: Any, length: int) -> Contents:
     if not varies:
         digests["list of samples"] = _listing(dataset, length)
     return Contents({_PREFIX + name: digest for name, digest in digests.items()}, not varies, opaque)
+
+
+def twin_of(value: Any, depth: int = _TWIN_DEPTH) -> Any:
+    """A copy whose counters, dicts and lists are its own. It shares all else, and runs no code to be made."""
+    kind = type(value)
+    if kind is list and value and depth and isinstance(value[0], Dataset):
+        return [twin_of(part, depth - 1) for part in value]
+    if kind in (list, set, dict, OrderedDict, defaultdict):
+        return value.copy()
+    method = getattr(kind, "__iter__" if isinstance(value, IterableDataset) else "__getitem__", None)
+    fetch = getattr(method, "__code__", None)
+    is_dataset = fetch is not None and (is_users_file(fetch.co_filename) or kind in (Subset, ConcatDataset))
+    if not (depth and is_dataset and hasattr(value, "__dict__")) or hasattr(kind, "__del__"):
+        return value
+    if kind.__new__ is not object.__new__ or any(vars(base).get("__slots__") for base in kind.__mro__):
+        return value
+    twin = object.__new__(kind)
+    vars(twin).update({name: twin_of(inner, depth - 1) for name, inner in vars(value).items()})
+    return twin
 
 
 def _holds_an_iterator(dataset: object) -> bool:
@@ -85,6 +113,19 @@ def is_opaque(samples: list[Any]) -> bool:
 def settings(dataset: object) -> int:
     """A digest of a dataset's attributes: the evidence that is left where its samples give none."""
     return _digest([fingerprint(getattr(dataset, "__dict__", None))]) // _FLOATS
+
+
+def outline(dataset: object) -> list[Any]:
+    """Changes when an attribute of the dataset, or of one that it wraps, is assigned. It is quick."""
+    found: list[Any] = []
+    datasets = [dataset]
+    for each in datasets:
+        for value in getattr(each, "__dict__", {}).values():
+            found.append(value if type(value) in (int, float, str) else id(value))
+            inner = value[:_MOST_OUTLINED] if type(value) is list else [value]
+            if len(datasets) < _MOST_OUTLINED:
+                datasets += [part for part in inner if isinstance(part, Dataset)]
+    return found
 
 
 def _fields(found: Fingerprint) -> dict[str, Fingerprint]:

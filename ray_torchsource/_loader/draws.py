@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 
 from torch.utils.data import get_worker_info
 
-from ray_torchsource._core.seeding import Generator, all_generators
+from ray_torchsource._core.seeding import GENERATORS, Generator, held_generators
+from ray_torchsource._loader.part_draws import PartDraws
 from ray_torchsource._loader.source import attempt
 
 T = TypeVar("T")
@@ -21,13 +22,30 @@ class Draws:
     The first batch shows which. The others are watched, and a batch that draws from one is made again.
     """
 
-    def __init__(self, *owners: object) -> None:
-        self._all = list(all_generators(owners).values())
+    def __init__(self, *owners: object, by_part: bool = False) -> None:
+        """With `by_part`, the generators in a long list of datasets are left to `PartDraws`."""
         self._has_loop = get_worker_info() is None
+        self._parts = PartDraws(owners if by_part else (), puts_back=self._has_loop)
+        self._all = [*GENERATORS.values(), *held_generators(owners, stop_at=self._parts.takes_over).values()]
         self._used: list[Generator] | None = None
 
     def run(self, make: Callable[[Seeder | None], T]) -> T:
         """`make` raises nothing, and calls its argument, if it gets one, before each sample."""
+        if not self._parts:
+            return self._run(make)
+
+        def with_parts(seed_the_rest: Seeder | None) -> T:
+            def seed(number: int) -> None:
+                self._parts.seed(number)
+                if seed_the_rest:
+                    seed_the_rest(number)
+
+            with self._parts:
+                return make(seed)
+
+        return self._run(with_parts)
+
+    def _run(self, make: Callable[[Seeder | None], T]) -> T:
         if self._used is None:
             return self._learn(make)
         while True:

@@ -1,7 +1,7 @@
 """Making a map-style dataset's batches, in this process or in its DataLoader's workers."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import cycle, islice
@@ -15,6 +15,7 @@ from ray_torchsource._core.permutation import mix, scramble
 from ray_torchsource._core.seeding import RandomStream
 from ray_torchsource._core.torch_compat.workers import WorkerError, show_in_worker_info
 from ray_torchsource._datasets.indexed import BadSample, has_getitems
+from ray_torchsource._loader import epochs
 from ray_torchsource._loader.contents import Contents, look_at
 from ray_torchsource._loader.dealing import Step
 from ray_torchsource._loader.draws import Draws, Seeder
@@ -25,15 +26,18 @@ from ray_torchsource._loader.source import Options, Piece, attempt, iterate, len
 
 
 class Epoch(NamedTuple):
-    """What a copy of the dataset must know. A `number` of None is that of a state of version 1."""
+    """What a copy of the dataset must know."""
 
-    number: int | None
+    number: int
     seed: int
     window: int = 0  # Only a ParquetDataset's positions have one.
+    told: tuple[int | None, ...] = ()  # The epoch of each of its parts that has one. None leaves it alone.
 
 
 class Fetcher:
     """The dataset of our inner DataLoader. Its keys are whole requests, so they reach persistent workers."""
+
+    seeds_by_part = True
 
     def __init__(self, loader: DataLoader, *, by_index: bool, covers_all: bool) -> None:
         self.dataset: Any = loader.dataset
@@ -49,12 +53,13 @@ class Fetcher:
         self._at_once = bool(getitems) and (not only_a_loop or has_getitems(self.dataset))
         self.followers = [
             part
-            for part in ([] if self._is_positions else _whole_parts(self.dataset))
+            for part in ([] if self._is_positions else whole_parts(self.dataset, epochs.has_epochs))
             # A blend's epoch changes what its indices mean, and a sampler may have picked them.
             if covers_all or not is_blend(part)
         ]
         self._epoch: Epoch | None = None
         self._draws: Draws | None = None
+        self._calls = epochs.Calls.count
 
     def __getstate__(self) -> dict[str, Any]:
         # Without its epoch, a dataset that has none pickles alike in each.
@@ -67,16 +72,18 @@ class Fetcher:
             self._init(number)
 
     def enter(self, epoch: Epoch, *, again: bool = False) -> None:
+        """Tells the dataset its epoch. A blend is told `again`, since a state may have changed its order."""
         changed, self._epoch = epoch != self._epoch, epoch
         if self._is_positions and changed:
             self.dataset._enter(epoch.seed, epoch.number, epoch.window)
-        for part in self.followers:
-            if epoch.number is None and is_blend(part):
-                part._rewind()
-            elif epoch.number is not None and (changed or (again and is_blend(part))):
+        for part, number in zip(self.followers, epoch.told, strict=True):
+            if number is None:
+                continue
+            if changed or (again and is_blend(part)) or epochs.is_at_another(part, number):
                 # It may draw, and must then draw the same in every process.
-                with RandomStream(mix(epoch.seed, epoch.number)):
-                    part.set_epoch(epoch.number)
+                with RandomStream(mix(epoch.seed, number)):
+                    epochs.tell(part, number)
+        self._calls = epochs.Calls.count
 
     def __getitem__(self, request: tuple[Any, ...]) -> Any:
         """An empty request asks for a look. Requests hold only built-in types, which pickle fastest."""
@@ -85,11 +92,12 @@ class Fetcher:
             return result, error
         return None, WorkerError(error)
 
-    def _batch(self, epoch: tuple[int | None, int, int], *request: Any) -> tuple[Any, Exception | None]:
-        if epoch != self._epoch:
+    def _batch(self, epoch: tuple[Any, ...], *request: Any) -> tuple[Any, Exception | None]:
+        # A pass inside this one, or another loader over the same dataset, may have been in between.
+        if epoch != self._epoch or self._calls != epochs.Calls.count:
             self.enter(Epoch(*epoch))
         if self._draws is None:
-            self._draws = Draws(self.dataset, self.collate)
+            self._draws = Draws(self.dataset, self.collate, by_part=self.seeds_by_part)
         return self._draws.run(partial(attempt, self._make, *request))
 
     def collated(self, samples: list[Any], seed: int) -> Any:
@@ -117,10 +125,13 @@ class Fetcher:
             for index, number in zip(indices, seeds, strict=True):
                 seed(number)
                 samples.append(dataset[index])
-        return self._batch_of(samples, loose and type(samples) is list and len(samples) == len(indices))
+        return self._batch_of(samples, indices, loose)
 
-    def _batch_of(self, samples: Any, loose: bool) -> Any:
-        return Loose(packed) if loose and (packed := try_pack(samples)) else self.collate(samples)
+    def _batch_of(self, samples: Any, indices: Any, loose: bool) -> Any:
+        is_loose = loose and type(samples) is list and len(samples) == len(indices)
+        if is_loose and (packed := try_pack(list(zip(samples, indices, strict=True)))):
+            return Loose(packed)
+        return self.collate(samples)
 
     def _without_bad(
         self,
@@ -145,38 +156,41 @@ class Fetcher:
                     seed(seeds[0])
                 whole = self.dataset.__getitems__(indices)
                 if type(whole) is not list or not any(sample is None for sample in whole):
-                    return Sifted(
-                        self._batch_of(whole, loose and type(whole) is list), len(indices), padded, []
-                    )
+                    return Sifted(self._batch_of(whole, indices, loose), list(indices), padded, [])
         bad: list[BadSample] = []
         size, own = len(indices), len(indices) - padded
-        samples = good_samples(fetch, indices[:own], bad)
-        fresh = len(samples)
-        samples += good_samples(lambda place: fetch(own + place), indices[own:], [])
-        if spares and not (samples or loose):
+        good = good_samples(fetch, indices, range(own), bad)
+        fresh = len(good)
+        good += good_samples(fetch, indices, range(own, size), [])
+        if spares and not (good or loose):
             indices, seeds = spares, _seeds(key, range(len(spares)))
-            tries = (good_samples(lambda _: fetch(place), [place], []) for place in range(len(spares)))  # noqa: B023
-            if not (samples := next(filter(None, tries), [])):
+            tries = (good_samples(fetch, spares, [place], []) for place in range(len(spares)))
+            if not (good := next(filter(None, tries), [])):
                 raise RuntimeError(
                     f"A whole batch is bad ({bad[0].reason}), and so are those that could stand in."
                 )
         if self._fills:  # `drop_last` asks for batches of one size.
-            samples = list(islice(cycle(samples), size))
-        batch = self._batch_of(samples if self._grouped else samples[0], loose) if samples else None
-        return Sifted(batch, len(samples), len(samples) - fresh, bad)
+            good = list(islice(cycle(good), size))
+        samples, kept = without_indices(good)
+        batch = self._batch_of(samples if self._grouped else samples[0], kept, loose) if good else None
+        return Sifted(batch, kept, len(kept) - fresh, bad)
 
 
 class Sifted(NamedTuple):
-    """A batch of `size` samples without its `bad` ones. The last `repeated` stand in for others."""
+    """A batch without its `bad` samples. The last `repeated` stand in for others."""
 
     batch: Any
-    size: int
+    indices: list[Any]
     repeated: int
     bad: list[BadSample]
 
 
+def without_indices(pairs: list[tuple[Any, Any]]) -> tuple[list[Any], list[Any]]:
+    return [sample for sample, _ in pairs], [index for _, index in pairs]
+
+
 class Loose:
-    """A batch's samples, pickled and not collated."""
+    """A batch's samples, each with its index, pickled and not collated."""
 
     def __init__(self, packed: bytes) -> None:
         self.packed = packed
@@ -247,15 +261,18 @@ class Fetching:
                 yield Piece(error=failure)
                 continue
             step = sent.popleft()
-            size, repeated = len(step.tickets), step.repeated
+            indices, size, repeated = step.indices, len(step.tickets), step.repeated
+            if type(indices) is not list:  # A batch sampler's may be an array.
+                indices = indices.tolist() if hasattr(indices, "tolist") else list(indices)
             if type(batch) is Sifted:
-                batch, size, repeated, error = *batch[:3], budget.spend(batch.bad)
+                batch, indices, repeated, error = *batch[:3], budget.spend(batch.bad)
+                size = len(indices)
             if error is not None:
                 yield Piece(error=error.unwrap() if type(error) is WorkerError else error)
             elif type(batch) is Loose:
                 yield Piece(batch.packed, size, loose=True)
             elif size or not self._max_errors:
-                yield Piece(batch, size, step.position, repeated)
+                yield Piece(batch, size, step.position, repeated, indices=indices)
 
     def _rebuilt(self, **changes: Any) -> DataLoader:
         return rebuild(self._original, self._fetcher, worker_init_fn=self._fetcher.init_worker, **changes)
@@ -278,16 +295,12 @@ def is_blend(dataset: object) -> bool:
     return is_instance(dataset, "ray_torchsource._datasets.blend.dataset", "Blend")
 
 
-def _has_epochs(value: object) -> bool:
-    return callable(getattr(type(value), "set_epoch", None))
-
-
-def _whole_parts(dataset: Any, depth: int = 8) -> list[Any]:
-    """The outermost datasets with a `set_epoch`. One that is read only in part is left out.
+def whole_parts(dataset: Any, is_wanted: Callable[[Any], bool], depth: int = 8) -> list[Any]:
+    """The outermost datasets that are wanted. One that is read only in part is left out.
 
     Its epoch could change which samples the part holds, and so leak a validation split into training.
     """
-    if _has_epochs(dataset):
+    if is_wanted(dataset):
         return [dataset]
     values = getattr(dataset, "__dict__", {}).values() if depth else ()
     groups = (
@@ -297,12 +310,13 @@ def _whole_parts(dataset: Any, depth: int = 8) -> list[Any]:
     inner = [
         item
         for items in lists
-        if items and (isinstance(items[0], Dataset) or _has_epochs(items[0]))
+        if items and (isinstance(items[0], Dataset) or is_wanted(items[0]))
         for item in items
     ]
     if not inner or sum(map(length_of, inner)) != length_of(dataset):
         return []
-    return list({id(part): part for item in inner for part in _whole_parts(item, depth - 1)}.values())
+    parts = (part for item in inner for part in whole_parts(item, is_wanted, depth - 1))
+    return list({id(part): part for part in parts}.values())
 
 
 def _seeds(key: int, tickets: Sequence[Any]) -> list[int]:

@@ -48,6 +48,13 @@ class Lockstep:
     collate: Callable[[list[Any], int], Any]  # Samples, and their step's number.
     # Hears every rank's mark at each step, so that one rank's state serves all.
     note: Callable[[int, int, Any], None] | None = None
+    keeps_whole_batches: bool = False  # Under `drop_last` too, though they do not fill a step.
+    has_fillers: bool = True  # False: a rank with no batch for the last step leaves it out.
+    # Makes a piece's `indices` from samples that were held back, and gives the samples without them.
+    split: Callable[[list[Any]], tuple[list[Any], Any]] = lambda samples: (samples, None)
+    # What this rank has to tell the others since the last round, and who hears each rank's news.
+    news: Callable[[], Any] = lambda: None
+    hear: Callable[[int, Any], None] = lambda rank, news: None
 
     def run(self, pieces: Iterator[Piece], place: Place, stride: int) -> Iterator[Piece]:
         """Goes on after `place`. `pieces` begin at its position, and each moves that on by `stride`."""
@@ -57,9 +64,7 @@ class Lockstep:
         position, rank = place.position, self.channel.ranks.index
         while True:
             piece = next(self._pieces, None)
-            flags, marks = map(
-                list, zip(*self.channel.gather((_flag(piece), piece and piece.mark)), strict=True)
-            )
+            flags, marks = map(list, zip(*self._gather((_flag(piece), piece and piece.mark)), strict=True))
             for other, mark in enumerate(marks if self.note else ()):
                 self.note(other, position + stride, mark)  # type: ignore[misc]
             if _EMPTY in flags and (self.uneven != "pad" or set(flags) == {_EMPTY}):
@@ -79,12 +84,24 @@ class Lockstep:
         if self._repeated and rank == 0:
             report_uneven(self.uneven, "repeats", f"{self._repeated} batch(es)")
 
+    def _gather(self, value: Any) -> list[Any]:
+        values = []
+        for rank, (theirs, news) in enumerate(self.channel.gather((value, self.news()))):
+            values.append(theirs)
+            if news:
+                self.hear(rank, news)
+        return values
+
     def _settle(self, piece: Piece | None, flags: list[int]) -> Iterator[Piece]:
         """Any rank's error, and then a batch for every rank, if one has any."""
         rank = self.channel.ranks.index
         if _FAILED in flags:
             yield piece if piece and piece.error else Piece(error=failed_elsewhere(flags.index(_FAILED)))
         if _READY not in flags:
+            return
+        if not self.has_fillers:
+            if piece is not None and piece.error is None:
+                yield piece
             return
         if needy := [other for other, flag in enumerate(flags) if flag != _READY]:
             # Borrowing, unlike a second pass, serves a rank with no data and a stream that cannot restart.
@@ -101,7 +118,7 @@ class Lockstep:
         count, wanted = self.channel.ranks.count, 1
         while True:
             ready += islice(self._pieces, max(wanted - len(ready), 0))
-            reports = self.channel.gather((len(ready), len(ready) < wanted, len(self._loose)))
+            reports = self._gather((len(ready), len(ready) < wanted, len(self._loose)))
             have, ended, loose = map(list, zip(*reports, strict=True))
             if sum(have) >= count:
                 ready = self._moved(ready, have, [1] * count)
@@ -113,6 +130,9 @@ class Lockstep:
                 wanted = max(wanted, -(-(count - left) // ended.count(False)))
         if not self.drop_last:
             yield from self._last_steps(ready, have, loose)
+        elif sum(have) and self.keeps_whole_batches:
+            ready = self._moved(ready, have, [int(rank < sum(have)) for rank in range(count)])
+            yield ready[0] if ready else None
         elif sum(have) and self.channel.ranks.index == 0:
             report_uneven("auto", "with drop_last drops", f"{sum(have)} batch(es)")
 
@@ -135,8 +155,12 @@ class Lockstep:
         yield from ready
         rest = iter(samples)
         for number, length in enumerate(sizes):
-            batch, error = attempt(self.collate, list(islice(rest, length)), number) if length else (0, None)
-            yield Piece(batch, length, error=error) if length else None
+            if not length:
+                yield None
+                continue
+            taken, indices = self.split(list(islice(rest, length)))
+            batch, error = attempt(self.collate, taken, number)
+            yield Piece(batch, length, error=error, indices=indices)
 
     def _moved(self, items: list[T], have: list[int], want: list[int]) -> list[T]:
         """Gives each rank at least what it wants, from the ends of the others' surpluses."""

@@ -1,5 +1,6 @@
 """Before a pass, the ranks take rank 0's seed, and compare where they stand and what they hold."""
 
+import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -23,6 +24,7 @@ class Offer:
     terms: dict[str, Any] = field(default_factory=dict)
     contents: Any = None
     failed: bool = False
+    lead: Any = None  # What the others take over from rank 0.
 
 
 def failed_elsewhere(rank: int) -> RuntimeError:
@@ -36,12 +38,20 @@ class Meetings:
         self.ranks, self._kind = ranks, kind
         self._name: str | None = None
         self._number = 0
+        self._boards: Counter[int] = Counter()
         self._open: Channel | None = None
 
     def begin(
-        self, seed: int, offer: Callable[[int], Offer], compare: Callable[[list[Offer]], None]
-    ) -> Offer:
-        """Makes this rank's offer, given rank 0's seed. `finish` must follow."""
+        self,
+        offer: Callable[[Offer | None], Offer],
+        compare: Callable[[list[Offer]], None],
+        *,
+        may_stay_alone: bool,
+    ) -> Offer | None:
+        """Makes this rank's offer, given rank 0's if this is another. `finish` must follow.
+
+        With `may_stay_alone`, it gives None if the other ranks do not come soon, and no meeting has been.
+        """
         if self._name is None:
             counts = _INTRODUCED.setdefault(self.ranks.group, Counter())
             counts[self._kind] += 1
@@ -50,17 +60,31 @@ class Meetings:
         self.channel = channel = Channel(self.ranks, f"{self._name}/{self._number}")
         self._open, self._compare = channel, compare
         say = channel.answer if self.ranks.index else channel.open
+        rank_0s = None
         if self.ranks.index:
-            seed = channel.listen().seed
+            rank_0s = channel.listen(PATIENCE_SECONDS if may_stay_alone else math.inf)
+            if rank_0s is None:
+                self._undo()
+                return None
         try:
-            own = offer(seed)
+            own = offer(rank_0s)
         except Exception:
-            say(Offer(seed, failed=True))
+            say(Offer(0, failed=True))
             self._open = None
             channel.close()
             raise
         say(own)
-        return own
+        may_leave = may_stay_alone and not self.ranks.index and not channel.is_answered(PATIENCE_SECONDS)
+        return None if may_leave and self.withdraw() else own
+
+    def board(self, epoch: int) -> Channel:
+        """The notice board of a pass. A rank may have looked into other epochs on its own."""
+        self._boards[epoch] += 1
+        return Channel(self.ranks, f"{self._name}/board/{epoch}/{self._boards[epoch]}")
+
+    def give_back_board(self, epoch: int) -> None:
+        """For a pass that has not used its board."""
+        self._boards[epoch] -= 1
 
     def finish(self, *, patient: bool = True) -> None:
         """Compares the offers. Without being `patient`, rank 0 may leave that to a later call."""
@@ -87,9 +111,12 @@ class Meetings:
         """Undoes a meeting to which no other rank has come."""
         if self._open is None or self.ranks.index or not self._open.withdraw():
             return False
+        self._undo()
+        return True
+
+    def _undo(self) -> None:
         self._open = None
         self._number -= 1
         if not self._number:
             _INTRODUCED[self.ranks.group][self._kind] -= 1
             self._name = None
-        return True

@@ -1,19 +1,24 @@
 """An epoch's order: the index that stands at each position. A position past the end wraps around."""
 
 import copy
-from collections.abc import Iterable, Iterator
-from itertools import count, islice
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Protocol
 
 import numpy as np
-import torch
 from torch.utils.data import DistributedSampler
 
 from ray_torchsource._core.permutation import permute
-from ray_torchsource._core.seeding import RandomStream
 
-# Indices are made in runs, since a call to `permute` or a swap of the generators costs as much as hundreds.
+# Indices are made in runs, since a call to `permute` costs as much as hundreds.
 _RUN = 8192
+
+
+class Order(Protocol):
+    def reach(self, start: int, stop: int) -> int:
+        """`stop`, or the order's length if that is less. Positions before `start` are no longer needed."""
+
+    def at(self, positions: range) -> list[Any]:
+        """The indices at positions that have been reached."""
 
 
 class Computed:
@@ -25,7 +30,6 @@ class Computed:
         self._indices: list[int] = []
 
     def reach(self, start: int, stop: int) -> int:
-        """`stop`, or the order's length if that is less. Positions before `start` are no longer needed."""
         return min(stop, self._length)
 
     def at(self, positions: range) -> list[Any]:
@@ -41,42 +45,30 @@ class Computed:
 class Sampled:
     """What a sampler gives, read as far as needed. `head` holds its first `spare` items."""
 
-    def __init__(self, items: Iterator[Any], spare: int) -> None:
-        self.head = list(islice(items, spare))
-        self._items, self._kept, self._start = items, list(self.head), 0
+    def __init__(self, take: Callable[[int], list[Any]], spare: int) -> None:
+        """`take(n)` gives the next n items or more, and fewer only at the end."""
+        self._take = take
+        self._kept = take(spare)
+        self.head = self._kept[:spare]
+        self._start = 0
+        self._has_ended = len(self._kept) < spare
 
     def reach(self, start: int, stop: int) -> int:
-        passed = min(start - self._start, len(self._kept))
-        del self._kept[:passed]
-        self._start += passed
-        self._start += sum(1 for _ in islice(self._items, start - self._start))
-        self._kept += islice(self._items, max(stop - self._start - len(self._kept), 0))
-        return min(stop, self._start + len(self._kept))
+        while True:
+            passed = min(start - self._start, len(self._kept))
+            del self._kept[:passed]
+            self._start += passed
+            reached = self._start + len(self._kept)
+            if reached >= stop or self._has_ended:
+                return min(stop, reached)
+            wanted = min(stop - reached, _RUN)
+            self._kept += (more := self._take(wanted))
+            self._has_ended = len(more) < wanted
 
     def at(self, positions: range) -> list[Any]:
         found = self._kept[positions.start - self._start : positions.stop - self._start : positions.step]
         length = self._start + len(self._kept)
         return found + [self.head[position % length] for position in positions[len(found) :]]
-
-
-def run_sampler(sampler: Iterable[Any], seed: int, epoch: int) -> Iterator[Any]:
-    """Iterates over a user's sampler so that it depends on `seed` and `epoch` alone."""
-    for depth, layer in enumerate(layers(sampler)):
-        if callable(getattr(layer, "set_epoch", None)):
-            layer.set_epoch(epoch)
-        generator = getattr(layer, "generator", None)
-        if isinstance(generator, torch.Generator) and generator is not torch.default_generator:
-            generator.manual_seed((seed >> 1) + depth)
-    randomness = RandomStream(seed)
-    with randomness:
-        items = iter(sampler)
-    for number in count():
-        # Runs grow, so that a slow sampler gives its first batch soon.
-        with randomness:
-            run = [item[:] if type(item) is list else item for item in islice(items, 32 << min(number, 7))]
-        if not run:
-            return
-        yield from run
 
 
 def layers(sampler: Any) -> list[Any]:

@@ -4,7 +4,6 @@ What is left of an epoch is then a few ranges of positions, which any number of 
 """
 
 import json
-from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -16,10 +15,11 @@ from ray_torchsource._datasets.parquet.positions import Positions
 from ray_torchsource._loader import state
 from ray_torchsource._loader.contents import Contents
 from ray_torchsource._loader.fetching import Epoch
-from ray_torchsource._loader.indexed import IndexedSource
+from ray_torchsource._loader.indexed import IndexedSource, Opened
+from ray_torchsource._loader.memory import Memory
 from ray_torchsource._loader.ranks import Ranks
-from ray_torchsource._loader.source import WORKER_SETTINGS, Options
-from ray_torchsource._loader.state import Order, Place
+from ray_torchsource._loader.source import WORKER_SETTINGS, Channels, Options, Pass
+from ray_torchsource._loader.state import Order, Place, Saved
 
 
 @dataclass(frozen=True)
@@ -79,23 +79,27 @@ class Lanes:
 
 
 class ParquetSource(IndexedSource):
-    def __init__(self, loader: DataLoader, options: Options) -> None:
+    def __init__(self, loader: DataLoader, options: Options, memory: Memory) -> None:
         options = replace(options, sharding="auto")
         self._rows = Positions(loader.dataset)  # type: ignore[arg-type]
         kept = (*WORKER_SETTINGS, "batch_size", "drop_last", "collate_fn", "worker_init_fn")
-        super().__init__(DataLoader(self._rows, **{name: getattr(loader, name) for name in kept}), options)  # type: ignore[arg-type]
+        rows: Any = self._rows
+        super().__init__(DataLoader(rows, **{name: getattr(loader, name) for name in kept}), options, memory)
         self.order, self._workers = Order.PARQUET, options.remote_workers or loader.num_workers or 1
         self._resumed: tuple[int, Lanes] | None = None
         self._window = 1
+
+    def with_epochs(self) -> list[Any]:
+        return [self._rows.users]
 
     def save(self, place: Place, seed: int, ranks: Ranks) -> dict[str, Any]:
         lanes = json.dumps(asdict(self._lanes(place, ranks)))
         return super().save(place, seed, ranks) | {"lanes": lanes, "shuffle": int(self._rows.users._shuffle)}
 
-    def restore(self, saved: Mapping[str, Any], place: Place, seed: int, ranks: Ranks) -> Place:
-        place = super().restore(saved, place, seed, ranks)
-        state.check_data(saved, place, {"shuffle": int(self._rows.users._shuffle)} if place.begun else {})
-        self._resumed = place.epoch, Lanes(**json.loads(saved["lanes"]))
+    def restore(self, saved: Saved, ranks: Ranks) -> Place:
+        place = super().restore(saved, ranks)
+        state.check_data(saved, {"shuffle": int(self._rows.users._shuffle)} if place.begun else {})
+        self._resumed = place.epoch, Lanes(**json.loads(saved.fields["lanes"]))
         return place
 
     def _lanes(self, place: Place, ranks: Ranks) -> Lanes:
@@ -114,11 +118,25 @@ class ParquetSource(IndexedSource):
             )
         return self._resumed[1]
 
-    def _open(self, place: Place, seed: int, ranks: Ranks) -> tuple[Any, Ranks, int]:
-        self._window = (lanes := self._lanes(place, ranks)).window
-        return lanes, ranks, 0
+    def start(self, place: Place, seed: int, ranks: Ranks, channels: Channels) -> Pass:
+        opened = super().start(place, seed, ranks, channels)
+        # Its positions mean nothing to the user.
+        return opened._replace(pieces=(piece._replace(indices=None) for piece in opened.pieces))
 
-    def _uneven(self, place: Place, ranks: Ranks) -> str:
+    def _open(self, place: Place, seed: int, ranks: Ranks, *, keep: bool = False) -> Opened:
+        self._window = (lanes := self._lanes(place, ranks)).window
+        return Opened(lanes, ranks)
+
+    def _deals_runs(self) -> bool:
+        return False
+
+    def _order_follows_seed(self) -> bool:
+        return self._rows.users._shuffle
+
+    def _entries(self, place: Place, seed: int) -> dict[str, int]:
+        return {}
+
+    def _uneven(self, ranks: Ranks) -> str:
         """As for any stream, ranks without a process group get each row once."""
         return "exact" if ranks.count > 1 and ranks.group is None else self._options.uneven
 

@@ -13,6 +13,7 @@ class Ranks:
     index: int = 0
     count: int = 1
     group: dist.ProcessGroup | None = None
+    reports: bool = True  # Whether dealing says what it repeats or drops.
 
 
 def find_ranks(group: dist.ProcessGroup | None) -> Ranks:

@@ -1,7 +1,7 @@
 """Workers on other machines: what the loader asks of them, and what runs inside one."""
 
 import pickle
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from importlib import import_module
 from itertools import islice
 from typing import Any, NamedTuple, Protocol
@@ -38,8 +38,11 @@ class Remote(Protocol):
     def results(self, requests: Iterator[Any], seed: int) -> Iterator[Any]:
         """`dataset[request]` for each."""
 
-    def messages(self, start: Any, seed: int) -> Iterator[Any]:
-        """The items of each worker's dataset, once that is assigned `start`, in turn."""
+    def messages(self, start: Any, seed: int, later: Callable[[Any], Any] | None) -> Iterator[Any]:
+        """The items of each worker's dataset, once that is assigned `start`, in turn.
+
+        With `later`, the other workers wait for worker 0's first item, and `later` makes their start of it.
+        """
 
     def refresh(self) -> None:
         """The next pass sends the dataset again."""
@@ -102,10 +105,14 @@ class Served:
             self._dataset.assign(start)
             self._start()
             self._pass, self._messages = this_pass, iter(self._dataset)
-            if number and checksum(next(islice(self._messages, number - 1, None), None)) != before:
+            if number and _checksum(next(islice(self._messages, number - 1, None), None)) != before:
                 raise RuntimeError(
                     "A remote worker was lost, and its stream gives other samples when it is read again, so "
                     "some would be lost or repeated. Take its order from the global generators or a seed."
                 )
         bound_kept_memory()
-        return (message := next(self._messages, Ended())), checksum(message)
+        return (message := next(self._messages, Ended())), _checksum(message)
+
+
+def _checksum(message: Any) -> int:
+    return checksum(getattr(message, "content", None))

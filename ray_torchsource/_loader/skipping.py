@@ -5,7 +5,7 @@ from typing import Any
 
 from ray_torchsource._core.errors import InWorker, SampleError
 from ray_torchsource._datasets.indexed import BadSample, Failure
-from ray_torchsource._loader.source import logger
+from ray_torchsource._loader.log import logger
 
 # A stream's reader reports with its next batch, which may never come.
 _MOST_IN_A_ROW = 10_000
@@ -39,10 +39,13 @@ class Budget:
         return None
 
 
-def good_samples(fetch: Callable[[int], Any], indices: Sequence[Any], bad: list[BadSample]) -> list[Any]:
-    """`fetch` takes a place in `indices`. The others go to `bad`."""
+def good_samples(
+    fetch: Callable[[int], Any], indices: Sequence[Any], places: Iterable[int], bad: list[BadSample]
+) -> list[tuple[Any, Any]]:
+    """Each good sample with its index. `fetch` takes one of the `places` in `indices`."""
     samples = []
-    for place, index in enumerate(indices):
+    for place in places:
+        index = indices[place]
         try:
             sample = fetch(place)
         except Exception as error:
@@ -51,7 +54,7 @@ def good_samples(fetch: Callable[[int], Any], indices: Sequence[Any], bad: list[
         if sample is None:
             bad.append(BadSample.of(index, None))
         else:
-            samples.append(sample)
+            samples.append((sample, index))
     return samples
 
 

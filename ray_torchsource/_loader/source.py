@@ -1,18 +1,16 @@
 """What the loader asks of each kind of data."""
 
-import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch.utils.data import DataLoader
 
+from ray_torchsource._loader.channel import Channel
+from ray_torchsource._loader.log import say_once
 from ray_torchsource._loader.ranks import Ranks
-from ray_torchsource._loader.state import UNKNOWN, Order, Place
-
-logger = logging.getLogger("ray_torchsource.loading")
+from ray_torchsource._loader.state import UNKNOWN, Order, Place, Saved
 
 # in_order is left on: a position means nothing if batches can overtake each other.
 WORKER_SETTINGS = (
@@ -27,14 +25,29 @@ WORKER_SETTINGS = (
 
 @dataclass(frozen=True)
 class Options:
+    """The arguments of `setup_dataloader`, and two that only a framework sets."""
+
     uneven: str
     sharding: str
     seed: int | None
     remote_workers: int | None = None
     max_errors: int = 0
+    mode: str = "train"
+    # Each step runs a collective, so in evaluation too a short rank must take a filler step.
+    steps_together: bool = False
+    # Each batch is a run of the order, so that the ranks' batches, put end to end, are in that order.
+    in_runs: bool = False
 
-    def uneven_at(self, place: Place) -> str:
-        return "pad" if place.rules == 1 and self.uneven == "auto" else self.uneven
+    @property
+    def evaluates(self) -> bool:
+        return self.mode == "eval"
+
+    @property
+    def has_fillers(self) -> bool:
+        """Whether a rank that has no sample for a step takes that step with repeats."""
+        if self.uneven == "auto":
+            return self.steps_together or not self.evaluates
+        return self.uneven != "exact"
 
 
 class Piece(NamedTuple):
@@ -50,7 +63,8 @@ class Piece(NamedTuple):
     error: Exception | None = None
     extra: int = 0
     loose: bool = False  # `batch` is a list of samples, held back to even out the ranks' last steps.
-    mark: tuple[int, bytes] | None = None  # A stream's worker, and its pickled `Mark` from before this batch.
+    mark: Any = None  # Where a stream's reader stood before this batch.
+    indices: Any = None  # Of a map-style batch's samples.
 
 
 class Pass(NamedTuple):
@@ -58,6 +72,14 @@ class Pass(NamedTuple):
 
     pieces: Iterator[Piece]
     first: int
+    follows_seed: bool = True  # Whether another seed could have given another order.
+
+
+class Channels(NamedTuple):
+    """How the ranks talk during a pass. Each is None where they do not."""
+
+    lockstep: Channel | None = None  # All take part in each round.
+    board: Channel | None = None  # For an `Agreement`.
 
 
 class Source(Protocol):
@@ -65,6 +87,9 @@ class Source(Protocol):
 
     order: Order
     already_split: bool
+
+    def with_epochs(self) -> list[Any]:
+        """The user's samplers and datasets that have a `set_epoch`."""
 
     def is_shared(self, ranks: Ranks) -> bool:
         """Whether all ranks make each pass, and so may wait for each other."""
@@ -78,8 +103,14 @@ class Source(Protocol):
     def save(self, place: Place, seed: int, ranks: Ranks) -> dict[str, Any]:
         """Numbers that tell this data from other data, and those that a position depends on."""
 
-    def restore(self, state: Mapping[str, Any], place: Place, seed: int, ranks: Ranks) -> Place:
+    def restore(self, saved: Saved, ranks: Ranks) -> Place:
         """Checks a state against this data, and returns where to go on."""
+
+    def lead(self, place: Place) -> Any:
+        """On rank 0, before a pass: what the other ranks take over from it, such as its generators."""
+
+    def follow(self, place: Place, lead: Any) -> None:
+        """On the other ranks: takes over what rank 0's `lead` gave."""
 
     def describe(self, place: Place, seed: int, ranks: Ranks) -> tuple[dict[str, Any], Any]:
         """What must be equal on all ranks, and what `compare` needs."""
@@ -87,8 +118,8 @@ class Source(Protocol):
     def compare(self, contents: list[Any]) -> None:
         """Refuses ranks that hold different data."""
 
-    def start(self, place: Place, seed: int, ranks: Ranks, channel: Any) -> Pass:
-        """Opens this rank's batches from `place` on. `channel` is None unless it `needs_lockstep`."""
+    def start(self, place: Place, seed: int, ranks: Ranks, channels: Channels) -> Pass:
+        """Opens this rank's batches from `place` on."""
 
 
 def unchanged(batch: Any) -> Any:
@@ -123,12 +154,6 @@ def count_steps(total: int, ranks: Ranks, uneven: str, batch_size: int, drop_las
     like = {"exact": ranks.index, "pad": 0, "drop": ranks.count - 1}[uneven]
     share = len(range(like, total, ranks.count))
     return share // batch_size if drop_last else -(-share // batch_size)
-
-
-@lru_cache(maxsize=64)
-def say_once(message: str) -> None:
-    """Every epoch tends to say the same."""
-    logger.warning(message)
 
 
 def report_uneven(uneven: str, verb: str, amount: str) -> None:

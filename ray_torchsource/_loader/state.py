@@ -7,11 +7,13 @@ from typing import Any
 
 from ray_torchsource._core.checks import whole_number
 
-VERSION = 3
+VERSION = 4
+# Version 2 was never released.
+RELEASED_VERSIONS = (1, 3, VERSION)
 UNKNOWN = -1
 # How many samples of a sequence stand for it.
 HEAD = 8
-WAIVER = 'If the order is the same and only values differ, set state["first"] = 0 before loading.'
+WAIVER = "If the order is the same and only a transform has changed, pass verify=False to load_state_dict."
 
 
 class Order(IntEnum):
@@ -38,8 +40,7 @@ class Place:
     extra: int = 0
     # Failed batches that the loop went on after.
     errors: int = 0
-    # The version under which the epoch began. Under 1, datasets get no epoch or seed, and shares are padded.
-    # Under 2, a ParquetDataset is a stream like any other.
+    # The version of the state under which the epoch began. It is dealt as that version did.
     rules: int = VERSION
 
     @property
@@ -47,25 +48,46 @@ class Place:
         return bool(self.position or self.extra)
 
 
-def read(state: Any) -> tuple[Place, int]:
-    """Returns a state's place and seed."""
+@dataclass(frozen=True)
+class Saved:
+    """A state that has been read. With `verify`, the data is compared with the digests in `fields`."""
+
+    fields: Mapping[str, Any]
+    place: Place
+    seed: int
+    verify: bool
+
+
+def read(state: Any, *, verify: bool) -> Saved:
+    """Checks the fields that every state has."""
     if not isinstance(state, Mapping):
         raise TypeError(
             f"A loader's state is the dict that state_dict() gave, but got {type(state).__name__}."
         )
-    if (version := field(state, "version")) > VERSION:
+    version = field(state, "version")
+    if version > VERSION:
         raise ValueError(
             f"This loader state has version {version}, but this ray-torchsource reads up to version "
             f"{VERSION}. Upgrade ray-torchsource."
         )
     if version == 1:
         state = {**state, "extra": 0, "errors": 0, "rules": 1}
-    return Place(**{name: field(state, name) for name in vars(Place())}), field(state, "seed")
+    numbers = {name: field(state, name) for name in vars(Place())}
+    for number in version, numbers["rules"]:
+        if number not in RELEASED_VERSIONS:
+            raise ValueError(
+                f"This loader state has version {number}, which no release has written. Call "
+                f"set_epoch({numbers['epoch']}) to begin its epoch anew."
+            )
+    if not verify:
+        numbers["first"] = 0
+    return Saved(dict(state), Place(**numbers), field(state, "seed"), verify)
 
 
-def check_data(state: Mapping[str, Any], place: Place, data: Mapping[str, int]) -> None:
-    if differences := _differences(state, data):
-        raise other_data(place, differences)
+def check_data(saved: Saved, data: Mapping[str, int]) -> None:
+    """Refuses a state in which any of these numbers was another."""
+    if differences := _differences(saved.fields, data):
+        raise other_data(saved.place, differences)
 
 
 def other_data(place: Place, how: str, more: str = "") -> ValueError:
@@ -75,22 +97,31 @@ def other_data(place: Place, how: str, more: str = "") -> ValueError:
     )
 
 
-def check_layout(state: Mapping[str, Any], place: Place, layout: Mapping[str, int]) -> None:
-    if place.begun and (differences := _differences(state, layout)):
+def check_layout(saved: Saved, layout: Mapping[str, int]) -> None:
+    """Refuses a state from mid-epoch in which any of these numbers was another."""
+    if saved.place.begun and (differences := _differences(saved.fields, layout)):
         raise ValueError(
             f"This data resumes in mid-epoch only as it was divided then: {differences}. Use the saved "
-            f"numbers, or call set_epoch({place.epoch}) to begin that epoch anew."
+            f"numbers, or call set_epoch({saved.place.epoch}) to begin that epoch anew."
         )
 
 
 def check_replay(place: Place, first: int) -> None:
     """Refuses to resume at `place` if the epoch now begins with other samples."""
     if place.begun and place.first and first and first != place.first:
-        raise ValueError(
-            f"Epoch {place.epoch} begins with other samples than when this state was saved, so resuming "
-            "could repeat or miss some. The data has changed, or it draws from a generator that the loader "
-            f"does not seed. {WAIVER}"
-        )
+        raise other_samples(place.epoch, "begins with")
+
+
+class OtherSamples(ValueError):
+    """A resumed epoch turns out not to be the one that was saved."""
+
+
+def other_samples(epoch: int, verb: str) -> OtherSamples:
+    return OtherSamples(
+        f"Epoch {epoch} {verb} other samples than when this state was saved, so resuming could repeat or "
+        f"miss some. Use the data as it was then, or call set_epoch({epoch}) to begin that epoch anew. "
+        f"{WAIVER}"
+    )
 
 
 def field(state: Mapping[str, Any], name: str) -> int:

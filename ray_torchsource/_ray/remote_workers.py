@@ -10,6 +10,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -64,17 +65,27 @@ class RemoteWorkers(Remote):
         while waiting:
             yield self._take(waiting)
 
-    def messages(self, start: Any, seed: int) -> Iterator[Any]:
+    def messages(self, start: Any, seed: int, later: Callable[[Any], Any] | None) -> Iterator[Any]:
         self._prepare(seed)
-        turns = ((number, worker) for number in range(self._settings.ahead) for worker in range(self.count))
+        starts = [start] * self.count
+        turns: Iterator[tuple[int, int]] = (
+            (number, worker) for number in range(self._settings.ahead) for worker in range(self.count)
+        )
         this_pass, ended, latest = uuid.uuid4().hex, set[int](), [None] * self.count
 
         def ask(worker: int, number: int) -> _Call:
             return self._send(
-                _Call(worker, number, lambda: ("message", this_pass, start, number, latest[worker]))
+                _Call(worker, number, lambda: ("message", this_pass, starts[worker], number, latest[worker]))
             )
 
-        waiting = deque(ask(worker, number) for number, worker in turns)
+        waiting: deque[_Call] = deque()
+        if later is not None:
+            first, latest[0] = self._take(deque([ask(*next(turns)[::-1])]))
+            starts[1:] = [later(first)] * (self.count - 1)
+            turns = chain(turns, [(self._settings.ahead, 0)])
+        waiting += (ask(worker, number) for number, worker in turns)
+        if later is not None:
+            yield first
         while waiting:
             if (call := waiting[0]).worker in ended:
                 waiting.popleft()

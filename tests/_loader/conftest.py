@@ -1,6 +1,6 @@
 import pytest
 
-from ray_torchsource._loader.source import say_once
+from ray_torchsource._loader.log import say_once
 
 
 @pytest.fixture(autouse=True)

@@ -196,7 +196,7 @@ def test_a_state_fits_its_data_despite_rounding_and_noise_and_no_other_data():
     other = default(TensorDataset(values.flip(0)))
     with pytest.raises(ValueError, match=r"other data.*sample\[0\] differs"):
         other.load_state_dict(state)
-    other.load_state_dict(state | {"first": 0})
+    other.load_state_dict(state, verify=False)
 
 
 def test_it_has_the_attributes_of_its_dataloader():

@@ -54,17 +54,12 @@ def test_sampler_set_epoch_reaches_the_loader():
     assert loader.state_dict()["epoch"] == 7
 
 
-def test_a_pass_that_a_later_one_overtook_fails():
+def test_loading_a_state_ends_an_open_pass():
     loader = setup(range(4))
     earlier = iter(loader)
-    next(earlier), next(iter(loader))
-    with pytest.raises(RuntimeError, match="ended by a later one"):
+    next(earlier), loader.load_state_dict(loader.state_dict())
+    with pytest.raises(RuntimeError, match="ended by load_state_dict"):
         next(earlier)
-
-
-class Repeating(DataLoader):
-    def __iter__(self):
-        yield from super().__iter__()
 
 
 @pytest.mark.parametrize(
@@ -72,7 +67,7 @@ class Repeating(DataLoader):
     [
         ([1, 2], {}, TypeError, "but got list. Wrap a dataset"),
         (setup(range(2)), {}, TypeError, "already set up"),
-        (Repeating(range(2)), {}, TypeError, "Repeating has an __iter__"),
+        (DataLoader(range(2)), {"mode": "test"}, ValueError, "mode must be one of"),
         (DataLoader(range(2)), {"uneven": "trim"}, ValueError, "uneven must be one of"),
         (DataLoader(range(2)), {"sharding": None}, ValueError, "sharding must be one of"),
         (DataLoader(range(2)), {"sharding": "worker_info"}, ValueError, "is for streams"),

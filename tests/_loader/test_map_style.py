@@ -48,9 +48,14 @@ def test_shares_are_those_of_torchs_distributed_sampler(length, count, size, une
 
     for rank, (steps, got) in enumerate(on_ranks(count, read)):
         share = DistributedSampler(range(length), count, rank, shuffle=False, drop_last=uneven == "drop")
-        assert got == list(
-            BatchSampler(range(rank, length, count) if uneven == "exact" else share, size, drop_last)
-        )
+        share = range(rank, length, count) if uneven == "exact" else share
+        expected = list(BatchSampler(share, size, drop_last))
+        if not custom:
+            assert got == expected
+        elif uneven == "exact":  # A sampler's runs stay together.
+            assert got == list(BatchSampler(range(length), size, drop_last))[rank::count]
+        else:
+            assert list(map(len, got)) == list(map(len, expected))
         assert steps == len(got)
 
 

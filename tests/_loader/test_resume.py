@@ -62,7 +62,7 @@ def test_it_restores_at_every_step_of_two_epochs(name, place):
         epochs.append(batches(loader))
         assert all(epochs)
         for epoch, step, state in saved:
-            assert {type(value) for value in state.values()} == {int}
+            assert {type(value) for value in state.values()} <= {int, str}
             restored = LOADERS[name]()
             restored.load_state_dict(json.loads(json.dumps(state)))
             assert restored.state_dict() == state
@@ -134,7 +134,7 @@ def test_a_state_from_2_ranks_finishes_its_epoch_on_4_in_equal_steps():
 def test_the_state_counts_what_was_handed_out_while_the_device_reads_ahead(monkeypatch):
     from ray_torchsource._core.device import one_ahead
 
-    monkeypatch.setattr("ray_torchsource._loader.loader.on_device", lambda pieces, _: one_ahead(pieces))
+    monkeypatch.setattr("ray_torchsource._loader.opening.on_device", lambda pieces, _: one_ahead(pieces))
     loader = setup(range(6), batch_size=2)
     assert [loader.state_dict()["position"] for _ in loader] == [2, 4, 6]
 
@@ -174,7 +174,7 @@ def test_a_replay_that_finds_other_samples_is_refused(saved, other, said):
 
 def test_the_check_of_first_samples_can_be_waived():
     loader = setup(Ids(15, 10))
-    loader.load_state_dict(state_after(setup(Ids(5)), 3) | {"first": 0})
+    loader.load_state_dict(state_after(setup(Ids(5)), 3), verify=False)
     assert ids(loader) == [13, 14]
 
 
@@ -190,7 +190,7 @@ def test_a_stream_needs_the_same_numbers_only_in_mid_epoch():
 @pytest.mark.parametrize(
     ("change", "error", "said"),
     [
-        (lambda state: state | {"version": 4}, ValueError, "version 4.*Upgrade"),
+        (lambda state: state | {"version": 5}, ValueError, "version 5.*Upgrade"),
         (lambda state: state | {"position": -1}, ValueError, "'position' must be 0 or more"),
         (lambda state: state | {"epoch": "1"}, TypeError, "'epoch' must be a whole number"),
         (lambda state: {"model": state}, ValueError, "not a state from Loader"),
@@ -212,7 +212,7 @@ def test_states_of_version_1_still_resume_where_they_were_saved():
         assert ids(loader) == sample[name]["rest"]
 
 
-@pytest.mark.parametrize("version", [1, 2, 3])
+@pytest.mark.parametrize("version", [1, 3])
 def test_stored_states_of_every_kind_give_the_rest_of_their_epoch(version, tmp_path):
     makers = stored.makers(tmp_path)
     for line in (SAMPLES / f"loader-states-v{version}.jsonl").read_text().splitlines():

@@ -129,13 +129,12 @@ def test_an_empty_stream_gives_no_batch():
     assert batches(setup(Ids(0), num_workers=2)) == batches(setup(Ids(0))) == []
 
 
-def test_copies_that_differ_are_refused():
+def test_a_stream_that_shuffles_by_the_clock_has_one_reader():
     class OwnGenerator(Ids):
         def __iter__(self):
             return iter(np.random.default_rng().permutation(self.ids))
 
-    loader = setup(OwnGenerator(1000), batch_size=4, num_workers=2)
-    assert_refused(loader, r'OwnGenerator begins with.*"worker_info".*"none"')
+    assert sorted(ids(setup(OwnGenerator(1000), batch_size=4, num_workers=2))) == list(range(1000))
 
 
 def test_a_stream_that_never_asks_for_its_worker_is_refused():

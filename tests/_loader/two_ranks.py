@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader, DistributedSampler, Subset, get_worker_
 
 import ray_torchsource as rts
 from ray_torchsource._loader import meeting
-from ray_torchsource._loader.source import say_once
+from ray_torchsource._loader.log import say_once
 from ray_torchsource.lightning import Fabric
 from tests._loader.data import (
     Buckets,

@@ -25,6 +25,12 @@ def on_one_node(samples: Iterable[Any]) -> Iterable[Any]:
     return samples if utils is None else iterate_with(samples, utils, "pytorch_worker_info", _worker_only)
 
 
+def with_one_node() -> list[tuple[object, str, object]]:
+    """For `Replaced`: what `on_one_node` does."""
+    utils = sys.modules.get("webdataset.utils")
+    return [] if utils is None else [(utils, "pytorch_worker_info", _worker_only)]
+
+
 def _worker_only(group: object = None) -> tuple[int, int, int, int]:
     worker = get_worker_info()
     # The node splitters ask too, but ignore the id, so they must not pass for sharding by it.

@@ -14,6 +14,7 @@ from torch.utils.data import get_worker_info
 from torch.utils.data._utils import signal_handling
 from torch.utils.data._utils import worker as _worker
 from torch.utils.data._utils.collate import collate_tensor_fn, default_collate_fn_map
+from torch.utils.data._utils.pin_memory import pin_memory
 
 
 class EmulatedWorker:
@@ -54,9 +55,36 @@ class iterate_with(Iterator[Any]):
             names[name] = outside
 
 
+class Replaced:
+    """Inside `with`, some attributes have other values. It is cheap enough to enter for every batch."""
+
+    def __init__(self, *changes: tuple[object, str, object]) -> None:
+        self._changes = [(vars(owner), name, value) for owner, name, value in changes]
+        self._outside: list[object] = []
+
+    def __enter__(self) -> None:
+        self._outside = [names[name] for names, name, _ in self._changes]
+        for names, name, value in self._changes:
+            names[name] = value
+
+    def __exit__(self, *_: object) -> None:
+        for (names, name, _inside), value in zip(self._changes, self._outside, strict=True):
+            names[name] = value
+
+
+def worker_info_as(worker: object) -> tuple[object, str, object]:
+    """For `Replaced`: `get_worker_info()` gives `worker`."""
+    return _worker, "_worker_info", worker
+
+
 def iterate_as_worker(samples: Iterable[Any], worker: EmulatedWorker | None) -> Iterator[Any]:
     """Iterates while `get_worker_info()` gives `worker`; the consumer still sees the real answer."""
     return iterate_with(samples, _worker, "_worker_info", worker)
+
+
+def pinned(batch: Any) -> Any:
+    """As a DataLoader's thread pins a batch."""
+    return pin_memory(batch)
 
 
 def register_collate(sample_type: type, collate: Any) -> None:

@@ -105,6 +105,7 @@ class Blend(Dataset[Any]):
             epoch: A whole number, from 0. `setup_dataloader` needs no call.
         """
         self._show(self._current, self._span_of(whole_number("epoch", epoch, minimum=0)))
+        self._epoch = epoch  # A loader follows it.
 
     def source_of(self, index: int) -> tuple[Any, int]:
         """Returns the name or the number of the source that `self[index]` comes from, and its index there.

@@ -79,6 +79,7 @@ class ParquetDataset(IterableDataset[dict[str, Any]]):
             epoch: A whole number, from 0.
         """
         self._epoch.set(whole_number("epoch", epoch, minimum=0))
+        self._epoch_given = epoch  # A loader follows it.
 
     def _follow(self, seed: int | None, epoch: int) -> None:
         self._seed_of_pass = () if seed is None else (seed,)

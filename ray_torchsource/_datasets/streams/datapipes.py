@@ -35,6 +35,10 @@ class DataPipe(Adapter):
         return read_whole(dataset, sharding) if graph.obstacle() else graph.read_share(shard, sharding)
 
 
+def seed_steps(pipe: IterDataPipe, shard: Shard) -> None:
+    _Graph(pipe).seed_steps(shard)
+
+
 class _Graph:
     def __init__(self, pipe: IterDataPipe) -> None:
         self._pipe = pipe

@@ -11,13 +11,12 @@ from ray_torchsource._core.torch_compat.datapipes import (
     shard_across_ranks,
 )
 from ray_torchsource._datasets.streams import Shard, find_split
-from ray_torchsource._loader.readers import Stream
-from ray_torchsource._loader.source import Options, Source, unchanged
-from ray_torchsource._loader.streamed import StreamedSource
-from ray_torchsource._loader.workers import Batching
+from ray_torchsource._loader.source import Options
+from ray_torchsource._loader.streams.base import Opening, Setting, Stream, Task, even_groups
 
 
-def dataloader2_source(loader: Any, options: Options) -> Source:
+def dataloader2_stream(loader: Any, options: Options) -> tuple["PipelineStream", Options]:
+    """The stream of its batches, and the options under which to read it."""
     from torchdata.dataloader2 import DistributedReadingService
 
     if loader.datapipe is None or loader.valid_iterator_id is not None:
@@ -33,19 +32,30 @@ def dataloader2_source(loader: Any, options: Options) -> Source:
     if distributed:
         # That service ends the epoch on all ranks when one runs out.
         options = replace(options, uneven="exact")
-    stream = _Pipeline(loader.datapipe, services, already_split=distributed or options.sharding == "none")
-    return StreamedSource(stream, Batching(None, False, unchanged), options, None)
+    already_split = distributed or options.sharding == "none"
+    return PipelineStream(loader.datapipe, services, already_split=already_split), options
 
 
-class _Pipeline(Stream):
+class PipelineStream(Stream):
+    """Each rank runs one DataLoader2, on its share of the pipe if that has filters."""
+
     def __init__(self, pipe: Any, services: list[Any], *, already_split: bool) -> None:
         self.dataset = pipe
-        self.max_shards = find_split(pipe, "auto").max_shards
+        self._max_shards = find_split(pipe, "auto").max_shards
         self.already_split = already_split
         self._services = services
         self._built: tuple[_RankService, Any] | None = None
 
-    def read(self, shard: Shard, rank: int) -> Iterator[Any]:
+    def is_dealt_by_sample(self) -> bool:
+        return self._max_shards == 1
+
+    def open(self, task: Task, setting: Setting) -> Opening:
+        shards = even_groups(task.readers, self._max_shards)
+        copy, index = divmod(task.reader, shards)
+        shard = Shard(index, shards, task.seed, task.epoch)
+        return Opening(lambda: self._read(shard, task.rank), index, copy, task.readers // shards)
+
+    def _read(self, shard: Shard, rank: int) -> Iterator[Any]:
         from torchdata.dataloader2 import DataLoader2, SequentialReadingService
 
         ours = _RankService(shard.index, shard.count, rank if self.already_split else shard.index)

@@ -1,0 +1,34 @@
+"""How the caller reads a loader, as far as its code shows. An iterator cannot tell that from its calls."""
+
+import dis
+import functools
+import sys
+from types import CodeType
+
+
+def is_a_loop(depth: int) -> bool:
+    """Whether the code that is `depth` calls above is a `for` loop that asks for its next item."""
+    frame = sys._getframe(depth + 1)
+    return dis.opname[frame.f_code.co_code[frame.f_lasti]] == "FOR_ITER"
+
+
+def is_a_peek(depth: int) -> bool:
+    """Whether the code that is `depth` calls above is `next(iter(...))`, and so never asks again."""
+    frame = sys._getframe(depth + 1)
+    return _is_next_of_iter(frame.f_code, frame.f_lasti)
+
+
+@functools.lru_cache(maxsize=256)
+def _is_next_of_iter(code: CodeType, offset: int) -> bool:
+    """A call and the name that it calls begin at one place in the source."""
+    steps = list(dis.get_instructions(code))
+    call = [step for step in steps if step.offset <= offset][-1].positions
+    if call is None or call.col_offset is None:
+        return False
+    names = {
+        (step.positions.lineno, step.positions.col_offset): step.argval
+        for step in steps
+        if step.opname in ("LOAD_GLOBAL", "LOAD_NAME") and step.positions
+    }
+    line, column = call.lineno, call.col_offset
+    return names.get((line, column)) == "next" and names.get((line, column + len("next("))) == "iter"

@@ -1,0 +1,78 @@
+"""Digests of single samples, which are quick enough to take of each one as it goes by.
+
+A digest is the same in every process. It is taken at once, since a later step may alter the sample.
+"""
+
+import marshal
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+from xxhash import xxh3_64_intdigest
+
+from ray_torchsource._core.fingerprint import checksum
+from ray_torchsource._store.digests import LOCATION_FIELDS
+
+MASK = 2**64 - 1
+_SCALARS = frozenset({int, float, bool, str, type(None)})
+# From version 3 on, marshal's output shows which values are one object.
+_MARSHAL_VERSION = 2
+_MOST_FIELDS = 8
+
+
+def digest(value: Any, seed: int = 0) -> int:
+    """A 64-bit digest of all of `value`. Passing the last digest as `seed` makes a running one."""
+    kind = type(value)
+    if kind in _SCALARS:
+        return xxh3_64_intdigest(marshal.dumps(value, _MARSHAL_VERSION), seed)
+    if kind is torch.Tensor:
+        try:
+            value = value.numpy()
+        except (TypeError, RuntimeError):  # It has a gradient, a device or a type that NumPy lacks.
+            return digest(checksum(value), seed)
+        kind = np.ndarray
+    if kind is np.ndarray and not value.dtype.hasobject:
+        return xxh3_64_intdigest(value.tobytes(), seed)
+    if kind is bytes:
+        return xxh3_64_intdigest(value, seed)
+    if kind is list or kind is tuple:
+        return _of_sequence(value, seed)
+    if isinstance(value, Mapping):
+        # A sum, since the keys may have come out of a set.
+        total = sum([digest(item, digest(key)) for key, item in value.items() if key not in LOCATION_FIELDS])
+        return digest(total, seed)
+    return digest(checksum(value), seed)
+
+
+def _of_sequence(items: Sequence[Any], seed: int) -> int:
+    if len(items) > _MOST_FIELDS and _SCALARS.issuperset(map(type, items)):
+        return xxh3_64_intdigest(marshal.dumps(list(items), _MARSHAL_VERSION), seed)
+    for item in items:
+        seed = digest(item, seed)
+    return (seed + len(items) + 1) & MASK
+
+
+def field_digests(samples: Sequence[Any]) -> tuple[int, ...]:
+    """One digest for each field of these samples, so that noise in one field hides no other."""
+    digests: list[int] = []
+    for sample in samples:
+        for number, value in enumerate(fields_of(sample)):
+            number %= _MOST_FIELDS
+            if number == len(digests):
+                digests.append(0)
+            digests[number] = digest(value, digests[number])
+    return tuple(digests)
+
+
+def fields_of(sample: Any) -> Sequence[Any]:
+    """The values in a dict or a short tuple. Any other sample is one field."""
+    if type(sample) in (tuple, list) and len(sample) <= _MOST_FIELDS:
+        return sample
+    if isinstance(sample, Mapping):
+        keys = [key for key in sample if key not in LOCATION_FIELDS]
+        with suppress(TypeError):
+            keys.sort()
+        return [sample[key] for key in keys]
+    return (sample,)

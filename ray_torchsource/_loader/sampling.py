@@ -1,0 +1,186 @@
+"""Running a user's sampler, so that every rank and every resumed run gets the same indices from it."""
+
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import Any, NamedTuple
+
+import torch
+
+from ray_torchsource._core.seeding import SwappedGenerators, as_generator, seed_all
+from ray_torchsource._loader import epochs, orders
+from ray_torchsource._loader.agreement import Proof
+from ray_torchsource._loader.carried import Carried, Values, plain
+from ray_torchsource._loader.digests import digest
+from ray_torchsource._loader.own_state import has_state, load_states, states_of
+from ray_torchsource._loader.state import Place
+
+# A sampler of torch's cannot react to the training loop, so it is read this far ahead, which is quicker.
+_READ_AHEAD = 4096
+# The ranks compare this many indices at a time.
+_BLOCK = 1024
+
+
+class Beginning(NamedTuple):
+    """How a sampler stood before an epoch: its attributes, and its layers' own states."""
+
+    epoch: int
+    values: Values
+    states: list[Any]
+
+
+class SamplerMemory:
+    """Brings a sampler back to how it stood before an epoch, whenever that epoch is to be run again."""
+
+    def __init__(self, sampler: Any, dataset: Any) -> None:
+        self.sampler = sampler
+        layers = orders.layers(sampler)
+        # A StatefulDataLoader's samplers count only their position, which the loader's state has.
+        self._stateful = [
+            s for s in layers if has_state(s) and not type(s).__module__.startswith("torchdata.")
+        ]
+        # We seed these for each epoch, and put them back.
+        self._carried = Carried(sampler, apart=[dataset, *seeded_generators(sampler).values()])
+        self._beginning: Beginning | None = None
+        self._only_alike = False
+        self._run: SamplerRun | None = None
+        # After so many items, a resumed sampler gets these states, which are the ones that were saved.
+        self._saved_at: tuple[int, list[Any]] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_run": None}
+
+    def generators(self, place: Place) -> Values:
+        self._go_to(place.epoch)
+        return {path: value for path, value in self._carried.values().items() if value.kind == "generator"}
+
+    def adopt_generators(self, place: Place, values: Values) -> None:
+        self._go_to(place.epoch)
+        self._carried.adopt_generators(values)
+        self._beginning = None
+
+    def run(self, place: Place, key: int, told: dict[int, int | None], items: Any = None) -> "SamplerRun":
+        """Begins the epoch. `told` has each layer's epoch by its id. `items` stands in for the sampler."""
+        self._go_to(place.epoch)
+        values = self._carried.begin(all_numbers=bool(self._stateful))
+        self._beginning = Beginning(place.epoch, values, states_of(self._stateful))
+        self._only_alike = False
+        self._run = SamplerRun(self.sampler, key, told, items)
+        if self._saved_at is not None and place.begun:
+            count, states = self._saved_at
+            self._run.call_after(count, lambda: self._catch_up(states))
+        return self._run
+
+    def end(self) -> None:
+        self._carried.end()
+
+    def save(self, place: Place) -> dict[str, Any] | None:
+        """None for a sampler that carries nothing from pass to pass."""
+        now = states_of(self._stateful)
+        if self._beginning is not None and self._beginning.epoch == place.epoch:
+            _, values, states = self._beginning
+            count = self._run.count if self._run else self._saved_at[0] if self._saved_at else 0
+        else:
+            values, states, count = self._carried.values(all_numbers=bool(now)), now, 0
+        if not (values or now):
+            return None
+        return {"values": plain(values), "before": states, "now": now, "count": count}
+
+    def restore(self, place: Place, saved: dict[str, Any] | None, *, is_own: bool) -> None:
+        """`is_own` is False for another rank's state, where each rank has a sampler of its own."""
+        self._carried.find()
+        saved = saved or {"values": {}, "before": [], "now": [], "count": 0}
+        if not is_own or not saved["now"]:
+            saved = saved | {"before": states_of(self._stateful), "now": states_of(self._stateful)}
+        load_states(self._stateful, saved["now"])
+        self._run = None
+        if place.begun:
+            self._beginning = Beginning(place.epoch, saved["values"], saved["before"])
+            self._only_alike = not is_own
+            self._saved_at = (saved["count"], saved["now"]) if self._stateful else None
+        else:
+            self._carried.restore(saved["values"], only_alike=not is_own)
+            self._beginning = self._saved_at = None
+
+    def _go_to(self, epoch: int) -> None:
+        if self._beginning is None or self._beginning.epoch != epoch:
+            self._saved_at = None
+            return
+        # Its own state may tell it to skip ahead. Its attributes, which come second, undo that.
+        load_states(self._stateful, self._beginning.states)
+        self._carried.restore(self._beginning.values, only_alike=self._only_alike)
+
+    def _catch_up(self, states: list[Any]) -> None:
+        """The user may have changed the sampler in mid-epoch, which running it again does not bring back."""
+        if digest(states_of(self._stateful)) != digest(states):
+            load_states(self._stateful, states)
+
+
+class SamplerRun:
+    """One pass over a sampler, under generators of its own. `proofs` collects digests of what it gave."""
+
+    def __init__(self, sampler: Any, key: int, told: dict[int, int | None], items: Any) -> None:
+        self.count = 0
+        self.proofs: list[Proof] = []
+        self.has_ended = False
+        self.readers = 1  # Proofs are made once this is set to more.
+        self._unproven: list[Any] = []
+        self._blocks = 0
+        self._due: tuple[int, Any] | None = None
+        layers = orders.layers(sampler)
+        is_torchs = all(type(s).__module__.startswith(("torch.", "builtins", "numpy")) for s in layers)
+        self._read_ahead = _READ_AHEAD if is_torchs else 0
+        own = seeded_generators(sampler)
+        self._generators = SwappedGenerators(*filter(None, (as_generator(each, 0) for each in own.values())))
+        with self._generators:
+            # What `set_epoch` draws must be the same on all ranks, and must not move the epoch's draws.
+            seed_all(key + 1 & 2**64 - 1)
+            for layer in layers:
+                if (epoch := told.get(id(layer))) is not None:
+                    epochs.tell(layer, epoch)
+            seed_all(key)
+            for depth, generator in own.items():
+                generator.manual_seed((key >> 1) + depth)
+            self._items: Iterator[Any] = iter(sampler if items is None else items())
+
+    def call_after(self, count: int, function: Any) -> None:
+        self._due = count, function
+
+    def take(self, count: int) -> list[Any]:
+        """The next `count` items or more, and fewer only at the end."""
+        wanted = max(count, min(self._read_ahead, self.count))
+        with self._generators:
+            items: list[Any] = []
+            if self._due is not None and self._due[0] <= self.count + wanted:
+                (after, function), self._due = self._due, None
+                items = _copies(islice(self._items, max(after - self.count, 0)))
+                function()
+            items += _copies(islice(self._items, wanted - len(items)))
+        self.count += len(items)
+        self.has_ended = len(items) < wanted
+        if self.readers > 1:
+            self._prove(items)
+        return items
+
+    def _prove(self, items: list[Any]) -> None:
+        self._unproven += items
+        while len(self._unproven) >= _BLOCK or self.has_ended:
+            block, self._unproven = self._unproven[:_BLOCK], self._unproven[_BLOCK:]
+            self.proofs.append(Proof("order", self._blocks, digest(block), self.readers))
+            self._blocks += 1
+            if len(block) < _BLOCK:
+                return
+
+
+def seeded_generators(sampler: Any) -> dict[int, torch.Generator]:
+    """The `generator` of each layer that has one, by the layer's depth."""
+    found = {depth: getattr(layer, "generator", None) for depth, layer in enumerate(orders.layers(sampler))}
+    return {
+        depth: generator
+        for depth, generator in found.items()
+        if isinstance(generator, torch.Generator) and generator is not torch.default_generator
+    }
+
+
+def _copies(items: Iterable[Any]) -> list[Any]:
+    """A batch sampler may fill one list again and again."""
+    return [item[:] if type(item) is list else item for item in items]

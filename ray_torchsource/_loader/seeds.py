@@ -1,0 +1,59 @@
+"""A loader's seed: the one that was passed, that of a state, rank 0's, or one drawn as a DataLoader draws."""
+
+import os
+from typing import Any
+
+import torch
+
+from ray_torchsource._core.permutation import mix
+from ray_torchsource._loader.orders import layers
+from ray_torchsource._loader.source import Options
+
+# JSON's readers keep 53 bits.
+_BITS = 53
+# A generator that nobody has seeded starts from a random number of 53 bits or more.
+_LARGEST_OF_USERS = 2**32
+
+
+class Seed:
+    """`value` is None until it is settled."""
+
+    def __init__(self, loader: Any, options: Options) -> None:
+        self._loader = loader
+        self._options = options
+        self.value = options.seed
+
+    def own(self, *, is_cut_off: bool, advance: bool) -> int:
+        """This rank's. `is_cut_off` says that there are other ranks, and no way to learn rank 0's seed.
+
+        Like a DataLoader, it draws once in every epoch, so that a resumed loop's own draws stay level.
+        """
+        if self._options.seed is not None:
+            return self._options.seed
+        if is_cut_off:  # Rank 0's state must still serve them all.
+            return int(os.environ.get("PL_GLOBAL_SEED", 0)) if self.value is None else self.value
+        generator = self._generator()
+        if self._options.evaluates:  # The same after a restart, however many steps came before.
+            drawn = mix(generator.initial_seed()) >> 64 - _BITS
+        else:
+            if not advance:
+                generator = torch.Generator(generator.device).set_state(generator.get_state())
+            drawn = int(torch.randint(2**_BITS, (), generator=generator, device=generator.device))
+        if self.value is None:
+            self.value = drawn
+        return self.value
+
+    def check_without_group(self) -> None:
+        """Refuses to ignore the user's seed, which may be another on each rank."""
+        if self.value is not None or self._options.evaluates or "PL_GLOBAL_SEED" in os.environ:
+            return
+        if (users := self._generator().initial_seed()) < _LARGEST_OF_USERS:
+            raise ValueError(
+                f"torch's seed is {users} on this rank, but without a process group nothing shows that "
+                "the other ranks have the same, and they must all shuffle alike. Pass the same seed= to "
+                "setup_dataloader on every rank, or call torch.distributed.init_process_group first."
+            )
+
+    def _generator(self) -> torch.Generator:
+        owned = (getattr(layer, "generator", None) for layer in layers(self._loader))
+        return next((each for each in owned if isinstance(each, torch.Generator)), torch.default_generator)

@@ -1,0 +1,138 @@
+"""Splitting a stream in the middle: several readers run its first steps, and each keeps every n-th item."""
+
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import nullcontext
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from ray_torchsource._core.permutation import mix, permute
+from ray_torchsource._core.seeding import SwappedGenerators, seed_all
+from ray_torchsource._loader.agreement import Proof
+from ray_torchsource._loader.digests import digest
+from ray_torchsource._loader.streams.base import Task, even_groups
+
+T = TypeVar("T")
+
+# A reader shows one proof for about this many items of its own.
+_KEPT_IN_A_BLOCK = 64
+_END = object()
+
+
+class Share(NamedTuple):
+    """The sources form `groups`. This reader is number `copy` of the `copies` that read group `group`."""
+
+    group: int
+    groups: int
+    copy: int
+    copies: int
+
+
+def share_of(task: Task, sources: int, *, workers_may_copy: bool) -> Share | None:
+    """None for a reader that gets nothing.
+
+    Readers that copy each other must be refused if they differ, as when one skips a sample. A plain
+    DataLoader never refuses, so a rank's workers copy each other only where no user's code has run yet.
+    """
+    if sources >= task.readers:
+        return Share(task.reader, task.readers, 0, 1)
+    if sources >= task.sharers and not workers_may_copy:
+        return Share(task.reader, sources, 0, 1) if task.reader < sources else None
+    readers = task.readers if workers_may_copy else task.sharers
+    if task.reader >= readers:
+        return None
+    groups = even_groups(readers, sources)
+    copy, group = divmod(task.reader, groups)
+    return Share(group, groups, copy, readers // groups)
+
+
+def own_sources(names: Sequence[Any], share: Share, task: Task, *, shuffled: bool) -> list[int]:
+    """The places in `names` that this share reads. Other ranks may list the same names in another order."""
+    places = list(range(len(names)))
+    if task.sharers > 1:
+        places.sort(key=names.__getitem__)
+    if shuffled and places:
+        places = [places[at] for at in permute(np.arange(len(places)), len(places), task.epoch_seed)]
+    return sorted(places[share.group :: share.groups])
+
+
+class Prover:
+    """Folds the digests of a sequence's items into one proof for each block."""
+
+    def __init__(self, name: str, readers: int, proofs: list[Proof]) -> None:
+        self._name = name
+        self._readers = readers
+        self._proofs = proofs
+        self._size = _KEPT_IN_A_BLOCK * readers
+        self._rounds = 0
+
+    def begin(self, position: int = 0) -> None:
+        """A step may go through its input several times. A resumed one begins in mid-block."""
+        self._rounds += 1
+        self._position = position
+        self._digest: int | None = None if position % self._size else 0
+
+    def add(self, item: int) -> None:
+        if self._digest is not None:
+            self._digest = digest(item, self._digest)
+        self._position += 1
+        if not self._position % self._size:
+            self._show(self._position // self._size - 1)
+            self._digest = 0
+
+    def end(self) -> None:
+        self._show(self._position // self._size)
+
+    def _show(self, block: int) -> None:
+        if self._digest is not None:
+            self._proofs.append(Proof(f"{self._name}.{self._rounds}", block, self._digest, self._readers))
+
+
+class Dealer:
+    """Keeps this copy's items, in runs of `run`. `prover` gets the digest of every item.
+
+    With a `seed`, the items are made under generators of their own. The later steps draw too, and
+    differently in each copy, which must not change what the earlier steps draw.
+    """
+
+    def __init__(self, copy: int, copies: int, prover: Any, *, run: int = 1, seed: int | None = None) -> None:
+        self.copy = copy
+        self.copies = copies
+        self.run = run
+        self.prover = prover
+        self._thread = threading.get_ident()
+        self._generators = None if seed is None else SwappedGenerators()
+        if self._generators is not None:
+            with self._generators:
+                seed_all(mix(seed or 0, 1))
+
+    def keeps(self, position: Any) -> Any:
+        """For one position, or an array of them."""
+        return position // self.run % self.copies == self.copy
+
+    def position_of(self, kept: int) -> int:
+        """Where this copy's item number `kept` stood among all."""
+        runs, within = divmod(kept, self.run)
+        return (runs * self.copies + self.copy) * self.run + within
+
+    def __call__(self, items: Iterable[T]) -> Iterator[T]:
+        for position, item in enumerate(self.proven(items)):
+            if self.keeps(position):
+                yield item
+
+    def proven(self, items: Iterable[T], start: int = 0, of: Callable[[T], int] = digest) -> Iterator[T]:
+        """All the items."""
+        self.prover.begin(start)
+        iterator = None
+        while True:
+            # A step that reads ahead in a thread shares the generators with the training loop.
+            is_own_thread = threading.get_ident() == self._thread
+            with self._generators if self._generators and is_own_thread else nullcontext():
+                iterator = iter(items) if iterator is None else iterator
+                item: Any = next(iterator, _END)
+            if item is _END:
+                break
+            self.prover.add(of(item))
+            yield item
+        self.prover.end()

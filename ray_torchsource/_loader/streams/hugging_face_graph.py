@@ -1,0 +1,173 @@
+"""The graph of steps inside a Hugging Face stream: walking it, copying it, and naming its sources.
+
+Steps are known by their exact class name, so that one from a later release is never split.
+"""
+
+import copy
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from datasets import Dataset
+from datasets.iterable_dataset import DataSourcesShufflingDisallowed, shift_ex_examples_rngs
+from datasets.utils.sharding import _merge_gen_kwargs, _split_gen_kwargs
+
+from ray_torchsource._core.permutation import mix
+from ray_torchsource._loader.digests import digest
+from ray_torchsource._loader.streams.unsplit import without_root
+
+SOURCES = frozenset({"ExamplesIterable", "ArrowExamplesIterable"})
+PLUMBING = frozenset({"FormattedExamplesIterable", "RebatchedArrowExamplesIterable", "SelectColumnsIterable"})
+MAP = "MappedExamplesIterable"
+FILTER = "FilteredExamplesIterable"
+SHUFFLE = "BufferShuffledExamplesIterable"
+SHARD_MIXER = "InterleavedShardsExamplesIterable"  # A part of `shuffle`.
+CONCATENATE = "VerticallyConcatenatedMultiSourcesExamplesIterable"
+INTERLEAVE = frozenset({"CyclingMultiSourcesExamplesIterable", "RandomlyCyclingMultiSourcesExamplesIterable"})
+REPEAT = "RepeatExamplesIterable"
+BY_POSITION = frozenset({"SkipExamplesIterable", "TakeExamplesIterable"})
+
+
+def kind_of(step: Any) -> str:
+    return type(step).__name__
+
+
+def inputs_of(step: Any) -> list[Any]:
+    if hasattr(step, "ex_iterables"):
+        return list(step.ex_iterables)
+    return [step.ex_iterable] if hasattr(step, "ex_iterable") else []
+
+
+def with_inputs(step: Any, inputs: list[Any]) -> Any:
+    """A copy of `step` that reads from `inputs`."""
+    step = copy.copy(step)
+    if hasattr(step, "ex_iterables"):
+        step.ex_iterables = inputs
+    elif inputs:
+        [step.ex_iterable] = inputs
+    return step
+
+
+def steps_in(step: Any) -> Iterator[Any]:
+    yield step
+    for source in inputs_of(step):
+        yield from steps_in(source)
+
+
+def shards_of(source: Any) -> list[dict[str, Any]]:
+    return _split_gen_kwargs(source.kwargs, max_num_jobs=source.num_shards)
+
+
+def with_shards(source: Any, shards: list[dict[str, Any]]) -> Any:
+    source = copy.copy(source)
+    source.kwargs = _merge_gen_kwargs(shards)
+    return source
+
+
+def runs_users_code(step: Any) -> bool:
+    """Whether a function or a generator of the user's has a say in the rows that `step` gives."""
+    for each in steps_in(step):
+        if kind_of(each) in SOURCES:
+            function = getattr(each, "generate_examples_fn", None) or each.generate_tables_fn
+            owner = type(function.__self__) if hasattr(function, "__self__") else function
+            module = getattr(owner, "__module__", "")
+            if not module.startswith("datasets.") or module.startswith("datasets.packaged_modules.generator"):
+                return True
+        elif kind_of(each) in (MAP, FILTER):
+            return True
+    return False
+
+
+def has_exact_state(step: Any) -> bool:
+    """Whether its `state_dict` holds all that it has read. That of a shuffle lacks the buffer."""
+    kinds = set(map(kind_of, steps_in(step)))
+    if {REPEAT, "Dealt"} <= kinds:
+        return False
+    return kinds <= {*SOURCES, *PLUMBING, *BY_POSITION, MAP, FILTER, CONCATENATE, REPEAT, "Dealt", "Nothing"}
+
+
+def dataset_of(dataset: Any, step: Any) -> Any:
+    """A copy of `dataset` that gives the rows of `step`, as they are."""
+    twin = object.__new__(type(dataset))
+    vars(twin).update(vars(dataset), _ex_iterable=step, _epoch=0, _state_dict=None)
+    return twin
+
+
+def at_epoch(step: Any, epoch: int) -> Any:
+    """What the dataset would iterate over after `set_epoch(epoch)`."""
+    if not epoch:
+        return step
+    with suppress(DataSourcesShufflingDisallowed):
+        step = step.shuffle_data_sources(np.random.default_rng(epoch))
+    return shift_ex_examples_rngs(step, epoch)
+
+
+def is_unseeded_anywhere(step: Any) -> bool:
+    return any(map(_is_unseeded, steps_in(step)))
+
+
+def with_seeds(step: Any, seed: int, names: "Names") -> Any:
+    """A copy in which each shuffle and interleave has a seed, and so is the same on all ranks."""
+    inputs = [with_seeds(source, mix(seed, n), names) for n, source in enumerate(inputs_of(step))]
+    if not _is_unseeded(step):
+        return with_inputs(step, inputs)
+    generator = np.random.default_rng(seed)
+    if kind_of(step) == SHUFFLE:
+        # It has put its sources in a random order already.
+        with suppress(DataSourcesShufflingDisallowed):
+            inputs = [_sorted(inputs[0], names).shuffle_data_sources(generator)]
+    step = with_inputs(step, inputs)
+    step.generator = generator
+    return step
+
+
+def _is_unseeded(step: Any) -> bool:
+    """NumPy takes 128 random bits where it is given no seed."""
+    sequence = getattr(getattr(getattr(step, "generator", None), "bit_generator", None), "seed_seq", None)
+    entropy = getattr(sequence, "entropy", 0)
+    return isinstance(entropy, int) and entropy >= 2**64
+
+
+def _sorted(step: Any, names: "Names") -> Any:
+    if kind_of(step) in SOURCES:
+        return with_shards(step, sorted(shards_of(step), key=names.of_shard))
+    inputs = [_sorted(source, names) for source in inputs_of(step)]
+    if kind_of(step) == CONCATENATE:
+        inputs.sort(key=names.of)
+    return with_inputs(step, inputs)
+
+
+class Names:
+    """A name for each shard, which is the same on every rank that has that shard."""
+
+    def __init__(self) -> None:
+        self._of_tables: dict[int, tuple[Dataset, str]] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Names, ()
+
+    def of(self, step: Any) -> list[str]:
+        """Of all the shards below `step`, in the order in which it holds them."""
+        sources = [each for each in steps_in(step) if kind_of(each) in SOURCES]
+        return without_root([self.of_shard(shard) for source in sources for shard in shards_of(source)])
+
+    def of_shard(self, shard: dict[str, Any]) -> str:
+        # Only its lists are divided among the shards.
+        return " ".join(self._of(value) for _, value in sorted(shard.items()) if isinstance(value, list))
+
+    def _of(self, value: Any) -> str:
+        if isinstance(value, str | os.PathLike | int):
+            return str(value)
+        if isinstance(value, Dataset):
+            # Its fingerprint is a random one if a function that made it cannot be hashed.
+            if id(value) not in self._of_tables:
+                first = value.with_format("arrow")[:1].to_pylist()
+                self._of_tables[id(value)] = value, f"{len(value)} rows from {digest(first):x}"
+            return self._of_tables[id(value)][1]
+        if isinstance(value, list | tuple):
+            return self._of(value[0]) if len(value) == 1 else " ".join(map(self._of, value))
+        if type(value).__module__.startswith("datasets.") and hasattr(value, "args"):  # A lazy list of files.
+            return self._of(value.args[0])
+        return f"{digest(value):x}"

@@ -1,0 +1,151 @@
+"""Steps of ours that go into the graph of a Hugging Face stream. Each row travels as (key, row)."""
+
+import copy
+from collections import deque
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from datasets.iterable_dataset import _BaseExamplesIterable
+
+from ray_torchsource._loader.digests import digest
+from ray_torchsource._loader.streams.dealer import Dealer, Prover
+
+
+class _Step(_BaseExamplesIterable):
+    """A step with the columns of its input. It is a reader's share already, and is split no further."""
+
+    def __init__(self, ex_iterable: Any) -> None:
+        super().__init__()
+        self.ex_iterable = ex_iterable
+
+    @property
+    def is_typed(self) -> bool:
+        return self.ex_iterable.is_typed
+
+    @property
+    def features(self) -> Any:
+        return self.ex_iterable.features
+
+    @property
+    def num_shards(self) -> int:
+        return 1
+
+    def shard_data_sources(self, num_shards: int, index: int, contiguous: bool = True) -> "_Step":
+        return self
+
+    def _init_state_dict(self) -> dict[str, Any]:
+        self._state_dict = {"examples_iterable": self.ex_iterable._init_state_dict(), "rows": 0, "items": 0}
+        return self._state_dict
+
+
+class Nothing(_Step):
+    """Stands where a reader has no share of a step."""
+
+    @property
+    def iter_arrow(self) -> Any:
+        return self._iter_arrow if self.ex_iterable.iter_arrow else None
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(())
+
+    def _iter_arrow(self) -> Iterator[Any]:
+        return iter(())
+
+
+class Dealt(_Step):
+    """The rows that `dealer` keeps. With `by_row`, its prover gets a digest for each row of a table."""
+
+    def __init__(self, ex_iterable: Any, dealer: Dealer, *, by_row: bool = False) -> None:
+        super().__init__(ex_iterable)
+        self._dealer = dealer
+        self._by_row = by_row
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Dealt":
+        """A stream is copied to resume it, and the copy must show its proofs to the same reader."""
+        return Dealt(copy.deepcopy(self.ex_iterable, memo), self._dealer, by_row=self._by_row)
+
+    @property
+    def iter_arrow(self) -> Any:
+        return self._iter_arrow if self.ex_iterable.iter_arrow else None
+
+    def __iter__(self) -> Iterator[tuple[Any, Any]]:
+        state = self._state_dict or {"rows": 0}
+        for key, row in self._dealer.proven(self.ex_iterable, state["rows"], lambda pair: digest(pair[1])):
+            state["rows"] += 1
+            if self._dealer.keeps(state["rows"] - 1):
+                yield key, row
+
+    def _iter_arrow(self) -> Iterator[tuple[Any, pa.Table]]:
+        state = self._state_dict or {"rows": 0, "items": 0}
+        tables = (pair for pair in self.ex_iterable.iter_arrow() if len(pair[1]))
+        for key, table in self._dealer.proven(tables, state["items"], _table_digest):
+            if self._by_row:
+                self._dealer.prover.repeat_last(len(table) - 1)
+            kept = np.flatnonzero(self._dealer.keeps(np.arange(len(table)) + state["rows"]))
+            state["rows"] += len(table)
+            state["items"] += 1
+            if len(kept):
+                yield key, table.take(kept)
+
+
+class Digests(deque[int]):
+    """In place of a `Prover`: the digest of each row that has been read, and not yet passed on."""
+
+    def begin(self, position: int = 0) -> None:
+        self.clear()
+
+    def add(self, item: int) -> None:
+        self.append(item)
+
+    def repeat_last(self, times: int) -> None:
+        self.extend([self[-1]] * times)
+
+    def end(self) -> None:
+        pass
+
+
+class _Slot(NamedTuple):
+    """A row, or None for another reader's, with the digest of what it was made from."""
+
+    row: Any
+    digest: int
+
+
+class Blanked(_Step):
+    """Its input has only the rows that `dealer` keeps. This puts blanks where the others were."""
+
+    def __init__(self, ex_iterable: Any, dealer: Dealer) -> None:
+        super().__init__(ex_iterable)
+        self._dealer = dealer
+
+    def __iter__(self) -> Iterator[tuple[Any, _Slot]]:
+        digests, position = self._dealer.prover, 0
+        for kept, (key, row) in enumerate(self.ex_iterable):
+            for _ in range(position, self._dealer.position_of(kept)):
+                yield key, _Slot(None, digests.popleft())
+            position = self._dealer.position_of(kept) + 1
+            yield key, _Slot(row, digests.popleft())
+        while digests:
+            yield "blank", _Slot(None, digests.popleft())
+
+
+class WithoutBlanks(_Step):
+    """Leaves the blanks out, and proves that all readers had their rows and blanks in the same places."""
+
+    def __init__(self, ex_iterable: Any, prover: Prover) -> None:
+        super().__init__(ex_iterable)
+        self._prover = prover
+
+    def __iter__(self) -> Iterator[tuple[Any, Any]]:
+        self._prover.begin()
+        for key, slot in self.ex_iterable:
+            self._prover.add(slot.digest)
+            if slot.row is not None:
+                yield key, slot.row
+        self._prover.end()
+
+
+def _table_digest(pair: tuple[Any, pa.Table]) -> int:
+    return digest([batch.serialize().to_pybytes() for batch in pair[1].to_batches()])

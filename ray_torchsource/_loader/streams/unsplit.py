@@ -1,0 +1,100 @@
+"""Refusing a stream under `sharding="worker_info"` that is not the same on all ranks.
+
+Such a stream would be split twice, which none of its readers can see. A stream may hand out each sample
+once, as a queue does, so samples are looked at only where that cannot lose any in silence.
+"""
+
+import os
+import time
+from collections.abc import Callable, Iterator
+from itertools import islice, takewhile
+from types import CodeType, FunctionType
+from typing import Any
+
+from ray_torchsource._core.held import held, is_users_file
+from ray_torchsource._core.seeding import RandomStream, generators_restored
+from ray_torchsource._datasets.streams import Shard, read_shard
+from ray_torchsource._loader.contents import settings, twin_of
+from ray_torchsource._loader.digests import digest, fields_of
+
+_MOST_SAMPLES = 256
+_MOST_SECONDS = 2.0
+_RANK_WORDS = frozenset({"get_rank", "RANK", "SLURM_PROCID", "process_index", "get_world_rank"})
+
+
+def check(dataset: Any, seed: int, gather: Callable[[Any], list[Any]], *, may_look: bool) -> None:
+    """`may_look` says that the stream divides itself by the number of workers, as no queue does."""
+    name = type(dataset).__name__
+    lists, attributes, knows = zip(
+        *gather((listings(dataset), settings(dataset), _names_a_rank(dataset))), strict=True
+    )
+    for theirs in lists:
+        for path in theirs.keys() & lists[0].keys():
+            (order, members), (first_order, first_members) = theirs[path], lists[0][path]
+            if may_look and members == first_members and order != first_order:
+                raise ValueError(
+                    f"The list dataset{path} of {name} has another order on one rank than on another, so "
+                    "their shares would overlap. Sort it, as with sorted(glob(...))."
+                )
+    if not may_look or (len(set(attributes)) == 1 and not any(knows)):
+        return
+    # If the ranks' samples overlap, the stream can be read again and none is lost. If not, all ranks stop.
+    looks = gather(_first_samples(dataset, seed))
+    if not all(_overlap(looks[0], theirs) for theirs in looks):
+        raise ValueError(
+            f'{name} differs from rank to rank, and sharding="worker_info" would split it again and lose '
+            'samples. If it shards itself by rank too, pass sharding="none". Otherwise build it alike on '
+            "all ranks."
+        )
+
+
+def listings(dataset: object) -> dict[str, tuple[int, int]]:
+    """For each list of names or numbers that a stream holds, a digest of it, and one of it when sorted."""
+    found = {}
+    for path, value, _ in held(dataset):
+        if type(value) in (list, tuple) and value and isinstance(value[0], str | os.PathLike | int):
+            names = without_root([str(entry) for entry in value])
+            found[path] = digest(names), digest(sorted(names))
+    return found
+
+
+def without_root(names: list[str]) -> list[str]:
+    """Each host may keep the same files in another folder."""
+    root = os.path.commonprefix(names).rpartition("/")[0]  # noqa: RUF071 (they may be URLs)
+    return [name[len(root) :] for name in names]
+
+
+def _first_samples(dataset: Any, seed: int) -> list[set[int]]:
+    """The digests of each field of the whole stream's first samples."""
+    deadline = time.monotonic() + _MOST_SECONDS
+    fields: dict[int, set[int]] = {}
+    with RandomStream(seed), generators_restored(dataset):
+        samples = islice(read_shard(twin_of(dataset), Shard(0, 1, seed), "worker_info"), _MOST_SAMPLES)
+        for sample in takewhile(lambda _: not fields or time.monotonic() < deadline, samples):
+            for number, value in enumerate(fields_of(sample)):
+                fields.setdefault(number, set()).add(digest(value))
+    return list(fields.values())
+
+
+def _overlap(ours: list[set[int]], theirs: list[set[int]]) -> bool:
+    """Goes by the fields with the most different values, since any two shares have the same labels."""
+    most = max(map(len, ours), default=0)
+    pairs = [(one, other) for one, other in zip(ours, theirs, strict=False) if len(one) == most]
+    return not most or any(4 * len(one & other) >= min(len(one), len(other)) for one, other in pairs)
+
+
+def _names_a_rank(dataset: object) -> bool:
+    for _, value, _ in held(dataset):
+        is_users = type(value) is FunctionType and is_users_file(value.__code__.co_filename)
+        if is_users and not _RANK_WORDS.isdisjoint(_words(value.__code__)):
+            return True
+    return False
+
+
+def _words(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if type(constant) is CodeType:
+            yield from _words(constant)
+        elif type(constant) is str:
+            yield constant

@@ -1,0 +1,104 @@
+"""Subclasses of `DataLoader` that have an `__iter__` of their own.
+
+| its `__iter__` | as in | we |
+|---|---|---|
+| goes on with one endless iterator | timm's `MultiEpochsDataLoader` | read the DataLoader inside it |
+| wraps `super().__iter__()` | a prefetcher | run it, and give it our batches there |
+| makes batches in its own way | a loader of slices of a tensor | read it as a stream of batches |
+"""
+
+import copy
+from collections import deque
+from collections.abc import Callable, Iterator
+from itertools import count
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from ray_torchsource._loader.passes import Step
+
+_CALLS_TORCHS = frozenset({"super", "__iter__", "_get_iterator"})
+# A wrapper that has taken so many more batches than it has given leaves some out, and does not read ahead.
+_MOST_AHEAD = 32
+
+
+def wraps_batches(loader: Any) -> bool:
+    return _has_own_iter(loader) and _calls_torchs(type(loader))
+
+
+def makes_own_batches(loader: Any) -> bool:
+    return _has_own_iter(loader) and not _calls_torchs(type(loader))
+
+
+def for_one_epoch(loader: DataLoader) -> DataLoader:
+    """A copy without the sampler that repeats for ever, if `loader` has one."""
+    if (name := _repeating(loader)) is None:
+        return loader
+    loader = copy.copy(loader)
+    vars(loader)[name] = getattr(loader, name).sampler
+    return loader
+
+
+def through(loader: DataLoader, steps_of: Callable[[int], Iterator[Step]]) -> Iterator[Step]:
+    """What the subclass makes of our batches. `steps_of(n)` is the n-th pass that it asks for.
+
+    Each of its batches counts as the oldest of ours that it has taken, since it may read ahead.
+    """
+    taken: deque[Step] = deque(maxlen=_MOST_AHEAD)
+    numbers = count()
+    twin = copy.copy(loader)
+    vars(twin).update(persistent_workers=False, _get_iterator=lambda: _Feed(steps_of(next(numbers)), taken))
+    step = None
+    for batch in twin:
+        while any(later.piece.batch is batch for later in taken) and taken[0].piece.batch is not batch:
+            taken.popleft()  # It has left that one out.
+        step = taken.popleft() if taken else step
+        if step is None:
+            raise TypeError(
+                f"{type(loader).__name__}.__iter__ gave a batch that did not come from super().__iter__(), "
+                "so its batches cannot be shared out. Pass a plain DataLoader, and wrap the result instead."
+            )
+        yield step._replace(piece=step.piece._replace(batch=batch))
+
+
+class _Feed(Iterator[Any]):
+    """Stands in for torch's iterator."""
+
+    def __init__(self, steps: Iterator[Step], taken: deque[Step]) -> None:
+        self._steps = steps
+        self._taken = taken
+
+    def __next__(self) -> Any:
+        step = next(self._steps)
+        if step.piece.error is not None:
+            raise step.piece.error
+        self._taken.append(step)
+        return step.piece.batch
+
+
+def _has_own_iter(loader: Any) -> bool:
+    # A StatefulDataLoader's own only keeps its state, which is our job here.
+    if not isinstance(loader, DataLoader) or _repeating(loader):
+        return False
+    return not type(loader).__iter__.__module__.startswith(("torch.", "torchdata."))
+
+
+def _calls_torchs(cls: type) -> bool:
+    """Whether its `__iter__`, or a method that this names, does."""
+    names = ["__iter__"]
+    for name in names:
+        method = getattr(cls, name, None)
+        if not getattr(method, "__module__", "torch.").startswith("torch.") and hasattr(method, "__code__"):
+            if not _CALLS_TORCHS.isdisjoint(method.__code__.co_names):  # type: ignore[union-attr]
+                return True
+            names += [inner for inner in method.__code__.co_names if inner not in names]  # type: ignore[union-attr]
+    return False
+
+
+def _repeating(loader: DataLoader) -> str | None:
+    """The attribute that holds a `_RepeatSampler`. Many projects have a copy of timm's, under its name."""
+    for name in ("batch_sampler", "sampler"):
+        sampler = getattr(loader, name, None)
+        if type(sampler).__name__.lstrip("_") == "RepeatSampler" and hasattr(sampler, "sampler"):
+            return name
+    return None
