@@ -2,7 +2,7 @@
 
 import pickle
 from collections.abc import Callable, Iterator
-from itertools import chain, islice, repeat
+from itertools import chain, repeat
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -297,11 +297,15 @@ class _Skipping:
     def __call__(self, skipped: int) -> Iterator[Piece]:
         """Only errors that the first run also met are passed over."""
         errors = 0
-        for item in islice(self._items, skipped):
+        held_back = []  # A worker that ends early sends these, and they are no step.
+        while self.count < skipped and (item := next(self._items, None)) is not None:
+            if getattr(item, "loose", False):
+                held_back.append(item)
+                continue
             self.count += 1
             if item.error is not None and (errors := errors + 1) > self._place.errors:
                 raise item.error
-        return self._finish(self._items)
+        return self._finish(chain(held_back, self._items))
 
 
 def _replayed(skipping: _Skipping, place: Place) -> tuple[int, Iterator[Piece]]:

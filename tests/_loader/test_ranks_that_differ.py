@@ -1,0 +1,205 @@
+"""Real ranks whose data differs somewhere in the middle: each sample once, or a refusal on all of them."""
+
+import multiprocessing.managers
+import random
+import time
+from itertools import islice
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torch.utils.data.datapipes.iter import IterableWrapper
+
+import ray_torchsource as rts
+from ray_torchsource._loader import meeting
+from tests._loader import streams
+from tests._loader.data import Ids, flat, ids
+from tests._loader.ranks import Refused, from_rank_0
+from tests._loader.streams import Skip
+from tests._loader.test_unknown_streams import FromAQueue
+
+
+def files():
+    """Two of them are swapped on rank 1, far from any that a look would fetch."""
+    names = [f"/data/{dist.get_rank()}/{number:04}.jpg" for number in range(3000)]
+    if dist.get_rank():
+        names[2101], names[2102] = names[2102], names[2101]
+    return names
+
+
+def number_of(name):
+    return int(name[-8:-4])
+
+
+class Listed:
+    def __init__(self):
+        self.files = files()
+
+    def __len__(self):
+        return len(self.files)
+
+    def __getitem__(self, index):
+        return number_of(self.files[index])
+
+
+class ListedStream(IterableDataset):
+    def __init__(self):
+        self.files = files()
+
+    def __iter__(self):
+        worker = get_worker_info()
+        return map(number_of, self.files[worker.id :: worker.num_workers] if worker else self.files)
+
+
+class ByRankAndWorker(Ids):
+    def __iter__(self):
+        worker, own = get_worker_info(), self.ids[dist.get_rank() :: 2]
+        return iter(own[worker.id :: worker.num_workers] if worker else own)
+
+
+def read(group, dataset, options=None, **arguments):
+    loader = DataLoader(dataset, **{"batch_size": 50, "collate_fn": streams.numbers} | arguments)
+    loader = rts.setup_dataloader(loader, group=group, **options or {})
+    return flat(batch[: len(batch) - loader.repeated] for batch in loader)
+
+
+SKIP = Skip(150, rank=1)
+REFUSED = {
+    "files": (lambda group: read(group, Listed()), "the list dataset.files differs"),
+    "a sampler's order": (
+        lambda group: read(group, range(3000), sampler=list(map(number_of, files()))),
+        "gives other indices on one rank",
+    ),
+    "a stream's files": (lambda group: read(group, ListedStream()), "gives other samples in one process"),
+    "a stream's files, on the user's word": (
+        lambda group: read(group, ListedStream(), {"sharding": "worker_info"}),
+        "has another order on one rank",
+    ),
+    "a skip": (lambda group: read(group, streams.Plain(200, SKIP)), 'pass sharding="none"'),
+    "a skip, in unequal steps": (
+        lambda group: read(group, streams.Plain(200, SKIP), {"uneven": "exact"}),
+        "gives other samples in one process",
+    ),
+    "a skip of the last sample": (
+        lambda group: read(group, streams.Plain(201, Skip(200, rank=1))),
+        "gives other samples in one process",
+    ),
+    "a skip before a pipe's filter": (
+        lambda group: read(group, IterableWrapper(range(200)).filter(SKIP).sharding_filter()),
+        "gives other samples in one process",
+    ),
+    "a skip in one generator": (
+        lambda group: read(group, streams.generated(200, 1, SKIP).map(dict)),
+        "gives other samples in one process",
+    ),
+    "a skip before take": (
+        lambda group: read(group, streams.generated(200, 4, SKIP).map(dict).take(190)),
+        "gives other samples in one process",
+    ),
+    "other sources": (
+        lambda group: read(group, streams.rows(40, 4, start=dist.get_rank())),
+        "digest of its data sources",
+    ),
+    "split by rank": (lambda group: read(group, ByRankAndWorker(200)), 'pass sharding="none"'),
+    "split by rank, on the user's word": (
+        lambda group: read(group, ByRankAndWorker(200), {"sharding": "worker_info"}),
+        'pass sharding="none"',
+    ),
+}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_all_ranks_refuse(on_real_ranks, name):
+    job, said = REFUSED[name]
+    for result in on_real_ranks(2, job):
+        assert isinstance(result, Refused) and said in result
+
+
+def test_the_sharding_that_the_refusal_names_gives_the_rows(on_real_ranks):
+    shares = on_real_ranks(
+        2, lambda group: read(group, ByRankAndWorker(200), {"sharding": "none"}, num_workers=2)
+    )
+    assert sorted(flat(shares)) == list(range(200))
+
+
+def test_a_skip_after_the_split_costs_one_sample(on_real_ranks, tars):
+    def job(group):
+        skips = Skip(20, rank=dist.get_rank())
+        filtered = streams.rows(200, 1).filter(lambda row: skips(row["n"]))
+        return read(group, filtered), read(group, streams.web_dataset(tars, 1, keeps=skips))
+
+    for shares, length in zip(zip(*on_real_ranks(2, job), strict=True), (200, streams.MOST), strict=True):
+        assert sorted(flat(shares)) == [number for number in range(length) if number != 20]
+
+
+def test_ranks_may_list_a_known_streams_sources_in_any_order(on_real_ranks, tars):
+    def job(group):
+        import webdataset
+
+        paths = sorted(map(str, (tars / "5").iterdir()), reverse=bool(dist.get_rank()))
+        web = webdataset.WebDataset(paths, shardshuffle=False).map(lambda sample: int(sample["cls"]))
+        return read(group, web), read(group, streams.rows(streams.MOST, 5).shuffle(seed=dist.get_rank()))
+
+    for shares in zip(*on_real_ranks(2, job), strict=True):
+        assert sorted(flat(shares)) == list(range(streams.MOST))
+
+
+def test_generators_without_a_seed_are_taken_from_rank_0(on_real_ranks):
+    class Sampler:
+        def __init__(self):
+            self.rng = random.Random()
+
+        def __iter__(self):
+            return iter(self.rng.sample(range(200), 200))
+
+    def job(group):
+        stream = streams.InPlace(200)
+        stream.rng.seed()
+        return read(group, range(200), sampler=Sampler()), read(group, stream)
+
+    for shares in zip(*on_real_ranks(2, job), strict=True):
+        assert sorted(flat(shares)) == list(range(200))
+
+
+def test_ranks_that_share_a_queue_get_all_of_it(on_real_ranks):
+    with multiprocessing.managers.SyncManager(("127.0.0.1", 0)) as manager:
+        items = manager.Queue()
+        for number in range(600):
+            items.put(number)
+        shares = on_real_ranks(2, lambda group: read(group, FromAQueue(items), {"sharding": "worker_info"}))
+    assert sorted(flat(shares)) == list(range(600))
+
+
+@pytest.mark.parametrize("peeker", [0, 1])
+@pytest.mark.parametrize("dataset", [range(24), Ids(24)], ids=["map", "stream"])
+def test_any_rank_may_peek_alone_before_and_inside_a_pass(on_real_ranks, dataset, peeker):
+    def job(group):
+        meeting.PATIENCE_SECONDS = 0.05
+        loader, seen = rts.setup_dataloader(DataLoader(dataset, 4), group=group), []
+        if dist.get_rank() == peeker:
+            next(iter(loader))
+        dist.barrier(group)
+        meeting.PATIENCE_SECONDS = 5
+        for batch in loader:
+            seen += batch.tolist()
+            if dist.get_rank() == peeker:
+                next(iter(loader))
+            dist.barrier(group)
+        return seen + ids(loader)
+
+    assert sorted(flat(on_real_ranks(2, job))) == sorted([*range(24)] * 2)
+
+
+def test_a_peek_by_all_ranks_counts_in_the_state(on_real_ranks):
+    def job(group):
+        torch.manual_seed(dist.get_rank())
+        loader, resumed = (
+            rts.setup_dataloader(DataLoader(range(24), 4, True), group=group) for _ in range(2)
+        )
+        time.sleep(0.2 * dist.get_rank())
+        seen = next(iter(loader)).tolist()
+        resumed.load_state_dict(from_rank_0(loader.state_dict(), group))
+        return seen + ids(islice(resumed, 9))
+
+    assert sorted(flat(on_real_ranks(2, job))) == list(range(24))
