@@ -19,6 +19,7 @@ SUITES = [
     "gpu",
     "tokens",
     "loader",
+    "loader_kinds",
     "feeding",
     "parquet",
     "monitoring",

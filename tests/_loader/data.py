@@ -85,6 +85,7 @@ def ids(loader):
 @contextlib.contextmanager
 def as_rank(index, count):
     """The place that torchrun gives a process that starts no process group."""
+    torch.seed()  # A seed that another test has set would be refused here.
     with mock.patch.dict(os.environ, RANK=str(index), WORLD_SIZE=str(count)):
         yield
 

@@ -10,9 +10,16 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from torch.utils.data import DataLoader, DistributedSampler, WeightedRandomSampler
+from torch.utils.data import (
+    ConcatDataset,
+    DataLoader,
+    DistributedSampler,
+    WeightedRandomSampler,
+    get_worker_info,
+)
 
 import ray_torchsource as rts
+from tests._loader import streams
 from tests._loader.data import Buckets, Ids, SelfSharding, ShuffledIds, Stateful, on_ranks, pipe
 
 STAGES = """
@@ -34,7 +41,31 @@ class Coins(Ids):
         return (number + 100 * random.randrange(9) for number in self.ids)
 
 
+class Part:
+    def __init__(self, number):
+        self.number, self.rng = number, np.random.default_rng(0)
+
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, index):
+        return 1000 * self.number + self.rng.integers(1000)
+
+
+def split_in_init(_):
+    worker = get_worker_info()
+    worker.dataset.ids = worker.dataset.ids[worker.id :: worker.num_workers]
+
+
+def web_dataset(folder):
+    import webdataset
+
+    paths = sorted(map(str, (folder / "5").iterdir()))
+    return webdataset.WebDataset(paths, shardshuffle=False).map(lambda sample: int(sample["cls"]))
+
+
 def makers(folder):
+    streams.write_tars(folder)
     tokens, rows, config = folder / "tokens.npy", folder / "rows.parquet", folder / "run.yaml"
     np.save(tokens, np.arange(41, dtype=np.uint16))
     pq.write_table(pa.table({"n": range(21)}), rows, row_group_size=4)
@@ -55,6 +86,13 @@ def makers(folder):
         "parquet": lambda: (parquet(), {}),
         "chained parquet": lambda: (parquet() + parquet(), {}),
         "stream with a state": lambda: (Stateful(41), {}),
+        "self-sharding, unasked": lambda: (SelfSharding(21), {}),
+        "split in init": lambda: (Ids(41), {"worker_init_fn": split_in_init}),
+        "hugging face": lambda: (streams.rows(41, 4), {}),
+        "shuffled hugging face": lambda: (streams.rows(21, 4).shuffle(seed=0, buffer_size=4), {}),
+        "webdataset": lambda: (web_dataset(folder), {}),
+        "many parts": lambda: (ConcatDataset(map(Part, range(11))), {"shuffle": True}),
+        "list shuffled in place": lambda: (streams.InPlace(21), {}),
         "blend": lambda: (rts.Blend({"a": range(9), "b": range(10, 30)}, [1, 2]), {}),
         "nanoset": lambda: (rts.Nanoset(tokens, sequence_length=1, num_samples=21), {}),
         "second stage": lambda: (rts.Nanoset.from_config(config, stage=1), {}),
@@ -73,7 +111,7 @@ def record(name, make, workers):
     loader = build(name, make, workers, seed=5)
     loader.set_epoch(1)
     batches = iter(loader)
-    list(islice(batches, 4 if name == "stream with a state" else 2))
+    list(islice(batches, 4 if name in ("stream with a state", "hugging face") else 2))
     return loader.state_dict(), list(batches)
 
 

@@ -191,6 +191,7 @@ def test_a_stream_needs_the_same_numbers_only_in_mid_epoch():
     ("change", "error", "said"),
     [
         (lambda state: state | {"version": 5}, ValueError, "version 5.*Upgrade"),
+        (lambda state: state | {"version": 2}, ValueError, "version 2, which no release has written"),
         (lambda state: state | {"position": -1}, ValueError, "'position' must be 0 or more"),
         (lambda state: state | {"epoch": "1"}, TypeError, "'epoch' must be a whole number"),
         (lambda state: {"model": state}, ValueError, "not a state from Loader"),
@@ -212,7 +213,7 @@ def test_states_of_version_1_still_resume_where_they_were_saved():
         assert ids(loader) == sample[name]["rest"]
 
 
-@pytest.mark.parametrize("version", [1, 3])
+@pytest.mark.parametrize("version", [1, 3, 4])
 def test_stored_states_of_every_kind_give_the_rest_of_their_epoch(version, tmp_path):
     makers = stored.makers(tmp_path)
     for line in (SAMPLES / f"loader-states-v{version}.jsonl").read_text().splitlines():
@@ -223,3 +224,4 @@ def test_stored_states_of_every_kind_give_the_rest_of_their_epoch(version, tmp_p
                 loader.load_state_dict(case["state"])
                 loader.load_state_dict(loader.state_dict())
                 assert list(loader) == rest, case
+                assert loader.state_dict()["rules"] == 4
