@@ -3,7 +3,8 @@
 from typing import TYPE_CHECKING, Any
 
 from ray_torchsource._core.checks import require
-from ray_torchsource._core.torch_compat.launchers import check_launched
+from ray_torchsource._core.torch_compat.launchers import check_launched, shards_the_model
+from ray_torchsource._core.torch_compat.versions import warn_if_untested
 from ray_torchsource._loader.loader import Loader, setup_dataloader
 
 if TYPE_CHECKING:
@@ -47,8 +48,9 @@ class Fabric(_Fabric):
             dataloader: A `DataLoader` or a `DataLoader2`.
             use_distributed_sampler: False says that the data is already split, and is not to be evened out.
             move_to_device: Whether batches go to Fabric's device.
-            **options: The arguments of `rts.setup_dataloader`.
+            **options: The arguments of `rts.setup_dataloader`, such as `mode="eval"`.
         """
+        warn_if_untested("lightning")
         check_launched(self)
         defaults: dict[str, Any] = {"device": self.device if move_to_device else None}
         # Ranks that share one model by tensor parallelism must see the same batches.
@@ -56,4 +58,7 @@ class Fabric(_Fabric):
             defaults["group"] = mesh.get_group("data_parallel")
         if not use_distributed_sampler:
             defaults |= {"sharding": "none", "uneven": "exact"}
-        return setup_dataloader(dataloader, **defaults | options)
+        loader = setup_dataloader(dataloader, **defaults | options)
+        if shards_the_model(self.strategy):  # Each forward needs all ranks, in evaluation too.
+            loader._change_options(steps_together=True)
+        return loader

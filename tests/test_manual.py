@@ -14,6 +14,8 @@ from devtools.models import RESNET
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 GUIDE = ROOT / "docs" / "scoring.md"
+# Its libraries keep global state, so it runs in a process of its own.
+FRAMEWORKS = ROOT / "docs" / "frameworks.md"
 
 
 def blocks_of(page):
@@ -66,7 +68,16 @@ def test_the_scoring_guide_prints_what_it_shows(tmp_path):
     assert steady_lines(printed_by("\n".join(blocks_of(GUIDE)), tmp_path)) == steady_lines(shown)
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if p != GUIDE and blocks_of(p)], ids=lambda p: p.stem)
+def test_the_frameworks_guide_prints_what_it_shows(tmp_path):
+    shown = "".join(re.findall(r"(?ms)^```text\n(.*?)^```", FRAMEWORKS.read_text())).splitlines()
+    printed = printed_by("\n".join(blocks_of(FRAMEWORKS)), tmp_path).splitlines()
+    assert shown
+    assert [line for line in printed if line in shown] == shown, printed  # The libraries print a lot too.
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if p not in (GUIDE, FRAMEWORKS) and blocks_of(p)], ids=lambda p: p.stem
+)
 def test_examples_run(page, cluster, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "__main__"}

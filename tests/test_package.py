@@ -24,9 +24,22 @@ def test_the_loader_and_our_datasets_import_no_ray():
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "False"
 
 
+def test_a_framework_is_imported_only_when_it_is_asked_for():
+    script = """if True:
+        import sys, torch, ray_torchsource as rts
+        heavy = {"accelerate", "lightning", "ray", "transformers"}
+        list(rts.setup_dataloader(torch.utils.data.DataLoader(range(2)), mode="eval"))
+        print(sorted(heavy & set(sys.modules)))
+        from ray_torchsource.huggingface import Accelerator
+        print(sorted(heavy & set(sys.modules)))
+    """
+    printed = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert printed.splitlines() == ["[]", "['accelerate']"]
+
+
 def test_the_front_doors_are_the_only_public_modules():
     names = {module.name for module in pkgutil.iter_modules(rts.__path__)}
-    assert {name for name in names if not name.startswith("_")} == {"cli", "lightning"}
+    assert {name for name in names if not name.startswith("_")} == {"cli", "huggingface", "lightning"}
 
 
 def test_the_command_imports_neither_torch_nor_ray_to_start():

@@ -14,6 +14,9 @@ from ray_torchsource._core.device import resolve_device
 from ray_torchsource._core.torch_compat.launchers import prefetching_trainer_epoch
 from ray_torchsource._datasets.options import SHARDINGS
 from ray_torchsource._loader import sources, subclasses
+from ray_torchsource._loader.frameworks import hooks
+from ray_torchsource._loader.frameworks.skipping import refuse_rebuilding
+from ray_torchsource._loader.frameworks.ties import Ties
 from ray_torchsource._loader.memory import Memory
 from ray_torchsource._loader.opening import Opener
 from ray_torchsource._loader.passes import Batches, Progress, Reading, Step, on_device
@@ -21,7 +24,7 @@ from ray_torchsource._loader.ranks import check_group
 from ray_torchsource._loader.seeds import Seed
 from ray_torchsource._loader.source import Options, Piece, Source
 from ray_torchsource._loader.state import UNKNOWN, VERSION, Place, Saved, check_data, read
-from ray_torchsource._loader.views import SamplerView, public
+from ray_torchsource._loader.views import SamplerView
 
 # More than these in a row, and `next(iter(loader))` is how the script reads, so it must get new batches.
 _FREE_PEEKS = 2
@@ -96,6 +99,7 @@ class Loader:
         self._seed = Seed(loader, options)
         self._opener = Opener(options, self._seed, group)
         self._memory = Memory()
+        self._ties = Ties()
         self._open: list[Progress] = []
         self._peeks = 0
         self._last_epoch: int | None = None
@@ -106,7 +110,13 @@ class Loader:
         self._move_to(Place())
 
     def __getattr__(self, name: str) -> Any:
-        return public(self, "_original", name)
+        return hooks.attribute(self, name)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """All that a stock `Accelerator.prepare` asks of the loader is whether it is a DataLoader."""
+        hooks.notice_prepare(self)
+        return type(self)
 
     def __setattr__(self, name: str, value: Any) -> None:
         is_ours = name.startswith("_") or name in _OWN_ATTRIBUTES or not hasattr(self._original, name)
@@ -118,6 +128,7 @@ class Loader:
 
     @property
     def dataset(self) -> Any:
+        refuse_rebuilding()
         return sources.dataset_of(self._original)
 
     @property
@@ -138,7 +149,7 @@ class Loader:
 
     def __len__(self) -> int:
         """This rank's batches in a whole epoch."""
-        if (steps := self._source_at(self._now.start).steps(self._opener.ranks())) == UNKNOWN:
+        if (steps := hooks.length(self)) == UNKNOWN:
             raise TypeError(
                 "This loader has no len(): its number of batches is known only once they are read."
             )
@@ -146,7 +157,7 @@ class Loader:
 
     def __iter__(self) -> Iterator[Any]:
         # Nothing happens until the first batch is asked for. Lightning calls iter() just to check.
-        return Batches(self._pass)
+        return Batches(hooks.pieces(self))
 
     def set_epoch(self, epoch: int) -> None:
         """Makes the next pass epoch `epoch`. A position just restored within that epoch is kept.
@@ -155,7 +166,7 @@ class Loader:
             epoch: A whole number, from 0. With mode="eval" it changes nothing.
         """
         epoch = whole_number("epoch", epoch, minimum=0)
-        if not self._options.evaluates:
+        if not self._options.evaluates and hooks.takes_epoch(self):
             self._go_to_epoch(epoch)
             self._memory.epochs.take_note(overrules=True)
 
@@ -202,7 +213,9 @@ class Loader:
         errors, ahead, attributes = progress.start.errors, None, vars(self)
         is_whole = False
         try:
-            for piece, latest, first in self._steps(progress, reading, outer, continues):
+            for piece, latest, first in hooks.steps(
+                self, self._steps(progress, reading, outer, continues), progress, reading
+            ):
                 if piece.error is not None:
                     errors += 1
                 else:
@@ -288,6 +301,15 @@ class Loader:
             self._move_to(Place(epoch))
         elif not now.is_under_way:
             now.last, now.taken = None, 0
+
+    def _change_options(self, **changes: Any) -> None:
+        """For a framework that takes the loader in. The position stays."""
+        options = replace(self._options, **changes)
+        if options != self._options:
+            self._options = self._seed._options = self._opener._options = options
+            self._made = None
+            if not self._now.taken:
+                self._move_to(self._now.start)
 
     def _epoch_after(self, epoch: int) -> int:
         return 0 if self._options.evaluates else epoch + 1

@@ -22,6 +22,7 @@ class Seed:
         self._loader = loader
         self._options = options
         self.value = options.seed
+        self._is_settled = False
 
     def own(self, *, is_cut_off: bool, advance: bool) -> int:
         """This rank's. `is_cut_off` says that there are other ranks, and no way to learn rank 0's seed.
@@ -30,6 +31,8 @@ class Seed:
         """
         if self._options.seed is not None:
             return self._options.seed
+        if self._is_settled and self.value is not None:
+            return self.value
         if is_cut_off:  # Rank 0's state must still serve them all.
             return int(os.environ.get("PL_GLOBAL_SEED", 0)) if self.value is None else self.value
         generator = self._generator()
@@ -42,6 +45,11 @@ class Seed:
         if self.value is None:
             self.value = drawn
         return self.value
+
+    def settle(self, seed: int | None) -> None:
+        """Takes a framework's seed in place of drawing one. Unlike `seed=`, it gives way to a state's."""
+        self.value = seed
+        self._is_settled = seed is not None
 
     def check_without_group(self) -> None:
         """Refuses to ignore the user's seed, which may be another on each rank."""

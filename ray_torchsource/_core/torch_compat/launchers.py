@@ -13,6 +13,14 @@ def check_launched(fabric: Any) -> None:
     fabric._validate_launched()
 
 
+def shards_the_model(strategy: object) -> bool:
+    """Whether one of Lightning's strategies gives each rank only a part of the weights."""
+    names = {kind.__name__ for kind in type(strategy).__mro__}
+    if "DeepSpeedStrategy" in names:
+        return getattr(strategy, "zero_stage_3", True)
+    return not names.isdisjoint({"FSDPStrategy", "ModelParallelStrategy", "XLAFSDPStrategy"})
+
+
 def prefetching_trainer_epoch() -> int | None:
     """If a Trainer that will stay one batch ahead is asking for the first batch, the least epoch it is in.
 

@@ -6,6 +6,7 @@ from torch.utils.data import IterDataPipe
 
 from ray_torchsource._core.checks import is_instance
 from ray_torchsource._core.torch_compat.hugging_face import is_split_by_node
+from ray_torchsource._core.torch_compat.versions import warn_if_untested
 from ray_torchsource._loader.streams.base import Stream
 from ray_torchsource._loader.streams.hugging_face import HuggingFaceStream
 from ray_torchsource._loader.streams.pipes import PipeStream, PlainPipe, SelfShardingPipe, can_split
@@ -15,6 +16,10 @@ from ray_torchsource._loader.streams.web_dataset import WebDatasetStream, is_web
 
 def stream_for(dataset: Any, sharding: str) -> Stream:
     is_hugging_face = is_instance(dataset, "datasets", "IterableDataset")
+    if is_hugging_face:
+        warn_if_untested("datasets")
+    if is_web_dataset(dataset):
+        warn_if_untested("webdataset")
     # isinstance() on this class goes through a metaclass of torch's, which accepts more.
     is_pipe = IterDataPipe in type(dataset).__mro__
     if is_pipe and can_split(dataset):
