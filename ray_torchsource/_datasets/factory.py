@@ -1,5 +1,6 @@
 """Calling a user's factory, so that every worker gets the same dataset."""
 
+import copy
 import dis
 import inspect
 import uuid
@@ -9,6 +10,7 @@ from importlib.util import find_spec
 from itertools import takewhile
 from typing import Any
 
+from ray_torchsource._core.consuming import harmlessly
 from ray_torchsource._core.held import is_users_file
 from ray_torchsource._core.seeding import RandomStream
 from ray_torchsource._datasets.kinds import AnyDataset, check_dataset
@@ -24,6 +26,7 @@ class Factory:
 
     def __init__(self, function: Callable[..., AnyDataset]) -> None:
         self.id = uuid.uuid4().hex
+        self.name = getattr(getattr(function, "func", function), "__name__", type(function).__name__)
         self._function = function
         self.is_snapshot = getattr(function, "is_snapshot", False) is True  # Its data can never change.
         self._takes = _parameters_to_fill(function)
@@ -40,6 +43,13 @@ class Factory:
                 raise
         check_dataset(dataset, "The factory returned")
         return dataset
+
+    def for_a_look(self) -> "Factory":
+        """A twin for builds that are thrown away. One that would take samples raises `WouldConsume`."""
+        twin = copy.copy(self)
+        if self.takes_shard:
+            twin._function = lambda **arguments: harmlessly(partial(self._function, **arguments))
+        return twin
 
     def first_imports(self) -> list[str]:
         """The installed modules that the function begins by importing, as any call of it must."""

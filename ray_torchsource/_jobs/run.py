@@ -85,9 +85,9 @@ class _Run:
         if job.key is None:
             shards = inventory.source.shards
             self._agree("shards", shards, "has keys that count through {old} shards, but this call has {new}")
-        self._identity.check_data(
-            inventory.identity, has_digests=stamp_kind(job, inventory) == StampKind.DIGEST
-        )
+        if inventory.identity is not None:
+            has_digests = stamp_kind(job, inventory) == StampKind.DIGEST
+            self._identity.check_data(inventory.identity, has_digests=has_digests)
         self.tally = Tally(inventory.seconds, facts.weights)
 
     def _agree(self, field: str, new: object, difference: str) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from ray_torchsource._core.consuming import WouldConsume
 from ray_torchsource._core.permutation import mix, permute
 from ray_torchsource._datasets.factory import Factory
 from ray_torchsource._datasets.kinds import advice_on_decoding, is_parquet_dataset
@@ -36,7 +37,7 @@ class Inventory:
 
     Args:
         source: What it is.
-        identity: Its transforms and settings.
+        identity: Its transforms and settings. None if building it would have taken samples.
         split: How far a stream can be split.
         indices: The samples, in the order in which they are read.
         numbers: Each one's row in the folder, or -1. None if only the samples hold their keys.
@@ -47,7 +48,7 @@ class Inventory:
     """
 
     source: Source
-    identity: Identity = field(default_factory=Identity)
+    identity: Identity | None = field(default_factory=Identity)
     split: Split | None = None
     indices: Indices = field(default_factory=lambda: np.empty(0, np.int64))
     numbers: Indices | None = None
@@ -104,10 +105,16 @@ class Survey:
         )
 
     def __call__(self, factory: Factory) -> tuple[Inventory, Any]:
-        """Also gives the dataset that it built."""
+        """Also gives the dataset that it built, if any."""
         started = time.perf_counter()
         options = self.options
-        dataset = factory.build(Shard(0, options.num_shards or self.shards or _SHARDS, epoch=options.epoch))
+        first = Shard(0, options.num_shards or self.shards or _SHARDS, epoch=options.epoch)
+        try:
+            dataset = factory.for_a_look().build(first)
+        except WouldConsume:  # Each worker builds its own shard, and its samples' stamps show any change.
+            split, _ = split_of(iter(()), options, by_factory=True)
+            source = Source(name=factory.name, key_kind=by_column(self.key))
+            return replace(self._of_stream(source, split), identity=None), None
         split, length = split_of(dataset, options, by_factory=factory.takes_shard)
         source = Source(name=type(dataset).__name__, key_kind=by_column(self.key), length=length)
         # A folder of version 1 keeps the positions that it gave a `ParquetDataset` as keys.

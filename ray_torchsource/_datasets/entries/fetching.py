@@ -2,13 +2,12 @@
 
 import dis
 import functools
-import inspect
 from collections.abc import Iterator
-from contextlib import suppress
 from itertools import pairwise
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
+from ray_torchsource._core.code import closure_of, function_of, layers_of
 from ray_torchsource._core.held import is_users_file
 
 ENTRY_POINTS = frozenset({"__getitem__", "__getitems__", "__len__", "__call__"})
@@ -34,10 +33,11 @@ def fetching_of(owner: type | FunctionType, called: frozenset[str]) -> Fetching:
         waiting.append(owner)
     followed = set()
     while waiting:
-        function = _function_of(waiting.pop())
+        function = function_of(waiting.pop())
         if function is None or function in followed:
             continue
         followed.add(function)
+        waiting += layers_of(function)
         names = set[str]()
         for code in _with_inner(function.__code__):
             names.update(code.co_names, code.co_freevars)
@@ -56,16 +56,6 @@ def _members(cls: type, name: str) -> list[Any]:
     return [vars(base)[name] for base in cls.__mro__ if name in vars(base)]
 
 
-def _function_of(member: Any) -> FunctionType | None:
-    if isinstance(member, property):
-        member = member.fget
-    if isinstance(member, functools.cached_property):
-        member = member.func
-    if callable(member) or isinstance(member, classmethod):
-        member = inspect.unwrap(member)  # type: ignore[arg-type]
-    return member if type(member) is FunctionType else None
-
-
 def _with_inner(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:
@@ -75,10 +65,7 @@ def _with_inner(code: CodeType) -> Iterator[CodeType]:
 
 def _variables(function: FunctionType, names: set[str]) -> dict[str, Any]:
     found = {name: function.__globals__[name] for name in sorted(names) if name in function.__globals__}
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with suppress(ValueError):  # Not assigned yet.
-            found[name] = cell.cell_contents
-    return found
+    return found | closure_of(function)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -37,6 +37,8 @@ _TEXT_TYPES = (pa.string(), pa.large_string(), pa.string_view(), pa.binary(), pa
 
 def list_length(value: Any) -> int | None:
     """The number of entries in a list, array, column or table. None for anything else."""
+    if isinstance(value, torch.Tensor) and not is_dense(value):
+        return None
     if isinstance(value, np.ndarray | torch.Tensor):
         return len(value) if value.ndim else None
     if isinstance(value, list | tuple | range | pa.Array | pa.ChunkedArray | pa.Table) or _is_frame(value):
@@ -48,6 +50,13 @@ def digests_of(values: Any, depth: int = _MAX_DEPTH) -> Digests:
     """The digests of anything that has a `list_length`: one under "", or some for each field of a record."""
     if not depth or not len(values):
         return {}
+    try:
+        return _by_kind(values, depth)
+    except Exception:  # A plain loop reads this dataset, so an odd list must not stop the read.
+        return {}
+
+
+def _by_kind(values: Any, depth: int) -> Digests:
     if isinstance(values, range):
         values = np.arange(values.start, values.stop, values.step)
     if isinstance(values, torch.Tensor):

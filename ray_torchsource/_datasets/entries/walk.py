@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -70,7 +71,8 @@ class Walk:
         found: Digests = {}
         for path, value in members.items():
             if not isinstance(value, _NO_HELPERS) and value is not None:
-                found |= under(path, self._member(value, length, fetching, helpers))
+                with suppress(Exception):  # A proxy or a closed file may answer any question with an error.
+                    found |= under(path, self._member(value, length, fetching, helpers))
         return found
 
     def _member(self, value: Any, length: int, fetching: Fetching, helpers: int) -> Digests:

@@ -1,25 +1,35 @@
 """Opening a stream's shard, and checking that the shards are disjoint."""
 
+import operator
 import time
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
-from itertools import combinations, islice
+from functools import partial
+from itertools import chain, combinations, islice
+from types import FunctionType
 from typing import Any, NamedTuple
 
+from torch.utils.data import get_worker_info
+
+from ray_torchsource._core.code import effects_of
+from ray_torchsource._core.consuming import MayHaveConsumed, WouldConsume, harmless_samples
 from ray_torchsource._core.fingerprint import Fingerprint, differences, fingerprint
+from ray_torchsource._core.held import held
+from ray_torchsource._core.overlaps import FEW, HEAD_SAMPLES, repeated_rows
 from ray_torchsource._core.permutation import mix
 from ray_torchsource._core.seeding import DrawWatch, RandomStream, all_generators, seed_all
 from ray_torchsource._core.torch_compat.web_dataset import counts_per_worker, is_resampled, shard_urls
 from ray_torchsource._datasets.indexed import Failure
-from ray_torchsource._datasets.kinds import is_map_style, pass_on_epoch
+from ray_torchsource._datasets.kinds import is_map_style, is_parquet_dataset, pass_on_epoch
 from ray_torchsource._datasets.options import SET_UP, ReadOptions
 from ray_torchsource._datasets.streams import Shard, Split, find_split, read_shard
+from ray_torchsource._datasets.streams.base import USE_A_FACTORY
+from ray_torchsource._datasets.streams.beginnings import WatchedShard
 from ray_torchsource._datasets.streams.plain import WITH_EPOCH
 from ray_torchsource._datasets.streams.seeded import Draws, seeded_stream, stream_chunks
 
-_FEW = 8
 _SHARDS_COMPARED = 4
-_HEAD_SAMPLES = 256
 _HEAD_SECONDS = 0.1
 _KEPT_SAMPLES = 16
 _SLOW_CHECK_SECONDS = 3  # Past this, two shards are enough.
@@ -27,6 +37,10 @@ _UNREPEATABLE = (
     "a shard begins with other samples each time, so nothing shows that the shards are disjoint. Take its "
     "random draws from the global generators or from a fixed seed; or pass verify=False if each shard is "
     "sure to have samples of its own."
+)
+_NEVER_ASKS = (
+    'sharding="worker_info" was passed, but its code does not call get_worker_info(). To read it in parallel '
+    f"all the same, as a shared queue can be, {USE_A_FACTORY}."
 )
 Head = list[Fingerprint]
 
@@ -58,23 +72,83 @@ def open_shard(dataset: Any, shard: Shard, sharding: str, *, by_factory: bool) -
 
 
 def seeded_shard(
-    dataset: Any, shard: Shard, options: ReadOptions, draws: Draws, *, by_factory: bool, sample_seed: int
-) -> Iterator[Any]:
-    """A shard as a read gives it. Take all its samples inside one `RandomStream`."""
+    dataset: Any,
+    shard: Shard,
+    options: ReadOptions,
+    draws: Draws | None,
+    *,
+    by_factory: bool,
+    sample_seed: int,
+    earlier_first: int,
+) -> WatchedShard:
+    """A shard as a read gives it. Take all its samples inside one `RandomStream`.
+
+    `draws` is None if no look was taken at the stream. `earlier_first` is as for `WatchedShard`.
+    """
     if shard.epoch is not None and not is_map_style(dataset):
         pass_on_epoch(dataset, None, shard.epoch)
-    return seeded_stream(
+    generators = all_generators(dataset)
+    samples = seeded_stream(
         dataset,
         lambda: open_shard(dataset, shard, options.sharding, by_factory=by_factory),
-        all_generators(dataset),
-        draws,
+        generators,
+        draws or Draws(),
         epoch_seed=mix(options.seed or 0, shard.epoch or 0, SET_UP),
         sample_seed=lambda _: sample_seed,
     )
+    is_compared = options.verify and shard.count > 1 and not is_resampled(dataset)
+    return WatchedShard(
+        samples,
+        shard.index,
+        generators if draws is None else {},
+        is_compared=is_compared and _is_split_by_user(dataset, options.sharding, by_factory=by_factory),
+        earlier_first=earlier_first,
+    )
+
+
+def _is_split_by_user(dataset: Any, sharding: str, *, by_factory: bool) -> bool:
+    """We split the other kinds ourselves, and the shards of a WebDataset all hold the same list of files."""
+    return by_factory or (sharding == "worker_info" and find_split(dataset, sharding).kind == "stream")
+
+
+def looked_at(dataset: Any, opener: Callable[[], Iterator[Any]]) -> Iterator[Any]:
+    """The samples of `opener()`, for a look. It raises `WouldConsume` before it takes one for good."""
+    if is_parquet_dataset(dataset) or shard_urls(dataset) is not None:  # These only read files.
+        return opener()
+    return harmless_samples(chain.from_iterable(map(operator.call, [opener])))
+
+
+@contextmanager
+def giving_up_harmful_looks(name: str) -> Iterator[None]:
+    """Leaves its block where a look would take samples for good. The read then checks them as they go by."""
+    try:
+        yield
+    except WouldConsume:
+        return
+    except MayHaveConsumed as error:
+        raise ValueError(
+            f"A look at this {name} was to stop before its call of {error}, which may take a sample for "
+            "good. But a bare `except` in the stream went on, so that sample may be lost. Write "
+            "`except Exception` there, or pass verify=False."
+        ) from None
+
+
+def split_without_a_look(dataset: Any, split: Split, sharding: str, *, by_factory: bool) -> Split:
+    """A stream that turned out not to ask for its worker would be refused only once it has given a sample."""
+    if by_factory or not _is_split_by_user(dataset, sharding, by_factory=False):
+        return split
+    for _, value, _ in held(dataset):
+        effects = effects_of(value.__code__) if type(value) is FunctionType else None
+        if value is get_worker_info or (effects and "get_worker_info" in effects.called):
+            return split
+    return Split(split.kind, 1, _NEVER_ASKS)
 
 
 class Heads:
-    """Takes the first samples of shards, each time from a new build and under the same seeds."""
+    """Takes the first samples of shards, each time from a new build and under the same seeds.
+
+    Use it inside `giving_up_harmful_looks`.
+    """
 
     def __init__(self, build: Callable[[Shard], Any], sharding: str, *, by_factory: bool) -> None:
         self.build, self.sharding, self.by_factory = build, sharding, by_factory
@@ -87,20 +161,20 @@ class Heads:
         # A WebDataset shuffles by the clock, after it has split. So its files stand for it.
         if (urls := shard_urls(dataset)) is not None:
             self.are_urls = True
-            return [fingerprint(url) for url in urls[: count or _HEAD_SAMPLES]]
+            return [fingerprint(url) for url in urls[: count or HEAD_SAMPLES]]
         generators, head = all_generators(dataset), Head()
         with RandomStream(0):
             seed: Callable[[str], int] = lambda name: mix(1, name == varied)  # noqa: E731
             opened = self._opener(dataset, shard)
             samples = seeded_stream(dataset, opened, generators, Draws(), epoch_seed=1, sample_seed=seed)
             watch, deadline = DrawWatch({}), 0.0
-            for chunk in islice(stream_chunks(samples, lambda: 1), count or _HEAD_SAMPLES):
+            for chunk in islice(stream_chunks(samples, lambda: 1), count or HEAD_SAMPLES):
                 if isinstance(chunk.samples[0], Failure):
                     break
                 head.append(fingerprint(chunk.samples[0]))
                 if len(head) == 1:
                     watch, deadline = DrawWatch(generators), time.perf_counter() + _HEAD_SECONDS
-                elif count is None and len(head) >= _FEW // 2 and time.perf_counter() > deadline:
+                elif count is None and len(head) >= FEW // 2 and time.perf_counter() > deadline:
                     break
             self.drawn |= watch.drawn()
         return head
@@ -119,7 +193,8 @@ class Heads:
         return frozenset(name for name in generators if marks[0][name] == marks[1][name])
 
     def _opener(self, dataset: Any, shard: Shard) -> Callable[[], Iterator[Any]]:
-        return lambda: open_shard(dataset, shard, self.sharding, by_factory=self.by_factory)
+        opener = partial(open_shard, dataset, shard, self.sharding, by_factory=self.by_factory)
+        return partial(looked_at, dataset, opener)
 
 
 def compare_shards(heads: Heads, name: str, split: Split, first: Shard) -> Compared:
@@ -129,7 +204,11 @@ def compare_shards(heads: Heads, name: str, split: Split, first: Shard) -> Compa
     found = {first: (head := heads.take(first))}
     again = heads.take(first, len(head) or None)
     unstable = {path for pair in zip(head, again, strict=False) for path in differences(*pair)}
-    # We split the other kinds ourselves, and the shards of a WebDataset all hold the same list of files.
+    if head and not again:
+        raise ValueError(
+            f"This {name} was empty when it was opened a second time, so the {len(head)} samples that were "
+            "taken to check its shards are lost. Pass verify=False, which takes none."
+        )
     by_user = heads.by_factory or (split.kind == "stream" and heads.sharding == "worker_info")
     for index in range(1, min(first.count, _SHARDS_COMPARED) if by_user else 0):
         if index == 1 or time.perf_counter() < deadline:
@@ -145,13 +224,7 @@ def compare_shards(heads: Heads, name: str, split: Split, first: Shard) -> Compa
         return Compared(Split(split.kind, 1, _UNREPEATABLE), {}, Draws())
     for (one, its), (other, others) in combinations(found.items(), 2):
         if _overlap(its, others) and not is_resampled(heads.build(one)):
-            raise ValueError(
-                f"Shards {one.index} and {other.index} of this {name} begin with the same samples, so "
-                "rows would be repeated. Take each shard's own share, by shard_index and num_shards or by "
-                "get_worker_info(). A factory's random draws are the same in all shards: for data of each "
-                "shard's own, seed a generator with shard_index. If samples are equal on purpose, pass "
-                "verify=False."
-            )
+            raise repeated_rows(name, one.index, other.index)
     draws = Draws()
     if heads.drawn and not heads.are_urls:
         deciding = [n for n in heads.drawn if _moved(head, heads.take(first, len(head), varied=n))]
@@ -173,7 +246,7 @@ def _overlap(one: Head, other: Head) -> bool:
     if ones and ones == others:
         return len(ones) == 1 or len(set(ones)) > 1
     are_ids = len({*ones}) + len({*others}) == len(ones) + len(others)
-    return are_ids and len({*ones} & {*others}) > max(_FEW, min(len(ones), len(others)) // 2)
+    return are_ids and len({*ones} & {*others}) > max(FEW, min(len(ones), len(others)) // 2)
 
 
 def _moved(head: Head, varied: Head) -> bool:

@@ -13,7 +13,12 @@ from ray_torchsource._core.seeding import generators_restored, in_turn
 from ray_torchsource._datasets.factory import Factory
 from ray_torchsource._datasets.kinds import is_factory
 from ray_torchsource._datasets.streams import Shard
-from ray_torchsource._datasets.streams.disjoint import Heads, compare_shards
+from ray_torchsource._datasets.streams.disjoint import (
+    Heads,
+    compare_shards,
+    giving_up_harmful_looks,
+    split_without_a_look,
+)
 from ray_torchsource._datasets.streams.seeded import Draws
 from ray_torchsource._jobs.engine import Payload
 from ray_torchsource._jobs.identifying import ModelFacts, facts_of, module_of
@@ -44,7 +49,7 @@ class LocalEngine:
         self._job = job
         self._folder = folder
         self._factory = Factory(job.data if is_factory(job.data) else lambda: job.data)
-        self._draws = Draws()
+        self._draws: Draws | None = None
         self._scorer: PieceScorer | None = None
         self._to_close = contextlib.ExitStack()
         self._workers = min(cores(), _MOST_WORKERS) if job.num_workers is None else job.num_workers
@@ -75,6 +80,8 @@ class LocalEngine:
                 self._to_close.enter_context(generators_restored(self._dataset))
             if source.length is not None:
                 self._indexed = IndexedPasses(source.readable(self._dataset), self._job, self._workers)
+            elif (source.shards or 1) > 1 and _is_read_once(self._job.data):
+                inventory = _in_one_shard(inventory)
             elif (source.shards or 1) > 1 and self._job.options.verify:
                 inventory = self._with_shards_compared(inventory)
         return inventory
@@ -82,10 +89,14 @@ class LocalEngine:
     def _with_shards_compared(self, inventory: Inventory) -> Inventory:
         source, options = inventory.source, self._job.options
         assert inventory.split is not None
-        heads = Heads(self._factory.build, options.sharding, by_factory=self._factory.takes_shard)
+        split, by_factory = inventory.split, self._factory.takes_shard
+        heads = Heads(self._factory.for_a_look().build, options.sharding, by_factory=by_factory)
         first = Shard(0, source.shards or 1, epoch=options.epoch)
-        split, _, self._draws = compare_shards(heads, source.name, inventory.split, first)
-        return replace(inventory, source=replace(source, shards=1)) if split.max_shards == 1 else inventory
+        with giving_up_harmful_looks(source.name):
+            split, _, self._draws = compare_shards(heads, source.name, split, first)
+        if self._draws is None:
+            split = split_without_a_look(self._dataset, split, options.sharding, by_factory=by_factory)
+        return _in_one_shard(inventory) if split.max_shards == 1 else inventory
 
     def payloads(self, work: Work) -> Generator[Payload, None, None]:
         failures = 0
@@ -141,3 +152,14 @@ class LocalEngine:
 
     def close(self) -> None:
         self._to_close.close()
+
+
+def _in_one_shard(inventory: Inventory) -> Inventory:
+    return replace(inventory, source=replace(inventory.source, shards=1))
+
+
+def _is_read_once(data: object) -> bool:
+    """Whether this is a stream object around an iterator, which its first shard would use up for the next."""
+    if is_factory(data):
+        return False
+    return any(isinstance(value, Iterator) for value in getattr(data, "__dict__", {}).values())

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import takewhile
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.utils.data import IterableDataset, get_worker_info
 
@@ -22,6 +22,7 @@ from ray_torchsource._datasets.factory import Factory
 from ray_torchsource._datasets.indexed import BadSample, Failure
 from ray_torchsource._datasets.options import STREAM_SHUFFLE, TASK_DRAWS
 from ray_torchsource._datasets.streams import Shard
+from ray_torchsource._datasets.streams.beginnings import BEGUN, WatchedShard, lost_samples, sample_digest
 from ray_torchsource._datasets.streams.disjoint import seeded_shard
 from ray_torchsource._datasets.streams.seeded import Draws, take_chunk
 from ray_torchsource._jobs.local.parcel import FirstLook, Parcel, Trays
@@ -284,17 +285,35 @@ class Indexed(_Source):
                     samples[row] = self._selected[positions[row]]
 
 
+class Reached(NamedTuple):
+    """How many samples of a shard have been delivered, and a digest of the last."""
+
+    position: int = 0
+    last: int = 0
+
+
 class Streamed(_Source, IterableDataset[Parcel]):
-    """Each worker reads some of the shards. `reached` has the position that each is to go on from."""
+    """Each worker reads some of the shards.
+
+    `reached` has where each is to go on from. `firsts`, in shared memory, has a note of each one's first
+    sample, for a worker that takes over from one that died.
+    """
 
     def __init__(
-        self, dataset: Any, factory: Factory, draws: Draws, shared: Shared, reached: Mapping[int, int]
+        self,
+        dataset: Any,
+        factory: Factory,
+        draws: Draws | None,
+        shared: Shared,
+        reached: Mapping[int, Reached],
+        firsts: Any,
     ) -> None:
         super().__init__(shared)
         self._unread = [dataset]
         self._factory = factory
         self._draws = draws
         self._reached = reached
+        self._firsts = firsts
 
     def __iter__(self) -> Iterator[Parcel]:
         shards = sorted(self._reached)
@@ -308,31 +327,49 @@ class Streamed(_Source, IterableDataset[Parcel]):
                 raise
             yield Parcel.of_error(error)
 
-    def _read(self, index: int, start: int) -> Iterator[Parcel]:
+    def _read(self, index: int, start: Reached) -> Iterator[Parcel]:
         options, factory, watch = self._options, self._factory, Stopwatch()
         seed = options.seed or 0, options.epoch or 0
         shard = Shard(
             index, self._preparer.work.source.shards or 1, mix(*seed, STREAM_SHUFFLE), options.epoch
         )
+        earlier_first = self._firsts[index]
+        self._firsts[index] = earlier_first or BEGUN
         with watch.phase("factory"), in_turn():
             is_built = self._unread and not factory.takes_shard
             dataset = self._unread.pop() if is_built else factory.build(shard)
         draws = RandomStream(sample_seed := mix(*seed, TASK_DRAWS, index))
-        stream = seeded_shard(
-            dataset, shard, options, self._draws, by_factory=factory.takes_shard, sample_seed=sample_seed
+        watched = seeded_shard(
+            dataset,
+            shard,
+            options,
+            self._draws,
+            by_factory=factory.takes_shard,
+            sample_seed=sample_seed,
+            earlier_first=earlier_first,
         )
         taker = _Taker(self._shared)
-        samples = self._taken(stream, taker, index)
+        samples = self._taken(watched, taker, index)
         position = 0
         while True:
             with watch.phase("getitem"), in_turn(), draws:
-                chunk, nbytes = self._chunk(samples, taker, position, max(0, start - position))
+                chunk, nbytes = self._chunk(samples, taker, position, max(0, start.position - position))
             ends = not chunk or _ends_the_stream(chunk[-1])
-            if position >= start or ends:
+            reached = Reached(position + len(chunk), 0 if ends else sample_digest(chunk[-1]))
+            # Samples that were delivered before are passed over, which is right only if they come again.
+            is_passed_over = position < start.position and not (chunk and ends)
+            is_other = reached != start and (ends or reached.position == start.position)
+            if watched.has_lost_samples or (is_passed_over and is_other):
+                raise lost_samples(self._preparer.work.source.name, index)
+            if not is_passed_over:
                 pieces = self._preparer.from_samples(index, position, chunk, nbytes, watch) if chunk else ()
-                yield self._parcel(pieces, watch, shard=index, end=NOWHERE if ends else position + len(chunk))
+                end = NOWHERE if ends else reached.position
+                beginning = watched.take_beginning()
+                yield self._parcel(
+                    pieces, watch, shard=index, end=end, last=reached.last, beginning=beginning
+                )
                 watch = Stopwatch()
-            position += len(chunk)
+            position = reached.position
             if ends:
                 return
 
@@ -360,12 +397,14 @@ class Streamed(_Source, IterableDataset[Parcel]):
             nbytes += sample_bytes(more[0])
         return chunk, nbytes
 
-    def _taken(self, stream: Iterator[Any], taker: _Taker, shard: int) -> Iterator[Any]:
+    def _taken(self, watched: WatchedShard, taker: _Taker, shard: int) -> Iterator[Any]:
         ended = object()
         index = shard * SHARD_STRIDE
-        while (sample := taker.take(index, lambda _: next(stream, ended))) is not ended:
+        while (sample := taker.take(index, lambda _: next(watched.samples, ended))) is not ended:
+            self._firsts[shard] = watched.first
             yield sample
             index += 1
+        self._firsts[shard] = watched.first
 
 
 def _ends_the_stream(sample: Any) -> bool:

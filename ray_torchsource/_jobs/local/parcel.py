@@ -17,6 +17,7 @@ import torch
 
 from ray_torchsource._columns.pickling import dumps
 from ray_torchsource._core.errors import InWorker
+from ray_torchsource._core.overlaps import Beginning
 from ray_torchsource._core.storage import redact
 from ray_torchsource._core.torch_compat.workers import iterate_as_worker
 from ray_torchsource._jobs.pieces import Piece
@@ -50,6 +51,8 @@ class Parcel:
         shard: Of a stream.
         asked: The positions that were asked for, of a map-style dataset.
         end: The position that was reached.
+        last: A digest of the sample before that position, in a stream.
+        beginning: A shard's first samples, once they have all gone by.
         rows: How many samples suit the next chunk.
         look: The answer to a request for a first look.
         tray, spans: Where the large arrays are.
@@ -60,6 +63,8 @@ class Parcel:
     shard: int = 0
     asked: range = range(0)
     end: int = 0
+    last: int = 0
+    beginning: Beginning | None = None
     rows: int = 0
     look: FirstLook | None = None
     tray: int | None = None

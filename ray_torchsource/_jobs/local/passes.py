@@ -6,9 +6,10 @@ from collections.abc import Generator, Iterator
 from typing import Any
 
 from ray_torchsource._core.held import held
+from ray_torchsource._core.overlaps import Overlaps, repeated_rows
 from ray_torchsource._datasets.factory import Factory
 from ray_torchsource._datasets.streams.seeded import Draws
-from ray_torchsource._jobs.local.fetching import FIRST_LOOK, NOWHERE, Indexed, Shared, Streamed
+from ray_torchsource._jobs.local.fetching import FIRST_LOOK, NOWHERE, Indexed, Reached, Shared, Streamed
 from ray_torchsource._jobs.local.parcel import FirstLook, Trays
 from ray_torchsource._jobs.local.workers import CONTEXT, PREFETCHED, Workers
 from ray_torchsource._jobs.pieces import Piece
@@ -115,18 +116,30 @@ class IndexedPasses:
 
 
 def stream_pieces(
-    dataset: Any, factory: Factory, draws: Draws, job: Job, preparer: Preparer, count: int, *, pinned: bool
+    dataset: Any,
+    factory: Factory,
+    draws: Draws | None,
+    job: Job,
+    preparer: Preparer,
+    count: int,
+    *,
+    pinned: bool,
 ) -> Generator[Piece, None, None]:
     """Each of up to `count` workers reads some of the shards."""
-    reached = dict.fromkeys(range(preparer.work.source.shards or 1), 0)
+    source = preparer.work.source
+    reached = dict.fromkeys(range(source.shards or 1), Reached())
     count = min(count, 1 if job.limit else len(reached))  # A limit takes the first rows.
     shared = _shared(preparer, job, count, set())
+    firsts = CONTEXT.RawArray("q", len(reached))
+    overlaps = Overlaps()
     # One reader alone may go on with a connection that this process has opened.
     workers = Workers(shared, job.worker_init_fn, keeps_connections=count == 1)
     for parcel in workers.parcels(
-        count, lambda _: (Streamed(dataset, factory, draws, shared, dict(reached)), None)
+        count, lambda _: (Streamed(dataset, factory, draws, shared, dict(reached), firsts), None)
     ):
-        reached[parcel.shard] = parcel.end
+        if parcel.beginning and (other := overlaps.add(parcel.beginning)) is not None:
+            raise repeated_rows(source.name, parcel.shard, other)
+        reached[parcel.shard] = Reached(parcel.end, parcel.last)
         if parcel.end == NOWHERE:
             del reached[parcel.shard]
         yield from shared.trays.open(parcel, pinned=pinned)

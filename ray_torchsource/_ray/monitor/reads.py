@@ -6,6 +6,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
+from ray_torchsource._core.overlaps import Beginning, Overlaps
 from ray_torchsource._ray.monitor.totals import TotalsServer
 
 logger = logging.getLogger(__name__)
@@ -22,6 +23,14 @@ class Agree:
     pass_id: str
     key: Hashable
     value: Any
+
+
+@dataclass(frozen=True)
+class Compare:
+    """Is answered with another shard of the pass that this one repeats, or with None."""
+
+    pass_id: str
+    beginning: Beginning
 
 
 @dataclass(frozen=True)
@@ -45,6 +54,7 @@ class _Records:
     agreed: dict[Hashable, Any] = field(default_factory=dict)
     skipped: set[Hashable] = field(default_factory=set)
     indices: Counter[int] = field(default_factory=Counter)
+    overlaps: Overlaps = field(default_factory=Overlaps)
     messages: int = 0
 
 
@@ -57,13 +67,15 @@ class ReadServer(TotalsServer):
         self._messages = 0
         self._skipped: Counter[int] = Counter()
         self.register(Agree, self._agree)
+        self.register(Compare, self._compare)
         self.register(Skip, self._skip)
         self.register(GetSkipped, self._get_skipped)
 
-    def _records(self, pass_id: str) -> _Records:
+    def _records(self, pass_id: str, added: int = 1) -> _Records:
         records = self._passes.setdefault(pass_id, _Records())
         self._passes.move_to_end(pass_id)
-        records.messages, self._messages = records.messages + 1, self._messages + 1
+        records.messages += added
+        self._messages += added
         while self._messages - records.messages > MAX_OTHER_RECORDS:
             self._messages -= self._passes.popitem(last=False)[1].messages
         return records
@@ -75,6 +87,10 @@ class ReadServer(TotalsServer):
             if message.value is None
             else agreed.setdefault(message.key, message.value)
         )
+
+    def _compare(self, message: Compare) -> int | None:
+        weight = max(1, len(message.beginning.samples))
+        return self._records(message.pass_id, weight).overlaps.add(message.beginning)
 
     def _skip(self, message: Skip) -> bool:
         records, index = self._records(message.pass_id), message.index

@@ -15,6 +15,7 @@ from filelock import FileLock
 from ray_torchsource._core.collecting import collecting_rarely
 from ray_torchsource._core.freshness import Sources, note_modules, traced_sources
 from ray_torchsource._core.seeding import Generators, held_generators
+from ray_torchsource._datasets.entries import entry_digests
 from ray_torchsource._datasets.factory import Factory
 from ray_torchsource._datasets.stacked import Gather, find_gather
 from ray_torchsource._datasets.streams import Shard
@@ -36,6 +37,10 @@ class Build:
     @cached_property
     def gather(self) -> Gather | None:
         return find_gather(self.dataset)
+
+    @cached_property
+    def entries(self) -> dict[str, int]:
+        return entry_digests(self.dataset)
 
     @cached_property
     def own_generators(self) -> Generators:

@@ -1,6 +1,5 @@
 """A map-style dataset: what planning learns from its samples, and how each worker's build is checked."""
 
-import json
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -11,11 +10,9 @@ import numpy as np
 
 from ray_torchsource._core.fingerprint import Fingerprint, differences, fingerprint
 from ray_torchsource._core.seeding import RandomStream, held_generators
-from ray_torchsource._datasets.entries import differing_entries, entry_digests
 from ray_torchsource._datasets.indexed import Chunk, Fetcher, Probe, has_getitems, probe
 from ray_torchsource._datasets.options import ReadOptions
 from ray_torchsource._datasets.streams import Split
-from ray_torchsource._ray import compat
 from ray_torchsource._ray.read.building import Build
 from ray_torchsource._ray.read.crashes import without_crashes
 from ray_torchsource._ray.read.plan import PROBES, TRIAL_BYTES, TRIAL_ROWS, TRIAL_SECONDS, Plan, Trial
@@ -27,10 +24,10 @@ _IN_TURN = "a sample depends on those fetched before it. Make __getitem__ go by 
 
 def look_at_indexed(plan: Plan, built: Build, rebuild: Callable[[], Build], options: ReadOptions) -> Plan:
     length, trial, dataset = len(built.dataset), Trial(options), without_crashes(built.dataset)
-    listings = entry_digests(built.dataset) if options.verify else {}
+    plan = replace(plan, listings=built.entries if options.verify else {})
     with RandomStream(0):
         started = time.perf_counter()
-        plan = take_probes(replace(plan, listings=listings), built, trial)
+        plan = take_probes(plan, built, trial)
         probe_seconds = (time.perf_counter() - started) / max(1, 2 * len(plan.probes))
         plan = replace(plan, sliced=built.gather is not None, batched=_gives_lists(dataset, plan))
         size = 1 if plan.reuses_samples else np.clip(TRIAL_SECONDS / 4 / max(probe_seconds, 1e-6), 1, 128)
@@ -95,28 +92,18 @@ def _goes_by_turn(rebuild: Callable[[], Build], length: int) -> bool:
     return bool(varying - by_index)
 
 
-def checked_build(plan: Plan, rebuild: Callable[[], Build], pass_id: str, *, verify: bool) -> Build:
+def checked_build(plan: Plan, rebuild: Callable[[], Build], *, verify: bool) -> Build:
     built = rebuild()
     if len(built.dataset) != plan.length:
         raise disagreement(plan, f"one has {plan.length} samples and another {len(built.dataset)}")
-    if not verify:
-        return warmed(plan, built)
-    listings = entry_digests(built.dataset) if plan.listings else {}
     warmed(plan, built)
+    if not verify:
+        return built
     steady = [_check_probe(built, plan, index, expected) for index, expected in plan.probes.items()]
-    if differing := differing_entries(_expected_listings(plan, pass_id, listings), listings):
-        raise disagreement(plan, f"they differ in the list {differing}")
     if plan.repeatable and all(steady):
         return built
     del built  # The probes may have altered it.
     return warmed(plan, rebuild())
-
-
-def _expected_listings(plan: Plan, pass_id: str, ours: dict[str, int]) -> dict[str, int]:
-    """Where the data may have changed since planning, each worker builds it anew, and the first counts."""
-    if not ours or plan.sources.are_current():
-        return plan.listings
-    return json.loads(compat.first_note(f"listings:{pass_id}", json.dumps(ours).encode()))
 
 
 def warmed(plan: Plan, built: Build) -> Build:

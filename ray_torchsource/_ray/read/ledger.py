@@ -1,16 +1,24 @@
 """What one read task settles with the others: skipped samples, column types, and its own replays."""
 
-from collections.abc import Callable, Hashable
+import json
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
+from itertools import chain
+from typing import Any
 
 from ray_torchsource._columns.layout import Carry, Layout
 from ray_torchsource._core.errors import ProcessDied, SampleError
+from ray_torchsource._core.overlaps import repeated_rows
+from ray_torchsource._core.seeding import RandomStream
 from ray_torchsource._core.storage import redact
-from ray_torchsource._datasets.indexed import BadSample, Failure
+from ray_torchsource._datasets.entries import differing_entries
+from ray_torchsource._datasets.indexed import BadSample, Chunk, Failure
 from ray_torchsource._datasets.options import ReadOptions
+from ray_torchsource._datasets.streams.beginnings import BEGUN, NOT_BEGUN, WatchedShard, lost_samples
 from ray_torchsource._ray import compat
 from ray_torchsource._ray.monitor.host import Client
-from ray_torchsource._ray.monitor.reads import Agree, Skip
+from ray_torchsource._ray.monitor.reads import Agree, Compare, Skip
+from ray_torchsource._ray.read.indexed import disagreement
 from ray_torchsource._ray.read.plan import Plan
 
 
@@ -74,12 +82,55 @@ class Ledger:
                 "generators of random, NumPy or torch, and not from a clock, a queue or threads."
             )
 
+    def begin_shard(self, *, is_retry: bool) -> int:
+        """Notes that this task begins. Returns what an earlier attempt noted of the shard's first sample."""
+        if not (self.server and self.plan.live):  # A look has shown that the stream can be read again.
+            return NOT_BEGUN
+        earlier = None
+        if is_retry:
+            earlier = self._agree("first", None) or self._agree("begun", None)
+        self._agree("begun", BEGUN)
+        return earlier or NOT_BEGUN
+
+    def checked_chunks(self, chunks: Iterator[Chunk], shard: WatchedShard) -> Iterator[Chunk]:
+        """Raises if the shard repeats another, or if an earlier attempt has used up some of its samples."""
+        is_first_noted = not self.plan.live
+        for chunk in chain(chunks, [None]):
+            if shard.has_lost_samples:
+                raise lost_samples(self.plan.name, self.task)
+            if not is_first_noted:
+                self._agree("first", shard.first)
+                is_first_noted = True
+            beginning = shard.take_beginning()
+            if beginning and (other := self._ask(Compare(self.pass_id, beginning))) is not None:
+                raise repeated_rows(self.plan.name, self.task, other)
+            if chunk is not None:
+                yield chunk
+
+    def _agree(self, subject: str, value: int | None) -> int | None:
+        return self._ask(Agree(self.pass_id, (self.task, subject), value))
+
+    def _ask(self, message: object) -> Any:
+        with RandomStream(0):  # Whatever Ray draws must not move the stream's generators.
+            return self.server.ask(message) if self.server else None
+
     def cut(self, number: int, fetched: int | None = None) -> int | None:
         """Where a block that was cut by the clock ends, for a replay to cut there too. None only asks."""
         # A later stage that deals rows by position needs the same blocks in every pass.
         scope = "every pass" if compat.is_split_by_position() else self.pass_id
         message = Agree(scope, (self.cuts_of, self.task, number), fetched)
         return self.server.ask(message) if self.server else None
+
+    def settle_entries(self, ours: dict[str, int]) -> None:
+        """Raises if this task's build lists its samples otherwise than that of the pass's first task."""
+        if not ours:
+            return
+        if self.server:
+            first = self.server.ask(Agree(self.pass_id, (self.cuts_of, "entries"), ours))
+        else:  # These few bytes are not worth the second that a server takes to start.
+            first = json.loads(compat.first_note(f"entries:{self.pass_id}", json.dumps(ours).encode()))
+        if differing := differing_entries(first, ours):
+            raise disagreement(self.plan, f"they differ in the list {differing}")
 
     def settle_columns(self, layout: Layout, first_index: int) -> None:
         """Ray would pad or cast a column that two tasks typed differently."""

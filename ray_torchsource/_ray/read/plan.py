@@ -49,10 +49,10 @@ class Plan:
     sliced: bool = False
     in_turn: bool = False  # A sample depends on those fetched before it, so one task fetches them in order.
     warm_index: int | None = None  # Fetching this sample makes generators that the build lacks.
-    listings: dict[str, int] = field(default_factory=dict)  # From `entry_digests`.
+    listings: dict[str, int] = field(default_factory=dict)  # The planner's `entry_digests`.
     sources: Sources = field(default_factory=Sources)
     live: bool = False  # A stream that nobody has taken a sample from.
-    stream_draws: Draws = field(default_factory=Draws)
+    stream_draws: Draws | None = None  # None if no look has shown them.
     heads: dict[Shard, dict[int, Fingerprint]] = field(default_factory=dict)  # How some shards begin.
     process: object = None  # Workers that share it with the planner list a set in its order.
     advice: tuple[str, ...] = ()

@@ -4,11 +4,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from ray_torchsource._core.consuming import WouldConsume
+from ray_torchsource._core.freshness import Sources
 from ray_torchsource._datasets.factory import Factory
 from ray_torchsource._datasets.kinds import AnyDataset, advice_on_decoding
 from ray_torchsource._datasets.options import ReadOptions
 from ray_torchsource._datasets.streams import Shard
-from ray_torchsource._datasets.streams.disjoint import split_of
+from ray_torchsource._datasets.streams.disjoint import giving_up_harmful_looks, split_of, split_without_a_look
 from ray_torchsource._ray.attempts import DEATHS_IN_A_SAMPLE, Attempt
 from ray_torchsource._ray.read.building import Build, build
 from ray_torchsource._ray.read.indexed import look_at_indexed
@@ -30,17 +32,25 @@ def plan_and_build(
     """Returns the plan, and the build that it looked at. `shards` is a stream's likely task count."""
     count = 1 if options.sharding == "none" else options.num_shards or shards
     shard = Shard(0, count, epoch=options.epoch)
-    built = build(factory, shard)
+    try:
+        built = build(factory if always_look else factory.for_a_look(), shard)
+    except WouldConsume:  # Each task builds its own shard, and nothing more need be known of it.
+        plan = replace(outline(iter(()), options, by_factory=True), name=factory.name)
+        return plan, Build(None, Sources())
     plan = replace(outline(built.dataset, options, by_factory=factory.takes_shard), sources=built.sources)
     if plan.length is not None:
         return look_at_indexed(plan, built, lambda: build(factory, shard), options), built
-    # A stream may hand out each sample once, as a queue does. One that kills its reader is left to the read.
+    if always_look:
+        plan = look_at_stream(plan, built.dataset, options, harmless=False)
+    # A stream that kills its reader is left to the read.
     is_split = plan.split.max_shards != 1 and count > 1
-    if always_look or (is_split and options.verify and Attempt.current().number < DEATHS_IN_A_SAMPLE):
-        plan = look_at_stream(plan, built.dataset, options)
-        if is_split and options.verify:
-            plan = check_shards(plan, factory, shard, options)
-    return plan, built
+    if not (is_split and options.verify and Attempt.current().number < DEATHS_IN_A_SAMPLE):
+        return plan, built
+    with giving_up_harmful_looks(plan.name):
+        looked = plan if always_look else look_at_stream(plan, built.dataset, options, harmless=True)
+        return check_shards(looked, factory, shard, options), built
+    split = split_without_a_look(built.dataset, plan.split, options.sharding, by_factory=factory.takes_shard)
+    return replace(plan, split=split), built
 
 
 def outline(dataset: Any, options: ReadOptions, *, by_factory: bool = False) -> Plan:

@@ -11,7 +11,13 @@ from ray_torchsource._datasets.factory import Factory
 from ray_torchsource._datasets.indexed import Failure
 from ray_torchsource._datasets.options import ReadOptions
 from ray_torchsource._datasets.streams import Shard
-from ray_torchsource._datasets.streams.disjoint import Heads, compare_shards, open_shard
+from ray_torchsource._datasets.streams.disjoint import (
+    Heads,
+    compare_shards,
+    giving_up_harmful_looks,
+    looked_at,
+    open_shard,
+)
 from ray_torchsource._datasets.streams.seeded import stream_chunks
 from ray_torchsource._ray.read.building import build
 from ray_torchsource._ray.read.indexed import SECOND_LOOKS, disagreement
@@ -20,10 +26,12 @@ from ray_torchsource._ray.read.plan import Plan, Trial
 _checked: set[str] = set()
 
 
-def look_at_stream(plan: Plan, dataset: Any, options: ReadOptions) -> Plan:
+def look_at_stream(plan: Plan, dataset: Any, options: ReadOptions, *, harmless: bool) -> Plan:
+    """Learns the columns and their cost. A `harmless` look raises `WouldConsume` and loses nothing."""
     trial = Trial(options)
+    opener = partial(open_shard, dataset, Shard(0, 1), "none", by_factory=True)
     with RandomStream(0):
-        chunks = stream_chunks(open_shard(dataset, Shard(0, 1), "none", by_factory=True), lambda: 1)
+        chunks = stream_chunks(looked_at(dataset, opener) if harmless else opener(), lambda: 1)
         # The read meets a failure again, and reports it.
         trial.time(chunk for chunk in chunks if not isinstance(chunk.samples[0], Failure))
     return trial.fill(replace(plan, reuses_samples=False, live=False))
@@ -39,13 +47,20 @@ def check_shards(plan: Plan, factory: Factory, first: Shard, options: ReadOption
 
 
 def _heads(factory: Factory, sharding: str) -> Heads:
-    return Heads(lambda shard: build(factory, shard).dataset, sharding, by_factory=factory.takes_shard)
+    looked = factory.for_a_look()
+    return Heads(lambda shard: build(looked, shard).dataset, sharding, by_factory=factory.takes_shard)
 
 
 def check_worker(plan: Plan, factory: Factory, sharding: str) -> None:
     """Refuses a worker in which the shards begin otherwise than in planning. Each is checked once."""
     if not plan.heads or plan.process == this_process() or factory.id in _checked:
         return
+    with giving_up_harmful_looks(plan.name):
+        _compare_heads(plan, factory, sharding)
+    _checked.add(factory.id)
+
+
+def _compare_heads(plan: Plan, factory: Factory, sharding: str) -> None:
     for shard, expected in plan.heads.items():
         take = partial(_heads(factory, sharding).take, shard, max(expected, default=0) + 1)
         head = dict(enumerate(take()))
@@ -58,7 +73,6 @@ def check_worker(plan: Plan, factory: Factory, sharding: str) -> None:
         if differing:
             position, path = min(differing)
             raise disagreement(plan, f"they differ at sample {position} of shard {shard.index}, in {path}")
-    _checked.add(factory.id)
 
 
 def _differing(expected: dict[int, Fingerprint], found: dict[int, Fingerprint]) -> set[tuple[int, str]]:

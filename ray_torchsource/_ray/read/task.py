@@ -1,6 +1,6 @@
 """One read task: its share of the samples, as blocks."""
 
-from collections.abc import Generator, Hashable, Iterator, Sequence
+from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
@@ -17,9 +17,8 @@ from ray_torchsource._core.permutation import contiguous_share, mix, permute
 from ray_torchsource._core.reuse import ReuseWatch
 from ray_torchsource._core.seeding import GENERATORS, RandomStream, seed_all
 from ray_torchsource._core.timing import Stopwatch
-from ray_torchsource._datasets.entries import entry_digests
 from ray_torchsource._datasets.factory import Factory
-from ray_torchsource._datasets.indexed import Failure, Fetcher, SeededFetcher, ThreadedFetcher, file_of
+from ray_torchsource._datasets.indexed import Chunk, Failure, Fetcher, SeededFetcher, ThreadedFetcher, file_of
 from ray_torchsource._datasets.options import ORDER, SAMPLE_DRAWS, STREAM_SHUFFLE, TASK_DRAWS, ReadOptions
 from ray_torchsource._datasets.streams import Shard
 from ray_torchsource._datasets.streams.disjoint import seeded_shard
@@ -156,7 +155,7 @@ class ReadPass:
             if plan.length is not None:
                 filler = self._open_indexed(task, size, builder, ledger)
             else:
-                chunks = stream_chunks(self._stream(task), live.next_chunk if live else lambda: size)
+                chunks = self._stream(task, ledger, live.next_chunk if live else lambda: size)
                 filler = Filler(builder, ledger, map(live.watched, chunks) if live else chunks)
         with closing(filler):
             for number, rows in enumerate(map(self._limited, planned)):
@@ -190,22 +189,28 @@ class ReadPass:
         # Epoch 0 leaves alone whatever epoch the factory set.
         return Shard(index, count, self._key(STREAM_SHUFFLE), self._order_epoch or self.options.epoch)
 
-    def _stream(self, task: int) -> Iterator[Any]:
+    def _stream(self, task: int, ledger: Ledger, size: Callable[[], int]) -> Iterator[Chunk]:
         shard, factory, options = self._shard(task, self.tasks), self.factory, self.options
         check_worker(self.plan, factory, options.sharding)
+        attempt = Attempt.current()
+        earlier_first = ledger.begin_shard(is_retry=attempt.number > 0)
         dataset = build(factory, shard).dataset
-        samples = seeded_shard(
+        watched = seeded_shard(
             dataset,
             shard,
             options,
             self.plan.stream_draws,
             by_factory=factory.takes_shard,
             sample_seed=self._key(TASK_DRAWS, task),
+            earlier_first=earlier_first,
         )
-        return noted_stream(attempt, samples) if (attempt := Attempt.current()).number else samples
+        samples = noted_stream(attempt, watched.samples) if attempt.number else watched.samples
+        return ledger.checked_chunks(stream_chunks(samples, size), watched)
 
     def _open_indexed(self, task: int, size: int, builder: BlockBuilder | Basket, ledger: Ledger) -> Filler:
         plan, attempt, built = self.plan, Attempt.current(), self._build()
+        if self.options.verify and self.tasks > 1:
+            ledger.settle_entries(built.entries)
         if plan.sliced and (gather := built.gather):
             return Filler(builder, ledger, (Stack(at, gather(at)) for at in self._indices(task, size)))
         ledger.file_of = partial(file_of, built.dataset)
@@ -228,14 +233,11 @@ class ReadPass:
 
         def make() -> Build:
             if not (self.factory.takes_epoch and verify and self.server):
-                return checked_build(plan, rebuild, self.pass_id, verify=verify)
+                return checked_build(plan, rebuild, verify=verify)
             # The plan's samples are of another epoch, so the first worker's stand in for them.
-            built = rebuild()
-            ours = entry_digests(built.dataset), take_probes(plan, built).probes
-            listings, probes = self.server.ask(Agree(self.pass_id, (self.factory.id, "probes"), ours))
-            return checked_build(
-                replace(plan, listings=listings, probes=probes), rebuild, self.pass_id, verify=True
-            )
+            ours = take_probes(plan, rebuild()).probes
+            probes = self.server.ask(Agree(self.pass_id, (self.factory.id, "probes"), ours))
+            return checked_build(replace(plan, probes=probes), rebuild, verify=True)
 
         return cached(build_key(self.factory, shard.epoch), self.pass_id, make, lasting=plan.repeatable)
 

@@ -98,10 +98,11 @@ def test_workers_that_list_two_files_in_another_order_are_refused():
         listed = list(files)
         return Calls(5000, lambda index: listed[index])
 
-    read = read_pass(factory, 2)
-    files[2501], files[2502] = files[2502], files[2501]
+    def swap():
+        files[2501], files[2502] = files[2502], files[2501]
+
     with pytest.raises(ValueError, match=r"differ in the list dataset.*listed.*sort whatever"):
-        column(read)
+        rows_in_new_workers(read_pass(factory, 2), swap)
 
 
 def test_a_getitem_that_ignores_its_index_gives_each_line_once():

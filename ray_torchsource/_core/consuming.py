@@ -1,0 +1,158 @@
+"""Stopping a stream's code just before it could take a sample that comes only once, as from a queue.
+
+Such a stream cannot be told by its samples until they are gone. But whatever hands them out must outlive
+the stream, so it is reached through another process, the network, a changed file or a queue. A look at a
+stream therefore runs under `harmlessly`, and is given up at the first such step:
+
+    try:
+        head = list(islice(harmless_samples(stream), 8))
+    except WouldConsume:
+        head = None  # Nothing has been taken.
+"""
+
+import functools
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+# Audit events, which Python raises before it acts.
+_EVENTS = {
+    "socket.connect",
+    "socket.sendto",
+    "sqlite3.connect",
+    "subprocess.Popen",
+    "os.system",
+    "os.fork",
+    "os.posix_spawn",
+    "os.rename",
+    "os.remove",
+    "os.rmdir",
+    "os.link",
+    "os.symlink",
+    "os.truncate",
+    "fcntl.flock",
+    "fcntl.lockf",
+}
+# Calls into these raise no such event: they use what is open already, or connect from compiled code.
+_MODULES = (
+    *("queue", "_queue", "socket", "_socket", "ssl", "sqlite3", "concurrent.futures"),
+    *(f"multiprocessing.{name}" for name in ("queues", "connection", "managers", "synchronize", "pool")),
+    *("ray.actor", "ray.remote_function", "grpc", "zmq", "confluent_kafka", "cimpl", "pulsar"),
+    *("psycopg", "psycopg2", "MySQLdb", "pyodbc", "oracledb", "asyncio"),
+)
+_watching = threading.local()
+
+
+class WouldConsume(BaseException):
+    """The code was about to take a step by which samples may be used up. No `except Exception` stops it."""
+
+
+class MayHaveConsumed(BaseException):
+    """The stream caught a `WouldConsume` and went on to give a sample, which may now be lost."""
+
+
+class ConsumptionWatch:
+    """Inside `with`, notes this thread's first step that may use up samples. With `stops`, prevents it."""
+
+    def __init__(self, *, stops: bool) -> None:
+        self.step: str | None = None
+        self._stops = stops
+
+    def __enter__(self) -> "ConsumptionWatch":
+        _add_audit_hook()
+        self._outer = getattr(_watching, "watch", None), sys.getprofile()
+        _watching.watch = self
+        sys.setprofile(self._on_call)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _watching.watch, profile = self._outer
+        # A profiler in C, such as cProfile's, is no function that could be set again.
+        sys.setprofile(profile if callable(profile) else None)
+        if hasattr(profile, "enable"):
+            profile.enable()  # type: ignore[union-attr]
+
+    def note(self, step: str) -> None:
+        if self.step is None and not _is_importing():
+            self.step = step
+            if self._stops:
+                raise WouldConsume(step)
+
+    def _on_call(self, frame: FrameType, event: str, function: Any) -> None:
+        if event == "call":
+            module = frame.f_globals.get("__name__")
+            if frame.f_code is threading.Thread.start.__code__:  # What another thread does is not watched.
+                self.note("Thread.start")
+        elif event == "c_call":
+            module = function.__module__ or type(function.__self__).__module__
+        else:
+            return
+        if _reaches_outside(module):
+            self.note(module)  # type: ignore[arg-type]
+
+
+def harmlessly(function: Callable[[], T]) -> T:
+    """Calls `function`, or raises `WouldConsume` before it could use up a sample."""
+    with ConsumptionWatch(stops=True) as watch:
+        try:
+            result = function()
+        except Exception:
+            if watch.step is None:
+                raise
+    if watch.step is not None:  # A bare `except` has caught it.
+        raise WouldConsume(watch.step)
+    return result
+
+
+def harmless_samples(samples: Iterator[T]) -> Iterator[T]:
+    """The samples, up to the first that may come only once. There it raises `WouldConsume`."""
+    ended: Any = object()
+    while True:
+        with ConsumptionWatch(stops=True) as watch:
+            sample = next(samples, ended)
+        if watch.step is not None:  # A bare `except` has caught it.
+            raise WouldConsume(watch.step) if sample is ended else MayHaveConsumed(watch.step)
+        if sample is ended:
+            return
+        yield sample
+
+
+@functools.lru_cache(maxsize=4096)
+def _reaches_outside(module: object) -> bool:
+    return any(f"{module}.".startswith(f"{name}.") for name in _MODULES)
+
+
+def _is_importing() -> bool:
+    """A module may start threads and write files as it loads, and one that is cut short stays broken."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code.co_name not in ("harmlessly", "harmless_samples"):
+        if frame.f_code.co_filename.startswith("<frozen importlib"):
+            return True
+        frame = frame.f_back
+    return False
+
+
+@functools.cache
+def _add_audit_hook() -> None:
+    sys.addaudithook(_audit)
+
+
+def _audit(event: str, arguments: tuple[Any, ...]) -> None:
+    watch = getattr(_watching, "watch", None)
+    if watch is not None and (event in _EVENTS or _changes_a_file(event, arguments)):
+        watch.note(event)
+
+
+def _changes_a_file(event: str, arguments: tuple[Any, ...]) -> bool:
+    if event == "os.mkdir":
+        return not os.path.isdir(arguments[0])
+    if event != "open":
+        return False
+    flags = arguments[2]
+    is_log = flags & os.O_APPEND and not flags & os.O_RDWR
+    return bool(flags & (os.O_WRONLY | os.O_RDWR | os.O_CREAT)) and not is_log
