@@ -151,8 +151,4 @@ def _audit(event: str, arguments: tuple[Any, ...]) -> None:
 def _changes_a_file(event: str, arguments: tuple[Any, ...]) -> bool:
     if event == "os.mkdir":
         return not os.path.isdir(arguments[0])
-    if event != "open":
-        return False
-    flags = arguments[2]
-    is_log = flags & os.O_APPEND and not flags & os.O_RDWR
-    return bool(flags & (os.O_WRONLY | os.O_RDWR | os.O_CREAT)) and not is_log
+    return event == "open" and bool(arguments[2] & (os.O_WRONLY | os.O_RDWR | os.O_CREAT))

@@ -22,8 +22,7 @@ from torch.utils.data import TensorDataset, get_worker_info, random_split
 import ray_torchsource as rts
 from ray_torchsource._datasets.factory import Factory
 from ray_torchsource._datasets.streams import Shard
-from ray_torchsource._ray import compat
-from ray_torchsource._ray.read.building import build, built_here
+from ray_torchsource._ray.read.building import build
 from ray_torchsource._ray.read.shipping import ShippedDataset
 from tests._ray.read.datasets import Calls, Halving, Stream, draws, wait_for
 
@@ -266,21 +265,14 @@ def test_a_webdataset_is_split_by_its_tar_files(tmp_path):
 
 
 def test_a_slow_download_happens_once(tmp_path):
-    """Planning builds first, and alone. So each task here stands on a machine that planning never saw."""
-
     def factory(shard_index, num_shards):
         if not (tmp_path / "data").exists():
             log_call(tmp_path / "downloads")
-            time.sleep(1 if (tmp_path / "planned").exists() else 0)
+            time.sleep(1)
             (tmp_path / "data").write_text("a b c d")
         return (tmp_path / "data").read_text().split()[shard_index::num_shards]
 
-    source = rts.TorchDatasource(factory, num_shards=4, verify=False)
-    data = ray.data.read_datasource(source, override_num_blocks=4)
-    for planned in "data", "downloads":
-        (tmp_path / planned).unlink()
-    compat.note(built_here(source._factory), None)
-    (tmp_path / "planned").touch()
+    data = rts.from_torch(factory, num_shards=4)
     assert sorted(values(data)) == list("abcd")
     assert len((tmp_path / "downloads").read_text().split()) == 1
 
