@@ -7,12 +7,18 @@ from typing import Any
 import pyarrow as pa
 
 from ray_torchsource._columns.builder import BlockBuilder
+from ray_torchsource._core.seeding import RandomStream
 from ray_torchsource._datasets.options import ReadOptions
 from ray_torchsource._ray.blocks.exporting import to_batch
 from ray_torchsource._ray.blocks.joining import concat
 from ray_torchsource._ray.blocks.ray_types import to_block
 from ray_torchsource._ray.preprocess.stages import Stage
+from ray_torchsource._ray.preprocess.tracing import stayed_in_place
+from ray_torchsource._store.digests import digests_of_samples
 from ray_torchsource._store.keys import Indices
+
+_ROWS_REVERSED = 8
+_TRIALS = 4  # In each worker. One batch may happen to hold nothing to sort by.
 
 
 class MovedRowsError(ValueError):
@@ -26,6 +32,7 @@ class Preprocessing:
         self._transforms = [stage.start() for stage in stages]
         self._options = options
         self._keeps_rows = keeps_rows
+        self._trials_left = _TRIALS
 
     def runs(
         self, samples: list[Any], indices: Indices, rows: range | None = None
@@ -54,16 +61,37 @@ class Preprocessing:
         )
         builder.add(samples, indices)
         block = to_block(builder.finish())
-        tables: Iterable[pa.Table] = [block]
-        for transform in self._transforms:
-            tables = chain.from_iterable(map(transform, tables))
-        table = concat(tables)
-        if self._keeps_rows and (table.num_rows != block.num_rows or _is_reordered(block, table)):
+        table = self._transformed(block)
+        if self._keeps_rows and self._has_moved_rows(block, table):
             raise MovedRowsError(
                 "The preprocessor drops, adds or reorders rows, so they cannot be matched to their keys. "
                 "Pass key= a column that it keeps; index_column adds one."
             )
         return as_samples(table)
+
+    def _transformed(self, block: pa.Table) -> pa.Table:
+        tables: Iterable[pa.Table] = [block]
+        for transform in self._transforms:
+            tables = chain.from_iterable(map(transform, tables))
+        return concat(tables)
+
+    def _has_moved_rows(self, before: pa.Table, after: pa.Table) -> bool:
+        if after.num_rows != before.num_rows:
+            return True
+        if stayed_in_place(before, after):
+            return False
+        shared = set(before.column_names) & set(after.column_names)
+        if any(_is_reordered(_digests(before, name), _digests(after, name)) for name in shared):
+            return True
+        if not self._trials_left:
+            return False
+        self._trials_left -= 1
+        # No column shows where the rows went. If it sorts them, it also turns back a reversed batch.
+        few = [before.slice(row, 1) for row in range(min(before.num_rows, _ROWS_REVERSED))]
+        with RandomStream(0):
+            forwards = _digests(self._transformed(concat(few)))
+            backwards = _digests(self._transformed(concat(few[::-1])))
+        return _is_reordered(forwards, backwards[::-1])
 
 
 def as_samples(table: pa.Table) -> list[dict[str, Any]]:
@@ -72,9 +100,10 @@ def as_samples(table: pa.Table) -> list[dict[str, Any]]:
     return [dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True)]
 
 
-def _is_reordered(before: pa.Table, after: pa.Table) -> bool:
-    return any(
-        not before[name].equals(after[name]) and before[name].sort().equals(after[name].sort())
-        for name in {*before.column_names} & {*after.column_names}
-        if before[name].type == after[name].type and before[name].type in (pa.int64(), pa.string())
-    )
+def _digests(table: pa.Table, column: str | None = None) -> list[int]:
+    """Of each row, or of its value in one column."""
+    return digests_of_samples(as_samples(table if column is None else table.select([column]))).tolist()
+
+
+def _is_reordered(one: list[int], other: list[int]) -> bool:
+    return one != other and sorted(one) == sorted(other)

@@ -208,6 +208,18 @@ def test_a_preprocessor_that_moves_rows_needs_a_key_column(rows):
     assert found == {n: TRIPLED[n] for n in ROWS[rows]}
 
 
+@pytest.mark.parametrize("change", [lambda x: x, np.sqrt], ids=["as they are", "changed"])
+def test_a_preprocessor_that_sorts_tensors_is_refused_and_one_that_changes_them_is_not(change):
+    def scored(function):
+        checkpoint = rts.TorchCheckpoint.from_model(linear(), preprocessor=rts.BatchMapper(function))
+        return predict(checkpoint, [{"x": vector(n * 7 % 20)} for n in ROWS])
+
+    with pytest.raises(ValueError, match="drops, adds or reorders"):
+        scored(lambda batch: {"x": change(batch["x"][np.argsort(batch["x"][:, 0])])})
+    found = column(scored(lambda batch: {"x": change(batch["x"])}))
+    assert found == {n: pytest.approx([3 * change(n * 7 % 20)]) for n in ROWS}
+
+
 @pytest.mark.parametrize(
     ("kind", "buffers", "seconds"), [("map-style", 1, 0), ("map-style", 150, 0.002), ("stream", 12, 0)]
 )

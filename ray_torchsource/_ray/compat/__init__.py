@@ -36,6 +36,7 @@ from ray_torchsource._ray.compat.processes import (
     task_attempt,
     when_ray_starts_itself,
 )
+from ray_torchsource._ray.compat.replays import count_output
 from ray_torchsource._ray.compat.shards import WatchedShard, repeat_last_pass
 from ray_torchsource._ray.compat.tables import wrap_arriving_storage
 from ray_torchsource._ray.compat.train import (

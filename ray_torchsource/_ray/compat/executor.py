@@ -22,6 +22,7 @@ from ray.util.debug import log_once
 from ray_torchsource._ray.compat.errors import made_brief
 from ray_torchsource._ray.compat.pace import EndTasksSoon, RefreshLimits
 from ray_torchsource._ray.compat.processes import in_worker, note, take_notes, task_attempt
+from ray_torchsource._ray.compat.replays import forget_replays, replays_checked
 
 _SPLIT_BY_POSITION = "ray_torchsource_split_by_position"
 _AT_ONCE = "ray_torchsource_at_once"
@@ -65,7 +66,7 @@ def _apply_transform(self: MapTransformer, blocks: Iterable[Any], *args: Any, **
     if if_fused or is_bare_read or DataContext.get_current().get_config(_AT_ONCE, False):
         for step in steps:
             step._disable_block_shaping = True
-    outputs = _rays_apply_transform(self, chain(first, blocks), *args, **kwargs)
+    outputs = replays_checked(_rays_apply_transform(self, chain(first, blocks), *args, **kwargs))
     task, attempt = task_attempt()
     return _errors_kept(outputs, task) if attempt else outputs
 
@@ -109,17 +110,24 @@ class _RaiseLostErrors(ExecutionCallback):
 
     def __init__(self) -> None:
         self._running: dict[str, DataOpTask] = {}
+        self._started: set[str] = set()
 
     def on_execution_step(self, executor: Any) -> None:
         tasks = (task for op in executor._topology for task in op.get_active_tasks())
         before = self._running
         self._running = {task.get_task_id().hex(): task for task in tasks if isinstance(task, DataOpTask)}
+        self._started.update(self._running)
         if ended := before.keys() - self._running.keys():
             for task, kept in take_notes(ended):
                 if getattr(before[task], "task_error", None) is None:
                     raise RayError.from_bytes(kept).as_instanceof_cause()
 
+    def after_execution_succeeds(self, executor: Any) -> None:
+        if ray.is_initialized():
+            forget_replays(self._started)
+
     def after_execution_fails(self, executor: Any, error: Exception) -> None:
+        self.after_execution_succeeds(executor)
         for _, kept in take_notes(self._running.keys()) if ray.is_initialized() else ():
             # If the first try died between a block and its metadata, Ray only finds the error missing.
             if type(error) is AssertionError:

@@ -7,7 +7,7 @@ import ray
 from ray._private import auto_init_hook
 from ray.experimental import internal_kv
 
-_NOTES = "ray_torchsource"
+NOTES = "ray_torchsource"
 
 
 def when_ray_starts_itself(start: Callable[[], object]) -> None:
@@ -42,32 +42,32 @@ def process_start_time() -> float:
 
 def recall(key: str) -> bytes | None:
     """A note in the cluster's store. One named `task:ID:...` goes when that Ray Data task ends."""
-    return internal_kv._internal_kv_get(key, namespace=_NOTES) if ray.is_initialized() else None
+    return internal_kv._internal_kv_get(key, namespace=NOTES) if ray.is_initialized() else None
 
 
 def note(key: str, value: bytes | None) -> None:
     if ray.is_initialized() and value is None:
-        internal_kv._internal_kv_del(key, namespace=_NOTES)
+        internal_kv._internal_kv_del(key, namespace=NOTES)
     elif ray.is_initialized():
-        internal_kv._internal_kv_put(key, value, namespace=_NOTES)
+        internal_kv._internal_kv_put(key, value, namespace=NOTES)
 
 
 def first_note(key: str, value: bytes) -> bytes:
     """Notes `value` unless another process was first, and returns the note that stands."""
     if ray.is_initialized():
-        internal_kv._internal_kv_put(key, value, overwrite=False, namespace=_NOTES)
+        internal_kv._internal_kv_put(key, value, overwrite=False, namespace=NOTES)
     return recall(key) or value
 
 
 def forget_notes(prefix: str) -> None:
     if ray.is_initialized():
-        internal_kv._internal_kv_del(prefix, del_by_prefix=True, namespace=_NOTES)
+        internal_kv._internal_kv_del(prefix, del_by_prefix=True, namespace=NOTES)
 
 
 def take_notes(tasks: Collection[str]) -> list[tuple[str, bytes]]:
     """Deletes these tasks' notes, and returns the errors among them."""
     errors = []
-    for key in map(bytes.decode, internal_kv._internal_kv_list("task:", namespace=_NOTES)):
+    for key in map(bytes.decode, internal_kv._internal_kv_list("task:", namespace=NOTES)):
         if (task := key.split(":")[1]) in tasks:
             if key.endswith(":error") and (kept := recall(key)):
                 errors.append((task, kept))

@@ -12,6 +12,7 @@ from ray.data.preprocessor import Preprocessor
 
 from ray_torchsource._core.errors import is_out_of_memory
 from ray_torchsource._core.timing import Stopwatch
+from ray_torchsource._ray import compat
 from ray_torchsource._ray.blocks.joining import concat, rebatch
 from ray_torchsource._ray.predict.outputs import checked, to_table
 from ray_torchsource._ray.predict.predictor import Predictor
@@ -81,7 +82,10 @@ class BlockScorer:
         Only a whole job's predictor gives several, since a job checks the position of each row that arrives.
         """
         if self._score_block is None:
-            yield self.score(block)
+            table, seconds = self.score(block)
+            if table is not None:
+                compat.count_output(table)
+            yield table, seconds
         else:
             yield from ((table, {}) for table in self._score_block(block))
 

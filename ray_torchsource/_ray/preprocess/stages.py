@@ -151,6 +151,7 @@ class _Worker:
                     table = next(tables, None)
                 if table is None:
                     break
+                compat.count_output(table)
                 yield table
         if self._reporter is not None:
             self._reporter.send(0, watch.seconds)

@@ -36,12 +36,13 @@ class RowTracer:
         left = self._block.num_rows - self._done
         if left < 0 or (is_last and left > 0):
             return with_numbers(output, None)
-        if self._keeps_rows or _stayed_in_place(self._block.slice(start, output.num_rows), output):
+        if self._keeps_rows or stayed_in_place(self._block.slice(start, output.num_rows), output):
             return with_numbers(output, self._numbers[start : self._done])
         return with_numbers(output, None)
 
 
-def _stayed_in_place(before: pa.Table, after: pa.Table) -> bool:
+def stayed_in_place(before: pa.Table, after: pa.Table) -> bool:
+    """Whether two tables of one length show that each row of `after` was made of that row of `before`."""
     if before.num_rows == 1:
         return True
     shared = set(before.column_names) & set(after.column_names)

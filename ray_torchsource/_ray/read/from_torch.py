@@ -92,6 +92,15 @@ def read_source(
     resources = {name: value for name, value in resources.items() if value is not None}
     plan = source._prepare(slots, **resources)
 
+    shards = sizing.limit_tasks(plan, options, 1)
+    if plan.is_endless and shards > 1 and source._then is None:  # A job takes the first shard's rows.
+        if shards > slots:
+            raise ValueError(
+                f"This {plan.name} has no end, and only {slots} of its {shards} shards can run at once, so "
+                f"the others would never be read. Pass num_shards={slots} or fewer."
+            )
+        preserve_order = False  # In order, only the first shard would ever deliver.
+
     source._own_count = tasks = sizing.task_count(plan, options, slots, ordered=preserve_order)
     # What a job has made of a task's rows is written only once all earlier tasks have ended.
     is_scored = source._then is not None and source._then.is_scored

@@ -52,6 +52,7 @@ class Plan:
     listings: dict[str, int] = field(default_factory=dict)  # The planner's `entry_digests`.
     sources: Sources = field(default_factory=Sources)
     live: bool = False  # A stream that nobody has taken a sample from.
+    is_endless: bool = False  # A stream that could be split, and whose code shows that it never ends.
     stream_draws: Draws | None = None  # None if no look has shown them.
     heads: dict[Shard, dict[int, Fingerprint]] = field(default_factory=dict)  # How some shards begin.
     process: object = None  # Workers that share it with the planner list a set in its order.

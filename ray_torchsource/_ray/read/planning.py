@@ -9,13 +9,19 @@ from ray_torchsource._core.freshness import Sources
 from ray_torchsource._datasets.factory import Factory
 from ray_torchsource._datasets.kinds import AnyDataset, advice_on_decoding
 from ray_torchsource._datasets.options import ReadOptions
-from ray_torchsource._datasets.streams import Shard
+from ray_torchsource._datasets.streams import Shard, Split
 from ray_torchsource._datasets.streams.disjoint import giving_up_harmful_looks, split_of, split_without_a_look
+from ray_torchsource._datasets.streams.endless import is_endless
 from ray_torchsource._ray.attempts import DEATHS_IN_A_SAMPLE, Attempt
 from ray_torchsource._ray.read.building import Build, build
 from ray_torchsource._ray.read.indexed import look_at_indexed
 from ray_torchsource._ray.read.plan import Plan
 from ray_torchsource._ray.read.streams import check_shards, look_at_stream
+
+_ENDLESS = (
+    "it has no end, so a shard that waits for another would never be read. To read it in parallel, pass "
+    "num_shards, up to the number of CPUs that later stages leave free."
+)
 
 
 def make_plan(function: Callable[..., AnyDataset], options: ReadOptions, *, shards: int = 1) -> Plan:
@@ -40,6 +46,10 @@ def plan_and_build(
     plan = replace(outline(built.dataset, options, by_factory=factory.takes_shard), sources=built.sources)
     if plan.length is not None:
         return look_at_indexed(plan, built, lambda: build(factory, shard), options), built
+    if plan.split.max_shards != 1 and count > 1 and is_endless(built.dataset):
+        plan = replace(plan, is_endless=True)
+        if options.num_shards is None:
+            plan = replace(plan, split=Split(plan.split.kind, 1, _ENDLESS))
     if always_look:
         plan = look_at_stream(plan, built.dataset, options, harmless=False)
     # A stream that kills its reader is left to the read.

@@ -10,10 +10,12 @@ import pyarrow as pa
 import pytest
 import ray
 from ray.data import preprocessors as rays
+from ray.experimental import internal_kv
 from torch import nn
 
 from ray_torchsource import BatchMapper, Chain, Preprocessor, TorchCheckpoint
 from ray_torchsource._ray.compat import with_own_context
+from ray_torchsource._ray.compat.processes import NOTES
 from tests._ray.checkpoint import trusted
 from tests._ray.read.datasets import die_once, first_time
 
@@ -227,3 +229,34 @@ def test_a_retried_function_drops_the_same_random_rows(cluster, tmp_path):
 
     rows = column(BatchMapper(thin).transform(ray.data.range(100, override_num_blocks=1)), "id")
     assert (tmp_path / "draws").read_text().splitlines() == [str(rows)] * 2
+
+
+@pytest.mark.parametrize("is_seeded", [pytest.param(True, marks=pytest.mark.release), False])
+def test_a_replay_that_keeps_other_rows_is_refused_and_never_spliced(cluster, tmp_path, is_seeded):
+    def thin(batch):
+        if batch["id"][0] >= 3500:
+            die_once(tmp_path / "died")
+        draws = np.random if is_seeded else np.random.default_rng()
+        return {"id": batch["id"][draws.random(len(batch["id"])) < 0.5]}
+
+    def blocks():
+        return (pa.table({"id": range(start, start + 100)}) for start in range(0, 4000, 100))
+
+    class Blocks(ray.data.Datasource):
+        def estimate_inmemory_data_size(self):
+            return None
+
+        def get_read_tasks(self, parallelism, **_):
+            return [ray.data.ReadTask(blocks, ray.data.block.BlockMetadata(None, None, None, None))]
+
+    data = ray.data.read_datasource(Blocks(), override_num_blocks=1)
+    data.context.target_max_block_size = 700
+    thinned = BatchMapper(thin, batch_size="block").transform(data)
+    if is_seeded:
+        rows = column(thinned, "id")
+        assert len(rows) == len(set(rows)) > 1500
+    else:
+        with pytest.raises(RuntimeError, match="gave other numbers of rows or bytes"):
+            thinned.materialize()
+    assert (tmp_path / "died").exists()
+    assert internal_kv._internal_kv_list("replay:", namespace=NOTES) == []

@@ -124,6 +124,22 @@ def test_an_unseeded_random_split_is_one_split(tmp_path):
     assert len(rows) == len(set(rows)) == 8000
 
 
+def test_two_processes_whose_lists_differ_in_the_middle_are_refused(tmp_path):
+    def factory():
+        (tmp_path / str(os.getpid())).touch()
+        files = [f"{number}.jpg" for number in range(8000)]
+        files[5001:5900] = random.Random(os.getpid()).sample(files[5001:5900], 899)
+
+        def sample(index):
+            wait_for(lambda: index not in (3301, 7301) or len(os.listdir(tmp_path)) > 1)
+            return files[index]
+
+        return Calls(8000, sample)
+
+    with pytest.raises(ValueError, match=r"differ in the list dataset\.function\.files"):
+        rts.from_torch(factory, override_num_blocks=2).materialize()
+
+
 def test_files_listed_through_a_set_fail_or_arrive_once(tmp_path):
     with pytest.raises(ValueError, match="The workers built different Calls datasets"):
         read_by_two_processes(tmp_path, lambda: list({f"file{i}" for i in range(8000)}))
@@ -215,6 +231,23 @@ def test_an_endless_slow_stream_gives_rows_and_says_why_it_is_one_task(caplog):
         data = rts.from_torch(lambda: (time.sleep(0.01) or i for i in itertools.count()))
     assert values(data.limit(5)) == [0, 1, 2, 3, 4]
     assert caplog.text.count("is read in one task") == 1
+
+
+def test_no_shard_of_an_endless_stream_is_left_out():
+    def files(shard_index, num_shards):
+        for file in itertools.cycle(range(8)[shard_index::num_shards]):
+            time.sleep(0.001)
+            yield file
+
+    assert values(rts.from_torch(files).limit(16)) == [*range(8)] * 2
+    seen = set()
+    for batch in rts.from_torch(files, num_shards=2).limit(60_000).iter_batches(batch_size=None):
+        seen.update(batch["item"].tolist())
+        if len(seen) == 8:
+            break
+    assert seen == set(range(8))
+    with pytest.raises(ValueError, match=r"no end.*Pass num_shards=4 or fewer"):
+        rts.from_torch(files, num_shards=8)
 
 
 def test_worker_info_sharding_is_checked():
