@@ -5,16 +5,18 @@ import dis
 import inspect
 import uuid
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from importlib.util import find_spec
 from itertools import takewhile
 from typing import Any
 
-from ray_torchsource._core.consuming import harmlessly
+from ray_torchsource._core.consuming import WouldConsume, harmlessly
 from ray_torchsource._core.held import is_users_file
 from ray_torchsource._core.seeding import RandomStream
 from ray_torchsource._datasets.kinds import AnyDataset, check_dataset
 from ray_torchsource._datasets.streams import Shard
+from ray_torchsource._datasets.streams.beginnings import NOT_BEGUN, Earlier
 
 _SHARD_PARAMETERS = {"shard_index", "num_shards"}
 _PLAIN_STEPS = ("LOAD_CONST", "LOAD_SMALL_INT", "IMPORT_", "STORE_FAST", "STORE_DEREF", "POP_TOP", "SWAP")
@@ -50,6 +52,16 @@ class Factory:
         if self.takes_shard:
             twin._function = lambda **arguments: harmlessly(partial(self._function, **arguments))
         return twin
+
+    def earlier_attempt(self, shard: Shard, first: int) -> Earlier:
+        """What is known of an attempt to read `shard` that noted `first`. Finding out takes no sample."""
+        if first != NOT_BEGUN and self.takes_shard:
+            try:
+                with suppress(Exception):  # The real build meets it again.
+                    self.for_a_look().build(shard)
+            except WouldConsume:
+                return Earlier(first, build_may_consume=True)
+        return Earlier(first, build_may_consume=False)
 
     def first_imports(self) -> list[str]:
         """The installed modules that the function begins by importing, as any call of it must."""

@@ -1,11 +1,14 @@
 """A job loses no sample of a stream that gives each only once."""
 
+import multiprocessing
 import random
 
 import pytest
+import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 import ray_torchsource as rts
+from tests._jobs.data import linear
 from tests._ray.read import queues
 from tests._ray.read.datasets import die_once
 from tests._ray.read.queues import ITEMS, READERS
@@ -22,6 +25,20 @@ def test_every_item_of_a_queue_is_stored(tmp_path, engine, reader):
     factory, options = reader(queues.from_a_database(tmp_path))
     result = rts.export(factory, tmp_path / "out", engine=engine, **options)
     assert sorted(result.to_pandas()["n"]) == list(range(ITEMS))
+
+
+def test_workers_that_share_a_queue_score_every_item():
+    items = multiprocessing.Queue()
+    for n in [*range(ITEMS), None]:
+        items.put(n)
+
+    def shard(shard_index, num_shards):
+        yield from ({"n": n, "x": torch.full((2,), float(n))} for n in iter(items.get, None))
+        items.put(None)
+
+    rows = rts.predict(linear(), shard, engine="local", num_workers=2).to_arrow().to_pylist()
+    assert {row["n"]: row["predictions"] for row in rows} == {n: [3.0 * n] for n in range(ITEMS)}
+    assert len(rows) == ITEMS
 
 
 @pytest.mark.parametrize("workers", [0, 2])

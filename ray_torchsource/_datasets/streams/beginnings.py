@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import nullcontext
 from itertools import chain, islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -25,6 +25,18 @@ _UNSEEN = 0
 NOT_BEGUN, BEGUN, EMPTY = range(3)
 
 
+class Earlier(NamedTuple):
+    """An attempt to read a shard, by a worker that has died.
+
+    Args:
+        first: What it noted of the shard's first sample. `NOT_BEGUN` if there was no such attempt.
+        build_may_consume: It may have taken samples for good as it built the shard.
+    """
+
+    first: int
+    build_may_consume: bool
+
+
 class WatchedShard:
     """A shard's `samples`, and what those that have been taken so far show.
 
@@ -33,7 +45,7 @@ class WatchedShard:
         index: Its index.
         unknown: The generators of which no look has shown what their draws do.
         is_compared: Its beginning is to be compared with those of the other shards.
-        earlier_first: What an earlier attempt to read it has noted of its first sample.
+        earlier: What is known of an earlier attempt to read it.
     """
 
     def __init__(
@@ -43,13 +55,13 @@ class WatchedShard:
         unknown: Generators,
         *,
         is_compared: bool,
-        earlier_first: int,
+        earlier: Earlier,
     ) -> None:
         self.first = BEGUN
         self._index = index
         self._unknown = unknown
-        self._earlier_first = earlier_first
-        self._may_consume = False
+        self._earlier_first = earlier.first
+        self._may_consume = earlier.build_may_consume
         self._beginning: Beginning | None = None
         head = self._first_noted(samples)
         self.samples = chain(self._digested(chain(head, samples)) if is_compared else head, samples)
@@ -69,7 +81,7 @@ class WatchedShard:
         watch = ConsumptionWatch(stops=False)
         with nullcontext() if self._earlier_first == NOT_BEGUN else watch:
             taken = list(islice(samples, 1))
-        self._may_consume = watch.step is not None
+        self._may_consume |= watch.step is not None
         self.first = sample_digest(taken[0]) if taken else EMPTY
         yield from taken
 

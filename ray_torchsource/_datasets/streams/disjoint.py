@@ -25,7 +25,7 @@ from ray_torchsource._datasets.kinds import is_map_style, is_parquet_dataset, pa
 from ray_torchsource._datasets.options import SET_UP, ReadOptions
 from ray_torchsource._datasets.streams import Shard, Split, find_split, read_shard
 from ray_torchsource._datasets.streams.base import USE_A_FACTORY
-from ray_torchsource._datasets.streams.beginnings import WatchedShard
+from ray_torchsource._datasets.streams.beginnings import Earlier, WatchedShard
 from ray_torchsource._datasets.streams.plain import WITH_EPOCH
 from ray_torchsource._datasets.streams.seeded import Draws, seeded_stream, stream_chunks
 
@@ -79,11 +79,11 @@ def seeded_shard(
     *,
     by_factory: bool,
     sample_seed: int,
-    earlier_first: int,
+    earlier: Earlier,
 ) -> WatchedShard:
     """A shard as a read gives it. Take all its samples inside one `RandomStream`.
 
-    `draws` is None if no look was taken at the stream. `earlier_first` is as for `WatchedShard`.
+    `draws` is None if no look was taken at the stream.
     """
     if shard.epoch is not None and not is_map_style(dataset):
         pass_on_epoch(dataset, None, shard.epoch)
@@ -102,7 +102,7 @@ def seeded_shard(
         shard.index,
         generators if draws is None else {},
         is_compared=is_compared and _is_split_by_user(dataset, options.sharding, by_factory=by_factory),
-        earlier_first=earlier_first,
+        earlier=earlier,
     )
 
 
@@ -134,7 +134,7 @@ def giving_up_harmful_looks(name: str) -> Iterator[None]:
 
 
 def split_without_a_look(dataset: Any, split: Split, sharding: str, *, by_factory: bool) -> Split:
-    """A stream that turned out not to ask for its worker would be refused only once it has given a sample."""
+    """One task, if the stream's code never asks for its worker. Shards would each take a sample, and fail."""
     if by_factory or not _is_split_by_user(dataset, sharding, by_factory=False):
         return split
     for _, value, _ in held(dataset):

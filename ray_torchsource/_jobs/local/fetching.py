@@ -22,7 +22,12 @@ from ray_torchsource._datasets.factory import Factory
 from ray_torchsource._datasets.indexed import BadSample, Failure
 from ray_torchsource._datasets.options import STREAM_SHUFFLE, TASK_DRAWS
 from ray_torchsource._datasets.streams import Shard
-from ray_torchsource._datasets.streams.beginnings import BEGUN, WatchedShard, lost_samples, sample_digest
+from ray_torchsource._datasets.streams.beginnings import (
+    BEGUN,
+    WatchedShard,
+    lost_samples,
+    sample_digest,
+)
 from ray_torchsource._datasets.streams.disjoint import seeded_shard
 from ray_torchsource._datasets.streams.seeded import Draws, take_chunk
 from ray_torchsource._jobs.local.parcel import FirstLook, Parcel, Trays
@@ -333,9 +338,9 @@ class Streamed(_Source, IterableDataset[Parcel]):
         shard = Shard(
             index, self._preparer.work.source.shards or 1, mix(*seed, STREAM_SHUFFLE), options.epoch
         )
-        earlier_first = self._firsts[index]
-        self._firsts[index] = earlier_first or BEGUN
         with watch.phase("factory"), in_turn():
+            earlier = factory.earlier_attempt(shard, self._firsts[index])
+            self._firsts[index] = earlier.first or BEGUN
             is_built = self._unread and not factory.takes_shard
             dataset = self._unread.pop() if is_built else factory.build(shard)
         draws = RandomStream(sample_seed := mix(*seed, TASK_DRAWS, index))
@@ -346,7 +351,7 @@ class Streamed(_Source, IterableDataset[Parcel]):
             self._draws,
             by_factory=factory.takes_shard,
             sample_seed=sample_seed,
-            earlier_first=earlier_first,
+            earlier=earlier,
         )
         taker = _Taker(self._shared)
         samples = self._taken(watched, taker, index)

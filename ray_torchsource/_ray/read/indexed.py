@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ray_torchsource._columns.layout import Carry
 from ray_torchsource._core.fingerprint import Fingerprint, differences, fingerprint
 from ray_torchsource._core.seeding import RandomStream, held_generators
 from ray_torchsource._datasets.indexed import Chunk, Fetcher, Probe, has_getitems, probe
@@ -24,7 +25,8 @@ _IN_TURN = "a sample depends on those fetched before it. Make __getitem__ go by 
 
 def look_at_indexed(plan: Plan, built: Build, rebuild: Callable[[], Build], options: ReadOptions) -> Plan:
     length, trial, dataset = len(built.dataset), Trial(options), without_crashes(built.dataset)
-    plan = replace(plan, listings=built.entries if options.verify else {})
+    if options.verify and not isinstance(options.unpack, Carry):  # A job's folder has its own stamps.
+        plan = replace(plan, listings=built.entries)
     with RandomStream(0):
         started = time.perf_counter()
         plan = take_probes(plan, built, trial)

@@ -193,7 +193,7 @@ class ReadPass:
         shard, factory, options = self._shard(task, self.tasks), self.factory, self.options
         check_worker(self.plan, factory, options.sharding)
         attempt = Attempt.current()
-        earlier_first = ledger.begin_shard(is_retry=attempt.number > 0)
+        earlier = factory.earlier_attempt(shard, ledger.begin_shard(is_retry=attempt.number > 0))
         dataset = build(factory, shard).dataset
         watched = seeded_shard(
             dataset,
@@ -202,14 +202,14 @@ class ReadPass:
             self.plan.stream_draws,
             by_factory=factory.takes_shard,
             sample_seed=self._key(TASK_DRAWS, task),
-            earlier_first=earlier_first,
+            earlier=earlier,
         )
         samples = noted_stream(attempt, watched.samples) if attempt.number else watched.samples
         return ledger.checked_chunks(stream_chunks(samples, size), watched)
 
     def _open_indexed(self, task: int, size: int, builder: BlockBuilder | Basket, ledger: Ledger) -> Filler:
         plan, attempt, built = self.plan, Attempt.current(), self._build()
-        if self.options.verify and self.tasks > 1:
+        if self.options.verify and self.tasks > 1 and not self.factory.is_snapshot:
             ledger.settle_entries(built.entries)
         if plan.sliced and (gather := built.gather):
             return Filler(builder, ledger, (Stack(at, gather(at)) for at in self._indices(task, size)))

@@ -171,6 +171,14 @@ def test_a_retry_that_cannot_get_the_items_again_raises(tmp_path, monkeypatch, f
         attempts_until_done(read_pass(lambda: map(sample, items())), monkeypatch)
 
 
+def test_a_retry_of_a_factory_that_had_taken_the_items_raises(tmp_path, monkeypatch):
+    items, sample = queues.from_a_database(tmp_path), dies_at({3}, times=1)
+    with pytest.raises(RuntimeError, match="rows would be lost"):
+        attempts_until_done(
+            read_pass(lambda shard_index, num_shards: map(sample, list(items()))), monkeypatch
+        )
+
+
 def test_a_retry_that_gets_the_same_samples_again_goes_on(monkeypatch):
     sample = dies_at({3}, times=1)
     read = read_pass(connected(lambda index, count: map(sample, ALL)))
