@@ -134,6 +134,7 @@ def selecting(
             return Subset(dataset, work.indices)  # type: ignore[arg-type]
         return _WithImagesLoaded(dataset, work, options, key)
 
+    build.is_snapshot = factory.is_snapshot  # type: ignore[attr-defined]
     return build
 
 
