@@ -1,11 +1,14 @@
 """One process here; tests/_loader/test_two_ranks.py has Fabric and the Trainer under DDP."""
 
+import copy
 import os
+import random
 import signal
 from unittest import mock
 
 import pytest
-from torch.utils.data import DataLoader
+import torch
+from torch.utils.data import DataLoader, DistributedSampler
 
 import ray_torchsource as rts
 from tests._loader.data import ShuffledIds, SizedIds, batches, ids, setup
@@ -82,3 +85,42 @@ def test_the_trainer_resumes_from_every_step_and_from_an_epochs_end(name, tmp_pa
     assert fit(LOADERS[name](), callbacks=callbacks) == expected
     for file, done in {**{f"step={step}": step for step in range(1, 6)}, "epoch=0": 3}.items():
         assert fit(LOADERS[name](), checkpoint=tmp_path / f"{file}.ckpt") == expected[done:], file
+
+
+class WithEpochs:
+    """Each sample is its epoch and a random number."""
+
+    epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        return torch.tensor([self.epoch, random.random()])
+
+
+@pytest.mark.parametrize("sampler", [None, DistributedSampler(range(4), num_replicas=1, rank=0)])
+def test_validation_repeats_its_draws_and_leaves_the_trainings_epoch(sampler):
+    import lightning
+
+    from tests._loader.trainer import Recorder
+
+    class Validating(Recorder):
+        def validation_step(self, batch):
+            validated.append(batch.tolist())
+
+    def new_loader():
+        return rts.setup_dataloader(DataLoader(WithEpochs(), sampler=copy.copy(sampler)), seed=0)
+
+    validated = []
+    model, loader, alone = Validating(), new_loader(), new_loader()
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    trainer = lightning.Trainer(
+        accelerator="cpu", max_epochs=3, val_check_interval=2, num_sanity_val_steps=0, **quiet
+    )
+    trainer.fit(model, loader, loader)
+    assert model.seen == [batch.tolist() for _ in range(3) for batch in alone]
+    assert validated == validated[:4] * 6

@@ -18,17 +18,12 @@ def test_every_public_name_loads_and_is_in_the_reference():
         assert f"| `{name}` |" in reference
 
 
-def test_the_loader_and_our_datasets_import_no_ray():
-    names = "Nanoset, ParquetDataset, SampleError, setup_dataloader, to_device"
-    script = f"import sys; from ray_torchsource import {names}; print('ray' in sys.modules)"
-    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "False"
-
-
-def test_a_framework_is_imported_only_when_it_is_asked_for():
+def test_the_loader_and_our_datasets_import_no_ray_and_no_framework_unasked():
     script = """if True:
-        import sys, torch, ray_torchsource as rts
+        import sys, torch
+        from ray_torchsource import Nanoset, ParquetDataset, SampleError, setup_dataloader, to_device
         heavy = {"accelerate", "lightning", "ray", "transformers"}
-        list(rts.setup_dataloader(torch.utils.data.DataLoader(range(2)), mode="eval"))
+        list(setup_dataloader(torch.utils.data.DataLoader(range(2)), mode="eval"))
         print(sorted(heavy & set(sys.modules)))
         from ray_torchsource.huggingface import Accelerator
         print(sorted(heavy & set(sys.modules)))

@@ -91,12 +91,18 @@ class Trainer(transformers.Trainer):
         self._has_restored_loader = False
         if loader is None or checkpoint is None or self.args.ignore_data_skip:
             return by_steps
-        if not saving.load(loader, checkpoint):
-            return by_steps
+        try:
+            if not saving.load(loader, checkpoint):
+                return by_steps
+        except ValueError as error:
+            error.add_note("Under the Trainer, ignore_data_skip=True begins that epoch anew.")
+            raise
         self._has_restored_loader = True
         done = batches_done(loader)
         if done is None:
             done = _least_batches_done(loader)
+        if 0 < length_of(loader) <= done:  # A stream may hold more than its length says.
+            return loader._now.start.epoch + 1, 0
         # The Trainer steps whenever this count is a multiple of the batches in a step.
         return loader._now.start.epoch, done - done % self.args.gradient_accumulation_steps
 

@@ -67,7 +67,9 @@ def new_model():
     return transformers.LlamaForCausalLM(config)
 
 
-def new_trainer(folder, data=None, *, kind=Trainer, callbacks=(), compute_metrics=None, **settings):
+def new_trainer(
+    folder, data=None, *, eval_data=None, kind=Trainer, callbacks=(), compute_metrics=None, **settings
+):
     """Its `seen` lists the indices of each batch that it trains on."""
     defaults = {
         "use_cpu": True,
@@ -88,7 +90,12 @@ def new_trainer(folder, data=None, *, kind=Trainer, callbacks=(), compute_metric
 
     arguments = transformers.TrainingArguments(str(folder), **defaults | settings)
     trainer = Recording(
-        new_model(), arguments, train_dataset=data, callbacks=list(callbacks), compute_metrics=compute_metrics
+        new_model(),
+        arguments,
+        train_dataset=data,
+        eval_dataset=eval_data,
+        callbacks=list(callbacks),
+        compute_metrics=compute_metrics,
     )
     trainer.remove_callback(transformers.PrinterCallback)
     trainer.seen = []

@@ -110,6 +110,27 @@ def test_skipping_in_a_chosen_epoch_fetches_no_skipped_sample(accelerator):
     assert batches(loader) == batches(whole)
 
 
+def test_a_state_of_other_data_stops_a_training_but_no_evaluation(accelerator, tmp_path):
+    def prepare(length):
+        accelerator.free_memory()
+        optimizer = torch.optim.SGD([torch.nn.Parameter(torch.ones(1))], lr=1)
+        return accelerator.prepare(DataLoader(range(length)), optimizer)[0]
+
+    for _ in prepare(9):
+        accelerator.save_state(tmp_path)
+        break
+    loader = prepare(3)
+    accelerator.load_state(tmp_path)
+    for training in loader, accelerator.skip_first_batches(loader, 1):
+        with pytest.raises(ValueError, match="length was 9"):
+            ids(training)
+    with torch.no_grad():
+        assert ids(loader) == [0, 1, 2]
+    accelerator.load_state(tmp_path)
+    loader.set_epoch(0)
+    assert ids(loader) == [0, 1, 2]
+
+
 def test_accelerates_functions_that_rebuild_a_loader_are_refused(accelerator):
     from accelerate.data_loader import prepare_data_loader, skip_first_batches
 

@@ -12,8 +12,9 @@ from tests._loader.data import flat
 OUR_WAYS = ["ours", "ours, set up", "stock, set up", "stock, not prepared"]
 
 
-def launch(folder, name):
-    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
+def launch(folder, name, ranks=2):
+    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
+    command += ["--local-addr=127.0.0.1"]
     command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--rdzv-conf=is_host=1"]
     command += ["-m", "tests.frameworks.two_ranks", str(folder), name]
     log = folder / f"{name}.txt"
@@ -22,13 +23,13 @@ def launch(folder, name):
         subprocess.Popen(command, cwd=ROOT, stdin=subprocess.DEVNULL, stdout=output, stderr=output) as run,
     ):
         try:
-            run.wait(timeout=100)
+            run.wait(timeout=280)
         finally:
             run.terminate()  # torchrun ends its ranks on SIGTERM, which a kill would not let it do.
-    files = [folder / f"{name}-{rank}.json" for rank in range(2)]
+    files = [folder / f"{name}-{rank}.json" for rank in range(ranks)]
     assert all(file.exists() for file in files), log.read_text()[-6000:]
-    ranks = [json.loads(file.read_text()) for file in files]
-    return {scenario: [rank[scenario] for rank in ranks] for scenario in ranks[0]}
+    written = [json.loads(file.read_text()) for file in files]
+    return {scenario: [rank[scenario] for rank in written] for scenario in written[0]}
 
 
 @pytest.fixture(scope="module")
@@ -224,3 +225,22 @@ def test_a_plain_evaluation_takes_a_filler_step_only_for_a_sharded_model(seen, h
     first, second = seen(f"sharded by {how}")
     assert sorted(row for row, repeated in first + second if not repeated) == list(range(7))
     assert (len(first), len(second)) == (4, 3 if how == "nothing" else 4)
+
+
+@pytest.mark.release
+def test_four_ranks_with_workers_and_with_tensor_parallelism(tmp_path):
+    results = launch(tmp_path, "slow", ranks=4)
+    assert [result["error"] for ranks in results.values() for result in ranks if "error" in result] == []
+    values = {name: [result["value"] for result in ranks] for name, ranks in results.items()}
+    ranks = values.pop("two by two")
+    assert ranks[0] == ranks[1] != ranks[2] == ranks[3]
+    assert sorted(flat(gathered for _, gathered in ranks[0])) == list(range(9))
+    for rows in values.pop("evaluated"):
+        assert rows.pop("three rows") == [0, 1, 2]
+        assert rows.pop("drop_last") == list(range(10))
+        assert rows == {case: list(range(11)) for case in rows}
+    for name, ranks in values.items():
+        assert sorted(index for whole, *_ in ranks for index in flat(whole["seen"][:5])) == list(range(37))
+        for whole, at_an_end, in_the_middle in ranks:
+            assert (at_an_end["seen"], in_the_middle["seen"]) == (whole["seen"][5:], whole["seen"][7:]), name
+            assert at_an_end["weights"] == in_the_middle["weights"] == whole["weights"], name

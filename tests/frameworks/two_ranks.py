@@ -15,7 +15,11 @@ from pathlib import Path
 import torch.distributed as dist
 
 # Lightning's come before any Accelerator exists, since the loader would notice one.
-LAUNCHES = {"first": ["accelerate_scenarios", "trainer_scenarios"], "second": ["lightning_scenarios"]}
+LAUNCHES = {
+    "first": ["accelerate_scenarios", "trainer_scenarios"],
+    "second": ["lightning_scenarios"],
+    "slow": ["slow_scenarios"],
+}
 
 
 def main(folder, launch):

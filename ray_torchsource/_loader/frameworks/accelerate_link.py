@@ -7,6 +7,7 @@ import torch
 
 from ray_torchsource._loader.frameworks import accelerate_settings, saving, schedules
 from ray_torchsource._loader.frameworks.skipping import RestOfEpoch
+from ray_torchsource._loader.log import logger
 from ray_torchsource._loader.passes import Reading
 from ray_torchsource._loader.source import Piece
 from ray_torchsource._loader.state import UNKNOWN
@@ -82,6 +83,10 @@ class Link:
 
     def pieces(self, loader: Any, reading: Reading) -> Iterator[Piece]:
         """A pass. After a state from an epoch's last batch it is the next epoch, and not an empty one."""
+        would_train = torch.is_grad_enabled() and bool(self._accelerator._optimizers)
+        if loader._ties.refusal and loader._ties.restored is not None and would_train:
+            raise ValueError(loader._ties.refusal)
+        loader._ties.refusal = None
         self._begin_pass(loader, reading)
         may_be_at_end = loader._ties.restored is loader._now.start and loader._now.start.begun
         loader._ties.restored = None
@@ -104,7 +109,8 @@ class Link:
         if loader._ties.was_measured and batches not in (0, UNKNOWN):
             for scheduler in accelerator._schedulers[: self._schedulers_then.get(id(loader))]:
                 if hasattr(scheduler, "split_batches"):  # DeepSpeed moves its own.
-                    schedules.move_once_a_step(scheduler, batches, accelerator.gradient_accumulation_steps)
+                    accumulated = accelerator.gradient_accumulation_steps
+                    schedules.move_once_a_step(scheduler, batches, accumulated, accelerator.num_processes)
         self._has_trained = bool(accelerator._schedulers)
 
     def _save(self, models: Any, weights: Any, folder: str) -> None:
@@ -117,8 +123,16 @@ class Link:
 
     def _load(self, models: Any, folder: str) -> None:
         for number, loader in enumerate(self.loaders):
-            if not loader._options.evaluates and saving.load(loader, folder, number):
-                loader._ties.restored = loader._now.start
+            ties = loader._ties
+            ties.refusal = None
+            try:
+                if not loader._options.evaluates and saving.load(loader, folder, number):
+                    ties.restored = loader._now.start
+            except ValueError as error:
+                # A script may load a checkpoint for its weights, and have prepared only other data.
+                ties.refusal = str(error)
+                ties.restored = loader._now.start
+                logger.warning("load_state() has left %r where it was. %s", loader, error)
 
 
 def adopt(accelerator: Any, loader: Any) -> None:

@@ -36,8 +36,12 @@ def trimmed(result: Any, share: Share) -> Any:
 
 def gathered_tensor(tensor: torch.Tensor, share: Share | None, ranks: Ranks) -> torch.Tensor:
     """The ranks' rows, end to end. With a `share`, repeats are left out."""
+    if share is None and tensor.ndim == 0:  # Trainers gather a count in every step, so that must be quick.
+        told = [(1, None)] * ranks.count
+    else:
+        told = _from_all((len(torch.atleast_1d(tensor)), share), ranks)
+    lengths, shares = zip(*told, strict=True)
     tensor = torch.atleast_1d(tensor.detach())
-    lengths, shares = zip(*_from_all((len(tensor), share), ranks), strict=True)
     padded = tensor.new_zeros((max(lengths), *tensor.shape[1:]))
     padded[: len(tensor)] = tensor
     parts = [padded]

@@ -12,12 +12,14 @@ from ray_torchsource._loader.log import say_once
 _TOTALS = ("T_max", "total_iters", "total_steps", "num_training_steps")
 
 
-def move_once_a_step(scheduler: Any, batches: int, accumulated: int) -> None:
-    """Changes accelerate's wrapper of a scheduler, unless its total shows that it was sized otherwise."""
+def move_once_a_step(scheduler: Any, batches: int, accumulated: int, ranks: int) -> None:
+    """Changes accelerate's wrapper of a scheduler, unless its total looks like steps times ranks."""
     if scheduler.split_batches or not scheduler.step_with_optimizer:
         return
     totals = _totals_of(scheduler.scheduler)
-    if totals and not any(_is_whole_epochs(total, batches, accumulated) for total in [*totals, sum(totals)]):
+    is_for_all_ranks = bool(totals) and sum(totals) % ranks == 0
+    is_by_length = any(_is_whole_epochs(total, batches, accumulated) for total in [*totals, sum(totals)])
+    if is_for_all_ranks and not is_by_length:
         return
     scheduler.split_batches = True
     say_once(

@@ -66,6 +66,8 @@ class RestOfEpoch:
         loader = self._loader
         if not self._count:
             return 0
+        if loader._ties.refusal:
+            raise ValueError(loader._ties.refusal)
         loader._ties.restored = None
         loader._follow_users_epoch()
         now = loader._now

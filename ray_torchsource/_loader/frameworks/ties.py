@@ -20,6 +20,8 @@ class Ties:
     counted: tuple[Place, int] | None = None
     # A place that `load_state` restored, until the user names an epoch. It may be an epoch's very end.
     restored: Place | None = None
+    # Why `load_state` could not restore the loader. It is raised if the script goes on as if it had.
+    refusal: str | None = None
     reads_for: Ranks | None = None  # Rank 0 reads all of the data, and hands it out to these.
     # Whether a filler step is left out where the loop's steps turn out to run no collective.
     spares_fillers: bool = False

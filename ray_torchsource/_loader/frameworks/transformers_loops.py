@@ -124,5 +124,5 @@ def _replaced(owner: object, **values: Any) -> Iterator[None]:
         yield
     finally:
         for name in values:
-            del attributes[name]
+            attributes.pop(name, None)
         attributes.update(before)
