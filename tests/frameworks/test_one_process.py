@@ -93,6 +93,19 @@ def test_a_loader_that_feeds_a_stock_loaders_loop_does_not_hide_its_end():
     assert synced == [False, False, True]
 
 
+def test_a_loader_inside_a_stream_is_not_taken_for_the_loops_own(accelerator):
+    class Flattened(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            for batch in rts.setup_dataloader(DataLoader(range(6), batch_size=6), mode="eval"):
+                yield from batch
+
+    synced = []
+    for _ in accelerator.prepare(DataLoader(Flattened(), batch_size=2)):
+        with accelerator.accumulate():
+            synced.append(accelerator.sync_gradients)
+    assert synced == [False, False, True]
+
+
 def test_skipping_in_a_chosen_epoch_fetches_no_skipped_sample(accelerator):
     def new_loader(data):
         return accelerator.prepare_data_loader(DataLoader(data, batch_size=2, shuffle=True), seed=0)

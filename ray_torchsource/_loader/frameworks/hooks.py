@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from types import FrameType
 from typing import Any
 
 from ray_torchsource._core.torch_compat.collectives import has_sharded_model
@@ -32,7 +33,7 @@ _PREPARING = ("Accelerator.prepare", "Accelerator.prepare_data_loader")
 
 def length(loader: Any) -> int:
     """The number of batches that the caller's next pass has, or UNKNOWN."""
-    if (loop := lightning_loops.calling_loop()) is not None and lightning_loops.evaluates(loop):
+    if (loop := _lightning_loop()) is not None and lightning_loops.evaluates(loop):
         loader = twins.twin_of(loader)
     elif (trainer := transformers_loops.calling_trainer("evaluation_loop", loader)) is not None:
         loader = transformers_loops.evaluation_twin(loader, trainer)
@@ -54,6 +55,8 @@ def length(loader: Any) -> int:
 
 def pieces(loader: Any) -> Callable[[Reading], Iterator[Piece]]:
     """What begins the caller's pass."""
+    if _is_read_by_a_stream():
+        return loader._pass
     if (loop := lightning_loops.calling_loop()) is not None:
         if lightning_loops.evaluates(loop):
             return partial(lightning_loops.evaluation_pieces, loader, loop)
@@ -74,7 +77,7 @@ def steps(loader: Any, made: Iterator[Step], progress: Progress, reading: Readin
     if ties.spares_fillers and loader._options.uneven == "auto":
         made = without_needless_fillers(made, ties.read_ahead)
     state = accelerate_passes.gradient_state()
-    if state is None or reading.is_a_peek:
+    if state is None or reading.is_a_peek or _is_read_by_a_stream():
         return made
     if not accelerate_passes.is_for_accelerate(loader, state, is_a_loop=reading.is_a_loop):
         return made
@@ -83,7 +86,7 @@ def steps(loader: Any, made: Iterator[Step], progress: Progress, reading: Readin
 
 def takes_epoch(loader: Any) -> bool:
     """Whether `set_epoch` is to act. Lightning's evaluation loops call it, also in mid-epoch."""
-    loop = lightning_loops.calling_loop()
+    loop = _lightning_loop()
     if loop is not None and lightning_loops.evaluates(loop):
         return False
     loader._ties.restored = None
@@ -110,6 +113,21 @@ def notice_prepare(loader: Any, *, depth: int = 1) -> bool:
         return False
     accelerate_link.adopt(frame.f_locals["self"], loader)
     return True
+
+
+def _lightning_loop() -> Any:
+    loop = lightning_loops.calling_loop()
+    return None if loop is None or _is_read_by_a_stream() else loop
+
+
+def _is_read_by_a_stream() -> bool:
+    """Whether this loader is a part of another's data, as in a WebLoader. A framework sees only that one."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if frame.f_globals.get("__name__", "").startswith("ray_torchsource._loader.streams."):
+            return True
+        frame = frame.f_back
+    return False
 
 
 def _keep_step_if_needed(loader: Any) -> None:
