@@ -2,8 +2,10 @@
 
 import copy
 import os
+import pickle
 import random
 import signal
+from multiprocessing.reduction import ForkingPickler
 from unittest import mock
 
 import pytest
@@ -85,6 +87,17 @@ def test_the_trainer_resumes_from_every_step_and_from_an_epochs_end(name, tmp_pa
     assert fit(LOADERS[name](), callbacks=callbacks) == expected
     for file, done in {**{f"step={step}": step for step in range(1, 6)}, "epoch=0": 3}.items():
         assert fit(LOADERS[name](), checkpoint=tmp_path / f"{file}.ckpt") == expected[done:], file
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_loader_holds_no_generator_which_ddp_spawn_could_not_send(workers):
+    class Refusing(ForkingPickler):
+        def reducer_override(self, value):
+            assert not isinstance(value, torch.Generator)
+            return NotImplemented
+
+    loader = setup(range(4), num_workers=workers)
+    assert ids(pickle.loads(Refusing.dumps(loader))) == [0, 1, 2, 3]
 
 
 class WithEpochs:

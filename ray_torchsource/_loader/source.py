@@ -165,18 +165,15 @@ def report_uneven(uneven: str, verb: str, amount: str) -> None:
 
 
 def rebuild(loader: DataLoader, dataset: Any, **changes: Any) -> DataLoader:
-    """A DataLoader with the user's workers, whose items are finished batches.
-
-    Its own generator leaves the global one untouched.
-    """
+    """A DataLoader with the user's workers, whose items are finished batches. `iterate` starts it."""
     arguments = {name: getattr(loader, name) for name in WORKER_SETTINGS} | changes
-    return DataLoader(
-        dataset, batch_size=None, collate_fn=unchanged, generator=torch.Generator(), **arguments
-    )
+    return DataLoader(dataset, batch_size=None, collate_fn=unchanged, **arguments)
 
 
 def iterate(loader: DataLoader, seed: int) -> Iterator[Any]:
     """Starts a rebuilt loader. torch derives its workers' seeds from `seed`."""
-    assert loader.generator is not None
-    loader.generator.manual_seed(seed)
-    return iter(loader)
+    loader.generator = torch.Generator().manual_seed(seed)  # It leaves the global one untouched.
+    try:
+        return iter(loader)
+    finally:
+        loader.generator = None  # torch cannot send one to a spawned process, as under ddp_spawn.

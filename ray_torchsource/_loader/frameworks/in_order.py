@@ -45,7 +45,7 @@ def _compared(steps: Iterator[Step], ranks: Ranks) -> Iterator[Step]:
     try:
         first += islice(steps, 1)
     finally:  # Also after an error, so that no rank is left waiting.
-        digests = [None] * ranks.count
+        digests: list[Any] = [None] * ranks.count
         own = [digest(step.piece.batch) for step in first if step.piece.error is None]
         dist.all_gather_object(digests, own, group=ranks.group)
     if first and first[0].piece.error is not None:
