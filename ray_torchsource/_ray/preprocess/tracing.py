@@ -1,18 +1,17 @@
 """Takes row numbers around a stage, whose functions must not get the hidden column.
 
 A function may drop, add or reorder rows, and then a row's place says nothing of where it came from. So
-an output gets its input's numbers only if it shows that the rows stayed in place: there are as many, and
-a column that differs from row to row came through unchanged, or only scaled and shifted.
+an output gets its input's numbers only where that is proved: there are as many rows, and the columns that
+came through unchanged tell each row of the input from every other.
 """
+
+from collections.abc import Hashable
 
 import numpy as np
 import pyarrow as pa
 
 from ray_torchsource._ray.blocks.ray_types import dense_view
 from ray_torchsource._ray.row_numbers import Numbers, with_numbers
-
-_ELEMENTS_TRIED = 16  # Of a tensor. Some never vary, such as a digit's corners.
-_POINTS_OF_A_LINE = 4  # Fewer could lie on one by chance.
 
 
 class RowTracer:
@@ -36,27 +35,49 @@ class RowTracer:
         left = self._block.num_rows - self._done
         if left < 0 or (is_last and left > 0):
             return with_numbers(output, None)
-        if self._keeps_rows or stayed_in_place(self._block.slice(start, output.num_rows), output):
+        if self._keeps_rows or stayed_in_place(self._block, output, start):
             return with_numbers(output, self._numbers[start : self._done])
         return with_numbers(output, None)
 
 
-def stayed_in_place(before: pa.Table, after: pa.Table) -> bool:
-    """Whether two tables of one length show that each row of `after` was made of that row of `before`."""
-    if before.num_rows == 1:
+def stayed_in_place(block: pa.Table, output: pa.Table, start: int = 0) -> bool:
+    """Whether it is proved that `output` has the block's rows from `start` on, in their order."""
+    if block.num_rows == 1:
         return True
-    shared = set(before.column_names) & set(after.column_names)
-    # Rows with equal labels can swap unnoticed by the labels, but not by another column.
-    if any(_is_reordered(before[name], after[name]) for name in shared):
-        return False
-    for column in sorted(before.columns, key=lambda column: column.nbytes):
-        if _varies(column) and any(_are_equal(column, other) for other in after.columns):
+    before = block.slice(start, output.num_rows)
+    shared = [name for name in block.column_names if name in output.column_names]
+    unchanged = [block[name] for name in shared if _are_equal(before[name], output[name])]
+    if len(unchanged) == block.num_columns:  # Rows that are equal in all of them can stand in for each other.
+        return True
+    keys: list[list[Hashable]] = []
+    for column in sorted(unchanged, key=lambda column: column.nbytes):
+        keys.append([key for chunk in column.chunks for key in _row_keys(chunk)])
+        if len(set(zip(*keys, strict=True))) == block.num_rows:
             return True
-    return any(_is_rescaled(before[name], after[name]) for name in shared)
+    return False
 
 
-def _varies(column: pa.ChunkedArray) -> bool:
-    return not column.slice(1).equals(column.slice(0, len(column) - 1))
+def _row_keys(array: pa.Array) -> list[Hashable]:
+    """A small key for each row. Rows whose keys differ have different values."""
+    rows = dense_view(array)
+    if rows is None:
+        return [_key_of(value) for value in array]
+    if rows.ndim == 1:
+        return rows.tolist()
+    return [hash(row.tobytes()) for row in rows]
+
+
+def _key_of(value: pa.Scalar) -> Hashable:
+    if not value.is_valid:
+        return None
+    if isinstance(value, pa.ExtensionScalar):
+        return _key_of(value.value)
+    if isinstance(value, pa.StructScalar):
+        return tuple(_key_of(field) for field in value.values())
+    if isinstance(value, pa.ListScalar):
+        items = dense_view(value.values)
+        return hash(tuple(_row_keys(value.values)) if items is None else items.tobytes())
+    return hash(value.as_py())
 
 
 def _are_equal(first: pa.ChunkedArray, second: pa.ChunkedArray) -> bool:
@@ -64,43 +85,6 @@ def _are_equal(first: pa.ChunkedArray, second: pa.ChunkedArray) -> bool:
     if _is_numeric(first) and _is_numeric(second):
         return np.array_equal(first.to_numpy(), second.to_numpy())
     return first.type == second.type and first.equals(second)
-
-
-def _is_reordered(first: pa.ChunkedArray, second: pa.ChunkedArray) -> bool:
-    if not (_is_numeric(first) and _is_numeric(second)) or _are_equal(first, second):
-        return False
-    return np.array_equal(np.sort(first.to_numpy()), np.sort(second.to_numpy()))
-
-
-def _is_rescaled(first: pa.ChunkedArray, second: pa.ChunkedArray) -> bool:
-    """Whether a number, or an element of a tensor, went from `x` to `a * x + b` in each row, with a > 0."""
-    before = _some_elements(first)
-    after = _some_elements(second)
-    if before is None or after is None or before.shape != after.shape:
-        return False
-    return any(_lie_on_a_rising_line(x, y) for x, y in zip(before.T, after.T, strict=True))
-
-
-def _some_elements(column: pa.ChunkedArray) -> np.ndarray | None:
-    """The same few elements of each row. None unless the rows are numbers, or tensors of one shape."""
-    pieces = []
-    for chunk in filter(len, column.chunks):
-        rows = dense_view(chunk)
-        if rows is None or not rows.size:
-            return None
-        rows = rows.reshape(len(rows), -1)
-        picked = np.linspace(0, rows.shape[1] - 1, _ELEMENTS_TRIED, dtype=int)
-        pieces.append(rows[:, np.unique(picked)].astype(np.float64))
-    return np.concatenate(pieces)
-
-
-def _lie_on_a_rising_line(x: np.ndarray, y: np.ndarray) -> bool:
-    if not (np.isfinite(x).all() and np.isfinite(y).all()):
-        return False
-    if min(len(np.unique(x)), len(np.unique(y))) < _POINTS_OF_A_LINE:
-        return False
-    never_falls = np.all(np.diff(y[np.argsort(x, kind="stable")]) >= 0)
-    return bool(never_falls and np.corrcoef(x, y)[0, 1] > 1 - 1e-6)
 
 
 def _is_numeric(column: pa.ChunkedArray) -> bool:

@@ -36,7 +36,7 @@ class DatasetConfig:
         global_shuffle: Shuffle all rows each epoch. Off by default.
         randomize_block_order: Shuffle the order of the blocks each epoch. Off by default.
         skip_seen_rows: After a failure, leave out the rows that the checkpoint had seen. On by default.
-            False starts that epoch again, for a loop that skips batches itself.
+            False starts that epoch again.
     """
 
     fit: bool | None = None

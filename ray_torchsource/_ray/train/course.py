@@ -11,14 +11,15 @@ from ray_torchsource._ray import compat
 from ray_torchsource._ray.read.datasource import TorchDatasource
 from ray_torchsource._ray.row_numbers import SEEN_SETTING
 from ray_torchsource._ray.train.config import DatasetConfig
-from ray_torchsource._ray.train.progress import Position
+from ray_torchsource._ray.train.progress import Position, start_of
 
 logger = logging.getLogger(__name__)
 
 _UNTRACED = (
     "its rows could not be traced through a later stage. A preprocessor must keep the rows in their "
-    "order, and pass on a column that tells them apart, such as an index_column"
+    "order, and pass on unchanged a column that differs in every row, such as an index_column"
 )
+_HELD = "the loop takes batches before it has trained on the last, so it is not known which rows were seen"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,20 +47,26 @@ class Course:
     def start(self, name: str, saved: dict[str, Any] | None, rank: int) -> Position:
         """Where a worker begins, given the dataset's entry in the last checkpoint."""
         if saved is None:
-            return Position(epoch=0, seen=[])
+            return start_of(0)
         if "positions" not in saved:
-            return self._again(name, saved["epoch"], rank, "its checkpoint is of version 1, without rows")
+            self._say_again(name, saved["epoch"], rank, "its checkpoint is of version 1, without rows")
+            return start_of(saved["epoch"])
         positions = saved["positions"]
-        position = positions[0 if self.is_shared else rank % len(positions)]
-        epoch, seen = position["epoch"], position["seen"]
-        if seen == []:
+        position: Position = start_of(0) | positions[0 if self.is_shared else rank % len(positions)]
+        if position["seen"] == []:
             return position
-        if self.obstacle or seen is None:
-            return self._again(name, epoch, rank, self.obstacle or _UNTRACED)
-        if self.order is None:
-            return Position(epoch=epoch, seen=[])
-        if changed := _changed_part(saved["order"], self.order):
-            return self._again(name, epoch, rank, f"its {changed} has changed")
+        if reason := self._reason_to_start_again(position, saved["order"]):
+            self._say_again(name, position["epoch"], rank, reason)
+            return start_of(position["epoch"], batches=position["batches"], trains=position["trains"])
+        if not position["trains"] and self._speaks(rank):
+            logger.warning(
+                "Epoch %d of %r goes on without the %d rows that the checkpoint had seen. The loop did not "
+                "use autograd, so nothing shows whether it skips batches itself or holds some ahead. If it "
+                "does, it loses rows: pass DatasetConfig(skip_seen_rows=False).",
+                position["epoch"],
+                name,
+                sum(stop - start for start, stop in position["seen"] or []),
+            )
         return position
 
     def move(self, context: DataContext, position: Position) -> None:
@@ -69,10 +76,24 @@ class Course:
             context.set_config(SEEN_SETTING, position["seen"])
             compat.count_no_pass_for_schema(context)
 
-    def _again(self, name: str, epoch: int, rank: int, reason: str) -> Position:
-        if self.skips_seen_rows and rank == 0:
+    def _reason_to_start_again(self, position: Position, saved_order: dict[str, Any]) -> str | None:
+        if self.order is None:
+            return self.obstacle or "skip_seen_rows is off"
+        if position["holds_batches"]:
+            return _HELD
+        if position["seen"] is None:
+            return _UNTRACED if saved_order else "its checkpoint does not say which rows were seen"
+        if changed := _changed_part(saved_order, self.order):
+            return f"its {changed} has changed"
+        return None
+
+    def _say_again(self, name: str, epoch: int, rank: int, reason: str) -> None:
+        if self.skips_seen_rows and self._speaks(rank):
             logger.warning("Epoch %d of %r starts again from its first row, since %s.", epoch, name, reason)
-        return Position(epoch=epoch, seen=[])
+
+    def _speaks(self, rank: int) -> bool:
+        """One worker logs for all that have the same position."""
+        return rank == 0 or not self.is_shared
 
 
 def plan_course(data: Dataset, config: DatasetConfig, *, is_dealt_by_user: bool) -> Course:

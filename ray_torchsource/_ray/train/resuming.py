@@ -3,7 +3,7 @@
     driver    plans each dataset's course.
     worker    reads the last checkpoint's run record, and leaves its positions in a note.
     Ray       makes the shards. `Resumption.before` first applies that note to the datasets.
-    worker    notes the rows that its loop is handed.
+    worker    notes the rows that its loop has seen.
     report    each worker leaves a note of its progress. One with a checkpoint joins all into a record.
 
 A note is an entry in the cluster's key-value store.
@@ -100,13 +100,15 @@ class _Reports:
         self._worker = worker
         self._workers = workers
         self._count = 0
+        self._snapshots: dict[str, Snapshot] = {}
         for count in range(2):  # Notes from before a failure.
             compat.note(self._key(worker.rank, count), None)
 
     def announce(self) -> None:
         """Called as this worker enters a report."""
         self._count += 1
-        note = {"count": self._count, "snapshots": self._own_snapshots()}
+        self._snapshots = {name: progress.snapshot() for name, progress in self._worker.progress.items()}
+        note = {"count": self._count, "snapshots": self._snapshots}
         if self._workers > 1:
             compat.note(self._key(self._worker.rank, self._count), json.dumps(note).encode())
 
@@ -125,20 +127,14 @@ class _Reports:
         record = {"datasets": entries, "has_preprocessor": worker.run.has_preprocessor}
         write_run_record(Folder.at(checkpoint.path, checkpoint.filesystem), record)
 
-    def _own_snapshots(self) -> dict[str, Snapshot]:
-        return {name: progress.snapshot() for name, progress in self._worker.progress.items()}
-
     def _snapshots_of(self, rank: int) -> dict[str, Snapshot]:
         if rank == self._worker.rank:
-            return self._own_snapshots()
+            return self._snapshots
         note = json.loads(compat.recall(self._key(rank, self._count)) or "{}")
         if note.get("count") == self._count:
             return note["snapshots"]
         # Ray lets a report go ahead without a worker that was preempted. Its rows count as unseen.
-        own = self._own_snapshots()
-        return {
-            name: Snapshot(epoch=at["epoch"], seen=[], has_ended=at["has_ended"]) for name, at in own.items()
-        }
+        return {name: own | {"seen": []} for name, own in self._snapshots.items()}
 
     def _key(self, rank: int, count: int) -> str:
         # A worker without a checkpoint can be one report ahead, and must not overwrite what is still needed.

@@ -145,7 +145,9 @@ def with_own_columns(batch):
     ("data", "options"),
     [
         slow(samples, {"preprocessor": mapper(with_own_columns)}),
-        slow(samples, {"preprocessor": mapper(lambda batch: {"id": batch["x"]}), "transform_batch_size": 30}),
+        slow(
+            samples, {"preprocessor": mapper(lambda batch: {"id": batch["id"]}), "transform_batch_size": 30}
+        ),
         slow(samples, {"preprocessor": Concatenator(["id"], "id")}),
         slow(samples, {"randomize_block_order": True}),
         slow(lambda: samples(preserve_order=False), {}),
@@ -173,7 +175,7 @@ def reverse(batch):
     ],
 )
 def test_where_rows_cannot_be_told_the_epoch_starts_again_and_says_so(cluster, caplog, data, options, reason):
-    _, after = around_a_failure(data(), steps=1, **options)
+    _, after = around_a_failure(data(), steps=2, **options)
     assert sorted(after) == ALL
     (line,) = [line for line in caplog.messages if "starts again" in line]
     assert line.startswith("Epoch 0 of 'train' starts again from its first row")
@@ -214,9 +216,12 @@ def test_a_record_of_version_1_starts_its_epoch_again(cluster, caplog):
     assert "Epoch 1 of 'train' starts again" in caplog.text
 
 
-def test_a_record_of_version_2_goes_on_from_its_rows(cluster):
+def test_a_record_of_version_2_goes_on_from_its_rows(cluster, caplog):
     epoch = ids(ours(samples(epoch=1)))
     assert ids(ours(Worker(samples(), stored(2)).shard)) == epoch[20:50] + epoch[70:]
+    # Its loop showed no training, so the log has to warn one that skips batches.
+    assert "goes on without the 40 rows" in caplog.text
+    assert "skip_seen_rows=False" in caplog.text
 
 
 @pytest.mark.parametrize("change", [{"rows": 90}, slow({"seed": 8}), slow({"shuffle": False})])
@@ -233,6 +238,7 @@ def test_a_dataset_that_lists_its_samples_in_another_order_starts_again(cluster,
 
     worker = Worker(listed(ALL))
     running = iter(ours(worker.shard))
+    next(running)
     next(running)
     assert ids(ours(Worker(listed(ALL[::-1]), worker.saved()).shard)) == ALL[::-1]
     assert "its list dataset.indices has changed" in caplog.text

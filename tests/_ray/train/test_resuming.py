@@ -3,10 +3,12 @@
 import json
 import os
 import tempfile
+from itertools import islice
 from pathlib import Path
 
 import pytest
 import ray
+import torch
 from ray.train import Checkpoint, DataConfig, FailureConfig, RunConfig, ScalingConfig
 
 import ray_torchsource as rts
@@ -15,10 +17,11 @@ ROWS = 400
 EPOCHS = 2
 
 
-def make_loop(folder, deaths, *, consumer, by_row_ids, looks):
+def make_loop(folder, deaths, *, consumer, by_row_ids, looks, skips):
     """At each (epoch, step) of `deaths` it reports a checkpoint, takes one more batch, and dies.
 
-    Steps count from the start of the attempt. A row is logged as trained once a checkpoint holds its step.
+    Steps count from the start of the attempt, unless it `skips` those that the checkpoint had trained.
+    A row is logged as trained once a checkpoint holds its step.
     """
 
     def batches_of(shard):
@@ -44,12 +47,15 @@ def make_loop(folder, deaths, *, consumer, by_row_ids, looks):
         for epoch in range(state["epoch"], EPOCHS):
             trained = []
             batches = iter(batches_of(shard))
-            for step, batch in enumerate(batches, 1):
+            done = state.get("step", 0) if skips and epoch == state["epoch"] else 0
+            for step, batch in islice(enumerate(batches, 1), done, None):
+                if skips:
+                    (torch.ones(1, requires_grad=True) * batch["x"]).sum().backward()
                 assert list(batch) == ["id", "x"]
                 trained += batch["id"].tolist()
                 if (epoch, step) in deaths[state["deaths"] :][:1]:
                     data = shard.state_dict() if by_row_ids else None
-                    report({"epoch": epoch, "deaths": state["deaths"] + 1, "data": data}, rank)
+                    report({"epoch": epoch, "step": step, "deaths": state["deaths"] + 1, "data": data}, rank)
                     log(epoch, rank, trained)
                     next(batches, None)
                     ray.train.collective.barrier()
@@ -67,11 +73,12 @@ def make_loop(folder, deaths, *, consumer, by_row_ids, looks):
 def fit(
     folder, deaths, *, failures=None, workers=1, cpus=1, consumer="ours", shuffle=True, looks=False, **options
 ):
+    skips = options.pop("skips", False)
     failure_config = FailureConfig(max_failures=len(deaths) if failures is None else failures)
     by_row_ids = bool(getattr(options.get("dataset_config"), "dataset_checkpoint_configs", None))
     data = rts.from_torch(lambda: [{"id": i, "x": float(i)} for i in range(ROWS)], shuffle=shuffle)
     rts.TorchTrainer(
-        make_loop(folder, deaths, consumer=consumer, by_row_ids=by_row_ids, looks=looks),
+        make_loop(folder, deaths, consumer=consumer, by_row_ids=by_row_ids, looks=looks, skips=skips),
         datasets={"train": data},
         scaling_config=ScalingConfig(num_workers=workers, resources_per_worker={"CPU": cpus}),
         run_config=RunConfig("run", str(folder), failure_config=failure_config),
@@ -120,6 +127,12 @@ def test_two_workers_train_each_row_once_through_a_failure(cluster, tmp_path, lo
 )
 def test_two_failures_in_one_epoch(cluster, tmp_path, options):
     fit(tmp_path, [(0, 3), (0, 4)], **options)
+    assert_each_row_once_per_epoch(tmp_path)
+
+
+@pytest.mark.release
+def test_two_workers_that_skip_batches_themselves_train_each_row_once(cluster, tmp_path):
+    fit(tmp_path, [(1, 7)], workers=2, preprocessor=centre(), skips=True)
     assert_each_row_once_per_epoch(tmp_path)
 
 
