@@ -15,6 +15,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from itertools import count
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -57,25 +58,36 @@ class MayHaveConsumed(BaseException):
 
 
 class ConsumptionWatch:
-    """Inside `with`, notes this thread's first step that may use up samples. With `stops`, prevents it."""
+    """Inside `with`, notes this thread's first step that may use up samples.
 
-    def __init__(self, *, stops: bool) -> None:
+    Args:
+        stops: Prevent that step, by raising `WouldConsume`.
+        sees_compiled_calls: Also watch the calls of built-in functions, which is slower.
+    """
+
+    def __init__(self, *, stops: bool, sees_compiled_calls: bool = True) -> None:
         self.step: str | None = None
         self._stops = stops
+        self._last_called: object = None
+        self._get_hook: Any = sys.getprofile if sees_compiled_calls else sys.gettrace
+        self._set_hook: Any = sys.setprofile if sees_compiled_calls else sys.settrace
 
     def __enter__(self) -> "ConsumptionWatch":
         _add_audit_hook()
-        self._outer = getattr(_watching, "watch", None), sys.getprofile()
+        self._outer_watch = getattr(_watching, "watch", None)
+        self._outer_hook = self._get_hook()
         _watching.watch = self
-        sys.setprofile(self._on_call)
+        self._set_hook(self._on_call)
         return self
 
     def __exit__(self, *_: object) -> None:
-        _watching.watch, profile = self._outer
-        # A profiler in C, such as cProfile's, is no function that could be set again.
-        sys.setprofile(profile if callable(profile) else None)
-        if hasattr(profile, "enable"):
-            profile.enable()  # type: ignore[union-attr]
+        _watching.watch = self._outer_watch
+        if self._outer_hook is None or callable(self._outer_hook):
+            self._set_hook(self._outer_hook)
+            return
+        self._set_hook(None)
+        if hasattr(self._outer_hook, "enable"):  # cProfile's hook is no function that could be set again.
+            self._outer_hook.enable()
 
     def note(self, step: str) -> None:
         if self.step is None and not _is_importing():
@@ -84,7 +96,10 @@ class ConsumptionWatch:
                 raise WouldConsume(step)
 
     def _on_call(self, frame: FrameType, event: str, function: Any) -> None:
+        if frame.f_code is self._last_called and event != "c_call":  # As in a generator expression.
+            return
         if event == "call":
+            self._last_called = frame.f_code
             module = frame.f_globals.get("__name__")
             if frame.f_code is threading.Thread.start.__code__:  # What another thread does is not watched.
                 self.note("Thread.start")
@@ -112,8 +127,9 @@ def harmlessly(function: Callable[[], T]) -> T:
 def harmless_samples(samples: Iterator[T]) -> Iterator[T]:
     """The samples, up to the first that may come only once. There it raises `WouldConsume`."""
     ended: Any = object()
-    while True:
-        with ConsumptionWatch(stops=True) as watch:
+    for position in count():
+        # A stream that reads a connection which was open already does so from its first sample on.
+        with ConsumptionWatch(stops=True, sees_compiled_calls=position == 0) as watch:
             sample = next(samples, ended)
         if watch.step is not None:  # A bare `except` has caught it.
             raise WouldConsume(watch.step) if sample is ended else MayHaveConsumed(watch.step)

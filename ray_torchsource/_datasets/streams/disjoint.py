@@ -133,6 +133,13 @@ def giving_up_harmful_looks(name: str) -> Iterator[None]:
         ) from None
 
 
+def used_up(name: str) -> ValueError:
+    return ValueError(
+        f"This {name} had run out of samples when it was opened again, so those that were taken to check "
+        "its shards are lost. Pass verify=False, which takes none."
+    )
+
+
 def split_without_a_look(dataset: Any, split: Split, sharding: str, *, by_factory: bool) -> Split:
     """One task, if the stream's code never asks for its worker. Shards would each take a sample, and fail."""
     if by_factory or not _is_split_by_user(dataset, sharding, by_factory=False):
@@ -205,10 +212,7 @@ def compare_shards(heads: Heads, name: str, split: Split, first: Shard) -> Compa
     again = heads.take(first, len(head) or None)
     unstable = {path for pair in zip(head, again, strict=False) for path in differences(*pair)}
     if head and not again:
-        raise ValueError(
-            f"This {name} was empty when it was opened a second time, so the {len(head)} samples that were "
-            "taken to check its shards are lost. Pass verify=False, which takes none."
-        )
+        raise used_up(name)
     by_user = heads.by_factory or (split.kind == "stream" and heads.sharding == "worker_info")
     for index in range(1, min(first.count, _SHARDS_COMPARED) if by_user else 0):
         if index == 1 or time.perf_counter() < deadline:

@@ -16,7 +16,7 @@ from ray_torchsource._ray.attempts import DEATHS_IN_A_SAMPLE, Attempt
 from ray_torchsource._ray.read.building import Build, build
 from ray_torchsource._ray.read.indexed import look_at_indexed
 from ray_torchsource._ray.read.plan import Plan
-from ray_torchsource._ray.read.streams import check_shards, look_at_stream
+from ray_torchsource._ray.read.streams import check_shards, harmless_rows, look_at_stream
 
 _ENDLESS = (
     "it has no end, so a shard that waits for another would never be read. To read it in parallel, pass "
@@ -51,13 +51,16 @@ def plan_and_build(
         if options.num_shards is None:
             plan = replace(plan, split=Split(plan.split.kind, 1, _ENDLESS))
     if always_look:
-        plan = look_at_stream(plan, built.dataset, options, harmless=False)
+        plan = look_at_stream(plan, built.dataset, options)
     # A stream that kills its reader is left to the read.
     is_split = plan.split.max_shards != 1 and count > 1
     if not (is_split and options.verify and Attempt.current().number < DEATHS_IN_A_SAMPLE):
         return plan, built
     with giving_up_harmful_looks(plan.name):
-        looked = plan if always_look else look_at_stream(plan, built.dataset, options, harmless=True)
+        looked = plan
+        if not always_look:
+            rows = harmless_rows(built.dataset)
+            looked = look_at_stream(plan, build(factory.for_a_look(), shard).dataset, options, rows)
         return check_shards(looked, factory, shard, options), built
     split = split_without_a_look(built.dataset, plan.split, options.sharding, by_factory=factory.takes_shard)
     return replace(plan, split=split), built

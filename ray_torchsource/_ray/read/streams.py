@@ -1,8 +1,12 @@
 """A stream: opening a shard, checking that the shards are disjoint, and that all workers agree on them."""
 
 import socket
+import time
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from typing import Any
 
 from ray_torchsource._core.fingerprint import Fingerprint, differences
@@ -17,23 +21,54 @@ from ray_torchsource._datasets.streams.disjoint import (
     giving_up_harmful_looks,
     looked_at,
     open_shard,
+    used_up,
 )
 from ray_torchsource._datasets.streams.seeded import stream_chunks
 from ray_torchsource._ray.read.building import build
 from ray_torchsource._ray.read.indexed import SECOND_LOOKS, disagreement
-from ray_torchsource._ray.read.plan import Plan, Trial
+from ray_torchsource._ray.read.plan import TRIAL_ROWS, TRIAL_SECONDS, Plan, Trial
 
+_LEAST_TRIED = 2  # The first sample pays for opening files.
 _checked: set[str] = set()
 
 
-def look_at_stream(plan: Plan, dataset: Any, options: ReadOptions, *, harmless: bool) -> Plan:
-    """Learns the columns and their cost. A `harmless` look raises `WouldConsume` and loses nothing."""
+def harmless_rows(dataset: Any) -> int:
+    """How many samples a trial may take without using any up. Raises `WouldConsume` if it meets such a one.
+
+    The trial itself is not watched, since that would slow the samples that it times.
+    """
+    rows = 0
+    deadline = time.perf_counter() + TRIAL_SECONDS
+    with RandomStream(0), suppress(Exception):  # The read meets a failure again, and reports it.
+        for _ in islice(looked_at(dataset, partial(_opened_whole, dataset)), TRIAL_ROWS):
+            rows += 1
+            if rows >= _LEAST_TRIED and time.perf_counter() > deadline:
+                break
+    return rows
+
+
+def _opened_whole(dataset: Any) -> Iterator[Any]:
+    return open_shard(dataset, Shard(0, 1), "none", by_factory=True)
+
+
+def look_at_stream(plan: Plan, dataset: Any, options: ReadOptions, rows: int | None = None) -> Plan:
+    """Learns the columns and their cost, from up to the `rows` that an earlier look has found."""
     trial = Trial(options)
-    opener = partial(open_shard, dataset, Shard(0, 1), "none", by_factory=True)
+    lengths = []
+
+    def samples() -> Iterator[Any]:
+        length = 0
+        for sample in islice(_opened_whole(dataset), rows):
+            length += 1
+            yield sample
+        lengths.append(length)
+
     with RandomStream(0):
-        chunks = stream_chunks(looked_at(dataset, opener) if harmless else opener(), lambda: 1)
+        chunks = stream_chunks(samples(), lambda: 1)
         # The read meets a failure again, and reports it.
         trial.time(chunk for chunk in chunks if not isinstance(chunk.samples[0], Failure))
+    if rows and lengths and lengths[0] < rows // 2:  # A random filter changes the length a little.
+        raise used_up(plan.name)
     return trial.fill(replace(plan, reuses_samples=False, live=False))
 
 

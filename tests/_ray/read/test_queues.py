@@ -63,8 +63,9 @@ def test_every_item_of_a_queue_arrives(tmp_path, source, reader):
     assert sorted(column(read_pass(factory, 2, **options), "n")) == ALL
 
 
-def test_a_queue_that_follows_samples_of_a_file_loses_nothing(tmp_path):
-    items = queues.from_a_folder(tmp_path)
+@pytest.mark.parametrize("source", ["folder", "Queue"])
+def test_a_queue_that_follows_other_samples_loses_nothing(tmp_path, source):
+    items = SOURCES[source](tmp_path)
 
     def shard(shard_index, num_shards):
         yield from range(ITEMS + shard_index, 1000, num_shards)
