@@ -87,7 +87,7 @@ def of_rows(batch: dict[str, Any]) -> dict[str, Any]:
 
 def interleaved(length: int) -> Any:
     parts = [rows(length // 2), rows(length // 2, length // 2)]
-    return datasets.interleave_datasets(parts).map(of_row)
+    return datasets.interleave_datasets(parts, stopping_strategy="all_exhausted").map(of_row)
 
 
 def tar_files(folder: Path, length: int) -> Any:

@@ -1,11 +1,12 @@
 """Digests of single samples, which are quick enough to take of each one as it goes by.
 
-A digest is the same in every process. It is taken at once, since a later step may alter the sample.
+States hold these numbers, so they never change. A digest is the same in every process.
+It is taken at once, since a later step may alter the sample.
 """
 
+import functools
 import marshal
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -39,11 +40,19 @@ def digest(value: Any, seed: int = 0) -> int:
         return xxh3_64_intdigest(value, seed)
     if kind is list or kind is tuple:
         return _of_sequence(value, seed)
-    if isinstance(value, Mapping):
-        # A sum, since the keys may have come out of a set.
-        total = sum([digest(item, digest(key)) for key, item in value.items() if key not in LOCATION_FIELDS])
-        return digest(total, seed)
+    if kind is dict or isinstance(value, Mapping):
+        total = 0  # A sum, since the keys may have come out of a set.
+        for key, item in value.items():
+            if key_digest := _of_key(key):
+                total += digest(item, key_digest)
+        return xxh3_64_intdigest((total & MASK).to_bytes(8), seed)
     return digest(checksum(value), seed)
+
+
+@functools.lru_cache(maxsize=1024, typed=True)
+def _of_key(key: Any) -> int:
+    """0 for a field that says only where a sample was found."""
+    return 0 if key in LOCATION_FIELDS else digest(key) or 1
 
 
 def _of_sequence(items: Sequence[Any], seed: int) -> int:
@@ -70,9 +79,6 @@ def fields_of(sample: Any) -> Sequence[Any]:
     """The values in a dict or a short tuple. Any other sample is one field."""
     if type(sample) in (tuple, list) and len(sample) <= _MOST_FIELDS:
         return sample
-    if isinstance(sample, Mapping):
-        keys = [key for key in sample if key not in LOCATION_FIELDS]
-        with suppress(TypeError):
-            keys.sort()
-        return [sample[key] for key in keys]
+    if type(sample) is dict or isinstance(sample, Mapping):
+        return [sample[key] for key in sorted(sample, key=str) if key not in LOCATION_FIELDS]
     return (sample,)

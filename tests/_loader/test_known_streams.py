@@ -31,6 +31,12 @@ def interleave(parts, **options):
     return datasets.interleave_datasets([part.map(costly, features=features) for part in parts], **options)
 
 
+def interleave_tables(**options):
+    import datasets
+
+    return datasets.interleave_datasets([rows(20, 4), rows(31, 2, 100), rows(9, 1, 200)], **options)
+
+
 def concatenate(*parts):
     import datasets
 
@@ -74,6 +80,9 @@ STREAMS = {
     "interleave each once": lambda: interleave(
         [rows(10, 4), rows(25, 1, 100)], stopping_strategy="all_exhausted_without_replacement"
     ),
+    "interleave, then map": lambda: interleave_tables().map(costly),
+    "interleave tables": lambda: interleave_tables(stopping_strategy="all_exhausted").with_format("numpy"),
+    "interleave tables at random": lambda: interleave_tables(probabilities=[0.5, 0.4, 0.1], seed=0),
     "torch format": lambda: rows(48, 1).map(costly).with_format("torch"),
 }
 

@@ -70,23 +70,22 @@ class Prover:
     def begin(self, position: int = 0) -> None:
         """A step may go through its input several times. A resumed one begins in mid-block."""
         self._rounds += 1
-        self._position = position
-        self._digest: int | None = None if position % self._size else 0
+        self._block, missed = divmod(position, self._size)
+        self._is_whole = not missed
+        self._digests = [0] * missed
 
     def add(self, item: int) -> None:
-        if self._digest is not None:
-            self._digest = digest(item, self._digest)
-        self._position += 1
-        if not self._position % self._size:
-            self._show(self._position // self._size - 1)
-            self._digest = 0
+        self._digests.append(item)
+        if len(self._digests) == self._size:
+            self.end()
+            self._block += 1
+            self._is_whole = True
+            self._digests = []
 
     def end(self) -> None:
-        self._show(self._position // self._size)
-
-    def _show(self, block: int) -> None:
-        if self._digest is not None:
-            self._proofs.append(Proof(f"{self._name}.{self._rounds}", block, self._digest, self._readers))
+        if self._is_whole:
+            name = f"{self._name}.{self._rounds}"
+            self._proofs.append(Proof(name, self._block, digest(self._digests), self._readers))
 
 
 class Dealer:
@@ -124,15 +123,21 @@ class Dealer:
     def proven(self, items: Iterable[T], start: int = 0, of: Callable[[T], int] = digest) -> Iterator[T]:
         """All the items."""
         self.prover.begin(start)
+        add = self.prover.add
+        for item in (
+            items if self._generators is None else self._under_own_generators(items, self._generators)
+        ):
+            add(of(item))
+            yield item
+        self.prover.end()
+
+    def _under_own_generators(self, items: Iterable[T], generators: SwappedGenerators) -> Iterator[T]:
         iterator = None
         while True:
             # A step that reads ahead in a thread shares the generators with the training loop.
-            is_own_thread = threading.get_ident() == self._thread
-            with self._generators if self._generators and is_own_thread else nullcontext():
+            with generators if threading.get_ident() == self._thread else nullcontext():
                 iterator = iter(items) if iterator is None else iterator
                 item: Any = next(iterator, _END)
             if item is _END:
-                break
-            self.prover.add(of(item))
+                return
             yield item
-        self.prover.end()

@@ -26,6 +26,13 @@ class HuggingFaceStream(Stream):
         if task.sharers > 1:
             self.describe(task.seed)  # The workers then find the sources' names made.
 
+    def pass_on(self, task: Task) -> None:
+        """It holds no dataset of ours, unless a generator does."""
+        from ray_torchsource._loader.streams.hugging_face_graph import has_users_source
+
+        if has_users_source(self.dataset._ex_iterable):
+            super().pass_on(task)
+
     def describe(self, seed: int) -> dict[str, int]:
         return {"digest of its data sources": digest(sorted(self._names.of(self.dataset._ex_iterable)))}
 

@@ -19,7 +19,8 @@ from ray_torchsource._loader.digests import digest
 from ray_torchsource._loader.streams.unsplit import without_root
 
 SOURCES = frozenset({"ExamplesIterable", "ArrowExamplesIterable"})
-PLUMBING = frozenset({"FormattedExamplesIterable", "RebatchedArrowExamplesIterable", "SelectColumnsIterable"})
+REBATCH = "RebatchedArrowExamplesIterable"
+PLUMBING = frozenset({"FormattedExamplesIterable", REBATCH, "SelectColumnsIterable"})
 MAP = "MappedExamplesIterable"
 FILTER = "FilteredExamplesIterable"
 SHUFFLE = "BufferShuffledExamplesIterable"
@@ -68,15 +69,17 @@ def with_shards(source: Any, shards: list[dict[str, Any]]) -> Any:
 
 def runs_users_code(step: Any) -> bool:
     """Whether a function or a generator of the user's has a say in the rows that `step` gives."""
-    for each in steps_in(step):
-        if kind_of(each) in SOURCES:
-            function = getattr(each, "generate_examples_fn", None) or each.generate_tables_fn
+    return has_users_source(step) or not {MAP, FILTER}.isdisjoint(map(kind_of, steps_in(step)))
+
+
+def has_users_source(step: Any) -> bool:
+    for source in steps_in(step):
+        if kind_of(source) in SOURCES:
+            function = getattr(source, "generate_examples_fn", None) or source.generate_tables_fn
             owner = type(function.__self__) if hasattr(function, "__self__") else function
             module = getattr(owner, "__module__", "")
             if not module.startswith("datasets.") or module.startswith("datasets.packaged_modules.generator"):
                 return True
-        elif kind_of(each) in (MAP, FILTER):
-            return True
     return False
 
 

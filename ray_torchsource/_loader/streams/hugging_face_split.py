@@ -26,6 +26,7 @@ from ray_torchsource._loader.streams.hugging_face_graph import (
     INTERLEAVE,
     MAP,
     PLUMBING,
+    REBATCH,
     REPEAT,
     SHARD_MIXER,
     SHUFFLE,
@@ -39,7 +40,14 @@ from ray_torchsource._loader.streams.hugging_face_graph import (
     with_inputs,
     with_shards,
 )
-from ray_torchsource._loader.streams.hugging_face_steps import Blanked, Dealt, Digests, Nothing, WithoutBlanks
+from ray_torchsource._loader.streams.hugging_face_steps import (
+    Blanked,
+    Dealt,
+    Digests,
+    Interleaved,
+    Nothing,
+    WithoutBlanks,
+)
 
 # These pass rows on without looking inside them.
 _MOVING = frozenset({*BY_POSITION, *INTERLEAVE, CONCATENATE, REPEAT, SHARD_MIXER, SHUFFLE})
@@ -66,7 +74,7 @@ class Splitter:
             return with_inputs(step, [self.share(source) for source in inputs_of(step)])
         if _takes_runs(step):
             return self._by_runs(step)
-        if step.iter_arrow is None and kind_of(step) in _MOVING and MAP in map(kind_of, steps_in(step)):
+        if _takes_blanks(step):
             return self._by_blanks(step)
         return self._dealt(step, lambda dealer: Dealt(step, dealer), [step])
 
@@ -112,10 +120,7 @@ class Splitter:
 
     def _by_blanks(self, step: Any) -> Any:
         """Rows that are another reader's go through `step` as blanks, so that it picks the same rows."""
-        whole = _blanked(step, lambda branch: branch)
-        unsplit: list[Any] = []
-        _blanked(whole, lambda branch: unsplit.append(_input_of_chain(branch)))
-        is_users = any(map(runs_users_code, unsplit))
+        is_users = any(runs_users_code(_input_of_chain(branch)) for branch in _branches(step))
         if (share := self._copies(is_users)) is None:
             return Nothing(step)
 
@@ -126,7 +131,7 @@ class Splitter:
             return Blanked(_below(chain, dealer) if chain else Dealt(branch, dealer, by_row=True), dealer)
 
         prover = Prover(f"step{self._splits}", share.copies, self._proofs)
-        return WithoutBlanks(_blanked(whole, with_blanks), prover)
+        return WithoutBlanks(_blanked(step, with_blanks), prover, has_tables=step.iter_arrow is not None)
 
     def _dealt(self, step: Any, make: Callable[[Dealer], Any], unsplit: list[Any], run: int = 1) -> Any:
         is_users = any(map(runs_users_code, unsplit))
@@ -176,6 +181,18 @@ def _takes_runs(step: Any) -> bool:
     return not step.batched or (step.batch_size or 0) > 0
 
 
+def _takes_blanks(step: Any) -> bool:
+    """Whether it can be given blanks for rows, and that saves work. A table of many rows has no blank."""
+    if step.iter_arrow is not None:
+        has_single_rows = all(getattr(branch, "batch_size", None) == 1 for branch in inputs_of(step))
+        return (
+            kind_of(step) in INTERLEAVE
+            and has_single_rows
+            and set(map(kind_of, inputs_of(step))) == {REBATCH}
+        )
+    return kind_of(step) in _MOVING and not {MAP, *INTERLEAVE}.isdisjoint(map(kind_of, steps_in(step)))
+
+
 def _unfolded(step: Any) -> Any:
     """A shuffle runs the steps before it on several groups of shards, which decides their batches."""
     return step._interleave_shards() if kind_of(step) == SHARD_MIXER else step
@@ -214,9 +231,18 @@ def _with_true_indices(function: Callable[..., Any], dealer: Dealer, /, *argumen
     return function(*values, indices, **more)
 
 
+def _branches(step: Any) -> list[Any]:
+    """What lies below the steps that only move rows."""
+    step = _unfolded(step)
+    if kind_of(step) not in _MOVING:
+        return [step]
+    return [branch for source in inputs_of(step) for branch in _branches(source)]
+
+
 def _blanked(step: Any, change: Callable[[Any], Any]) -> Any:
-    """A copy with `change` applied to each branch below the steps that only move rows."""
+    """A copy with `change` applied to each of its `_branches`."""
     step = _unfolded(step)
     if kind_of(step) not in _MOVING:
         return change(step)
-    return with_inputs(step, [_blanked(source, change) for source in inputs_of(step)])
+    step = with_inputs(step, [_blanked(source, change) for source in inputs_of(step)])
+    return Interleaved(step) if kind_of(step) in INTERLEAVE else step

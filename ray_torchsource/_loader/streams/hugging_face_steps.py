@@ -2,7 +2,8 @@
 
 import copy
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -121,8 +122,15 @@ class Blanked(_Step):
         self._dealer = dealer
 
     def __iter__(self) -> Iterator[tuple[Any, _Slot]]:
+        return self._slots(self.ex_iterable)
+
+    def _iter_arrow(self) -> Iterator[tuple[Any, _Slot]]:
+        """For an input whose tables have one row each."""
+        return self._slots(self.ex_iterable.iter_arrow())
+
+    def _slots(self, rows: Iterable[tuple[Any, Any]]) -> Iterator[tuple[Any, _Slot]]:
         digests, position = self._dealer.prover, 0
-        for kept, (key, row) in enumerate(self.ex_iterable):
+        for kept, (key, row) in enumerate(rows):
             for _ in range(position, self._dealer.position_of(kept)):
                 yield key, _Slot(None, digests.popleft())
             position = self._dealer.position_of(kept) + 1
@@ -131,16 +139,65 @@ class Blanked(_Step):
             yield "blank", _Slot(None, digests.popleft())
 
 
+class Interleaved(_Step):
+    """The rows that an `interleave_datasets` step picks from its inputs, in its order.
+
+    The step itself hands each row over from a thread, which costs far more than a blank should.
+    """
+
+    def __init__(self, step: Any) -> None:
+        super().__init__(step)
+        self._branches = step.ex_iterables
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._picked(iter)
+
+    def _iter_arrow(self) -> Iterator[Any]:
+        return self._picked(lambda branch: branch._iter_arrow())
+
+    def _picked(self, rows_of: Callable[[Any], Iterator[Any]]) -> Iterator[Any]:
+        """A branch has ended once its last row is picked, so each is read one row ahead."""
+        strategy = self.ex_iterable.stopping_strategy
+        is_over = any if strategy == "first_exhausted" else all
+        ahead: list[Iterator[tuple[Any, Any]] | None] = [None] * len(self._branches)
+        has_ended = [False] * len(self._branches)
+        for number in self.ex_iterable._get_indices_iterator():
+            if is_over(has_ended):
+                return
+            if has_ended[number] and strategy == "all_exhausted_without_replacement":
+                continue
+            if (pairs := ahead[number]) is None:
+                self._branches[number]._init_state_dict()
+                pairs = ahead[number] = pairwise(chain(rows_of(self._branches[number]), [None]))
+            row, following = next(pairs, (None, None))
+            if following is None:
+                has_ended[number] = True
+                ahead[number] = None
+            if row is not None:
+                yield row
+
+
 class WithoutBlanks(_Step):
     """Leaves the blanks out, and proves that all readers had their rows and blanks in the same places."""
 
-    def __init__(self, ex_iterable: Any, prover: Prover) -> None:
+    def __init__(self, ex_iterable: Any, prover: Prover, *, has_tables: bool) -> None:
         super().__init__(ex_iterable)
         self._prover = prover
+        self._has_tables = has_tables
+
+    @property
+    def iter_arrow(self) -> Any:
+        return self._iter_arrow if self._has_tables else None
 
     def __iter__(self) -> Iterator[tuple[Any, Any]]:
+        return self._own(self.ex_iterable)
+
+    def _iter_arrow(self) -> Iterator[tuple[Any, pa.Table]]:
+        return self._own(self.ex_iterable._iter_arrow())
+
+    def _own(self, slots: Iterable[tuple[Any, _Slot]]) -> Iterator[tuple[Any, Any]]:
         self._prover.begin()
-        for key, slot in self.ex_iterable:
+        for key, slot in slots:
             self._prover.add(slot.digest)
             if slot.row is not None:
                 yield key, slot.row

@@ -11,6 +11,15 @@ from ray_torchsource._loader.streams.base import Opening, Setting, Stream, Task
 from ray_torchsource._loader.streams.dealer import Dealer, Prover
 from ray_torchsource._loader.streams.plain import PlainStream, SelfShardingStream
 
+_PLAIN_STEPS = frozenset(
+    {
+        "FileListerIterDataPipe",
+        "IterableWrapperIterDataPipe",
+        "ShardingFilterIterDataPipe",
+        "ShufflerIterDataPipe",
+    }
+)
+
 
 class PipeStream(Stream):
     """Every reader runs the steps before a filter, and shows digests of what they give."""
@@ -29,7 +38,8 @@ class PipeStream(Stream):
                 name = f"filter{number}" + f".{task.rank}" * self.already_split
                 prover = Prover(name, task.readers, opening.proofs)
                 seed = mix(task.epoch_seed, number, task.rank * self.already_split)
-                step.source_datapipe = _Proven(step, Dealer(0, 1, prover, seed=seed))
+                dealer = Dealer(0, 1, prover, seed=seed if _runs_users_code(step) else None)
+                step.source_datapipe = _Proven(step, dealer)
             return share
 
         opening = Opening(samples, task.reader, follows_seed=_shuffles(steps))
@@ -93,6 +103,16 @@ def _steps(pipe: Any) -> list[Any]:
         return list({id(step): step for branch in datapipe_branches(pipe) for step in branch}.values())
     except Exception:  # torch walks the graph by pickling it, and a user's step can raise anything.
         return []
+
+
+def _runs_users_code(sharding_filter: Any) -> bool:
+    """Whether a step before the filter may draw from the global generators."""
+    steps = _steps(sharding_filter)
+    for step in steps:
+        is_of_a_list = type(getattr(step, "iterable", ())) in (list, tuple, range)
+        if type(step).__name__ not in _PLAIN_STEPS or not is_of_a_list:
+            return True
+    return not steps
 
 
 def _shuffles(steps: list[Any]) -> bool:

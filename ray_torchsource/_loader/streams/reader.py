@@ -1,6 +1,5 @@
 """One reader of a stream: it seeds its share, cuts it into batches, and takes it up again after a resume."""
 
-import copy
 import pickle
 import time
 from collections.abc import Callable, Iterator
@@ -107,7 +106,8 @@ class Reader:
                 run = self._take()
             self._check(run)
             if not (run.samples or run.error):
-                self.end = End(run.bad, run.proofs, self._total if self._varies else 0, self._carried_on())
+                total = self._total if len(self._different) > 1 else 0
+                self.end = End(run.bad, run.proofs, total, self._carried_on())
                 return
             yield run
             if run.error and self._opening.copies > 1 and not self._proves:
@@ -127,8 +127,7 @@ class Reader:
         self._sums = stream.proves and opening.splits_itself
         self._good: GoodSamples | None = None
         self._number = self._total = 0
-        self._first_digest: int | None = None
-        self._varies = False
+        self._different: set[int] = set()  # The first few digests, until two differ.
         self._next_mark_at = 0.0
         stream.pass_on(task)
 
@@ -239,20 +238,23 @@ class Reader:
         return Run(samples, error, check, mark, self._own_bad_samples(), proofs)
 
     def _take_with_digests(self, samples: list[Any], number: int) -> None:
-        opening, running = self._opening, 0
+        opening, digests = self._opening, list[int]()
         try:
-            for position, sample in enumerate(islice(self._samples, self._size * opening.copies)):
-                own = digest(sample)
-                running = (running * 0x9E3779B97F4A7C15 + own + 1) & MASK
-                self._total = (self._total + own) & MASK
-                if not self._varies:
-                    self._first_digest = own if self._first_digest is None else self._first_digest
-                    self._varies = self._sums and own != self._first_digest
-                if position % opening.copies == opening.copy:
-                    samples.append(sample)
+            if opening.copies == 1:
+                samples += islice(self._samples, self._size)
+                digests += map(digest, samples)
+            else:  # The others' samples are not kept, since there may be many ranks.
+                for position, sample in enumerate(islice(self._samples, self._size * opening.copies)):
+                    digests.append(digest(sample))
+                    if position % opening.copies == opening.copy:
+                        samples.append(sample)
         finally:
             if self._proves:
-                opening.proofs.append(Proof(f"shard{opening.shard}", number, running, opening.copies))
+                opening.proofs.append(Proof(f"shard{opening.shard}", number, digest(digests), opening.copies))
+        if self._sums:
+            self._total = (self._total + sum(digests)) & MASK
+            if len(self._different) < 2:
+                self._different.update(digests)
 
     def _mark(self) -> Mark | None:
         """The first run has none, since its samples have been read already."""
@@ -260,7 +262,7 @@ class Reader:
         if not has_state(self._tap.stream) or (self._number > _ALWAYS_MARKED and now < self._next_mark_at):
             return None
         try:
-            own = copy.deepcopy(self._tap.stream.state_dict())
+            own = pickle.loads(pickle.dumps(self._tap.stream.state_dict()))  # Far quicker than deepcopy.
         except Exception:  # Without a mark, it resumes by replay.
             return None
         mark = Mark(self._number, tuple(self._start[:3]), own, self._drawn.states())
