@@ -232,7 +232,9 @@ class IndexedSource(Source):
                 split=without_indices,
             ).run(pieces, place, size)
         if run is not None:
-            is_compared = channels.board is not None and run.readers > 1
+            if channels.board is None:
+                run.readers = 1
+            is_compared = run.readers > 1
             error = orders_differ(type(self._sampler).__name__)
             pieces = self._sampled(pieces, run, Agreement(channels.board, error) if is_compared else None)
         return Pass(pieces, first, self._order_follows_seed())
@@ -307,7 +309,7 @@ class IndexedSource(Source):
             run = self._sampling.run(place, key, told, lambda: orders.undivided(sampler))
         else:
             run = self._sampling.run(place, key, told)
-        if ranks.group is not None and not self.already_split:
+        if not self.already_split:
             run.readers = ranks.count
         order = orders.Sampled(run.take, max(HEAD, dealt_to.count))
         first = 0 if self.already_split and ranks.count > 1 else stored_checksum(order.head[:HEAD])

@@ -31,6 +31,17 @@ def failed_elsewhere(rank: int) -> RuntimeError:
     return RuntimeError(f"Rank {rank} could not read its data, so this rank stops too. Its error says why.")
 
 
+def compare_terms(offers: list[Offer]) -> None:
+    for rank, offer in enumerate(offers):
+        for name, value in offer.terms.items():
+            if value != (first := offers[0].terms.get(name)):
+                raise ValueError(
+                    f"The loader's {name} is {first} on rank 0 and {value} on rank {rank}, so samples would "
+                    "be lost or repeated. Set it up alike on all ranks, load a state on all of them, and "
+                    "make the same passes."
+                )
+
+
 class Meetings:
     """One loader's meetings with its twins on the other ranks."""
 
@@ -98,14 +109,7 @@ class Meetings:
             if offer.failed:
                 raise failed_elsewhere(rank)
         self._compare(offers)
-        for rank, offer in enumerate(offers):
-            for name, value in offer.terms.items():
-                if value != (first := offers[0].terms.get(name)):
-                    raise ValueError(
-                        f"The loader's {name} is {first} on rank 0 and {value} on rank {rank}, so samples "
-                        "would be lost or repeated. Set it up alike on all ranks, load a state on all of "
-                        "them, and make the same passes."
-                    )
+        compare_terms(offers)
 
     def withdraw(self) -> bool:
         """Undoes a meeting to which no other rank has come."""

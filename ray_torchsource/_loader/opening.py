@@ -1,14 +1,16 @@
 """Opening a pass on this rank, together with the other ranks."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from itertools import chain
 from typing import Any
 
 import torch
 from torch.distributed import ProcessGroup
 
+from ray_torchsource._loader import launcher
 from ray_torchsource._loader.lockstep import cloned
-from ray_torchsource._loader.meeting import Meetings, Offer
+from ray_torchsource._loader.meeting import Meetings, Offer, compare_terms
 from ray_torchsource._loader.passes import Progress, Step, on_device
 from ray_torchsource._loader.ranks import Ranks, find_ranks
 from ray_torchsource._loader.seeds import Seed
@@ -36,7 +38,8 @@ class Opener:
     def own_seed(self, source: Source, *, advance: bool = False) -> int:
         ranks = self.ranks()
         is_cut_off = ranks.count > 1 and (ranks.group is None or not source.is_shared(ranks))
-        return self._seed.own(is_cut_off=is_cut_off, advance=advance)
+        is_compared = launcher.has_board(ranks) and source.is_shared(ranks)
+        return self._seed.own(is_cut_off=is_cut_off, is_compared=is_compared, advance=advance)
 
     def has_peeked(self, progress: Progress) -> bool:
         return self._peeked is not None and self._peeked[0] is progress
@@ -61,16 +64,19 @@ class Opener:
         ranks, source = self.ranks(), progress.source
         meetings = None if is_a_peek and is_inner else self._meetings_among(ranks, source, progress)
         in_lockstep = meetings is not None and source.needs_lockstep(ranks)
-        follows_seed = has_board = False
+        has_board = False
+        check_later = None
         if continues is not None and self._peeked:
             # The other ranks may be in the very pass that this one peeked at.
             (_, again, rest), self._peeked = self._peeked, None
             steps: Iterator[Step] = (step._replace(progress=progress) for step in chain([again], rest))
         else:
-            opened, is_alone = self._open(progress, ranks, meetings, is_a_peek=is_a_peek)
-            has_board = meetings is not None and not (is_alone or in_lockstep)
-            in_lockstep &= not is_alone
-            follows_seed = opened.follows_seed
+            if ranks.count > 1 and ranks.group is None:
+                opened, check_later = self._open_without_group(progress, ranks)
+            else:
+                opened, is_alone = self._open(progress, ranks, meetings, is_a_peek=is_a_peek)
+                has_board = meetings is not None and not (is_alone or in_lockstep)
+                in_lockstep &= not is_alone
             steps = on_device((Step(piece, progress, opened.first) for piece in opened.pieces), device)
         try:
             for step in steps:
@@ -97,9 +103,29 @@ class Opener:
         if not is_inner:
             self._peeked = None
         self._finish(meetings, progress)
-        if follows_seed and ranks.count > 1 and ranks.group is None:
-            self._seed.check_without_group()
+        if check_later is not None:
+            check_later()
         yield from steps
+
+    def _open_without_group(self, progress: Progress, ranks: Ranks) -> tuple[Pass, Callable[[], None] | None]:
+        """Also gives a check for after the first batch, since a script may peek before it has a group."""
+        place, source = progress.start, progress.source
+        seed = self.own_seed(source)
+        if not (launcher.has_board(ranks) and source.is_shared(ranks)):
+            opened = source.start(place, seed, ranks, Channels())
+            return opened, self._seed.check_without_group if opened.follows_seed else None
+        board = launcher.LauncherBoard(ranks, f"{source.order.name}/{place.epoch}")
+        own = replace(self._offer(progress, ranks, seed, None, in_lockstep=False), lead=None)
+        opened = source.start(place, seed, ranks, Channels(board=board))
+
+        def compare() -> None:
+            offers = [board.first_offer(own)] * max(ranks.index, 1) + [own]
+            if not opened.follows_seed:
+                offers = [replace(offer, terms=offer.terms | {"seed": 0}) for offer in offers]
+            source.compare([offer.contents for offer in offers])
+            compare_terms(offers)
+
+        return opened, compare
 
     def _open(
         self, progress: Progress, ranks: Ranks, meetings: Meetings | None, *, is_a_peek: bool

@@ -24,17 +24,21 @@ class Seed:
         self.value = options.seed
         self._is_settled = False
 
-    def own(self, *, is_cut_off: bool, advance: bool) -> int:
+    def own(self, *, is_cut_off: bool, is_compared: bool, advance: bool) -> int:
         """This rank's. `is_cut_off` says that there are other ranks, and no way to learn rank 0's seed.
 
+        With `is_compared`, such ranks can still find out whether their seeds are equal.
         Like a DataLoader, it draws once in every epoch, so that a resumed loop's own draws stay level.
         """
         if self._options.seed is not None:
             return self._options.seed
         if self._is_settled and self.value is not None:
             return self.value
+        if is_cut_off and self.value is not None:
+            return self.value
         if is_cut_off:  # Rank 0's state must still serve them all.
-            return int(os.environ.get("PL_GLOBAL_SEED", 0)) if self.value is None else self.value
+            users = self._users() if is_compared else None
+            return int(os.environ.get("PL_GLOBAL_SEED", 0)) if users is None else users
         generator = self._generator()
         if self._options.evaluates:  # The same after a restart, however many steps came before.
             drawn = mix(generator.initial_seed()) >> 64 - _BITS
@@ -53,14 +57,19 @@ class Seed:
 
     def check_without_group(self) -> None:
         """Refuses to ignore the user's seed, which may be another on each rank."""
-        if self.value is not None or self._options.evaluates or "PL_GLOBAL_SEED" in os.environ:
-            return
-        if (users := self._generator().initial_seed()) < _LARGEST_OF_USERS:
+        if self.value is None and (users := self._users()) is not None:
             raise ValueError(
                 f"torch's seed is {users} on this rank, but without a process group nothing shows that "
                 "the other ranks have the same, and they must all shuffle alike. Pass the same seed= to "
                 "setup_dataloader on every rank, or call torch.distributed.init_process_group first."
             )
+
+    def _users(self) -> int | None:
+        """What the user has seeded torch with, where that should decide the order."""
+        if self._options.evaluates or "PL_GLOBAL_SEED" in os.environ:
+            return None
+        seed = self._generator().initial_seed()
+        return seed if seed < _LARGEST_OF_USERS else None
 
     def _generator(self) -> torch.Generator:
         owned = (getattr(layer, "generator", None) for layer in layers(self._loader))

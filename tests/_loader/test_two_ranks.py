@@ -160,6 +160,17 @@ def test_a_surplus_is_handed_over_and_only_what_cannot_be_is_padded(seen):
         assert sum(repeated for _, repeated in first + second) == max(2 * len(first) - sum(counts), 0)
 
 
+def test_without_a_group_torchs_seed_decides_the_order(seen):
+    (a1, a2), (b1, b2) = seen("no group, seeded")
+    assert sorted(a1 + b1) == sorted(a2 + b2) == sorted(flat(seen("no group, stream"))) == list(range(24))
+    assert a1 != a2
+
+
+@pytest.mark.parametrize(("name", "said"), [("seeded by rank", "seed is"), ("a skip", "gives other samples")])
+def test_without_a_group_the_later_rank_finds_a_difference(results, name, said):
+    assert any(said in result.get("error", "") for result in results[f"no group, {name}"])
+
+
 def test_all_ranks_take_rank_0s_seed(seen):
     assert sorted(flat(seen("seeded by rank"))) == list(range(24))
 

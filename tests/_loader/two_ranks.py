@@ -378,10 +378,30 @@ SCENARIOS = {
 }
 
 
+def seeded(seed):
+    torch.manual_seed(seed)
+    return ids(default(range(24), shuffle=True))
+
+
+def skipping():
+    stream = Ids(200)
+    del stream.ids[150 : 150 + int(os.environ["RANK"])]
+    if os.environ["RANK"] == "0":
+        next(iter(default(Ids(9))))
+    return ids(default(stream, batch_size=4))
+
+
+BEFORE_THE_GROUP = {
+    "no group, seeded": lambda: [seeded(1), seeded(2)],
+    "no group, seeded by rank": lambda: seeded(int(os.environ["RANK"])),
+    "no group, stream": lambda: ids(default(Ids(24), batch_size=4)),
+    "no group, a skip": skipping,
+}
+
+
 def main():
-    FABRIC.launch()
-    rank, results = dist.get_rank(), {}
-    for name, scenario in SCENARIOS.items():
+    rank, results = int(os.environ["RANK"]), {}
+    for name, scenario in (BEFORE_THE_GROUP | {"launch": FABRIC.launch} | SCENARIOS).items():
         print(f"{time.monotonic():.1f} rank {rank}: {name}", flush=True)
         say_once.cache_clear()
         logging.getLogger("ray_torchsource").handlers = [said := Said()]

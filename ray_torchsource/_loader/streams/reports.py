@@ -28,16 +28,20 @@ class Reports:
         self._news: list[Any] = []
         self._totals: dict[int, tuple[int, int]] = {}
         self._has_proofs = False
+        self._proofs: list[Proof] = []
         self.is_in_lockstep = False
+        # A rank that is not in lockstep may take a first batch on its own, so that one leaves no trace.
+        self.is_at_first_batch = False
         # What each (rank, worker) carries into the next pass, once it has ended.
         self.carried: dict[tuple[int, int], Any] = {}
 
     def take(self, bad: Iterable[Any], proofs: Iterable[Proof]) -> Exception | None:
         """Gives the error for one bad sample too many."""
-        if shown := list(proofs):
+        self._proofs += proofs
+        if self._proofs and not self.is_at_first_batch:
             self._has_proofs = True
             try:
-                self._agreement.show(shown)
+                self._agreement.show(self._proofs)
             except ValueError:
                 self._tell(_DIFFERENCE)
         return self._budget.spend(bad)
@@ -48,6 +52,7 @@ class Reports:
 
     def finish(self) -> None:
         """After a pass that was not in lockstep."""
+        self.take((), ())
         if self._has_proofs:
             self._agreement.show([], is_all=True)
             self._agreement.finish(PATIENCE_SECONDS)

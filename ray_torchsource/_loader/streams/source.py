@@ -340,7 +340,10 @@ class _Failure:
 def _alone(pieces: Iterator[Piece], standing: Standing, reports: Reports, rank: int) -> Iterator[Piece]:
     """For a rank that does not wait for the others at each step."""
     note = standing.marks.note
+    reports.is_at_first_batch = True
     for piece in pieces:
         note(rank, piece.position, piece.mark)
         yield piece
+        reports.is_at_first_batch = False
+    reports.is_at_first_batch = False
     reports.finish()
