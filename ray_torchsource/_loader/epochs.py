@@ -11,6 +11,7 @@ import functools
 import marshal
 import operator
 import struct
+import weakref
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import pairwise
@@ -21,6 +22,10 @@ from ray_torchsource._loader.digests import digest
 
 _MOST_DEPTH = 3
 _SMALL = 2**15
+
+
+# By the id of a sampler or dataset, the user's latest epoch for it. Each call has a list of its own.
+_USERS_CALLS: dict[int, list[int | None]] = {}
 
 
 class Calls:
@@ -54,6 +59,8 @@ class UsersEpochs:
         self._seen: dict[int, int] = {}
         # Targets that keep another epoch than the loader's, or None if they do not show which.
         self._apart: dict[int, int | None] = {}
+        self._followed: dict[int, list[int | None]] = {}  # The entries of `_USERS_CALLS` that we have seen.
+        self._writes: dict[int, int | None] = {}
         for target in targets:
             if _where_kept(target) is None:
                 self._seen[id(target)] = _written_by_set_epoch(target)
@@ -68,8 +75,11 @@ class UsersEpochs:
             found = _where_kept(target)
             if found is None:
                 self._watch_opaque(target)
-            elif self._is_users(target, found, last_epoch):
-                epoch = _number(getattr(*found))
+                continue
+            epoch = _number(getattr(*found))
+            if is_users := self._is_users(target, found, last_epoch):
+                self._note_users(target, epoch)
+            if is_users or self._was_set_for_another(target, found):
                 if chosen is None and not keeps_apart:
                     chosen = epoch
                 self._apart.pop(id(target), None)
@@ -94,8 +104,25 @@ class UsersEpochs:
                 continue
             value = getattr(*found)
             self._seen[id(target)] = _number(value) or 0
+            self._writes[id(target)] = _writes_to_epoch(target)
+            self._followed[id(target)] = _USERS_CALLS.get(id(target), [None])
             if _can_be_marked(*found):
                 vars(found[0])[found[1]] = _ours(value)
+
+    def _note_users(self, target: object, epoch: int | None) -> None:
+        """Other loaders over `target` must follow it too, though we are about to mark the number as ours."""
+        with suppress(TypeError):  # It cannot be watched for its end.
+            if id(target) not in _USERS_CALLS:
+                weakref.finalize(target, _USERS_CALLS.pop, id(target), None)
+            _USERS_CALLS[id(target)] = self._followed[id(target)] = [epoch]
+
+    def _was_set_for_another(self, target: object, found: tuple[Any, str]) -> bool:
+        call = _USERS_CALLS.get(id(target))
+        return (
+            call is not None
+            and call is not self._followed.get(id(target))
+            and call[0] == _number(getattr(*found))
+        )
 
     def _is_users(self, target: object, found: tuple[Any, str], last_epoch: int | None) -> bool:
         value = getattr(*found)
@@ -104,7 +131,7 @@ class UsersEpochs:
             return False
         if id(target) not in self._seen:  # It was like this when the loader was set up.
             return number > 0
-        if _can_be_marked(*found):
+        if _can_be_marked(*found) or _writes_to_epoch(target) != self._writes.get(id(target)):
             return True
         # It may be shared memory, which our workers write to as well.
         return number not in (self._seen[id(target)], last_epoch)
@@ -131,6 +158,11 @@ def _ours(epoch: int) -> int:
 _CAN_MARK = _ours(1) is not int("1")
 
 
+def _writes_to_epoch(target: object) -> int | None:
+    """Hugging Face keeps the epoch in a tensor, and a tensor counts how often it is written to."""
+    return getattr(getattr(target, "_epoch", None), "_version", None)
+
+
 def _can_be_marked(holder: object, name: str) -> bool:
     return _CAN_MARK and type(getattr(holder, "__dict__", {}).get(name)) is int
 
@@ -147,8 +179,9 @@ def _number(value: Any) -> int | None:
 
 def _where_kept(target: object, depth: int = _MOST_DEPTH) -> tuple[Any, str] | None:
     """The object and the attribute that hold `target`'s epoch. A wrapper may pass it on."""
-    for name in (*_stores(target)[0], "epoch", "_epoch"):
-        if _number(getattr(target, name, None)) is not None:
+    as_it_is, _, computed = _stores(target)
+    for name in (*as_it_is, "epoch", "_epoch"):
+        if name not in computed and _number(getattr(target, name, None)) is not None:
             return target, name
     for name in _code_of(target).co_names if depth else ():
         value = getattr(target, "__dict__", {}).get(name)
@@ -169,22 +202,26 @@ def _code_of(target: object) -> CodeType:
     return getattr(type(target).set_epoch, "__code__", _code_of.__code__)  # type: ignore[attr-defined]
 
 
-def _stores(target: object) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """The attributes to which `set_epoch` assigns its argument as it is, and all that it assigns to."""
+def _stores(target: object) -> tuple[tuple[str, ...], ...]:
+    """The attributes to which `set_epoch` assigns: its argument as it is, anything, and a computed value."""
     return _stores_in(_code_of(target))
 
 
 @functools.lru_cache(maxsize=256)
-def _stores_in(code: CodeType) -> tuple[tuple[str, ...], tuple[str, ...]]:
+def _stores_in(code: CodeType) -> tuple[tuple[str, ...], ...]:
     loaded: list[Any] = []  # The variables that have just been loaded.
-    as_it_is, assigned = [], []
+    as_it_is, assigned, computed = [], [], []
+    is_computed = False
     for before, step in pairwise(dis.get_instructions(code)):
         if not before.opname.startswith("LOAD_FAST"):
             loaded = []
+            is_computed = before.opname == "BINARY_OP"
         else:
             loaded += before.argval if isinstance(before.argval, tuple) else [before.argval]
         if step.opname == "STORE_ATTR":
             assigned.append(step.argval)
+            if is_computed and len(loaded) == 1:
+                computed.append(step.argval)
             if code.co_argcount > 1 and loaded[-2:] == [code.co_varnames[1], code.co_varnames[0]]:
                 as_it_is.append(step.argval)
-    return tuple(as_it_is), tuple(assigned)
+    return tuple(as_it_is), tuple(assigned), tuple(computed)

@@ -44,7 +44,8 @@ class Fetcher:
         self.collate = loader.collate_fn
         self._init = loader.worker_init_fn
         self._grouped = loader.batch_sampler is not None
-        self._by_index, self._fills = by_index, loader.drop_last
+        self._by_index = by_index
+        self.fills = loader.drop_last  # Whether a batch is filled up again where it has lost samples.
         self._is_positions = is_instance(
             self.dataset, "ray_torchsource._datasets.parquet.positions", "Positions"
         )
@@ -169,7 +170,7 @@ class Fetcher:
                 raise RuntimeError(
                     f"A whole batch is bad ({bad[0].reason}), and so are those that could stand in."
                 )
-        if self._fills:  # `drop_last` asks for batches of one size.
+        if self.fills:  # `drop_last` asks for batches of one size.
             good = list(islice(cycle(good), size))
         samples, kept = without_indices(good)
         batch = self._batch_of(samples if self._grouped else samples[0], kept, loose) if good else None

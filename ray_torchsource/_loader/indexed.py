@@ -66,6 +66,7 @@ class IndexedSource(Source):
         drawn_from = getattr(self._sampler, "dataset" if self._is_torchs else "data_source", None)
         covers_all = self._by_index and length_of(drawn_from) == length_of(self._dataset)
         self._fetcher = self.fetcher_class(loader, by_index=self._by_index, covers_all=covers_all)
+        self._fetcher.fills = loader.drop_last and options.refills
         self._fetching = Fetching(loader, self._fetcher, options)
         self._blend: Any = self._dataset if is_blend(self._dataset) and covers_all else None
         self._stateful = whole_parts(self._dataset, has_state)
@@ -73,9 +74,10 @@ class IndexedSource(Source):
         self._seen: tuple[object, Contents] | None = None
         self._listed: tuple[object, dict[str, int]] | None = None
         self._opened: tuple[object, Opened] | None = None
+        self._run: SamplerRun | None = None  # The latest.
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_opened": None}
+        return vars(self) | {"_opened": None, "_run": None}
 
     def with_epochs(self) -> list[Any]:
         return [*filter(has_epochs, orders.layers(self._sampler)), *self._fetcher.followers]
@@ -111,7 +113,7 @@ class IndexedSource(Source):
 
     def save(self, place: Place, seed: int, ranks: Ranks) -> dict[str, Any]:
         numbers: dict[str, Any] = self._data(ranks) | self._layout(place, ranks)
-        sampler = None if self._computed or self._is_torchs else self._sampling.save(place)
+        sampler = None if self._computed or self._is_torchs else self._sampling.save(place, self._run)
         if sampler or self._stateful:
             numbers["own"] = stored(
                 {"rank": ranks.index, "sampler": sampler, "data": states_of(self._stateful)}
@@ -143,7 +145,7 @@ class IndexedSource(Source):
             raise
         if not self._computed:
             self._sampling.restore(place, own.get("sampler"), is_own=is_this_ranks or not self.already_split)
-        self._opened = None
+        self._opened = self._run = None
         return place
 
     def _checked(self, saved: Saved, ranks: Ranks) -> Place:
@@ -177,11 +179,15 @@ class IndexedSource(Source):
         return place
 
     def lead(self, place: Place) -> Any:
-        return None if self._computed or self.already_split else self._sampling.generators(place)
+        return (
+            None
+            if self._computed or self.already_split
+            else self._sampling.carried.generators_at(place.epoch)
+        )
 
     def follow(self, place: Place, lead: Any) -> None:
         if lead and not self.already_split and not place.begun:
-            self._sampling.adopt_generators(place, lead)
+            self._sampling.carried.adopt_generators(place.epoch, lead)
 
     def describe(self, place: Place, seed: int, ranks: Ranks) -> tuple[dict[str, Any], Any]:
         if self._options.sharding == "none":
@@ -252,8 +258,9 @@ class IndexedSource(Source):
             if agreement:
                 agreement.show(run.proofs, is_all=True)
                 agreement.finish(PATIENCE_SECONDS)
+            run.turn.go_on()
         finally:
-            self._sampling.end()
+            run.turn.end()
 
     def _deal(self, order: Any, start: int, dealt_to: Ranks, ranks: Ranks) -> Iterator[Step]:
         options, uneven = self._options, self._uneven(ranks)
@@ -278,7 +285,8 @@ class IndexedSource(Source):
     def _spares(self, order: Any, ranks: Ranks) -> Any:
         """A rank whose whole batch is bad still needs a step, and takes it with an early sample."""
         needs_step = ranks.count > 1 and self._options.has_fillers and self._uneven(ranks) != "exact"
-        if not (self._options.max_errors and (self._drop_last or needs_step)):
+        is_filled = self._drop_last and self._options.refills
+        if not (self._options.max_errors and (is_filled or needs_step)):
             return None
         if self.order == Order.BATCH_SAMPLER:
             return [index for batch in order.head[:HEAD] for index in batch]
@@ -291,6 +299,8 @@ class IndexedSource(Source):
         self._fetcher.enter(self._epoch(place, seed), again=True)
         kept, self._opened = self._opened, None
         is_kept = kept is not None and kept[0] == (place, seed, ranks) and not keep
+        if kept is not None and not is_kept and kept[1].run is not None:
+            kept[1].run.turn.end()
         opened = kept[1] if kept and is_kept else self._new_order(place, seed, ranks)
         if keep:
             self._opened = (place, seed, ranks), opened
@@ -309,6 +319,7 @@ class IndexedSource(Source):
             run = self._sampling.run(place, key, told, lambda: orders.undivided(sampler))
         else:
             run = self._sampling.run(place, key, told)
+        self._run = run
         if not self.already_split:
             run.readers = ranks.count
         order = orders.Sampled(run.take, max(HEAD, dealt_to.count))

@@ -30,6 +30,8 @@ from ray_torchsource._loader.views import SamplerView
 _FREE_PEEKS = 2
 # After so many passes inside an open one, with no batch of its own between them, that one is given up.
 _MOST_INNER_PASSES = 2
+# An iterator that was advanced by hand no further than this is given up after one.
+_MOST_WARM_UP_STEPS = 4
 _OWN_ATTRIBUTES = ("repeated", "indices")
 
 
@@ -178,6 +180,8 @@ class Loader:
         source = self._now.source if self._now.taken else self._source_at(place)
         seed = self._opener.own_seed(source)
         fields = source.save(place, seed, self._opener.ranks())
+        if outputs := self._now.outputs if self._now.taken else self._outputs_before(self._now.start):
+            fields |= {"outputs": outputs, "outputs_on": self._opener.ranks().count}
         return {"version": VERSION, **vars(place), "seed": seed, **fields}
 
     def load_state_dict(self, state: Mapping[str, Any], verify: bool = True) -> None:
@@ -190,6 +194,8 @@ class Loader:
         saved = read(state, verify=verify)
         if self._options.seed is not None:
             check_data(saved, {"seed": self._options.seed})
+        if "outputs" in saved.fields:
+            check_data(saved, {"outputs_on": self._opener.ranks().count})
         source = self._source_at(saved.place, restores=False)
         self._memory.epochs.take_note(overrules=True)
         place = source.restore(saved, self._opener.ranks())
@@ -224,6 +230,7 @@ class Loader:
                         counted, ahead = ahead, counted
                     if counted:
                         latest.last = counted
+                        latest.outputs = piece.outputs
                         latest.taken += 1
                 progress.long_inner_passes = 0
                 # An inner pass, or set_epoch(), may have moved the loader since the last batch.
@@ -268,7 +275,10 @@ class Loader:
         self, progress: Progress, reading: Reading, outer: Progress | None, continues: Progress | None
     ) -> Iterator[Step]:
         steps_of = partial(
-            self._opener.steps, is_inner=outer is not None, when_open=self._memory.epochs.take_note
+            self._opener.steps,
+            is_inner=outer is not None,
+            when_open=self._memory.epochs.take_note,
+            free_source=partial(self._source_at, is_for_a_pass=True),
         )
         if not subclasses.wraps_batches(self._original):
             return steps_of(progress, self._device, is_a_peek=reading.is_a_peek, continues=continues)
@@ -279,12 +289,18 @@ class Loader:
             place = Place(self._epoch_after(progress.start.epoch + number - 1))
             return steps_of(Progress(place, self._source_at(place)), None)
 
-        return on_device(subclasses.through(self._original, for_subclass), self._device)
+        made = subclasses.through(self._original, for_subclass, self._outputs_before(progress.start))
+        return on_device(made, self._device)
+
+    def _outputs_before(self, place: Place) -> int:
+        """How many batches a subclass's `__iter__` had made from `place` on when the state was saved."""
+        return self._loaded[0].fields.get("outputs", 0) if self._loaded and self._loaded[1] is place else 0
 
     def _go_back_to(self, outer: Progress, *, was_long: bool) -> None:
         """After a pass inside another. That one may also be an iterator that was left and is still held."""
         outer.long_inner_passes += was_long
-        if outer.is_open and outer.long_inner_passes < _MOST_INNER_PASSES:
+        is_a_warm_up = was_long and not outer.is_a_loop and outer.taken <= _MOST_WARM_UP_STEPS
+        if outer.is_open and outer.long_inner_passes < _MOST_INNER_PASSES and not is_a_warm_up:
             self._now = outer
 
     def _follow_users_epoch(self) -> bool:

@@ -123,6 +123,8 @@ class Lockstep:
             if sum(have) >= count:
                 ready = self._moved(ready, have, [1] * count)
                 yield ready.pop(0)
+            elif all(ended) and self.drop_last and sum(loose):
+                ready += self._whole_batches(loose)
             elif all(ended):
                 break
             else:
@@ -135,6 +137,17 @@ class Lockstep:
             yield ready[0] if ready else None
         elif sum(have) and self.channel.ranks.index == 0:
             report_uneven("auto", "with drop_last drops", f"{sum(have)} batch(es)")
+
+    def _whole_batches(self, loose: list[int]) -> list[Piece]:
+        """Under `drop_last`: rank 0 makes as many batches as all ranks' last samples fill."""
+        samples = self._moved(self._loose[:], loose, [sum(loose)] + [0] * (len(loose) - 1))
+        self._loose.clear()
+        pieces = []
+        for start in range(0, len(samples) - self.size + 1, self.size):
+            taken, indices = self.split(samples[start : start + self.size])
+            batch, error = attempt(self.collate, taken, start)
+            pieces.append(Piece(batch, self.size, error=error, indices=indices))
+        return pieces
 
     def _last_steps(self, ready: list[Piece], have: list[int], loose: list[int]) -> Iterator[Piece | None]:
         """Spreads the samples that were held back over the places that whole batches leave free."""

@@ -2,8 +2,10 @@
 
 from typing import Any
 
-from ray_torchsource._loader.carried import StreamMemory
+from ray_torchsource._core.checks import is_instance
+from ray_torchsource._loader.carried import Carried
 from ray_torchsource._loader.epochs import UsersEpochs
+from ray_torchsource._loader.own_state import has_state
 from ray_torchsource._loader.sampling import SamplerMemory
 
 
@@ -14,7 +16,7 @@ class Memory:
         self.with_epochs: list[Any] = []
         self.epochs = UsersEpochs(())
         self._sampler: SamplerMemory | None = None
-        self._stream: StreamMemory | None = None
+        self._stream: Carried | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"epochs": None}  # It knows the objects by their ids.
@@ -34,7 +36,9 @@ class Memory:
             self._sampler = SamplerMemory(sampler, dataset)
         return self._sampler
 
-    def of_stream(self, stream: Any) -> StreamMemory:
+    def of_stream(self, stream: Any) -> Carried:
         if self._stream is None:
-            self._stream = StreamMemory(stream)
+            # A Hugging Face stream's own state is that of an iterator, and loading one holds for good.
+            is_stateful = has_state(stream) and not is_instance(stream, "datasets", "IterableDataset")
+            self._stream = Carried(stream, stateful=[stream] if is_stateful else [])
         return self._stream

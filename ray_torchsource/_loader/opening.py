@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from ray_torchsource._loader.passes import Progress, Step, on_device
 from ray_torchsource._loader.ranks import Ranks, find_ranks
 from ray_torchsource._loader.seeds import Seed
 from ray_torchsource._loader.source import Channels, Options, Pass, Source
+from ray_torchsource._loader.state import Place
 
 
 class Opener:
@@ -56,6 +57,7 @@ class Opener:
         is_inner: bool = False,
         continues: Progress | None = None,
         when_open: Callable[[], None] = lambda: None,
+        free_source: Callable[[Place], Source] | None = None,
     ) -> Iterator[Step]:
         """The steps from the start of `progress` on. It `continues` a pass that `has_peeked`.
 
@@ -86,11 +88,11 @@ class Opener:
                     self._peeked = progress, copy, steps
                 peeked = self._peeked
                 yield step
-                if self._peeked is not peeked and in_lockstep and not is_inner:
-                    raise RuntimeError(
-                        "A later pass over the loader has taken this one's place on all ranks. Take a look "
-                        "at one batch with next(iter(loader)), and keep no iterator from it."
-                    )
+                if self._peeked is not peeked and in_lockstep and not is_inner and free_source:
+                    # It was taken for a peek, and a later pass has gone on with it. So it is opened again.
+                    progress.source = free_source(progress.start)
+                    steps = islice(self.steps(progress, device, is_inner=True), 1, None)
+                    is_inner = True
                 break
             else:
                 when_open()

@@ -21,6 +21,7 @@ class Progress:
     source: Source
     # A `Place`'s position, first, extra and errors: a plain tuple, since it changes with every batch.
     last: tuple[int, int, int, int] | None = None
+    outputs: int = 0  # As in a `Piece`.
     taken: int = 0
     is_open: bool = False  # Its iterator is alive, and may go on.
     is_a_loop: bool = False

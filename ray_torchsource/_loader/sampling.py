@@ -2,14 +2,14 @@
 
 from collections.abc import Iterable, Iterator
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from ray_torchsource._core.seeding import SwappedGenerators, as_generator, seed_all
 from ray_torchsource._loader import epochs, orders
 from ray_torchsource._loader.agreement import Proof
-from ray_torchsource._loader.carried import Carried, Values, plain
+from ray_torchsource._loader.carried import Carried, Turn, plain
 from ray_torchsource._loader.digests import digest
 from ray_torchsource._loader.own_state import has_state, load_states, states_of
 from ray_torchsource._loader.state import Place
@@ -20,94 +20,50 @@ _READ_AHEAD = 4096
 _BLOCK = 1024
 
 
-class Beginning(NamedTuple):
-    """How a sampler stood before an epoch: its attributes, and its layers' own states."""
-
-    epoch: int
-    values: Values
-    states: list[Any]
-
-
 class SamplerMemory:
     """Brings a sampler back to how it stood before an epoch, whenever that epoch is to be run again."""
 
     def __init__(self, sampler: Any, dataset: Any) -> None:
         self.sampler = sampler
-        layers = orders.layers(sampler)
         # A StatefulDataLoader's samplers count only their position, which the loader's state has.
-        self._stateful = [
-            s for s in layers if has_state(s) and not type(s).__module__.startswith("torchdata.")
-        ]
-        # We seed these for each epoch, and put them back.
-        self._carried = Carried(sampler, apart=[dataset, *seeded_generators(sampler).values()])
-        self._beginning: Beginning | None = None
-        self._only_alike = False
-        self._run: SamplerRun | None = None
-        # After so many items, a resumed sampler gets these states, which are the ones that were saved.
-        self._saved_at: tuple[int, list[Any]] | None = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_run": None}
-
-    def generators(self, place: Place) -> Values:
-        self._go_to(place.epoch)
-        return {path: value for path, value in self._carried.values().items() if value.kind == "generator"}
-
-    def adopt_generators(self, place: Place, values: Values) -> None:
-        self._go_to(place.epoch)
-        self._carried.adopt_generators(values)
-        self._beginning = None
+        layers = [s for s in orders.layers(sampler) if not type(s).__module__.startswith("torchdata.")]
+        self._stateful = list(filter(has_state, layers))
+        # We seed its torch generators for each epoch, and put them back.
+        self.carried = Carried(sampler, [dataset, *seeded_generators(sampler).values()], self._stateful)
+        # In this epoch, after so many items, a resumed sampler gets the states that were saved.
+        self._saved_at: tuple[int, int, list[Any]] | None = None
 
     def run(self, place: Place, key: int, told: dict[int, int | None], items: Any = None) -> "SamplerRun":
         """Begins the epoch. `told` has each layer's epoch by its id. `items` stands in for the sampler."""
-        self._go_to(place.epoch)
-        values = self._carried.begin(all_numbers=bool(self._stateful))
-        self._beginning = Beginning(place.epoch, values, states_of(self._stateful))
-        self._only_alike = False
-        self._run = SamplerRun(self.sampler, key, told, items)
-        if self._saved_at is not None and place.begun:
-            count, states = self._saved_at
-            self._run.call_after(count, lambda: self._catch_up(states))
-        return self._run
+        run = SamplerRun(self.sampler, self.carried.begin(place.epoch), key, told, items)
+        if self._saved_at is not None and self._saved_at[0] == place.epoch and place.begun:
+            _, count, states = self._saved_at
+            run.call_after(count, lambda: self._catch_up(states))
+        return run
 
-    def end(self) -> None:
-        self._carried.end()
-
-    def save(self, place: Place) -> dict[str, Any] | None:
+    def save(self, place: Place, run: "SamplerRun | None") -> dict[str, Any] | None:
         """None for a sampler that carries nothing from pass to pass."""
-        now = states_of(self._stateful)
-        if self._beginning is not None and self._beginning.epoch == place.epoch:
-            _, values, states = self._beginning
-            count = self._run.count if self._run else self._saved_at[0] if self._saved_at else 0
-        else:
-            values, states, count = self._carried.values(all_numbers=bool(now)), now, 0
-        if not (values or now):
-            return None
-        return {"values": plain(values), "before": states, "now": now, "count": count}
+        count = 0
+        if run is not None and run.turn.epoch == place.epoch:
+            run.turn.go_on()
+            count = run.count
+        elif self._saved_at is not None and self._saved_at[0] == place.epoch:
+            count = self._saved_at[1]
+        values = self.carried.beginning_of(place.epoch)
+        return {"values": plain(values), "now": states_of(self._stateful), "count": count} if values else None
 
     def restore(self, place: Place, saved: dict[str, Any] | None, *, is_own: bool) -> None:
         """`is_own` is False for another rank's state, where each rank has a sampler of its own."""
-        self._carried.find()
-        saved = saved or {"values": {}, "before": [], "now": [], "count": 0}
-        if not is_own or not saved["now"]:
-            saved = saved | {"before": states_of(self._stateful), "now": states_of(self._stateful)}
-        load_states(self._stateful, saved["now"])
-        self._run = None
+        saved = saved or {"values": {}, "now": [], "count": 0}
+        self._saved_at = None
+        if is_own and saved["now"]:
+            with self.carried.loading():
+                load_states(self._stateful, saved["now"])
+            self._saved_at = place.epoch, saved["count"], saved["now"]
         if place.begun:
-            self._beginning = Beginning(place.epoch, saved["values"], saved["before"])
-            self._only_alike = not is_own
-            self._saved_at = (saved["count"], saved["now"]) if self._stateful else None
+            self.carried.will_begin(place.epoch, saved["values"], only_alike=not is_own)
         else:
-            self._carried.restore(saved["values"], only_alike=not is_own)
-            self._beginning = self._saved_at = None
-
-    def _go_to(self, epoch: int) -> None:
-        if self._beginning is None or self._beginning.epoch != epoch:
-            self._saved_at = None
-            return
-        # Its own state may tell it to skip ahead. Its attributes, which come second, undo that.
-        load_states(self._stateful, self._beginning.states)
-        self._carried.restore(self._beginning.values, only_alike=self._only_alike)
+            self.carried.set_to(saved["values"], only_alike=not is_own)
 
     def _catch_up(self, states: list[Any]) -> None:
         """The user may have changed the sampler in mid-epoch, which running it again does not bring back."""
@@ -118,7 +74,8 @@ class SamplerMemory:
 class SamplerRun:
     """One pass over a sampler, under generators of its own. `proofs` collects digests of what it gave."""
 
-    def __init__(self, sampler: Any, key: int, told: dict[int, int | None], items: Any) -> None:
+    def __init__(self, sampler: Any, turn: Turn, key: int, told: dict[int, int | None], items: Any) -> None:
+        self.turn = turn
         self.count = 0
         self.proofs: list[Proof] = []
         self.has_ended = False
@@ -147,6 +104,7 @@ class SamplerRun:
 
     def take(self, count: int) -> list[Any]:
         """The next `count` items or more, and fewer only at the end."""
+        self.turn.go_on()
         wanted = max(count, min(self._read_ahead, self.count))
         with self._generators:
             items: list[Any] = []

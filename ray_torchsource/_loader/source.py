@@ -43,6 +43,11 @@ class Options:
         return self.mode == "eval"
 
     @property
+    def refills(self) -> bool:
+        """Whether, under `drop_last`, a batch repeats samples in place of its bad ones."""
+        return not (self.evaluates and self.uneven == "auto")
+
+    @property
     def has_fillers(self) -> bool:
         """Whether a rank that has no sample for a step takes that step with repeats."""
         if self.uneven == "auto":
@@ -65,6 +70,7 @@ class Piece(NamedTuple):
     loose: bool = False  # `batch` is a list of samples, held back to even out the ranks' last steps.
     mark: Any = None  # Where a stream's reader stood before this batch.
     indices: Any = None  # Of a map-style batch's samples.
+    outputs: int = 0  # Batches that a subclass's `__iter__` has made from those after `position`.
 
 
 class Pass(NamedTuple):

@@ -10,12 +10,14 @@
 import copy
 from collections import deque
 from collections.abc import Callable, Iterator
-from itertools import count
+from itertools import count, islice
 from typing import Any
 
 from torch.utils.data import DataLoader
 
+from ray_torchsource._core.seeding import SwappedGenerators
 from ray_torchsource._loader.passes import Step
+from ray_torchsource._loader.source import Piece
 
 _CALLS_TORCHS = frozenset({"super", "__iter__", "_get_iterator"})
 # A wrapper that has taken so many more batches than it has given leaves some out, and does not read ahead.
@@ -39,32 +41,51 @@ def for_one_epoch(loader: DataLoader) -> DataLoader:
     return loader
 
 
-def through(loader: DataLoader, steps_of: Callable[[int], Iterator[Step]]) -> Iterator[Step]:
-    """What the subclass makes of our batches. `steps_of(n)` is the n-th pass that it asks for.
+def through(loader: DataLoader, steps_of: Callable[[int], Iterator[Step]], skipped: int) -> Iterator[Step]:
+    """What the subclass makes of our batches, but for the first `skipped`. `steps_of(n)` is its n-th pass.
 
-    Each of its batches counts as the oldest of ours that it has taken, since it may read ahead.
+    It may read ahead, and split, join or leave out batches. So only a batch that it hands on as it is tells
+    where the epoch stands. Those after that one are counted, and made again by a resumed run.
     """
     taken: deque[Step] = deque(maxlen=_MOST_AHEAD)
     numbers = count()
+    origins: list[Step] = []
     twin = copy.copy(loader)
-    vars(twin).update(persistent_workers=False, _get_iterator=lambda: _Feed(steps_of(next(numbers)), taken))
-    step = None
-    for batch in twin:
-        while any(later.piece.batch is batch for later in taken) and taken[0].piece.batch is not batch:
-            taken.popleft()  # It has left that one out.
-        step = taken.popleft() if taken else step
-        if step is None:
+    vars(twin).update(
+        persistent_workers=False, _get_iterator=lambda: _Feed(steps_of(next(numbers)), taken, origins)
+    )
+    batches = iter(twin)
+    with SwappedGenerators():  # What it draws for these, the training loop has drawn already.
+        outputs = sum(1 for _ in islice(batches, skipped))
+    for _ in range(min(outputs, len(taken))):
+        taken.popleft()
+    known = step = None
+    for batch in batches:
+        if not origins:
             raise TypeError(
                 f"{type(loader).__name__}.__iter__ gave a batch that did not come from super().__iter__(), "
                 "so its batches cannot be shared out. Pass a plain DataLoader, and wrap the result instead."
             )
-        yield step._replace(piece=step.piece._replace(batch=batch))
+        # Each of its batches stands for the oldest of ours that it has taken.
+        while any(later.piece.batch is batch for later in taken) and taken[0].piece.batch is not batch:
+            taken.popleft()
+        step = taken.popleft() if taken else step or origins[0]
+        if step.piece.batch is batch and (known is None or known.piece is not step.piece):
+            known, outputs = step, 0
+        else:
+            outputs += 1
+        where = known or origins[0]
+        position, extra = where.piece.position, where.piece.extra
+        yield where._replace(
+            piece=step.piece._replace(batch=batch, position=position, extra=extra, outputs=outputs)
+        )
 
 
 class _Feed(Iterator[Any]):
     """Stands in for torch's iterator."""
 
-    def __init__(self, steps: Iterator[Step], taken: deque[Step]) -> None:
+    def __init__(self, steps: Iterator[Step], taken: deque[Step], origins: list[Step]) -> None:
+        self._origins = origins  # It gets a step that stands where the first pass begins.
         self._steps = steps
         self._taken = taken
 
@@ -72,6 +93,9 @@ class _Feed(Iterator[Any]):
         step = next(self._steps)
         if step.piece.error is not None:
             raise step.piece.error
+        if not self._origins:
+            start = step.progress.start
+            self._origins.append(step._replace(piece=Piece(position=start.position, extra=start.extra)))
         self._taken.append(step)
         return step.piece.batch
 

@@ -1,6 +1,7 @@
 """Three processes in a gloo group, which run one job after another on as many ranks as each asks for."""
 
 import multiprocessing
+import os
 import traceback
 from datetime import timedelta
 
@@ -55,6 +56,7 @@ def from_rank_0(value, group):
 
 def _serve(rank, port, pipe):
     torch.set_num_threads(1)
+    os.environ["TEST_RANK"] = str(rank)  # A real fault does not ask for its rank, so a mock must not seem to.
     multiprocessing.set_start_method("fork", force=True)  # A spawned process would spawn its workers too.
     dist.init_process_group("gloo", store=dist.TCPStore("127.0.0.1", port), rank=rank, world_size=WORLD)
     while True:

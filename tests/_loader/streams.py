@@ -4,7 +4,6 @@ import os
 import random
 from typing import NamedTuple
 
-import torch.distributed as dist
 from torch.utils.data import IterableDataset, get_worker_info
 from torch.utils.data.datapipes.iter import IterableWrapper
 
@@ -15,14 +14,15 @@ class Skip(NamedTuple):
     """The reader that is `worker` of `rank` fails to read `number`, as after a time-out."""
 
     number: int | None = None
-    rank: int = 0
+    rank: int | None = 0
     worker: int = 0
 
     def __call__(self, number):
         """Whether it is kept."""
         if number != self.number:
             return True
-        return (dist.get_rank() if dist.is_initialized() else 0, _real_worker()) != (self.rank, self.worker)
+        rank = int(os.environ.get("TEST_RANK", 0))
+        return self.rank not in (rank, None) or self.worker != _real_worker()
 
 
 def _real_worker():

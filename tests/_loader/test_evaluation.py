@@ -47,6 +47,11 @@ def test_the_ranks_batches_end_to_end_are_the_dataset(length, count, size, drop_
     assert max(steps) - min(steps) <= (not can_be_equal)
 
 
+def test_a_bad_sample_is_not_made_up_for_by_a_repeat():
+    loader = DataLoader(Faulty(7, bad={1}), 3, drop_last=True, collate_fn=list)
+    assert list(rts.setup_dataloader(loader, mode="eval", max_errors=1)) == [[0, 2], [3, 4, 5]]
+
+
 def test_an_explicit_uneven_wins():
     assert on_ranks(2, lambda: list(evaluating(range(3), "pad"))) == [[[0], [2]], [[1], [0]]]
 

@@ -4,7 +4,7 @@ import multiprocessing
 from itertools import islice
 
 import pytest
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, get_worker_info
 
 import ray_torchsource as rts
 from tests._loader import streams
@@ -167,6 +167,27 @@ def test_other_shapes_of_webdataset_give_a_plain_loaders_samples(tars):
         lambda: wds.RandomMix([streams.web_dataset(tars, 2)]),
     ):
         assert sorted(flat(on_ranks(2, lambda: flat(loader_of(make(), 2))))) == sorted(make())  # noqa: B023
+
+
+def test_the_users_functions_see_their_worker(tars):
+    for stream in rows(20, 4), streams.web_dataset(tars, 5):
+        assert set(flat(loader_of(stream.map(lambda _: {"n": get_worker_info().id}), 2))) == {0, 1}
+
+
+def test_a_count_holds_for_each_reader_where_the_user_has_split_by_node(tars):
+    from webdataset import split_by_node
+
+    def read():
+        return flat(loader_of(streams.web_dataset(tars, 2, nodesplitter=split_by_node).with_epoch(30), 0))
+
+    assert sorted(flat(on_ranks(2, read))) == list(range(MOST))
+
+
+def test_a_webdataset_that_caches_its_samples_resumes(tars):
+    loader, resumed = (loader_of(streams.web_dataset(tars, 5).mcached().shuffle(9), 0) for _ in range(2))
+    list(loader), list(islice(rest := iter(loader), 3))
+    resumed.load_state_dict(loader.state_dict())
+    assert list(resumed) == list(rest)
 
 
 def test_a_resampled_webdataset_draws_other_files_in_each_reader_and_resumes(tars):

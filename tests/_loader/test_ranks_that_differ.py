@@ -64,6 +64,25 @@ def read(group, dataset, options=None, **arguments):
     return flat(batch[: len(batch) - loader.repeated] for batch in loader)
 
 
+class Grouped:
+    def __init__(self):
+        self.groups = list(map(number_of, files()))
+
+    def __len__(self):
+        return 2 * len(self.groups)
+
+    def __getitem__(self, index):
+        return 2 * self.groups[index // 2] + index % 2
+
+
+def in_turn(stream, rank):
+    return stream.filter(lambda row: row["n"] % 2 == rank)
+
+
+def own_splitter(tars):
+    return streams.web_dataset(tars, 5, nodesplitter=lambda urls: islice(urls, dist.get_rank(), None, 2))
+
+
 SKIP = Skip(150, rank=1)
 REFUSED = {
     "files": (lambda group: read(group, Listed()), "the list dataset.files differs"),
@@ -97,6 +116,11 @@ REFUSED = {
         lambda group: read(group, streams.generated(200, 4, SKIP).map(dict).take(190)),
         "gives other samples in one process",
     ),
+    "a filter by rank": (
+        lambda group: read(group, in_turn(streams.rows(40, 4), dist.get_rank())),
+        'pass sharding="none"',
+    ),
+    "ids of groups": (lambda group: read(group, Grouped()), "the list dataset.groups differs"),
     "other sources": (
         lambda group: read(group, streams.rows(40, 4, start=dist.get_rank())),
         "digest of its data sources",
@@ -116,6 +140,36 @@ def test_all_ranks_refuse(on_real_ranks, name):
         assert isinstance(result, Refused) and said in result
 
 
+def test_a_webdataset_with_a_splitter_of_the_users_is_not_split_twice(on_real_ranks, tars):
+    for result in on_real_ranks(2, lambda group: read(group, own_splitter(tars))):
+        assert isinstance(result, Refused) and 'pass sharding="none"' in result
+
+
+def test_a_filter_that_only_mentions_its_rank_is_no_reason_to_refuse(on_real_ranks):
+    def job(group):
+        return read(group, streams.rows(40, 4).filter(lambda _: dist.get_rank() < 9), num_workers=2)
+
+    assert sorted(flat(on_real_ranks(2, job))) == list(range(40))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_evaluating_a_stream_drops_no_more_than_one_process_would(on_real_ranks, workers):
+    def job(group):
+        return read(group, Ids(11), {"mode": "eval"}, batch_size=4, drop_last=True, num_workers=workers)
+
+    rows = flat(on_real_ranks(3, job))
+    assert len(rows) == len(set(rows)) == 8
+
+
+def test_two_passes_can_run_side_by_side(on_real_ranks):
+    def job(group):
+        loader = rts.setup_dataloader(DataLoader(Ids(24), 4), group=group)
+        return [ids(side) for side in zip(*list(zip(loader, loader, strict=True)), strict=True)]
+
+    for shares in zip(*on_real_ranks(2, job), strict=True):
+        assert sorted(flat(shares)) == list(range(24))
+
+
 def test_the_sharding_that_the_refusal_names_gives_the_rows(on_real_ranks):
     shares = on_real_ranks(
         2, lambda group: read(group, ByRankAndWorker(200), {"sharding": "none"}, num_workers=2)
@@ -125,7 +179,7 @@ def test_the_sharding_that_the_refusal_names_gives_the_rows(on_real_ranks):
 
 def test_a_skip_after_the_split_costs_one_sample(on_real_ranks, tars):
     def job(group):
-        skips = Skip(20, rank=dist.get_rank())
+        skips = Skip(20, rank=None)
         filtered = streams.rows(200, 1).filter(lambda row: skips(row["n"]))
         return read(group, filtered), read(group, streams.web_dataset(tars, 1, keeps=skips))
 

@@ -19,6 +19,24 @@ class Prefetching(DataLoader):
             yield batch + 100
 
 
+class Splitting(DataLoader):
+    def __iter__(self):
+        for batch in super().__iter__():
+            yield from (batch + 100).chunk(2)
+
+
+class Joining(DataLoader):
+    def __iter__(self):
+        batches = super().__iter__()
+        for one, other in zip(batches, batches, strict=True):
+            yield torch.cat([one, other]) + 100
+
+
+class ReadingAhead(DataLoader):
+    def __iter__(self):
+        return iter(list(super().__iter__()))
+
+
 class Slices(DataLoader):
     def __iter__(self):
         return iter(torch.arange(100, 120).split(2))
@@ -43,6 +61,9 @@ def reshuffled(tars):
 
 LOADERS = {
     "prefetching": lambda tars: Prefetching(range(20), 2, shuffle=True),
+    "splitting": lambda tars: Splitting(range(20), 2, shuffle=True),
+    "joining": lambda tars: Joining(range(20), 1, shuffle=True),
+    "reading ahead": lambda tars: ReadingAhead(range(100, 120), 2, shuffle=True),
     "slices": lambda tars: Slices(range(1)),
     "timm": multi_epochs,
     "WebLoader": web_loader,
@@ -57,6 +78,7 @@ def test_it_gives_its_rows_once_on_two_ranks_and_resumes(name, tars):
         first, rest = batches(loader), iter(loader)
         begun = batches(islice(rest, 2))
         resumed.load_state_dict(loader.state_dict())
+        resumed.load_state_dict(resumed.state_dict())
         rest = batches(rest)
         assert batches(resumed) == rest
         return first, begun + rest

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 import ray_torchsource as rts
 from tests._loader import streams
-from tests._loader.data import Ids, SelfSharding, default, flat, ids, setup
+from tests._loader.data import Ids, SelfSharding, SizedIds, default, flat, ids, setup
 
 
 class FromAQueue(IterableDataset):
@@ -95,11 +95,28 @@ def test_a_stream_that_splits_itself_is_read_by_all_workers_once():
 def test_a_stream_that_asks_for_its_worker_and_does_not_split_comes_once():
     class Logs(Ids):
         def __iter__(self):
-            rng = random.Random(get_worker_info().id)
+            rng = random.Random(getattr(get_worker_info(), "id", 0))
             return ((number, rng.random()) for number in self.ids)
 
     loader = default(Logs(20), batch_size=4, num_workers=2, collate_fn=list)
     assert [[number for number, _ in flat(loader)] for _ in range(2)] == [list(range(20))] * 2
+
+
+@pytest.mark.parametrize("size", [1, 4])
+def test_a_stream_that_splits_by_its_id_alone_loses_nothing(size):
+    class FilePerWorker(IterableDataset):
+        def __iter__(self):
+            return ((20 * get_worker_info().id + line, line, "text") for line in range(20))
+
+    loader = default(FilePerWorker(), batch_size=size, num_workers=2, collate_fn=list)
+    assert [sorted(number for number, *_ in flat(loader)) for _ in range(2)] == [list(range(40))] * 2
+
+
+def test_a_stream_that_grows_between_epochs_has_its_new_length():
+    loader = default(stream := SizedIds(4))
+    ids(loader), stream.ids.append(4)
+    assert len(loader) == len(ids(loader)) == 5
+    default(SizedIds(5)).load_state_dict(loader.state_dict())
 
 
 def test_workers_that_give_the_same_samples_in_other_orders_are_refused():

@@ -1,5 +1,6 @@
 """What the user sets wins: their epoch, their assignments, their sampler's grouping, generators and state."""
 
+import collections
 import json
 import pickle
 import random
@@ -95,6 +96,7 @@ def test_an_epoch_set_on_the_sampler_is_the_loaders(before_setup):
     for _ in range(3):
         sampler.set_epoch(8)
         assert ids(loader) == order(8) and sampler.epoch == 8
+    ids(loader)
     assert ids(default(range(20), sampler=sampler)) == order(0)  # That epoch was the other loader's doing.
 
 
@@ -211,7 +213,52 @@ class ShufflesInPlace:
         return iter(self.indices)
 
 
+class Rebuilds:
+    """It makes its generator on first use, and each epoch's batches from the last's."""
+
+    def __init__(self):
+        self.batches = np.array_split(np.arange(24), 8)
+
+    def __iter__(self):
+        self.rng = getattr(self, "rng", None) or random.Random(0)
+        self.batches = [list(batch) for batch in self.rng.sample(self.batches, 8)]
+        return iter(self.batches)
+
+
+class LoadsOnce(IterableDataset):
+    def __init__(self):
+        self.is_loaded, self.count, self.rows, self.names = False, 0, None, np.array(list("abcdefghijkl"))
+
+    def __iter__(self):
+        if not self.is_loaded and not self.count:
+            self.rows, self.is_loaded, self.count = [{"n": n} for n in range(2)], True, 2
+        np.random.shuffle(self.names)
+        return (ord(name) + 1000 * row["n"] for name in self.names for row in self.rows)
+
+
+class Pops(IterableDataset):
+    """Only its `state_dict` shows where it stands."""
+
+    def __init__(self):
+        self.left = collections.deque(range(999))
+
+    def __iter__(self):
+        yield self.left.popleft()
+        while self.left[0] % 24:
+            yield self.left.popleft()
+
+    def state_dict(self):
+        return {"left": list(self.left)}
+
+    def load_state_dict(self, state):
+        self.left = collections.deque(state["left"])
+
+
 CARRYING = {
+    "rebuilt": lambda: setup(range(24), batch_sampler=Rebuilds()),
+    "rows of an array": lambda: setup(range(24), batch_sampler=ShufflesInPlace(np.arange(24).reshape(8, 3))),
+    "loads once": lambda: setup(LoadsOnce(), batch_size=3),
+    "stream's own state": lambda: setup(Pops(), batch_size=3),
     "Random(0)": lambda: setup(range(24), batch_sampler=HoldsAGenerator(random.Random(0))),
     "no seed": lambda: setup(range(24), batch_sampler=HoldsAGenerator(np.random.default_rng())),
     "list": lambda: setup(range(24), batch_size=3, sampler=ShufflesInPlace(list(range(24)))),
@@ -244,6 +291,56 @@ def test_a_samplers_own_generator_gives_a_plain_loaders_batches():
     plain = DataLoader(range(24), batch_sampler=HoldsAGenerator(random.Random(0)))
     ours = CARRYING["Random(0)"]()
     assert [batches(ours) for _ in range(3)] == [batches(plain) for _ in range(3)]
+
+
+def test_what_the_user_assigns_after_a_peek_holds():
+    loader = setup(stream := streams.InPlace(9))
+    next(iter(loader))
+    stream.numbers = [70, 71]
+    assert sorted(ids(loader)) == [70, 71]
+    loader = setup(range(9), sampler=ShufflesInPlace(list(range(9))))
+    next(iter(loader))
+    loader.sampler.indices = [7, 8]
+    assert sorted(ids(loader)) == [7, 8]
+
+
+def test_a_state_leaves_a_samplers_settings_as_they_are_built():
+    class Distributed(DistributedSampler):
+        def state_dict(self):
+            return {"epoch": self.epoch}
+
+        def load_state_dict(self, state):
+            self.epoch = state["epoch"]
+
+    saved, resumed = (setup(range(24), sampler=Distributed(range(24), count, 0)) for count in (2, 1))
+    ids(saved)
+    resumed.load_state_dict(saved.state_dict())
+    assert sorted(ids(resumed)) == list(range(24))
+
+
+def test_two_loaders_over_one_dataset_both_follow_its_epoch():
+    dataset = Curriculum()
+    train, validation = default(dataset), rts.setup_dataloader(DataLoader(dataset), mode="eval")
+    for epoch in 5, 2:
+        dataset.set_epoch(epoch)
+        assert ids(train) == ids(validation) == [epoch] * 2
+
+
+def test_a_hugging_face_stream_repeats_the_epoch_that_is_set_again():
+    loader = setup(stream := streams.rows(20, 4).shuffle(seed=0, buffer_size=5), collate_fn=streams.numbers)
+    for _ in range(3):
+        stream.set_epoch(3)
+        assert ids(loader) == streams.numbers(stream)
+
+
+def test_a_set_epoch_that_stores_another_number_is_not_applied_twice():
+    class FromOne(CurriculumStream):
+        def set_epoch(self, epoch):
+            self.epoch = epoch + 1
+
+    loader = default(stream := FromOne())
+    stream.set_epoch(4)
+    assert ids(loader) == [5, 5]
 
 
 def test_a_samplers_torch_generator_is_left_as_it_was():
@@ -350,7 +447,17 @@ def test_a_dataset_with_a_cache_and_noise_trains_and_resumes(caches_the_noise):
     assert sorted(map(int, seen + ids(resumed))) == list(range(40))
 
 
+class Lazily:
+    def __init__(self):
+        self.rng = random.Random(0)
+
+    def __iter__(self):
+        return (self.rng.randrange(12) for _ in range(12))
+
+
 INNER = {
+    "sampler with a generator": lambda: setup(range(12), batch_size=2, sampler=Lazily(), collate_fn=list),
+    "list shuffled in place": lambda: setup(streams.InPlace(12), batch_size=2, collate_fn=list),
     "map": lambda: setup(Noisy(12), batch_size=2, shuffle=True, collate_fn=list),
     "blend": lambda: setup(
         rts.Blend([range(9), range(10, 30)], num_samples=12), batch_size=2, collate_fn=list
@@ -365,21 +472,25 @@ INNER = {
 @pytest.mark.parametrize("look", [lambda loader: [next(iter(loader))], list], ids=["peek", "pass"])
 @pytest.mark.parametrize("name", INNER)
 def test_a_pass_inside_a_pass_leaves_the_outer_one_and_its_state_alone(name, look):
-    loader, reference = INNER[name](), INNER[name]()
+    loader, reference, state = INNER[name](), INNER[name](), None
     for _ in range(2):
         for step, (batch, expected) in enumerate(zip(loader, reference, strict=True)):
             if step in (0, 3, 4):
                 assert len(look(loader)) in (1, 6)
             assert batch == expected
-            assert {**loader.state_dict(), "checks": 0} == {**reference.state_dict(), "checks": 0}
+            state = loader.state_dict() if step == 4 else state
+            assert loader.state_dict()["position"] == reference.state_dict()["position"]
+        resumed = INNER[name]()
+        resumed.load_state_dict(state)
+        assert list(resumed) == [batch]
 
 
 def test_an_iterator_that_is_kept_and_left_does_not_hold_the_epochs_back():
     loader, reference = (setup(range(20), shuffle=True) for _ in range(2))
     kept = iter(loader)
     next(kept), next(kept), ids(reference)
-    assert [ids(loader) for _ in range(3)] == [ids(reference) for _ in range(3)]
-    assert loader.state_dict()["epoch"] == 4
+    for epoch in range(1, 4):
+        assert ids(loader) == ids(reference) and loader.state_dict()["epoch"] == epoch + 1
 
 
 def test_two_loaders_over_one_blend_do_not_disturb_each_other():

@@ -46,7 +46,7 @@ def digests_of_lists(held: dict[str, Any], length: int, read: frozenset[str]) ->
     for name, values in (chosen | names).items():
         found |= under(f".{name}", digests_of(values))
     for name, values in used.items():
-        if not names and (files := _files_in(values)):
+        if not names and (files := _files_in(values) or _ids_in(values, length)):
             found[f".{name}{DETAIL}order"] = order_of(files)
     return found
 
@@ -84,6 +84,12 @@ def _holds_samples(values: Any) -> bool:
     if isinstance(values, list | tuple):
         return isinstance(values[0], np.ndarray | torch.Tensor)
     return getattr(values, "ndim", 1) > 1 and bool(digests_of(values[:1]))
+
+
+def _ids_in(values: Any, length: int) -> list[str]:
+    """The entries as text, if they may each stand for a group of samples, as the ids of videos do."""
+    is_plain = isinstance(values, list | tuple) and FEW <= len(values) < length
+    return list(map(str, values)) if is_plain and {int, str}.issuperset(map(type, values)) else []
 
 
 def _files_in(values: Any) -> list[Any]:

@@ -16,11 +16,14 @@ from ray_torchsource._loader.state import Place
 
 
 class Form(IntEnum):
-    """What earlier passes have shown of a stream that we know nothing about."""
+    """How a stream is read, by what it has shown of itself. The numbers are stored."""
 
     UNKNOWN = 0
     ONE_READER = 1  # Its workers would all give the same samples.
     SPLIT_BY_INIT = 2  # Its worker_init_fn divides it, and knows nothing of the ranks.
+    NO_WORKER_INFO = 3  # Its workers may give the same samples, so one reads it as if it had none.
+    EVERY_WORKER = 4  # It cannot be read so.
+    WHOLE_ON_EACH_RANK = 5  # The user's code in it may take a share by rank.
 
 
 class Task(NamedTuple):
@@ -60,7 +63,8 @@ class Asked(NamedTuple):
     id: bool = False
     num_workers: bool = False
     init_counted: bool = False
-    init_changed: bool = False
+    init_changed: bool = False  # A number or a list of the stream's.
+    init_cut: bool = False  # The length of such a list.
 
 
 class Start(NamedTuple):
@@ -78,6 +82,7 @@ class Start(NamedTuple):
     follows_seed: bool = False
     is_unrepeatable: bool = False  # It begins with other samples each time, so a state cannot resume it.
     carried: Any = None  # What the stream has carried over from earlier passes.
+    has_failed_trial: bool = False
 
 
 @dataclass
@@ -94,6 +99,7 @@ class Opening:
     asked: Callable[[], Asked] = Asked
     has_begun: Callable[[], None] = lambda: None  # Called after the first sample.
     follows_seed: bool = False
+    is_on_trial: bool = False  # It is shown no worker, and may fail for that.
     proofs: list[Proof] = field(default_factory=list)  # Steps inside the stream add theirs.
 
 
@@ -137,6 +143,10 @@ class Stream(ABC):
     def before_workers(self, task: Task) -> None:  # noqa: B027
         """Runs in the rank's own process, at the start of each pass."""
 
+    def first_form(self, rank: int, gather: Callable[[Any], list[Any]]) -> int:
+        """Before its first pass on several ranks, which must all give the same answer."""
+        return Form.UNKNOWN
+
     def describe(self, seed: int) -> dict[str, int]:
         """What must be equal on all ranks that share the stream, by the name that an error gives it."""
         return {}
@@ -161,6 +171,16 @@ class Stream(ABC):
     def pass_on(self, task: Task) -> None:
         """Gives the seed and the epoch to our own datasets inside this one."""
         pass_on_epoch(self.dataset, task.seed, task.epoch)
+
+
+def within_rank(task: Task) -> tuple[Task, Opening]:
+    """For a known kind of stream: the task by which to split it, and an opening without samples yet.
+
+    Where each rank is to read all of it, only the rank's own workers share it out.
+    """
+    if task.form != Form.WHOLE_ON_EACH_RANK:
+        return task, Opening(None, task.reader)
+    return task._replace(share=0, sharers=1), Opening(None, task.worker, task.share, task.sharers)
 
 
 def tell_epoch(dataset: Any, task: Task) -> None:

@@ -1,12 +1,21 @@
 """A Hugging Face `IterableDataset`, split at its sources or else before its costly steps."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
+
+from torch.utils.data import get_worker_info
 
 from ray_torchsource._core.torch_compat.hugging_face import reshuffles_safely
 from ray_torchsource._core.torch_compat.workers import Replaced, worker_info_as
 from ray_torchsource._loader.digests import digest
-from ray_torchsource._loader.streams.base import Opening, Setting, Stream, Task
+from ray_torchsource._loader.streams.base import Form, Opening, Setting, Stream, Task, within_rank
+from ray_torchsource._loader.streams.plain import WorkerView
+from ray_torchsource._loader.streams.unsplit import may_split_by_rank
+
+
+class _Unheard(list[Any]):
+    def append(self, proof: Any) -> None:
+        pass
 
 
 class HuggingFaceStream(Stream):
@@ -36,19 +45,33 @@ class HuggingFaceStream(Stream):
     def describe(self, seed: int) -> dict[str, int]:
         return {"digest of its data sources": digest(sorted(self._names.of(self.dataset._ex_iterable)))}
 
+    def first_form(self, rank: int, gather: Callable[[Any], list[Any]]) -> int:
+        from ray_torchsource._loader.streams.hugging_face_graph import code_that_picks_rows
+
+        is_suspect = not self._trusts and may_split_by_rank(
+            code_that_picks_rows(self.dataset._ex_iterable), rank, gather
+        )
+        return Form.WHOLE_ON_EACH_RANK if is_suspect else Form.UNKNOWN
+
     def open(self, task: Task, setting: Setting) -> Opening:
         from ray_torchsource._loader.streams import hugging_face_graph as graph
         from ray_torchsource._loader.streams.hugging_face_split import Splitter
+        from ray_torchsource._loader.streams.hugging_face_steps import Whole
 
-        opening = Opening(None, task.reader, around=Replaced(worker_info_as(None)))
+        task, opening = within_rank(task)
         step = self.dataset._ex_iterable
+        # A generator may divide itself by the number of workers, which would split it twice.
+        if get_worker_info() is not None and graph.has_users_source(step):
+            opening.around = Replaced(worker_info_as(WorkerView(0, 1, task.epoch_seed >> 2, self.dataset)))
         opening.follows_seed = graph.is_unseeded_anywhere(step)
         step = graph.with_seeds(step, task.seed, self._names)
         if reshuffles_safely(self.dataset):
             step = graph.at_epoch(step, task.epoch)
         if task.readers > 1:
-            step = Splitter(task, self._names, opening.proofs).share(step, trusts=self._trusts)
-        share = graph.dataset_of(self.dataset, step)
+            # Where the ranks compare all their rows, a rank's workers need not compare theirs as well.
+            proofs = opening.proofs if opening.copies == 1 else _Unheard()
+            step = Splitter(task, self._names, proofs).share(step, trusts=self._trusts)
+        share = graph.dataset_of(self.dataset, Whole(step, task.workers))
 
         def samples() -> Iterator[Any]:
             return iter(setting.tap(share) if graph.has_exact_state(step) else share)

@@ -83,6 +83,18 @@ def has_users_source(step: Any) -> bool:
     return False
 
 
+def code_that_picks_rows(step: Any) -> list[Any]:
+    """The user's functions that decide which rows there are, with their arguments."""
+    code = []
+    for each in steps_in(step):
+        if kind_of(each) == FILTER or (kind_of(each) == MAP and each.batched):
+            code += [getattr(each, "mask_function", each.function), each.fn_kwargs]
+        elif kind_of(each) in SOURCES and has_users_source(each):
+            builder = getattr(getattr(each, "generate_examples_fn", None), "__self__", None)
+            code += [getattr(getattr(builder, "config", None), "generator", None), each.kwargs]
+    return code
+
+
 def has_exact_state(step: Any) -> bool:
     """Whether its `state_dict` holds all that it has read. That of a shuffle lacks the buffer."""
     kinds = set(map(kind_of, steps_in(step)))

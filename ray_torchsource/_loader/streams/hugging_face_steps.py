@@ -41,6 +41,47 @@ class _Step(_BaseExamplesIterable):
         return self._state_dict
 
 
+class Whole(_BaseExamplesIterable):
+    """A reader's share. In a worker, the dataset splits its last step again, and here finds nothing to split.
+
+    The share is kept under a name that the dataset does not walk, or it would give each worker other seeds.
+    """
+
+    def __init__(self, share: Any, workers: int) -> None:
+        super().__init__()
+        self._share = share
+        self._workers = workers
+
+    @property
+    def iter_arrow(self) -> Any:
+        return self._share.iter_arrow
+
+    @property
+    def is_typed(self) -> bool:
+        return self._share.is_typed
+
+    @property
+    def features(self) -> Any:
+        return self._share.features
+
+    @property
+    def num_shards(self) -> int:
+        return self._workers
+
+    def shard_data_sources(self, num_shards: int, index: int, contiguous: bool = True) -> "Whole":
+        return self
+
+    def _init_state_dict(self) -> Any:
+        self._state_dict = self._share._init_state_dict()
+        return self._state_dict
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._share)
+
+    def _iter_arrow(self) -> Iterator[Any]:
+        return self._share.iter_arrow()
+
+
 class Nothing(_Step):
     """Stands where a reader has no share of a step."""
 

@@ -56,7 +56,7 @@ class Tap:
         if self._mark is not None:  # The user's own would begin its next epoch there too.
             stream, self.beside = copy.deepcopy((stream, self.beside))
             stream.load_state_dict(copy.deepcopy(self._mark.state))
-            self.beside.begin()
+            self.beside.note_loaded()
         self.stream = stream
         return stream
 

@@ -113,6 +113,7 @@ class PlainStream(_OpaqueStream):
     """
 
     needs_gate = True
+    _after_trial: int = Form.EVERY_WORKER
 
     def is_dealt_by_sample(self) -> bool:
         return True
@@ -126,12 +127,14 @@ class PlainStream(_OpaqueStream):
             return self._opening(
                 task, setting, self._view(task, 0, 1) if get_worker_info() else None, **share
             )
-        is_alone = task.form == Form.ONE_READER or _chains_several_kinds(self.dataset)
+        is_alone = task.form in (Form.ONE_READER, Form.NO_WORKER_INFO) or _chains_several_kinds(self.dataset)
         by_init = setting.init.init_counted or setting.init.init_changed
         if task.worker:
             if is_alone or not (by_init or setting.gate.splits()):
                 return Opening(None, task.worker)
             view = self._view(task, task.worker, task.workers)
+        elif task.form == Form.NO_WORKER_INFO:
+            return self._opening(task, setting, None, is_on_trial=True, **share)
         elif is_alone:
             return self._opening(task, setting, self._view(task, 0, 1), **share)
         elif by_init:
@@ -148,8 +151,10 @@ class PlainStream(_OpaqueStream):
     ) -> int:
         if task.form == Form.SPLIT_BY_INIT:
             return task.form
-        if any(map(_are_copies, starts)):
-            return Form.ONE_READER
+        if any(rank[0].has_failed_trial for rank in starts):
+            return self._after_trial
+        if task.form == Form.UNKNOWN and (suspects := list(filter(_may_be_copies, starts))):
+            return self._for_copies(suspects[0])
         if task.sharers > 1 and self._is_split_by_init_alone(starts, gather):
             return Form.SPLIT_BY_INIT
         if len(starts) > 1 and task.sharers > 1:
@@ -161,6 +166,15 @@ class PlainStream(_OpaqueStream):
                 'sharding="worker_info".'
             )
         return task.form
+
+    def _for_copies(self, starts: Sequence[Start]) -> int:
+        """One reader gets all of a stream that divides itself by the number of workers, or is shown none."""
+        asked = starts[0].asked
+        if asked.num_workers or asked.init_counted or not asked.id:
+            return Form.ONE_READER
+        are_equal = len({start.first for start in starts if start.first}) == 1 and any(starts[0].telling)
+        self._after_trial = Form.ONE_READER if are_equal else Form.EVERY_WORKER
+        return Form.NO_WORKER_INFO
 
     def _check_ranks(self, starts: Sequence[Sequence[Start]]) -> None:
         for copies in zip(*starts, strict=True):
@@ -263,12 +277,14 @@ def readers_are_copies(name: str) -> ValueError:
     )
 
 
-def _are_copies(starts: Sequence[Start]) -> bool:
-    """Whether one rank's workers give the same samples, so that all but one can be left out."""
+def _may_be_copies(starts: Sequence[Start]) -> bool:
+    """Whether one rank's workers begin alike, so that one reader is the safer way."""
     begun = [start for start in starts if start.sample]  # A reader that has gone on from a mark has none.
+    if len(begun) < 2 or any(start.asked.init_cut for start in begun):
+        return False
     if len({start.sample for start in begun}) < len(begun):
         return True
-    if len(begun) < 2 or any(start.asked.num_workers or start.asked.init_counted for start in begun):
+    if any(start.asked._replace(id=False) != Asked() for start in begun):
         return False
     # It may have asked for its id only to seed some noise.
     one, other = begun[:2]

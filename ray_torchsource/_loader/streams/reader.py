@@ -20,7 +20,7 @@ from ray_torchsource._core.seeding import (
 )
 from ray_torchsource._loader import state
 from ray_torchsource._loader.agreement import Proof
-from ray_torchsource._loader.carried import StreamMemory, plain
+from ray_torchsource._loader.carried import Carried, Turn, plain
 from ray_torchsource._loader.contents import is_opaque
 from ray_torchsource._loader.digests import MASK, digest, field_digests
 from ray_torchsource._loader.log import say_once
@@ -63,7 +63,7 @@ class Reader:
     """
 
     def __init__(
-        self, stream: Stream, task: Task, setting: Setting, memory: StreamMemory, size: int, *, skips: bool
+        self, stream: Stream, task: Task, setting: Setting, memory: Carried, size: int, *, skips: bool
     ) -> None:
         self._stream = stream
         self._task = task
@@ -74,6 +74,7 @@ class Reader:
         self._expected: Check | None = None
         self._steady: list[bool] = []  # By field. One that is not is noise that we cannot seed.
         self._ahead: list[Run] = []
+        self._turn: Turn | None = None
         self.skipped = 0
         self.end = End()
 
@@ -92,7 +93,7 @@ class Reader:
                 "position."
             )
         start, head, rest = self._from_the_start()
-        if resume.fields not in (None, start.fields) and not self._ahead:
+        if resume.fields not in (None, start.fields) and not start.has_failed_trial and not self._ahead:
             start, head, rest = self._explained(resume.fields or (), start, head, rest)
         self._samples: Iterator[Any] = chain(head, rest)
         self._start = start
@@ -100,7 +101,8 @@ class Reader:
 
     def __iter__(self) -> Iterator[Run]:
         yield from self._ahead
-        while self._opening.samples is not None:
+        while self._opening.samples is not None and self._turn is not None:
+            self._turn.go_on()
             # All copies stop at the same places, since exchanging NumPy's generator drops a cached draw.
             with self._python, self._randomness, self._opening.around:
                 run = self._take()
@@ -113,11 +115,19 @@ class Reader:
             if run.error and self._opening.copies > 1 and not self._proves:
                 return  # This copy may no longer be level with the others, and nothing would show it.
 
+    def close(self) -> None:
+        """Call it for a pass that is left early."""
+        if self._turn is not None:
+            self._turn.end()
+
     def _open(self, mark: Mark | None) -> Callable[[], Iterator[Any]]:
         """Its result is to be called inside the reader's generators."""
         stream, task = self._stream, self._task
-        self._carried = self._memory.begin(task.epoch)
-        self._tap = Tap(mark, self._memory.carried)
+        if self._turn is not None:  # From an opening that was of no use.
+            self._turn.end()
+        self._turn = self._memory.begin(task.epoch)
+        self._carried = self._turn.beginning
+        self._tap = Tap(mark, self._memory)
         self._opening = opening = stream.open(task, self._setting._replace(tap=self._tap))
         self._seed = mix(task.seed, task.epoch, opening.shard, task.rank + 1 if stream.already_split else 0)
         self._randomness = RandomStream(self._seed, per_batch=True, share_python=opening.copies == 1)
@@ -161,6 +171,8 @@ class Reader:
                     seed_all(self._seed, {name: g for name, g in GENERATORS.items() if name not in theirs})
                 head += islice(rest, min(HEAD, self._size * opening.copies) - 1)
             except Exception as error:
+                if opening.is_on_trial and isinstance(error, AttributeError):
+                    return Start(opening.shard, has_failed_trial=True), [], iter(())
                 if opening.copies > 1:
                     raise
                 head, sample, drawn = [], 0, frozenset()
@@ -176,7 +188,7 @@ class Reader:
             init_counted=self._setting.init.init_counted,
             sample=sample,
             fields=field_digests(head),
-            telling=tuple(len(set(values)) > 1 or len(head) == 1 for values in zip(*each, strict=False)),
+            telling=tuple(len(set(values)) > 1 for values in zip(*each, strict=False)),
             asked=asked,
             is_idle=opening.samples is None,
             follows_seed=opening.follows_seed or bool(drawn),
@@ -192,7 +204,8 @@ class Reader:
         self._steady = [one == other for one, other in zip(start.fields, again.fields, strict=False)]
         if all(self._steady) or not self._agree(saved, start.fields):
             raise state.other_samples(self._task.epoch, "begins with")
-        if any(steady and telling for steady, telling in zip(self._steady, start.telling, strict=False)):
+        pairs = zip(self._steady, start.telling, strict=False)
+        if any(steady and (telling or len(head) == 1) for steady, telling in pairs):
             return again, second_head, second_rest
         # It may hand out each sample once, as a queue does, so both openings' samples are delivered.
         self._expected = None
@@ -291,7 +304,8 @@ class Reader:
 
     def _carried_on(self) -> Any:
         """What the stream takes into the next pass. If a copy was resumed, the user's own catches up."""
-        self._tap.beside.end()
-        if self._tap.beside is not self._memory.carried:
-            self._memory.carried.restore(self._tap.beside.values())
-        return plain(self._memory.carried.values())
+        if self._turn is not None:
+            self._turn.end()
+        if self._tap.beside is not self._memory:
+            self._memory.restore(self._tap.beside.values())
+        return plain(self._memory.values())

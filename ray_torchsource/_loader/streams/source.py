@@ -2,10 +2,11 @@
 
 import pickle
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from itertools import chain, repeat
 from typing import Any
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterDataPipe
 
 from ray_torchsource._core.checks import is_instance
 from ray_torchsource._core.permutation import mix
@@ -60,10 +61,9 @@ class StreamedSource(Source):
         self._readers_last = self._workers is None or getattr(loader, "persistent_workers", False)
         self._standing = Standing(-1)
         self._name = type(stream.dataset).__name__
-        self._length = length_of(
-            stream.dataset
-        )  # Taken once, since a pipe's is that of its share in mid-pass.
+        self._first_length = length_of(stream.dataset)
         self._form: int = Form.UNKNOWN
+        self._is_settled = False  # Whether the ranks have agreed on a first form.
         self.already_split = stream.already_split
 
     def with_epochs(self) -> list[Any]:
@@ -77,7 +77,7 @@ class StreamedSource(Source):
         return self.is_shared(ranks)
 
     def steps(self, ranks: Ranks) -> int:
-        length, size, drop_last = self._length, self._batching.size, self._batching.drop_last
+        length, size, drop_last = self._length(), self._batching.size, self._batching.drop_last
         uneven = "exact" if ranks.group is None else self._uneven()
         if ranks.count > 1:
             is_evened = uneven == "auto" and not drop_last
@@ -116,8 +116,7 @@ class StreamedSource(Source):
     def lead(self, place: Place) -> Any:
         if not self._are_copies():
             return None
-        self._stream_memory.go_to(place.epoch)
-        return self._stream_memory.carried.values()
+        return self._stream_memory.generators_at(place.epoch)
 
     def follow(self, place: Place, lead: Any) -> None:
         if lead and self._are_copies():
@@ -133,6 +132,9 @@ class StreamedSource(Source):
         self._check_remote(ranks)
         channel, uneven, batching = channels.lockstep, self._uneven(), self._batching
         gather: Gather = channel.gather if channel else lambda value: [value]
+        if self._form == Form.UNKNOWN and not self._is_settled and ranks.count > 1:
+            self._form = self._stream.first_form(ranks.index, gather)
+            self._is_settled = channel is not None
         task = self._task(place, seed, ranks, channels)
         before = self._standing_at(place, ranks)
         board = None if self.already_split else channels.board
@@ -185,7 +187,8 @@ class StreamedSource(Source):
     def _task(self, place: Place, seed: int, ranks: Ranks, channels: Channels) -> Task:
         sharers = Ranks() if self.already_split else ranks
         is_evened = channels.lockstep is not None and self._uneven() == "auto"
-        holds = is_evened and self._batching.size > 1 and not self._batching.drop_last
+        holds = is_evened and self._batching.size > 1
+        holds &= self._options.evaluates or not self._batching.drop_last
         return Task(
             seed=seed,
             epoch=place.epoch,
@@ -208,16 +211,20 @@ class StreamedSource(Source):
             return starts, _Skipping(pieces, place, lambda rest: (p for p in rest if p.batch is not SKIPPED))
         size, skips = self._batching.size, self._options.max_errors > 0
         reader = Reader(self._stream, task, Setting(), self._stream_memory, size, skips=skips)
-        start = reader.begin(resumes.get(0, Resume()))
-        runs = chain(repeat(Run([]), reader.skipped), self._reported(reader, reports))
+        reported = self._reported(reader, resumes.get(0, Resume()), reports, task)
+        start = next(reported)
+        runs = chain(repeat(Run([]), reader.skipped), reported)
         return [start], _Skipping(runs, place, lambda rest: self._collated(rest, task, place.position))
 
-    def _reported(self, reader: Reader, reports: Reports) -> Iterator[Run]:
-        for run in reader:
-            if (run.bad or run.proofs) and (too_many := reports.take(run.bad, run.proofs)):
-                yield Run([], too_many)
-            elif run.error or self._batching.keeps(run.samples):
-                yield run
+    def _reported(self, reader: Reader, resume: Resume, reports: Reports, task: Task) -> Iterator[Any]:
+        """The reader's `Start`, and then its runs. Dropping the iterator closes the reader."""
+        with closing(reader):
+            yield reader.begin(resume)
+            for run in reader:
+                if (run.bad or run.proofs) and (too_many := reports.take(run.bad, run.proofs)):
+                    yield Run([], too_many)
+                elif run.error or task.holds_for or self._batching.keeps(run.samples):
+                    yield run
         reports.ended(0, reader.end)
         if too_many := reports.take(reader.end.bad, reader.end.proofs):
             yield Run([], too_many)
@@ -229,7 +236,7 @@ class StreamedSource(Source):
                 yield Piece(error=run.error)
             elif held and (packed := try_pack(run.samples)):
                 yield Piece(packed, loose=True)
-            elif run.samples:
+            elif run.samples and self._batching.keeps(run.samples):
                 note = 0, run.check, run.mark and pickle.dumps(run.mark)
                 batch, error = attempt(collate, run.samples, step)
                 yield Piece(batch, len(run.samples), step, 0, error, 0, False, note)
@@ -239,11 +246,16 @@ class StreamedSource(Source):
         standing = self._standing.at(place)
         is_in_this_process = not self._readers_last or (self._workers is None and standing.epoch_is_new)
         if is_in_this_process:
-            own = plain(self._stream_memory.carried.values())
+            own = plain(self._stream_memory.values())
             others = standing.carried if self._readers_last else {}
             standing.carried = others | {(ranks.index, 0): own}
             standing.is_in_place = True
         return standing
+
+    def _length(self) -> int:
+        # In mid-pass, a pipe has the length of its share.
+        is_pipe = isinstance(self._stream.dataset, IterDataPipe)
+        return self._first_length if is_pipe else length_of(self._stream.dataset)
 
     def _uneven(self) -> str:
         return self._options.uneven
@@ -257,7 +269,7 @@ class StreamedSource(Source):
         return self._workers.count if self._workers else 0
 
     def _data(self, ranks: Ranks) -> dict[str, int]:
-        length = UNKNOWN if self.already_split and ranks.count > 1 else self._length
+        length = UNKNOWN if self.already_split and ranks.count > 1 else self._length()
         return {"order": int(Order.STREAM), "length": length, "already_split": int(self.already_split)}
 
     def _layout(self, ranks: Ranks) -> dict[str, int]:

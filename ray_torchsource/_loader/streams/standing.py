@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ray_torchsource._loader.own_state import from_stored, stored
 from ray_torchsource._loader.state import Place, Saved
 from ray_torchsource._loader.streams.base import Start
 from ray_torchsource._loader.streams.marks import Marks, Resume
 from ray_torchsource._loader.streams.reports import Reports
-from ray_torchsource._loader.text import as_text, from_text
 
 ByReader = dict[tuple[int, int], Any]  # By rank and worker.
 
@@ -66,11 +66,11 @@ class Standing:
         is_own = carried is None or are_copies or (rank, worker) in self.carried
         return Resume(fields, *self.marks.of(rank, worker), carried, is_own)
 
-    def as_fields(self, place: Place) -> dict[str, str]:
+    def as_fields(self, place: Place) -> dict[str, Any]:
         carried = {reader: values for reader, values in self.carried.items() if values}
-        fields = self.marks.as_fields(place.position) if place.begun else {}
+        fields: dict[str, Any] = self.marks.as_fields(place.position) if place.begun else {}
         if self.fields or carried:
-            fields["readers"] = as_text({"fields": self.fields, "carried": carried}) or ""
+            fields["readers"] = stored({"fields": self.fields, "carried": carried})
         return fields
 
     @classmethod
@@ -79,7 +79,7 @@ class Standing:
         standing.marks = Marks.from_fields(saved.fields if saved.verify else {**saved.fields, "checks": ""})
         standing.epoch_is_new = not saved.place.begun
         if saved.fields.get("readers"):
-            readers = from_text(saved.fields["readers"])
+            readers = from_stored(saved.fields["readers"])
             standing.fields = readers["fields"] if saved.verify else {}
             standing.carried = readers["carried"]
         return standing

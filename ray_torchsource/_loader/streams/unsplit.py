@@ -4,6 +4,8 @@ Such a stream would be split twice, which none of its readers can see. A stream 
 once, as a queue does, so samples are looked at only where that cannot lose any in silence.
 """
 
+import functools
+import inspect
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -81,6 +83,27 @@ def _overlap(ours: list[set[int]], theirs: list[set[int]]) -> bool:
     most = max(map(len, ours), default=0)
     pairs = [(one, other) for one, other in zip(ours, theirs, strict=False) if len(one) == most]
     return not most or any(4 * len(one & other) >= min(len(one), len(other)) for one, other in pairs)
+
+
+def may_split_by_rank(code: object, rank: int, gather: Callable[[Any], list[Any]]) -> bool:
+    """Whether the user's functions in `code` ask for the rank, or hold a number that is each rank's own."""
+    asks, numbers = zip(*gather((_names_a_rank(code), _places_of(rank, code))), strict=True)
+    return any(asks) or (len(numbers) > 1 and bool(set.intersection(*numbers)))
+
+
+def _places_of(number: int, code: object) -> set[str]:
+    places = set()
+    for path, value, _ in held(code):
+        found: dict[Any, Any] = value if type(value) is dict else {}
+        if type(value) is FunctionType and is_users_file(value.__code__.co_filename):
+            variables = inspect.getclosurevars(value)
+            found = {**variables.nonlocals, **variables.globals, **dict(enumerate(value.__defaults__ or ()))}
+        elif isinstance(value, functools.partial):
+            found = {**value.keywords, **dict(enumerate(value.args))}
+        elif callable(value) and not isinstance(value, type):
+            found = getattr(value, "__dict__", {})
+        places |= {f"{path}.{name}" for name, each in found.items() if type(each) is int and each == number}
+    return places
 
 
 def _names_a_rank(dataset: object) -> bool:

@@ -1,21 +1,22 @@
 """Reading a stream in DataLoader workers, and joining their last, short batches."""
 
+import io
 import os
 import pickle
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Sized
 from itertools import islice, repeat
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
+from ray_torchsource._core.held import held
 from ray_torchsource._core.permutation import mix
 from ray_torchsource._core.seeding import seed_all
 from ray_torchsource._core.torch_compat.workers import Replaced, WorkerError, pinned, worker_info_as
-from ray_torchsource._loader.carried import StreamMemory
-from ray_torchsource._loader.contents import outline
+from ray_torchsource._loader.carried import Carried
 from ray_torchsource._loader.lockstep import try_pack
 from ray_torchsource._loader.own_state import has_state
 from ray_torchsource._loader.remote import remote_workers
@@ -63,7 +64,7 @@ class Workers:
     """The workers of one rank."""
 
     def __init__(
-        self, loader: DataLoader, stream: Stream, batching: Batching, options: Options, memory: StreamMemory
+        self, loader: DataLoader, stream: Stream, batching: Batching, options: Options, memory: Carried
     ) -> None:
         self.count = options.remote_workers or loader.num_workers
         self._original = loader
@@ -204,7 +205,7 @@ class _WorkerDataset(IterableDataset):
         stream: Stream,
         batching: Batching,
         init: Callable[[int], None] | None,
-        memory: StreamMemory,
+        memory: Carried,
         *,
         skips: bool,
     ) -> None:
@@ -239,10 +240,15 @@ class _WorkerDataset(IterableDataset):
         elif task.form == Form.ONE_READER and not index:
             count = 1
         view = WorkerView(index, count, _worker_info().seed, dataset)
-        before = outline(dataset)
+        numbers, lengths = _numbers_and_lengths(dataset)
         with Replaced(worker_info_as(view)):
             self._init(index)
-        self._asked = Asked(init_counted=view.asked.num_workers, init_changed=outline(dataset) != before)
+        after = _numbers_and_lengths(dataset)
+        self._asked = Asked(
+            init_counted=view.asked.num_workers,
+            init_changed=after != (numbers, lengths),
+            init_cut=any(after[1].get(path, length) != length for path, length in lengths.items()),
+        )
 
     def __iter__(self) -> Iterator[_Message]:
         task, resumes, self.resumes = self._task(), self.resumes, {}
@@ -259,11 +265,13 @@ class _WorkerDataset(IterableDataset):
                 if gate and not task.worker:
                     gate.decide(splits=False)  # Unless it has decided, the others must not wait for ever.
             yield _Message(_START, task.worker, (start, reader.skipped))
-            for run, held in with_held(iter(reader), task.holds_for):
-                yield self._message(run, task, drawn, is_held=held)
+            for run, is_held in with_held(iter(reader), task.holds_for):
+                yield self._message(run, task, drawn, is_held=is_held)
         except Exception as error:
             is_ours = isinstance(error, OtherSamples)
             yield _Message(_REFUSAL, task.worker, _AsItIs(error) if is_ours else WorkerError(error))
+        finally:
+            reader.close()
         yield _Message(_END, task.worker, reader.end)
 
     def _message(self, run: Run, task: Task, drawn: Drawn | None, *, is_held: bool) -> _Message:
@@ -292,6 +300,21 @@ class _WorkerDataset(IterableDataset):
     def _task(self) -> Task:
         worker = _worker_info()
         return Task(*self._cells()[:-1].tolist())._replace(worker=worker.id, workers=worker.num_workers)
+
+
+def _numbers_and_lengths(dataset: object) -> tuple[dict[str, Any], dict[str, int]]:
+    """By path, what a worker_init_fn can divide a stream with. Opening a file changes none of them."""
+    numbers, lengths = {}, {}
+    inner = ((path, value) for path, value, _ in held(dataset) if isinstance(value, Dataset))
+    for path, holder in ("", dataset), *inner:
+        for name, value in getattr(holder, "__dict__", {}).items():
+            if isinstance(value, int | str | slice | os.PathLike):
+                numbers[f"{path}.{name}"] = value
+            elif isinstance(value, Iterator | Dataset) and not isinstance(value, io.IOBase):
+                numbers[f"{path}.{name}"] = id(value)
+            elif isinstance(value, Sized) and getattr(value, "shape", None) != ():
+                lengths[f"{path}.{name}"] = len(value)
+    return numbers, lengths
 
 
 def _worker_info() -> Any:
