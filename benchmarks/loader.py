@@ -2,8 +2,8 @@
 
 A sample is 64 floats and a label, and costs almost nothing to make, so any overhead shows. Batches hold
 64. Workers are persistent on both sides. The bare stream shards itself by `get_worker_info()`, and ours
-gets the same dataset with `sharding="worker_info"`. One more row leaves `sharding` out, so that each worker
-runs the whole stream; it has no target. The sides alternate over many short epochs, and the sum of the
+gets the same dataset with `sharding="worker_info"`.
+The sides alternate over many short epochs, and the sum of the
 labels must agree. Each of several rounds makes new loaders, so that no figure rests on one set of worker
 processes. A figure is the bare loader's median time over ours, each averaged over the rounds.
 
@@ -103,5 +103,4 @@ def run(quick: bool) -> Iterable[Row]:
         yield throughput("map-style, shuffled", indexed, workers, rounds, count, "auto", 0.97)
         yield throughput("map-style, random augmentation", pictures, workers, rounds, passes, "auto", 0.9)
         yield throughput("stream", stream, workers, rounds, count, "worker_info", 0.97)
-    yield throughput("stream that every worker runs whole", stream, 2, rounds, passes // 2, "auto", None)
     yield resuming(30 * passes)

@@ -314,6 +314,8 @@ class IndexedSource(Source):
             )
         layers = filter(has_epochs, orders.layers(sampler))
         told = {id(layer): self._memory.epochs.epoch_for(layer, place.epoch) for layer in layers}
+        if self._options.evaluates:  # Every pass has one order, though frameworks set a sampler's epoch.
+            told = dict.fromkeys(told, 0)
         if self._is_divided_by_us():
             dealt_to = Ranks(sampler.rank, sampler.num_replicas)
             run = self._sampling.run(place, key, told, lambda: orders.undivided(sampler))

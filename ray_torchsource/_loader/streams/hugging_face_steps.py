@@ -129,7 +129,8 @@ class Dealt(_Step):
             state["rows"] += len(table)
             state["items"] += 1
             if len(kept):
-                yield key, table.take(kept)
+                is_one_run = kept[-1] - kept[0] + 1 == len(kept)
+                yield key, table.slice(kept[0], len(kept)) if is_one_run else table.take(kept)
 
 
 class Digests(deque[int]):

@@ -2,7 +2,7 @@
 
 import pickle
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, nullcontext, suppress
 from itertools import chain, islice, repeat
 from typing import Any, NamedTuple
@@ -22,7 +22,7 @@ from ray_torchsource._loader import state
 from ray_torchsource._loader.agreement import Proof
 from ray_torchsource._loader.carried import Carried, Turn, plain
 from ray_torchsource._loader.contents import is_opaque
-from ray_torchsource._loader.digests import MASK, digest, field_digests
+from ray_torchsource._loader.digests import MASK, digest, field_digests, total_digest
 from ray_torchsource._loader.log import say_once
 from ray_torchsource._loader.own_state import has_state
 from ray_torchsource._loader.skipping import GoodSamples
@@ -108,7 +108,7 @@ class Reader:
                 run = self._take()
             self._check(run)
             if not (run.samples or run.error):
-                total = self._total if len(self._different) > 1 else 0
+                total = self._total if self._sums and len(self._different) > 1 else 0
                 self.end = End(run.bad, run.proofs, total, self._carried_on())
                 return
             yield run
@@ -235,10 +235,12 @@ class Reader:
         samples: list[Any] = []
         error = None
         try:
-            if self._proves or self._sums:
+            if self._proves or (self._sums and opening.copies > 1):
                 self._take_with_digests(samples, number)
             else:
                 samples += islice(self._samples, opening.copy, self._size * opening.copies, opening.copies)
+                if self._sums:
+                    self._add_to_total(total_digest(samples), map(digest, samples))
         except Exception as raised:
             samples, error = [], raised
         check = (number, self._stream.batch_digest(samples)) if samples else None
@@ -251,23 +253,22 @@ class Reader:
         return Run(samples, error, check, mark, self._own_bad_samples(), proofs)
 
     def _take_with_digests(self, samples: list[Any], number: int) -> None:
+        """The others' samples are not kept, since there may be many ranks."""
         opening, digests = self._opening, list[int]()
         try:
-            if opening.copies == 1:
-                samples += islice(self._samples, self._size)
-                digests += map(digest, samples)
-            else:  # The others' samples are not kept, since there may be many ranks.
-                for position, sample in enumerate(islice(self._samples, self._size * opening.copies)):
-                    digests.append(digest(sample))
-                    if position % opening.copies == opening.copy:
-                        samples.append(sample)
+            for position, sample in enumerate(islice(self._samples, self._size * opening.copies)):
+                digests.append(digest(sample))
+                if position % opening.copies == opening.copy:
+                    samples.append(sample)
         finally:
             if self._proves:
                 opening.proofs.append(Proof(f"shard{opening.shard}", number, digest(digests), opening.copies))
-        if self._sums:
-            self._total = (self._total + sum(digests)) & MASK
-            if len(self._different) < 2:
-                self._different.update(digests)
+        self._add_to_total(sum(digests), digests)
+
+    def _add_to_total(self, total: int, digests: Iterable[int]) -> None:
+        self._total = (self._total + total) & MASK
+        if len(self._different) < 2:
+            self._different.update(digests)
 
     def _mark(self) -> Mark | None:
         """The first run has none, since its samples have been read already."""

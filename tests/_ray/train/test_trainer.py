@@ -89,7 +89,10 @@ def make_loop(folder, names):
         (plain := folder / f"plain{rank}").mkdir()
         torch.save(model.state_dict(), plain / "model.pt")
         running = iter(ray.train.get_dataset_shard("resumable").iter_batches(batch_size=5))
-        seen["before the checkpoint"] = [n for _ in range(rank + 1) for n in next(running)["id"].tolist()]
+        seen["before the checkpoint"] = []
+        for _ in range(rank + 1):
+            seen["before the checkpoint"] += next(running)["id"].tolist()
+            model.module(torch.ones(1)).backward()
         ray.train.report({"epoch": 1}, checkpoint=Checkpoint.from_directory(plain) if rank == 0 else None)
         nn.init.constant_(model.module.weight, 2)
         ray.train.report({"epoch": 2}, checkpoint=TorchCheckpoint.from_model(model))
@@ -181,9 +184,8 @@ def test_setup_dataloader_finds_the_ranks_of_ray_train(run):
 def test_a_checkpoint_records_each_datasets_epoch(run):
     record = read_run_record(Folder.at(run.result.checkpoint.path))
     assert record["datasets"]["torch"]["seeds"] == [1]
-    assert record["datasets"]["torch"]["positions"] == [{"epoch": 2, "seen": []}] * 2
-    assert record["datasets"]["train"]["positions"] == [{"epoch": 2, "seen": []}]
-    assert record["datasets"]["windowed"]["positions"] == [{"epoch": 0, "seen": []}] * 2
+    for name, expected in {"torch": [(2, [])] * 2, "train": [(2, [])], "windowed": [(0, [])] * 2}.items():
+        assert [(at["epoch"], at["seen"]) for at in record["datasets"][name]["positions"]] == expected
 
 
 def test_one_workers_checkpoint_records_the_rows_that_all_were_handed(run):
