@@ -94,7 +94,7 @@ def resuming(passes: int) -> Row:
 
 def run(quick: bool) -> Iterable[Row]:
     torch.set_num_threads(1)
-    length, rounds, passes = (512, 1, 2) if quick else (16_384, 8, 11)
+    length, rounds, passes = (512, 1, 2) if quick else (16_384, 4, 11)
     features = torch.randn(length, 64)
     indexed, stream = TensorDataset(features, torch.arange(length)), Stream(features)
     pictures = Augmented(torch.randn(length // 8, 3, 32, 32), torch.arange(length // 8))
