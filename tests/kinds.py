@@ -1,5 +1,7 @@
 """The numbers 0 to N - 1, as each kind of dataset. Ray's workers import this module."""
 
+import io
+import os
 import random
 from collections.abc import Mapping
 
@@ -7,12 +9,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
+from PIL import Image
 from torch.utils.data import IterableDataset, TensorDataset, get_worker_info
 from torch.utils.data.datapipes.iter import IterableWrapper
 
 import ray_torchsource as rts
 
 N = 16
+FLAWED = 5
 
 
 def number(sample):
@@ -93,3 +97,71 @@ class SelfSharding(Plain):
     def __iter__(self):
         worker, everything = get_worker_info(), list(super().__iter__())
         return iter(everything[worker.id :: worker.num_workers] if worker else everything)
+
+
+def _png(n):
+    """A picture whose first pixel is `n`. The others are noise, so that half of its file is not enough."""
+    pixels = np.random.default_rng(n).integers(0, 256, (16, 16), dtype=np.uint8)
+    pixels[0, 0] = n
+    file = io.BytesIO()
+    Image.fromarray(pixels).save(file, "PNG")
+    return file.getvalue()
+
+
+def raises(n):
+    if n == FLAWED:
+        raise OSError("unreadable")
+    return {"n": n}
+
+
+def is_none(n):
+    return None if n == FLAWED else {"n": n}
+
+
+def is_a_cut_off_image(n):
+    data = _png(n)
+    return {"n": Image.open(io.BytesIO(data[: len(data) // 2] if n == FLAWED else data))}
+
+
+def ends_its_process(n):
+    if n == FLAWED:
+        os._exit(1)
+    return {"n": n}
+
+
+class RefillsOneBuffer:
+    def __init__(self):
+        self.buffer = torch.zeros(2, dtype=torch.int64)
+
+    def __call__(self, n):
+        return {"n": self.buffer.fill_(n)}
+
+
+class ByIndex:
+    """The samples that `make` gives for the numbers."""
+
+    def __init__(self, make):
+        self.make = make
+
+    def __len__(self):
+        return N
+
+    def __getitem__(self, index):
+        return self.make(index)
+
+
+class ByBatch(ByIndex):
+    def __getitems__(self, indices):
+        return [self.make(index) for index in indices]
+
+
+class Streamed(IterableDataset):
+    def __init__(self, make):
+        self.make = make
+
+    def __iter__(self):
+        return (self.make(n) for n in range(N))
+
+
+def collated_numbers(samples):
+    return torch.tensor(numbers(samples))

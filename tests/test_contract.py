@@ -1,19 +1,21 @@
-"""What every kind of dataset promises, under `from_torch` and under `setup_dataloader` alike.
+"""What every kind of dataset promises, through `from_torch`, `setup_dataloader`, `predict` and `export`.
 
 A kind is a function of a folder that builds a dataset of the numbers 0 to N - 1, shuffled where it is a
-stream. To add one, add its line to KINDS.
+stream. To add one, add its line to KINDS. A kind of bad sample is a line of BAD_SAMPLES, and another way to
+read a dataset is a line of DOORS.
 """
 
 from functools import partial
 
 import pytest
+import torch
 from torch.utils.data import DataLoader
 
 import ray_torchsource as rts
 from ray_torchsource._datasets.kinds import is_map_style
 from ray_torchsource._datasets.streams import ADAPTERS, adapter_for
 from tests import kinds
-from tests.kinds import N
+from tests.kinds import FLAWED, N
 
 KINDS = {
     "map-style": (kinds.map_style, "auto"),
@@ -99,3 +101,92 @@ def test_setup_dataloader(kind, workers, monkeypatch):
         shares.append(epoch(setup()))
     assert all(shares)
     assert sorted(shares[0] + shares[1]) == list(range(N))
+
+
+def through_from_torch(build, out, engine, **options):
+    return kinds.numbers(rts.from_torch(build, **options).iter_rows())
+
+
+def through_the_loader(build, out, engine, workers=0, **options):
+    loader = DataLoader(build(), 4, num_workers=workers, collate_fn=kinds.numbers)
+    return [number for batch in rts.setup_dataloader(loader, **options) for number in batch]
+
+
+def through_predict(build, out, engine, **options):
+    model = torch.nn.Identity()
+    result = rts.predict(model, build, out, engine=engine, collate_fn=kinds.collated_numbers, **options)
+    return result.to_arrow()["predictions"].to_pylist()
+
+
+def through_export(build, out, engine, **options):
+    result = rts.export(build, out, engine=engine, **options)
+    return kinds.numbers(result.to_arrow().drop_columns("key").to_pylist())
+
+
+DOORS = {
+    "from_torch": (through_from_torch, "ray"),
+    "loader": (through_the_loader, "local"),
+    "loader with workers": (partial(through_the_loader, workers=2), "local"),
+    "predict": (through_predict, "local"),
+    "export": (through_export, "local"),
+    "predict on Ray": (through_predict, "ray"),
+    "export on Ray": (through_export, "ray"),
+}
+BAD_SAMPLES = {
+    "raises": (kinds.ByIndex, kinds.raises),
+    "raises in __getitems__": (kinds.ByBatch, kinds.raises),
+    "None": (kinds.ByIndex, kinds.is_none),
+    "None in __getitems__": (kinds.ByBatch, kinds.is_none),
+    "None in a stream": (kinds.Streamed, kinds.is_none),
+    "cut-off image": (kinds.ByIndex, kinds.is_a_cut_off_image),
+    "cut-off image in __getitems__": (kinds.ByBatch, kinds.is_a_cut_off_image),
+    "cut-off image in a stream": (kinds.Streamed, kinds.is_a_cut_off_image),
+}
+
+each_door = pytest.mark.parametrize(
+    ("door", "engine"), [(door, engine) for door, (_, engine) in DOORS.items()], indirect=["engine"]
+)
+
+
+@pytest.fixture
+def read(door, engine, tmp_path):
+    """A function from a dataset's factory and options to the sorted numbers that arrive."""
+    through, _ = DOORS[door]
+    return lambda build, **options: sorted(through(build, tmp_path / "out", engine, **options))
+
+
+def not_yet(request, reason):
+    """Expects the test to fail. Once it passes, this call fails it, and is to be removed."""
+    request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
+
+
+ALL_BUT_THE_FLAWED = [n for n in range(N) if n != FLAWED]
+
+
+@each_door
+def test_each_sample_arrives_once(read, kind):
+    build, sharding = kind
+    assert read(build, sharding=sharding) == list(range(N))
+
+
+@each_door
+@pytest.mark.parametrize("bad", BAD_SAMPLES)
+def test_max_errors_skips_only_the_bad_sample(read, bad):
+    assert read(partial(*BAD_SAMPLES[bad]), max_errors=1) == ALL_BUT_THE_FLAWED
+
+
+@each_door
+def test_max_errors_skips_a_sample_that_ends_its_worker(read, door, request):
+    if door == "loader":
+        pytest.skip("it has no worker, so the sample would end the training process")
+    if door == "loader with workers":
+        not_yet(request, "the loader raises the DataLoader's error for a worker that has died")
+    assert read(partial(kinds.ByIndex, kinds.ends_its_process), max_errors=1) == ALL_BUT_THE_FLAWED
+
+
+@each_door
+@pytest.mark.parametrize("holder", [kinds.ByIndex, kinds.Streamed])
+def test_a_refilled_buffer_gives_each_sample_its_own_value(read, door, holder, request):
+    if door.startswith("loader"):
+        not_yet(request, "the loader hands collate_fn the same buffer for each sample, as a DataLoader does")
+    assert read(partial(holder, kinds.RefillsOneBuffer())) == list(range(N))

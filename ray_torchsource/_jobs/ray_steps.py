@@ -11,14 +11,13 @@ from ray_torchsource._columns.basket import Samples, sample_bytes
 from ray_torchsource._columns.decode import decode
 from ray_torchsource._columns.pickling import dumps
 from ray_torchsource._core.timing import Stopwatch, queued_per_cpu_second
-from ray_torchsource._datasets.indexed import Failure
+from ray_torchsource._datasets.lazy_images import all_with_images_loaded
 from ray_torchsource._jobs.cutting import OUTPUT_BYTES
 from ray_torchsource._jobs.identifying import module_of
 from ray_torchsource._jobs.pieces import PIECE, Piece, as_cells, pieces_in
 from ray_torchsource._jobs.preparing import Preparer, with_seconds
 from ray_torchsource._jobs.preprocessing import as_samples
 from ray_torchsource._jobs.scoring import FAILURES_WORTH_TELLING, PieceScorer
-from ray_torchsource._jobs.selected import with_images_loaded
 from ray_torchsource._jobs.settings import Job
 from ray_torchsource._ray.blocks.ray_types import plain_column
 from ray_torchsource._ray.predict.predictor import Predictor
@@ -53,7 +52,7 @@ class PreparingStep:
                 block.values = list(zip(*fields, strict=True))
             start = block.start - len(held)
             end = block.start + block.num_rows
-            samples = held + (_with_images_loaded(block.values) if is_stream else block.values)
+            samples = held + (all_with_images_loaded(block.values) if is_stream else block.values)
             ready = len(samples) - end % self.rows_together
             nbytes = block.nbytes * ready // block.num_rows
             held = samples[ready:]
@@ -86,12 +85,6 @@ class PreparingStep:
         values = [list(c) if isinstance(c, np.ndarray) else decode(c) for c in columns.values()]
         samples = [dict(zip(columns, row, strict=True)) for row in zip(*values, strict=True)]
         return self.preparer.from_columns(start, columns, samples)
-
-
-def _with_images_loaded(samples: list[Any]) -> list[Any]:
-    first = next((sample for sample in samples if not isinstance(sample, Failure | None)), None)
-    _, has_images = with_images_loaded(first)
-    return [with_images_loaded(sample)[0] for sample in samples] if has_images else samples
 
 
 def _as_blocks(pieces: Iterable[Piece], watch: Stopwatch) -> Iterator[pa.Table]:

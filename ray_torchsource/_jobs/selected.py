@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Subset
 
-from ray_torchsource._columns.tensors import is_image_class
 from ray_torchsource._core.permutation import mix
-from ray_torchsource._core.tree import leaves
 from ray_torchsource._datasets.factory import Factory
 from ray_torchsource._datasets.indexed import Failure, Fetcher, SeededFetcher, has_getitems
+from ray_torchsource._datasets.lazy_images import with_images_loaded
 from ray_torchsource._datasets.options import SAMPLE_DRAWS, ReadOptions
 from ray_torchsource._datasets.streams import Shard
 from ray_torchsource._jobs.listing import key_of_bad_sample, listed_keys
@@ -100,17 +99,6 @@ class Selected:
             with contextlib.suppress(Exception):  # The table itself may be what cannot be read.
                 return replace(sample, key=key_of_bad_sample(self.dataset, self._key_column, index))
         return sample
-
-
-def with_images_loaded(sample: Any) -> tuple[Any, bool]:
-    """Decodes lazy images, which would else keep their files open, and says whether there were any."""
-    images = [leaf for leaf in leaves(sample) if is_image_class(type(leaf))]
-    for image in images:
-        try:
-            image.load()
-        except OSError as error:
-            return Failure(error, in_conversion=True), True
-    return sample, bool(images)
 
 
 def selecting(

@@ -21,7 +21,7 @@ from ray_torchsource._loader.dealing import Step
 from ray_torchsource._loader.draws import Draws, Seeder
 from ray_torchsource._loader.lockstep import try_pack
 from ray_torchsource._loader.remote import remote_workers
-from ray_torchsource._loader.skipping import Budget, good_samples
+from ray_torchsource._loader.skipping import Budget, are_all_good, good_samples
 from ray_torchsource._loader.source import Options, Piece, attempt, iterate, length_of, rebuild
 
 
@@ -156,7 +156,7 @@ class Fetcher:
                 if seed:
                     seed(seeds[0])
                 whole = self.dataset.__getitems__(indices)
-                if type(whole) is not list or not any(sample is None for sample in whole):
+                if type(whole) is not list or are_all_good(whole):
                     return Sifted(self._batch_of(whole, indices, loose), list(indices), padded, [])
         bad: list[BadSample] = []
         size, own = len(indices), len(indices) - padded

@@ -5,6 +5,7 @@ from typing import Any
 
 from ray_torchsource._core.errors import InWorker, SampleError
 from ray_torchsource._datasets.indexed import BadSample, Failure
+from ray_torchsource._datasets.lazy_images import all_with_images_loaded, with_images_loaded
 from ray_torchsource._loader.log import logger
 
 # A stream's reader reports with its next batch, which may never come.
@@ -47,19 +48,27 @@ def good_samples(
     for place in places:
         index = indices[place]
         try:
-            sample = fetch(place)
+            sample, _ = with_images_loaded(fetch(place))
         except Exception as error:
-            bad.append(BadSample.of(index, Failure(error)))
-            continue
-        if sample is None:
-            bad.append(BadSample.of(index, None))
-        else:
+            sample = Failure(error)
+        if _is_good(sample):
             samples.append((sample, index))
+        else:
+            bad.append(BadSample.of(index, sample))
     return samples
 
 
+def are_all_good(samples: list[Any]) -> bool:
+    """Whether a batch that was fetched at once holds no None and no damaged image."""
+    return all(map(_is_good, all_with_images_loaded(samples)))
+
+
+def _is_good(sample: Any) -> bool:
+    return sample is not None and not isinstance(sample, Failure)
+
+
 class GoodSamples(Iterator[Any]):
-    """A stream without its Nones and its errors. A generator ends with its error, so that one is raised."""
+    """A stream without its bad samples. A generator ends with its error, so that one is raised."""
 
     def __init__(self, samples: Iterator[Any]) -> None:
         self._samples = samples
@@ -67,24 +76,24 @@ class GoodSamples(Iterator[Any]):
         self.bad: list[BadSample] = []
 
     def __next__(self) -> Any:
-        failure = None
+        raised = None  # By the stream, when it was last asked.
         for _ in range(_MOST_IN_A_ROW):
             self.position += 1
             try:
-                if (sample := next(self._samples)) is not None:
-                    return sample
-                failure = None
+                sample = with_images_loaded(next(self._samples))[0]
+                raised = None
             except StopIteration:
-                if failure is None:
+                if raised is None:
                     raise
                 self.bad.pop()
-                failure.error.add_note(
-                    "The stream ended with this. To skip a sample, catch it and yield None."
-                )
-                raise failure.error from None
+                raised.add_note("The stream ended with this. To skip a sample, catch it and yield None.")
+                raise raised from None
             except Exception as error:
-                failure = Failure(error)
-            self.bad.append(BadSample.of(self.position - 1, failure))
+                raised = error
+                sample = Failure(error)
+            if _is_good(sample):
+                return sample
+            self.bad.append(BadSample.of(self.position - 1, sample))
         raise SampleError(
             f"{_MOST_IN_A_ROW:,} samples in a row are bad ({self.bad[-1].reason}).", self.position - 1
         )

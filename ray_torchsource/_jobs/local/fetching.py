@@ -20,6 +20,7 @@ from ray_torchsource._core.timing import Stopwatch, queued_per_cpu_second
 from ray_torchsource._core.tree import copied
 from ray_torchsource._datasets.factory import Factory
 from ray_torchsource._datasets.indexed import BadSample, Failure
+from ray_torchsource._datasets.lazy_images import all_with_images_loaded, with_images_loaded
 from ray_torchsource._datasets.options import STREAM_SHUFFLE, TASK_DRAWS
 from ray_torchsource._datasets.streams import Shard
 from ray_torchsource._datasets.streams.beginnings import (
@@ -33,7 +34,7 @@ from ray_torchsource._datasets.streams.seeded import Draws, take_chunk
 from ray_torchsource._jobs.local.parcel import FirstLook, Parcel, Trays
 from ray_torchsource._jobs.pieces import Piece
 from ray_torchsource._jobs.preparing import Preparer, with_seconds
-from ray_torchsource._jobs.selected import Selected, with_images_loaded
+from ray_torchsource._jobs.selected import Selected
 from ray_torchsource._jobs.settings import FieldOrFunction
 from ray_torchsource._jobs.sizing import chunk_rows, longer_chunk, rounded_up
 from ray_torchsource._jobs.work import SHARD_STRIDE
@@ -135,7 +136,9 @@ class _Noted:
         return self._take(index, self.dataset.__getitem__)
 
     def __getitems__(self, indices: list[int]) -> Any:
-        return self.dataset.__getitems__(indices)
+        samples = self.dataset.__getitems__(indices)
+        # Anything else is a collated batch, which is fetched again sample by sample.
+        return all_with_images_loaded(samples) if isinstance(samples, list | tuple) else samples
 
 
 class _Source:
