@@ -143,8 +143,14 @@ BAD_SAMPLES = {
     "cut-off image in a stream": (kinds.Streamed, kinds.is_a_cut_off_image),
 }
 
+# A job on Ray takes seconds to start, so those doors are left to `make release`.
 each_door = pytest.mark.parametrize(
-    ("door", "engine"), [(door, engine) for door, (_, engine) in DOORS.items()], indirect=["engine"]
+    ("door", "engine"),
+    [
+        pytest.param(door, engine, id=door, marks=[pytest.mark.release] if door.endswith("on Ray") else [])
+        for door, (_, engine) in DOORS.items()
+    ],
+    indirect=["engine"],
 )
 
 

@@ -110,15 +110,17 @@ class Filler:
         if isinstance(chunk, Stack):
             self._builder.add_stacked(chunk.fields, chunk.indices)
             return
-        while chunk.samples:
+        # The chunk itself stays whole: a stream's reader takes a short chunk for the stream's end.
+        indices, samples = list(chunk.indices), list(chunk.samples)
+        while samples:
             try:
-                return self._builder.add(chunk.samples, chunk.indices)
+                return self._builder.add(samples, indices)
             except SampleError as error:
                 if error.index is None or not undecodable(error):
                     raise
-                at = chunk.indices.index(error.index)
-                del chunk.samples[at]
-                self._skip(chunk.indices.pop(at), Failure(error.__cause__, in_conversion=True))  # type: ignore[arg-type]
+                at = indices.index(error.index)
+                del samples[at]
+                self._skip(indices.pop(at), Failure(error.__cause__, in_conversion=True))  # type: ignore[arg-type]
 
     def _screen(self, chunk: Chunk) -> Chunk:
         """Retries, skips or raises for each bad sample, and returns the rest."""
