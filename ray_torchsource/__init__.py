@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     from ray_torchsource._jobs.calls import write_parquet as write_parquet
     from ray_torchsource._jobs.result import Result as Result
     from ray_torchsource._loader.loader import Loader as Loader
-    from ray_torchsource._loader.loader import setup_dataloader as setup_dataloader
     from ray_torchsource._ray.batches import iter_torch_batches as iter_torch_batches
     from ray_torchsource._ray.checkpoint.torch_checkpoint import TorchCheckpoint as TorchCheckpoint
     from ray_torchsource._ray.monitor.host import JobServer as JobServer
@@ -35,6 +34,7 @@ if TYPE_CHECKING:
     from ray_torchsource._ray.read.from_torch import from_torch as from_torch
     from ray_torchsource._ray.train.config import DatasetConfig as DatasetConfig
     from ray_torchsource._ray.train.trainer import TorchTrainer as TorchTrainer
+    from ray_torchsource._setup_dataloader import setup_dataloader as setup_dataloader
 
 _HOMES = {
     "BatchMapper": "_ray.preprocess.mapper",
@@ -60,7 +60,7 @@ _HOMES = {
     "from_torch": "_ray.read.from_torch",
     "iter_torch_batches": "_ray.batches",
     "predict": "_jobs.calls",
-    "setup_dataloader": "_loader.loader",
+    "setup_dataloader": "_setup_dataloader",
     "to_device": "_core.tree",
     "write_parquet": "_jobs.calls",
 }

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Any
 from ray_torchsource._core.checks import require
 from ray_torchsource._core.torch_compat.launchers import check_launched, shards_the_model
 from ray_torchsource._core.torch_compat.versions import warn_if_untested
-from ray_torchsource._loader.loader import Loader, setup_dataloader
+from ray_torchsource._loader.loader import Loader
+from ray_torchsource._setup_dataloader import setup_dataloader
 
 if TYPE_CHECKING:
     from lightning.fabric import Fabric as _Fabric

@@ -8,7 +8,8 @@ import torch.distributed as dist
 from ray_torchsource._loader.frameworks import accelerate_settings
 from ray_torchsource._loader.frameworks.accelerate_link import Link
 from ray_torchsource._loader.frameworks.accelerate_passes import current_pass
-from ray_torchsource._loader.loader import Loader, setup_dataloader
+from ray_torchsource._loader.loader import Loader
+from ray_torchsource._setup_dataloader import setup_dataloader
 
 
 class Accelerator(accelerate.Accelerator):

@@ -20,7 +20,6 @@ from ray_torchsource._loader.contents import Contents, look_at
 from ray_torchsource._loader.dealing import Step
 from ray_torchsource._loader.draws import Draws, Seeder
 from ray_torchsource._loader.lockstep import try_pack
-from ray_torchsource._loader.remote import remote_workers
 from ray_torchsource._loader.skipping import Budget, are_all_good, good_samples
 from ray_torchsource._loader.source import Options, Piece, attempt, iterate, length_of, rebuild
 
@@ -202,8 +201,7 @@ class Fetching:
 
     def __init__(self, loader: DataLoader, fetcher: Fetcher, options: Options) -> None:
         self._original, self._fetcher, self._max_errors = loader, fetcher, options.max_errors
-        count = options.remote_workers
-        self._remote = remote_workers(loader, fetcher, count, is_stream=False) if count else None
+        self._remote = options.remote_for(loader, fetcher, is_stream=False)
         self.restart()
 
     def restart(self) -> None:

@@ -1,18 +1,15 @@
 """The loader that users hold: it counts epochs and batches, and leaves the data to a source."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch.distributed import ProcessGroup
-from torch.utils.data import DataLoader
 
-from ray_torchsource._core.checks import one_of, whole_number
-from ray_torchsource._core.device import resolve_device
+from ray_torchsource._core.checks import whole_number
 from ray_torchsource._core.torch_compat.launchers import prefetching_trainer_epoch
-from ray_torchsource._datasets.options import SHARDINGS
 from ray_torchsource._loader import sources, subclasses
 from ray_torchsource._loader.frameworks import hooks
 from ray_torchsource._loader.frameworks.skipping import refuse_rebuilding
@@ -20,7 +17,6 @@ from ray_torchsource._loader.frameworks.ties import Ties
 from ray_torchsource._loader.memory import Memory
 from ray_torchsource._loader.opening import Opener
 from ray_torchsource._loader.passes import Batches, Progress, Reading, Step, on_device
-from ray_torchsource._loader.ranks import check_group
 from ray_torchsource._loader.seeds import Seed
 from ray_torchsource._loader.source import Options, Piece, Source
 from ray_torchsource._loader.state import UNKNOWN, VERSION, Place, Saved, check_data, read
@@ -33,51 +29,6 @@ _MOST_INNER_PASSES = 2
 # An iterator that was advanced by hand no further than this is given up after one.
 _MOST_WARM_UP_STEPS = 4
 _OWN_ATTRIBUTES = ("repeated", "indices")
-
-
-def setup_dataloader(
-    loader: DataLoader | Iterable[Any],
-    *,
-    device: str | torch.device | None = "auto",
-    uneven: str = "auto",
-    sharding: str = "auto",
-    group: ProcessGroup | None = None,
-    seed: int | None = None,
-    remote_workers: int | None = None,
-    max_errors: int = 0,
-    mode: str = "train",
-) -> "Loader":
-    """Makes a `DataLoader` or `DataLoader2` give this rank's share of each epoch, on `device`.
-
-    Args:
-        loader: A `DataLoader` over any dataset, a `WebLoader`, or an unused `DataLoader2`.
-        device: Where batches go. "auto" is this process's CUDA device, if it has one. None moves nothing.
-        uneven: Where the ranks' shares differ: "auto" evens out the last batches, "pad" repeats samples,
-            "drop" leaves some out, and "exact" lets the ranks take different numbers of steps.
-        sharding: "auto"; "worker_info" for a stream whose `get_worker_info()` is to count the workers of all
-            ranks; or "none" for data that is already split.
-        group: The data-parallel process group, where that is not the world.
-        seed: Decides the order and the samples' draws. By default it is drawn as `DataLoader` draws its own,
-            and all ranks take rank 0's.
-        remote_workers: Make this rank's batches in so many Ray workers, anywhere in the cluster, in place of
-            the loader's own. The batches are the same.
-        max_errors: Samples that this rank may skip in an epoch, because they raise or are None.
-        mode: "train" makes each pass the next epoch. "eval" gives the same samples with the same draws in
-            every pass, and never repeats one.
-    """
-    options = Options(
-        uneven=one_of("uneven", uneven, ("auto", "pad", "drop", "exact")),
-        sharding=one_of("sharding", sharding, SHARDINGS),
-        seed=None if seed is None else whole_number("seed", seed, minimum=0),
-        remote_workers=None if remote_workers is None else whole_number("remote_workers", remote_workers),
-        max_errors=whole_number("max_errors", max_errors, minimum=0),
-        mode=one_of("mode", mode, ("train", "eval")),
-    )
-    if device != "auto":
-        resolve_device(device)
-    if isinstance(loader, Loader):
-        raise TypeError("This loader is already set up. Pass each DataLoader to setup_dataloader() once.")
-    return Loader(loader, options, device, check_group(group))
 
 
 class Loader:

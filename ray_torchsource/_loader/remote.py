@@ -2,13 +2,11 @@
 
 import pickle
 from collections.abc import Callable, Iterator
-from importlib import import_module
 from itertools import islice
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader
 
 from ray_torchsource._columns.pickling import dumps
 from ray_torchsource._core.fingerprint import checksum
@@ -46,14 +44,6 @@ class Remote(Protocol):
 
     def refresh(self) -> None:
         """The next pass sends the dataset again."""
-
-
-def remote_workers(loader: DataLoader, dataset: Any, count: int, *, is_stream: bool) -> Remote:
-    settings = Settings(
-        loader.prefetch_factor or 2, loader.timeout, loader.pin_memory, loader.persistent_workers, is_stream
-    )
-    # By name, since this is the one place where the loader reaches up to Ray.
-    return import_module("ray_torchsource._ray.remote_workers").RemoteWorkers(dataset, count, settings)
 
 
 def pack(value: Any) -> tuple[bytes, list[np.ndarray]]:

@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader
 from ray_torchsource._loader.channel import Channel
 from ray_torchsource._loader.log import say_once
 from ray_torchsource._loader.ranks import Ranks
+from ray_torchsource._loader.remote import Remote, Settings
 from ray_torchsource._loader.state import UNKNOWN, Order, Place, Saved
 
 # in_order is left on: a position means nothing if batches can overtake each other.
@@ -31,6 +32,8 @@ class Options:
     sharding: str
     seed: int | None
     remote_workers: int | None = None
+    # Makes those workers of (dataset, count, settings). It is given only with `remote_workers`.
+    make_remote: Callable[[Any, int, Settings], Remote] | None = None
     max_errors: int = 0
     mode: str = "train"
     # Each step runs a collective, so in evaluation too a short rank must take a filler step.
@@ -53,6 +56,19 @@ class Options:
         if self.uneven == "auto":
             return self.steps_together or not self.evaluates
         return self.uneven != "exact"
+
+    def remote_for(self, loader: DataLoader, dataset: Any, *, is_stream: bool) -> Remote | None:
+        """The remote workers that serve `dataset` in place of the loader's own, if any were asked for."""
+        if self.remote_workers is None or self.make_remote is None:
+            return None
+        settings = Settings(
+            ahead=loader.prefetch_factor or 2,
+            timeout=loader.timeout,
+            pinned=loader.pin_memory,
+            persistent=loader.persistent_workers,
+            is_stream=is_stream,
+        )
+        return self.make_remote(dataset, self.remote_workers, settings)
 
 
 class Piece(NamedTuple):

@@ -20,7 +20,7 @@ from ray.exceptions import ObjectLostError, RayActorError, RayTaskError
 from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from ray_torchsource._loader.remote import Ended, Remote, Served, pack
+from ray_torchsource._loader.remote import Ended, Remote, Served, Settings, pack
 from ray_torchsource._ray.parcels import Shipped, free_cpus
 from ray_torchsource._ray.session import ensure_ray
 
@@ -41,7 +41,7 @@ class _Worker:
 class RemoteWorkers(Remote):
     """Nothing starts until the first pass, since a launcher may yet fork or pickle the loader."""
 
-    def __init__(self, dataset: Any, count: int, settings: Any) -> None:
+    def __init__(self, dataset: Any, count: int, settings: Settings) -> None:
         self.count, self._dataset, self._settings = count, dataset, settings
         self._actors: list[Any] = []
         self._shipped: Shipped | None = None

@@ -19,7 +19,6 @@ from ray_torchsource._core.torch_compat.workers import Replaced, WorkerError, pi
 from ray_torchsource._loader.carried import Carried
 from ray_torchsource._loader.lockstep import try_pack
 from ray_torchsource._loader.own_state import has_state
-from ray_torchsource._loader.remote import remote_workers
 from ray_torchsource._loader.source import Options, Piece, attempt, iterate, rebuild
 from ray_torchsource._loader.state import OtherSamples
 from ray_torchsource._loader.streams.base import Asked, Form, Gate, Setting, Start, Stream, Task
@@ -72,9 +71,7 @@ class Workers:
         self._is_gated = stream.needs_gate and self.count > 1
         skips = options.max_errors > 0
         self._dataset = _WorkerDataset(stream, batching, loader.worker_init_fn, memory, skips=skips)
-        self._remote = None
-        if options.remote_workers:
-            self._remote = remote_workers(loader, self._dataset, self.count, is_stream=True)
+        self._remote = options.remote_for(loader, self._dataset, is_stream=True)
         self.restart()
 
     def restart(self) -> None:
