@@ -1,13 +1,15 @@
-"""The last resort, for values that Arrow cannot hold."""
+"""Pickling: of values that go to another process, and of those that Arrow cannot hold."""
 
 import functools
 import io
 import logging
+import math
 import pickle
 import sys
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import torch
 
@@ -18,18 +20,77 @@ logger = logging.getLogger(__name__)
 
 # NumPy pickles these several times as fast as torch does.
 _IN_NUMPY = {torch.bool, torch.uint8, torch.int16, torch.int32, torch.int64, torch.float32, torch.float64}
+# A smaller array costs less to copy into the pickle than to handle by itself.
+_LARGE_BYTES = 2**14
 
 
-def dumps(value: Any, buffer_callback: Callable[[pickle.PickleBuffer], bool] | None = None) -> bytes:
-    # Under Ray, only its own pickler gets a class from the user's script back to the driver as that class.
-    kind = _pickler_class(getattr(sys.modules.get("ray.cloudpickle"), "CloudPickler", pickle.Pickler))
-    kind(file := io.BytesIO(), protocol=5, buffer_callback=buffer_callback).dump(value)
+class Pickled(NamedTuple):
+    """A pickled value whose large arrays and tensors lie beside the pickle, so that they are not copied in.
+
+    Args:
+        data: The pickle, as bytes or an array of them. It has all of the value but those arrays.
+        buffers: The bytes of each array. At first they are views of the value's own memory.
+    """
+
+    data: Any
+    buffers: list[np.ndarray]
+
+    def load(self, *, pinned: bool = False) -> Any:
+        """The value, with a copy of each buffer. `pinned` puts the copies where a GPU reads them fastest."""
+        copies = []
+        for buffer in self.buffers:
+            copy = torch.empty(len(buffer), dtype=torch.uint8, pin_memory=pinned).numpy()
+            copy[:] = buffer
+            copies.append(copy)
+        return Pickled(self.data, copies).load_in_place()
+
+    def load_in_place(self) -> Any:
+        """The value, whose large arrays are views of the buffers."""
+        return pickle.loads(self.data, buffers=self.buffers)
+
+
+def pickle_with_buffers(
+    value: Any, *, room: float = math.inf, pickler: Callable[..., Any] | None = None
+) -> Pickled:
+    """Pickles a value for another process.
+
+    Args:
+        value: Anything that can be pickled.
+        room: The most bytes that the buffers may have together. An array that does not fit is in the pickle.
+        pickler: A subclass of `pickle.Pickler`, in place of ours.
+    """
+    buffers: list[np.ndarray] = []
+
+    def stays_in_the_pickle(buffer: pickle.PickleBuffer) -> bool:
+        nonlocal room
+        content = buffer.raw()
+        if not _LARGE_BYTES <= content.nbytes <= room:
+            return True
+        buffers.append(np.frombuffer(content, np.uint8))
+        room -= content.nbytes
+        return False
+
+    file = io.BytesIO()
+    pickler = pickler or _our_pickler()
+    pickler(file, protocol=5, buffer_callback=stays_in_the_pickle).dump(value)
+    return Pickled(file.getvalue(), buffers)
+
+
+def dumps(value: Any) -> bytes:
+    """A pickle that holds all of the value."""
+    file = io.BytesIO()
+    _our_pickler()(file, protocol=5).dump(value)
     return file.getvalue()
 
 
 def pickle_values(values: Iterable[Any]) -> pa.Array:
     pickles = [None if value is None else dumps(value) for value in values]
     return PICKLED.wrap_array(pa.array(pickles, pa.large_binary()))
+
+
+def _our_pickler() -> Any:
+    # Under Ray, only its own pickler gets a class from the user's script back to the driver as that class.
+    return _pickler_class(getattr(sys.modules.get("ray.cloudpickle"), "CloudPickler", pickle.Pickler))
 
 
 @functools.cache

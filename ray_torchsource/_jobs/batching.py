@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ray_torchsource._columns.pickling import dumps
+from ray_torchsource._columns.pickling import pickle_with_buffers
 from ray_torchsource._datasets.indexed import BadSample, Failure
 from ray_torchsource._jobs.pieces import Rows
 from ray_torchsource._jobs.settings import Batching
@@ -38,7 +38,7 @@ def add_batches(
 
 def can_be_sent(sample: Any) -> bool:
     try:
-        dumps(sample, lambda buffer: False)
+        pickle_with_buffers(sample)
     except Exception:
         return False
     return True

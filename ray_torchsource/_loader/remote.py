@@ -1,21 +1,16 @@
 """Workers on other machines: what the loader asks of them, and what runs inside one."""
 
-import pickle
 from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any, NamedTuple, Protocol
 
-import numpy as np
 import torch
 
-from ray_torchsource._columns.pickling import dumps
 from ray_torchsource._core.fingerprint import checksum
 from ray_torchsource._core.hangs import watch_for_hangs
 from ray_torchsource._core.seeding import seed_all
 from ray_torchsource._core.torch_compat.workers import become_worker
 from ray_torchsource._scoring.process import bound_kept_memory, keep_freed_memory
-
-_LARGE_BYTES = 2**14
 
 
 class Settings(NamedTuple):
@@ -44,18 +39,6 @@ class Remote(Protocol):
 
     def refresh(self) -> None:
         """The next pass sends the dataset again."""
-
-
-def pack(value: Any) -> tuple[bytes, list[np.ndarray]]:
-    """A pickle, and beside it the memory of each large tensor, which is not copied."""
-    buffers: list[np.ndarray] = []
-
-    def stays_inside(buffer: pickle.PickleBuffer) -> bool:
-        if is_large := buffer.raw().nbytes >= _LARGE_BYTES:
-            buffers.append(np.frombuffer(buffer.raw(), np.uint8))
-        return not is_large
-
-    return dumps(value, stays_inside), buffers
 
 
 class Ended:

@@ -1,7 +1,7 @@
 """A DataLoader's workers as Ray actors. They take requests in turn, and a lost one is replaced."""
 
 import logging
-import pickle
+import time
 import uuid
 import weakref
 from collections import deque
@@ -13,29 +13,30 @@ from functools import partial
 from itertools import chain
 from typing import Any
 
-import numpy as np
 import ray
 import torch
 from ray.exceptions import ObjectLostError, RayActorError, RayTaskError
 from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from ray_torchsource._loader.remote import Ended, Remote, Served, Settings, pack
-from ray_torchsource._ray.parcels import Shipped, free_cpus
+from ray_torchsource._columns.pickling import Pickled, pickle_with_buffers
+from ray_torchsource._loader.remote import Ended, Remote, Served, Settings
 from ray_torchsource._ray.session import ensure_ray
+from ray_torchsource._ray.stored_dataset import StoredDataset, pickle_dataset, store
 
 logger = logging.getLogger(__name__)
 
 _ROOM_SECONDS = 10
+_SETTLING_SECONDS = 2
 _DEATHS_IN_A_BATCH = 3
 
 
 class _Worker:
-    def load(self, shipped: Shipped, number: int, count: int, seed: int) -> None:
-        self._served = Served(shipped.load(), number, count, seed)
+    def load(self, stored: StoredDataset, number: int, count: int, seed: int) -> None:
+        self._served = Served(stored.load(), number, count, seed)
 
-    def call(self, method: str, *arguments: Any) -> Any:
-        return pack(getattr(self._served, method)(*arguments))
+    def call(self, method: str, *arguments: Any) -> Pickled:
+        return pickle_with_buffers(getattr(self._served, method)(*arguments))
 
 
 class RemoteWorkers(Remote):
@@ -44,8 +45,8 @@ class RemoteWorkers(Remote):
     def __init__(self, dataset: Any, count: int, settings: Settings) -> None:
         self.count, self._dataset, self._settings = count, dataset, settings
         self._actors: list[Any] = []
-        self._shipped: Shipped | None = None
-        Shipped.check(dataset)
+        self._stored: StoredDataset | None = None
+        pickle_dataset(dataset)
         if ray.is_initialized():
             self._check_room()
 
@@ -53,7 +54,7 @@ class RemoteWorkers(Remote):
         return RemoteWorkers, (self._dataset, self.count, self._settings)
 
     def refresh(self) -> None:
-        self._shipped = None
+        self._stored = None
 
     def results(self, requests: Iterator[Any], seed: int) -> Iterator[Any]:
         self._prepare(seed)
@@ -98,7 +99,7 @@ class RemoteWorkers(Remote):
                 yield message
 
     def _check_room(self) -> None:
-        if (free := free_cpus(self.count)) < self.count:
+        if (free := _free_cpus(self.count)) < self.count:
             raise self._no_room(free)
 
     def _no_room(self, free: float) -> ValueError:
@@ -114,17 +115,17 @@ class RemoteWorkers(Remote):
         self._seed = seed
         if not self._actors:
             self._start()
-        before = self._shipped
+        before = self._stored
         if before is None or not self._settings.persistent:
-            self._shipped = Shipped.of(self._dataset, unless=before)
+            self._stored = store(self._dataset, before)
         # A new worker would also begin with a new copy, and a stream may keep something from pass to pass.
-        if self._shipped is not before or (self._settings.is_stream and not self._settings.persistent):
+        if self._stored is not before or (self._settings.is_stream and not self._settings.persistent):
             for loading in [self._load(number) for number in range(self.count)]:
                 try:
                     with suppress(RayActorError):  # Its first call replaces it.
                         ray.get(loading)
                 except RayTaskError as error:
-                    self._shipped = None
+                    self._stored = None
                     raise RuntimeError(
                         f"A remote worker could not load the dataset ({error.cause!r}). Its code and its "
                         "files must be on every node: pass runtime_env={'working_dir': '.'} to ray.init."
@@ -146,7 +147,7 @@ class RemoteWorkers(Remote):
         return ray.remote(_Worker).options(num_cpus=cpus, scheduling_strategy=strategy, **env).remote()
 
     def _load(self, number: int) -> ray.ObjectRef:
-        return self._actors[number].load.remote(self._shipped, number, self.count, self._seed)
+        return self._actors[number].load.remote(self._stored, number, self.count, self._seed)
 
     def _send(self, call: "_Call") -> "_Call":
         # A future has Ray fetch the batch to this node as soon as it is made.
@@ -172,7 +173,7 @@ class RemoteWorkers(Remote):
             except TimeoutError:
                 raise RuntimeError(f"DataLoader timed out after {self._settings.timeout} seconds") from None
             waiting.popleft()
-            return _unpacked(*answer, pinned=self._settings.pinned and torch.cuda.is_available())
+            return answer.load(pinned=self._settings.pinned and torch.cuda.is_available())
         raise RuntimeError(
             f"One batch has ended {_DEATHS_IN_A_BATCH} remote workers, by a crash or for lack of memory. "
             "Run the loader without remote_workers to see which sample does that."
@@ -195,11 +196,12 @@ class _Call:
     future: Future[Any] = field(init=False)
 
 
-def _unpacked(pickled: bytes, buffers: list[np.ndarray], *, pinned: bool) -> Any:
-    copies = [torch.empty(len(buffer), dtype=torch.uint8, pin_memory=pinned).numpy() for buffer in buffers]
-    for copy, buffer in zip(copies, buffers, strict=True):
-        copy[:] = buffer  # Ray's memory is read-only.
-    return pickle.loads(pickled, buffers=copies)
+def _free_cpus(wanted: int) -> float:
+    """Ray goes on counting a task or an actor for a moment after it ends."""
+    deadline = time.monotonic() + _SETTLING_SECONDS * (ray.cluster_resources().get("CPU", 0) >= wanted)
+    while (free := ray.available_resources().get("CPU", 0)) < wanted and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return free
 
 
 def _release(group: Any) -> None:

@@ -1,6 +1,7 @@
 """`remote_workers` gives the batches that local workers give."""
 
 import os
+import pickle
 import signal
 import threading
 import time
@@ -30,6 +31,10 @@ class Located(Noisy):
     def __getitem__(self, index):
         index, draw = super().__getitem__(index)
         return index + self.offset, draw, torch.full((5000,), index), get_worker_info().id
+
+
+def with_process(samples):
+    return samples, os.getpid()
 
 
 def with_pid(samples):
@@ -82,6 +87,13 @@ def test_errors_and_bad_samples_come_as_from_local_workers(cluster):
     assert flat(islice(batches, 2)) == [0, 1, 3, 4, 5, 6, 7]
     with pytest.raises(rts.SampleError, match="cannot open 9"):
         next(batches)
+
+
+def test_a_pickled_loader_starts_remote_workers_of_its_own(cluster):
+    loader = rts.setup_dataloader(DataLoader(range(6), 2, collate_fn=with_process), remote_workers=1)
+    batches, pids = zip(*pickle.loads(pickle.dumps(loader)), strict=True)
+    assert batches == ([0, 1], [2, 3], [4, 5])
+    assert os.getpid() not in pids
 
 
 def test_no_room_or_a_dataset_that_cannot_travel_is_refused_at_once(cluster):

@@ -31,7 +31,8 @@ from ray_torchsource._datasets.streams.beginnings import (
 )
 from ray_torchsource._datasets.streams.disjoint import seeded_shard
 from ray_torchsource._datasets.streams.seeded import Draws, take_chunk
-from ray_torchsource._jobs.local.parcel import FirstLook, Parcel, Trays
+from ray_torchsource._jobs.local.messages import FirstLook, WorkerMessage
+from ray_torchsource._jobs.local.shared_memory import SharedMemory
 from ray_torchsource._jobs.pieces import Piece
 from ray_torchsource._jobs.preparing import Preparer, with_seconds
 from ray_torchsource._jobs.selected import Selected
@@ -51,12 +52,12 @@ _FETCHED_AT_ONCE = 32
 
 @dataclass
 class Shared:
-    """What the workers start from. `in_hand` and `trays` are in shared memory."""
+    """What the workers start from. They share `in_hand` and `memory` with the job's process."""
 
     preparer: Preparer
     key: FieldOrFunction
     in_hand: Any  # For each worker, the index that it is fetching.
-    trays: Trays
+    memory: SharedMemory
     fatal: set[int]  # The indices that end a process.
     fetch_singly_until: int = 0  # Up to this position, so that `in_hand` is exact.
     slot: int | None = None  # This worker's number. None in the job's own process.
@@ -155,8 +156,8 @@ class _Source:
         """Where a chunk may end that has so many samples so far."""
         return max(self.chunk_rows(nbytes / rows), rounded_up(rows, self._preparer.rows_together))
 
-    def _parcel(self, pieces: Iterable[Piece], watch: Stopwatch, **fields: Any) -> Parcel:
-        return self._shared.trays.pack(self._shared.slot, _with_seconds(pieces, watch), **fields)
+    def _message(self, pieces: Iterable[Piece], watch: Stopwatch, **fields: Any) -> WorkerMessage:
+        return self._shared.memory.write(self._shared.slot, _with_seconds(pieces, watch), **fields)
 
 
 def _with_seconds(pieces: Iterable[Piece], watch: Stopwatch) -> Iterator[Piece]:
@@ -188,16 +189,16 @@ class Indexed(_Source):
     def _gather(self) -> Any:
         return self._preparer.gather_for(self._dataset)
 
-    def __getitem__(self, positions: range) -> Parcel:
+    def __getitem__(self, positions: range) -> WorkerMessage:
         try:
             if positions == FIRST_LOOK:
-                return Parcel([], look=self.look_first())
+                return WorkerMessage([], look=self.look_first())
             with self._own_draws():
                 return self._gathered(positions) if self._gather else self._read(positions)
         except Exception as error:
             if self._shared.slot is None:
                 raise
-            return Parcel.of_error(error)
+            return WorkerMessage.of_error(error)
 
     @contextlib.contextmanager
     def _own_draws(self) -> Iterator[None]:
@@ -228,16 +229,16 @@ class Indexed(_Source):
         """Before workers are forked, each of which would take those samples for its own first."""
         self._early = []
 
-    def _gathered(self, positions: range) -> Parcel:
+    def _gathered(self, positions: range) -> WorkerMessage:
         watch = Stopwatch()
         with watch.phase("conversion"):
             fields = self._gather(self._preparer.work.indices[positions.start : positions.stop])
             piece = self._preparer.from_stacked(positions.start, fields)
         row_bytes = max(1, sum(field.nbytes for field in fields) / len(positions))
         rows = chunk_rows(None, 1, row_bytes, sliced=True)
-        return self._parcel([piece], watch, asked=positions, end=positions.stop, rows=rows)
+        return self._message([piece], watch, asked=positions, end=positions.stop, rows=rows)
 
-    def _read(self, positions: range) -> Parcel:
+    def _read(self, positions: range) -> WorkerMessage:
         watch = Stopwatch()
         self._taker.expect(len(positions))
         with watch.phase("getitem"):
@@ -251,7 +252,7 @@ class Indexed(_Source):
         row_bytes = nbytes / len(samples)
         rows = longer_chunk(self.chunk_rows(row_bytes), row_bytes, watch.seconds["getitem"] / len(samples))
         pieces = self._preparer.from_samples(0, positions.start, samples, nbytes, watch)
-        return self._parcel(pieces, watch, asked=positions, end=positions.start + len(samples), rows=rows)
+        return self._message(pieces, watch, asked=positions, end=positions.start + len(samples), rows=rows)
 
     def _fetched_within_room(self, positions: range) -> tuple[list[Any], int]:
         """The first samples, up to `_CHUNK_BYTES`, and their bytes."""
@@ -300,7 +301,7 @@ class Reached(NamedTuple):
     last: int = 0
 
 
-class Streamed(_Source, IterableDataset[Parcel]):
+class Streamed(_Source, IterableDataset[WorkerMessage]):
     """Each worker reads some of the shards.
 
     `reached` has where each is to go on from. `firsts`, in shared memory, has a note of each one's first
@@ -323,7 +324,7 @@ class Streamed(_Source, IterableDataset[Parcel]):
         self._reached = reached
         self._firsts = firsts
 
-    def __iter__(self) -> Iterator[Parcel]:
+    def __iter__(self) -> Iterator[WorkerMessage]:
         shards = sorted(self._reached)
         if self._shared.slot is not None and (worker := get_worker_info()) is not None:
             shards = shards[worker.id :: worker.num_workers]
@@ -333,9 +334,9 @@ class Streamed(_Source, IterableDataset[Parcel]):
         except Exception as error:
             if self._shared.slot is None:
                 raise
-            yield Parcel.of_error(error)
+            yield WorkerMessage.of_error(error)
 
-    def _read(self, index: int, start: Reached) -> Iterator[Parcel]:
+    def _read(self, index: int, start: Reached) -> Iterator[WorkerMessage]:
         options, factory, watch = self._options, self._factory, Stopwatch()
         seed = options.seed or 0, options.epoch or 0
         shard = Shard(
@@ -373,7 +374,7 @@ class Streamed(_Source, IterableDataset[Parcel]):
                 pieces = self._preparer.from_samples(index, position, chunk, nbytes, watch) if chunk else ()
                 end = NOWHERE if ends else reached.position
                 beginning = watched.take_beginning()
-                yield self._parcel(
+                yield self._message(
                     pieces, watch, shard=index, end=end, last=reached.last, beginning=beginning
                 )
                 watch = Stopwatch()

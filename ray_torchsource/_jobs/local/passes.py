@@ -10,7 +10,8 @@ from ray_torchsource._core.overlaps import Overlaps, repeated_rows
 from ray_torchsource._datasets.factory import Factory
 from ray_torchsource._datasets.streams.seeded import Draws
 from ray_torchsource._jobs.local.fetching import FIRST_LOOK, NOWHERE, Indexed, Reached, Shared, Streamed
-from ray_torchsource._jobs.local.parcel import FirstLook, Trays
+from ray_torchsource._jobs.local.messages import FirstLook
+from ray_torchsource._jobs.local.shared_memory import SharedMemory
 from ray_torchsource._jobs.local.workers import CONTEXT, PREFETCHED, Workers
 from ray_torchsource._jobs.pieces import Piece
 from ray_torchsource._jobs.preparing import Preparer
@@ -21,8 +22,8 @@ logger = logging.getLogger(__name__)
 
 
 def _shared(preparer: Preparer, job: Job, workers: int, fatal: set[int]) -> Shared:
-    trays = Trays(workers if CONTEXT.get_start_method() == "fork" else 0, PREFETCHED + 1)
-    return Shared(preparer, job.key, CONTEXT.RawArray("q", max(1, workers)), trays, fatal)
+    memory = SharedMemory(workers if CONTEXT.get_start_method() == "fork" else 0, PREFETCHED + 1)
+    return Shared(preparer, job.key, CONTEXT.RawArray("q", max(1, workers)), memory, fatal)
 
 
 class Chunks(Iterator[range]):
@@ -73,13 +74,15 @@ class IndexedPasses:
 
         while reached < end:
             count = min(self._workers, rounded_up(end - reached, chunks.rows) // chunks.rows)
-            for parcel in workers.parcels(count, rest):
-                pieces = shared.trays.open(parcel, pinned=pinned)
-                if parcel.asked.start != reached:  # It was asked for before an earlier chunk came back short.
+            for message in workers.messages(count, rest):
+                pieces = shared.memory.read(message, pinned=pinned)
+                if (
+                    message.asked.start != reached
+                ):  # It was asked for before an earlier chunk came back short.
                     continue
-                reached = parcel.end
-                chunks.rows = parcel.rows
-                if reached < parcel.asked.stop:
+                reached = message.end
+                chunks.rows = message.rows
+                if reached < message.asked.stop:
                     chunks.start = reached
                 while pieces:
                     yield pieces.pop(0)
@@ -106,9 +109,9 @@ class IndexedPasses:
         return look.row_bytes or 1
 
     def _looked_at_by_a_worker(self, workers: Workers, source: Indexed) -> FirstLook:
-        (parcel,) = workers.parcels(1, lambda _: (source, [FIRST_LOOK]))
-        assert parcel.look is not None
-        return parcel.look
+        (message,) = workers.messages(1, lambda _: (source, [FIRST_LOOK]))
+        assert message.look is not None
+        return message.look
 
     def _without_workers(self, reason: str) -> None:
         logger.warning("This %s %s. So it is fetched without workers.", type(self._dataset).__name__, reason)
@@ -134,12 +137,12 @@ def stream_pieces(
     overlaps = Overlaps()
     # One reader alone may go on with a connection that this process has opened.
     workers = Workers(shared, job.worker_init_fn, keeps_connections=count == 1)
-    for parcel in workers.parcels(
+    for message in workers.messages(
         count, lambda _: (Streamed(dataset, factory, draws, shared, dict(reached), firsts), None)
     ):
-        if parcel.beginning and (other := overlaps.add(parcel.beginning)) is not None:
-            raise repeated_rows(source.name, parcel.shard, other)
-        reached[parcel.shard] = Reached(parcel.end, parcel.last)
-        if parcel.end == NOWHERE:
-            del reached[parcel.shard]
-        yield from shared.trays.open(parcel, pinned=pinned)
+        if message.beginning and (other := overlaps.add(message.beginning)) is not None:
+            raise repeated_rows(source.name, message.shard, other)
+        reached[message.shard] = Reached(message.end, message.last)
+        if message.end == NOWHERE:
+            del reached[message.shard]
+        yield from shared.memory.read(message, pinned=pinned)

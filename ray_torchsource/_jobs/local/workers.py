@@ -23,7 +23,7 @@ from ray_torchsource._core.torch_compat.workers import (
     worker_deaths_deferred,
 )
 from ray_torchsource._jobs.local.fetching import NOWHERE, Shared
-from ray_torchsource._jobs.local.parcel import Parcel
+from ray_torchsource._jobs.local.messages import WorkerMessage
 
 PREFETCHED = 2
 _DEATHS_IN_A_SAMPLE = 2
@@ -57,9 +57,9 @@ class Workers:
         self._start = _Start(shared, users_init, keeps_connections)
         self._deaths: Counter[int] = Counter()
 
-    def parcels(
+    def messages(
         self, count: int, source: Callable[[bool], tuple[Any, Iterable[range] | None]]
-    ) -> Iterator[Parcel]:
+    ) -> Iterator[WorkerMessage]:
         """`source` gives the dataset and its sampler, for what has not been delivered yet.
 
         It is told whether a worker has just died.
@@ -73,16 +73,16 @@ class Workers:
                     batches = iter(loader)
                 keep_deaths_from_the_main_thread(batches)
                 try:
-                    while parcel := self._next(take, batches):
+                    while message := self._next(take, batches):
                         self._deaths[NOWHERE] = 0
-                        yield parcel.check()
+                        yield message.check()
                     return
                 except _Died:
                     is_restart = True
                 finally:
                     stop_workers(batches)
 
-    def _next(self, take: Callable[[Any], Parcel | None], batches: Any) -> Parcel | None:
+    def _next(self, take: Callable[[Any], WorkerMessage | None], batches: Any) -> WorkerMessage | None:
         try:
             return take(batches)
         except Exception as error:
@@ -91,7 +91,7 @@ class Workers:
             raise
 
     def _loader(self, count: int, dataset: Any, sampler: Iterable[range] | None) -> DataLoader[Any]:
-        self._shared.trays.clear()
+        self._shared.memory.clear()
         self._shared.in_hand[:] = [NOWHERE] * len(self._shared.in_hand)
         options: dict[str, Any] = {}
         if count:
@@ -152,5 +152,5 @@ class _Start:
             self.users(number)
 
 
-def _as_it_is(parcel: Any) -> Parcel:
-    return parcel
+def _as_it_is(message: Any) -> WorkerMessage:
+    return message

@@ -1,7 +1,5 @@
 """Sending a dataset object through the object store, once."""
 
-import io
-import pickle
 import warnings
 from typing import Any
 
@@ -10,6 +8,7 @@ import ray
 import torch
 from ray.cloudpickle import CloudPickler
 
+from ray_torchsource._columns.pickling import Pickled, pickle_with_buffers
 from ray_torchsource._datasets.stacked import find_gather
 
 
@@ -23,23 +22,21 @@ class ShippedDataset:
     is_snapshot = True
 
     def __init__(self, dataset: Any) -> None:
-        file, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
         try:
-            _Pickler(file, protocol=5, buffer_callback=buffers.append).dump(dataset)
+            data, buffers = pickle_with_buffers(dataset, pickler=_Pickler)
         except Exception as error:
             raise UnpicklableError(
                 f"This {type(dataset).__name__} cannot be pickled ({error}). To read it on the workers, "
                 "pass a function that builds it, as in from_torch(lambda: MyDataset(...))."
             ) from error
-        self._parts = ray.put(
-            [np.frombuffer(raw, np.uint8) for raw in [file.getbuffer(), *(b.raw() for b in buffers)]]
-        )
+        # Ray would copy bytes for each reader, and shares an array.
+        self._pickled = ray.put(Pickled(np.frombuffer(data, np.uint8), buffers))
         # A user's __getitem__ may write to its data, so only plain tensors are read in shared memory.
         self._shared = find_gather(dataset) is not None
 
     def __call__(self) -> Any:
-        payload, *buffers = ray.get(self._parts)
-        return pickle.loads(payload, buffers=buffers if self._shared else [part.copy() for part in buffers])
+        pickled = ray.get(self._pickled)
+        return pickled.load_in_place() if self._shared else pickled.load()
 
 
 class _Pickler(CloudPickler):

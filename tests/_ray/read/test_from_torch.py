@@ -203,7 +203,8 @@ def test_a_view_is_shipped_without_its_storage():
     storage = torch.arange(4_000_000)
     dataset = TensorDataset(storage[10:20], storage[::400_000], torch.ones(10, dtype=torch.bfloat16))
     shipped = ShippedDataset(dataset)
-    assert sum(part.nbytes for part in ray.get(shipped._parts)) < 10_000
+    data, buffers = ray.get(shipped._pickled)
+    assert sum(part.nbytes for part in [data, *buffers]) < 10_000
     assert [t.tolist() for t in shipped().tensors] == [t.tolist() for t in dataset.tensors]
     assert values(rts.from_torch(dataset, local_read=True), "item_0") == list(range(10, 20))
 
