@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from ray_torchsource._core.timing import GETITEM_CPU, GETITEM_QUEUED, Totals
+
 PHASES = ("factory", "waiting", "decoding", "conversion", "preprocessing", "copies", "model", "writing")
 LABELS = {"waiting": "__getitem__, waiting", "decoding": "__getitem__, decoding"}
 ADVICE = {
@@ -24,15 +26,6 @@ ADVICE = {
     "set num_gpus_per_worker, or add workers with max_scoring_workers.",
 }
 NOTHING_YET = "No block has been reported. Datasets are lazy: consume this one first."
-
-
-@dataclass
-class Totals:
-    """`seconds` is summed over the workers; `workers` is the most that were in a phase at one time."""
-
-    rows: int = 0
-    seconds: dict[str, float] = field(default_factory=dict)
-    workers: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -94,6 +87,6 @@ def make_report(read: Totals, predict: Totals, skipped: list[int]) -> Report:
     seconds = {phase: seconds_in(phase) for phase in PHASES}
     workers = {phase: workers_in("getitem" if phase in LABELS else phase) for phase in PHASES}
     # CPU time passes the clock's where a dataset decodes on several threads.
-    seconds["decoding"] = min(seconds_in("getitem"), seconds_in("getitem_cpu") + seconds_in("getitem_queued"))
+    seconds["decoding"] = min(seconds_in("getitem"), seconds_in(GETITEM_CPU) + seconds_in(GETITEM_QUEUED))
     seconds["waiting"] = seconds_in("getitem") - seconds["decoding"]
     return Report(read.rows, predict.rows, skipped, seconds, workers)

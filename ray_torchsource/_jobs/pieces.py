@@ -6,13 +6,14 @@ of a piece ends as one of three things: a row, a skipped sample, or a failure.
 
 import contextlib
 import pickle
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
+from ray_torchsource._core.timing import Stopwatch, this_process
 from ray_torchsource._store.entries import Entries
 from ray_torchsource._store.keys import Indices, Key
 from ray_torchsource._store.schema import SchemaError, common_schema, conformed
@@ -118,8 +119,9 @@ class Piece:
     has_changes: bool = False  # A skipped sample's stamp differs, and so the job is about to be refused.
     notices: set[str] = field(default_factory=set)  # Warnings that a job gives once.
     seconds: dict[str, float] = field(default_factory=dict)
-    worker: object = None
-    scorer: object = None
+    worker: Hashable = None
+    scoring_seconds: dict[str, float] = field(default_factory=dict)
+    scorer: Hashable = None
     weights: str | None = None
     tolerance: float = 0.0
 
@@ -129,6 +131,11 @@ class Piece:
     @property
     def nbytes(self) -> int:
         return self.rows.table.nbytes if self.rows else 0
+
+    def take_seconds(self, watch: Stopwatch) -> None:
+        """Carries to the job's report what this worker has timed since its last piece."""
+        self.seconds = watch.take()
+        self.worker = this_process()
 
 
 def in_words(keys: pa.Array) -> str:

@@ -1,8 +1,6 @@
 """In a worker: fetched samples become pieces, with their keys, their stamps, their fields and batches."""
 
-import os
-import socket
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -352,13 +350,3 @@ class Preparer:
 
 def _stored(columns: Columns) -> pa.Table:
     return pa.table({name: to_stored(column) for name, column in columns.items()})
-
-
-def this_process() -> tuple[str, int]:
-    return socket.gethostname(), os.getpid()
-
-
-def with_seconds(piece: Piece, seconds: Mapping[str, float]) -> Piece:
-    piece.seconds = dict(seconds)
-    piece.worker = this_process()
-    return piece

@@ -7,7 +7,8 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
-from ray_torchsource._core.report import Report, Totals, make_report
+from ray_torchsource._core.report import Report, make_report
+from ray_torchsource._core.timing import Totals
 from ray_torchsource._jobs.advice import advice_for
 from ray_torchsource._jobs.engine import Engine
 from ray_torchsource._jobs.failures import Failures
@@ -35,9 +36,7 @@ class Tally:
     """
 
     def __init__(self, seconds: float, weights: str | None) -> None:
-        self.new_rows = 0
-        self.seconds: dict[str, float] = defaultdict(float, factory=seconds)
-        self._workers: dict[str, set[object]] = defaultdict(set)
+        self.totals = Totals(seconds={"factory": seconds}, workers={"factory": 1})
         self._weights = weights
         self._notices: set[str] = set()
 
@@ -48,15 +47,12 @@ class Tally:
         for notice in piece.notices - self._notices:
             logger.warning(notice)
         self._notices |= piece.notices
-        for phase, seconds in piece.seconds.items():
-            self.seconds[phase] += seconds
-            self._workers[phase].add(piece.scorer if phase in ("model", "copies") else piece.worker)
+        self.totals.add(piece.seconds, piece.worker)
+        self.totals.add(piece.scoring_seconds, piece.scorer)
 
     def report(self, job: Job, plan: Plan, failures: Failures, *, on_ray: bool) -> Report:
-        workers = {phase: len(self._workers[phase]) or 1 for phase in self.seconds}
-        totals = Totals(self.new_rows, dict(self.seconds), workers)
-        predicted = Totals(self.new_rows if job.model is not None else 0)
-        report = make_report(totals, predicted, sorted(failure.sample for failure in failures.all))
+        predicted = Totals(self.totals.rows if job.model is not None else 0)
+        report = make_report(self.totals, predicted, sorted(failure.sample for failure in failures.all))
         return replace(report, advice_by_phase=advice_for(plan.work.source, on_ray=on_ray))
 
 
@@ -115,7 +111,7 @@ class Progress:
         return stamps
 
     def commit(self, receipt: Receipt) -> None:
-        self._tally.seconds["writing"] += receipt.seconds
+        self._tally.totals.add({"writing": receipt.seconds}, worker=None)
         for piece in receipt.pieces:
             self._check(piece)
         if receipt.entries is not None:
@@ -171,7 +167,7 @@ class Progress:
             folder.add(receipt.staged, len(entries), receipt.schema, self._engine.submit)
         self._update.replace(replaced)
         self._added_rows += len(entries)
-        self._tally.new_rows += new_rows
+        self._tally.totals.rows += new_rows
 
     def _read(self, staged: str) -> pa.Table:
         assert self._folder.place is not None

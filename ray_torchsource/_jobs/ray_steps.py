@@ -10,12 +10,12 @@ import torch
 from ray_torchsource._columns.basket import Samples, sample_bytes
 from ray_torchsource._columns.decode import decode
 from ray_torchsource._columns.pickling import dumps
-from ray_torchsource._core.timing import Stopwatch, queued_per_cpu_second
+from ray_torchsource._core.timing import Stopwatch
 from ray_torchsource._datasets.lazy_images import all_with_images_loaded
 from ray_torchsource._jobs.cutting import OUTPUT_BYTES
 from ray_torchsource._jobs.identifying import module_of
 from ray_torchsource._jobs.pieces import PIECE, Piece, as_cells, pieces_in
-from ray_torchsource._jobs.preparing import Preparer, with_seconds
+from ray_torchsource._jobs.preparing import Preparer
 from ray_torchsource._jobs.preprocessing import as_samples
 from ray_torchsource._jobs.scoring import FAILURES_WORTH_TELLING, PieceScorer
 from ray_torchsource._jobs.settings import Job
@@ -41,9 +41,7 @@ class PreparingStep:
         held: list[Any] = []  # The beginning of a batch that the next block ends.
         end = 0
         for block, seconds in blocks:
-            for phase, spent in seconds.items():
-                watch.seconds[phase] += spent
-            watch.seconds["getitem_queued"] += seconds.get("getitem_cpu", 0) * queued_per_cpu_second()
+            watch.add(seconds)
             if block.stacked:
                 fields = [torch.cat(f) if len(f) > 1 else f[0] for f in zip(*block.stacked, strict=True)]
                 if not held and self.rows_together == 1:
@@ -92,8 +90,7 @@ def _as_blocks(pieces: Iterable[Piece], watch: Stopwatch) -> Iterator[pa.Table]:
     cells: list[pa.Array] = []
     batches = 0
     for piece in pieces:
-        with_seconds(piece, watch.seconds)
-        watch.seconds.clear()
+        piece.take_seconds(watch)
         cells.append(as_cells(dumps(piece), len(piece)))
         batches += len(piece.rows.batches) if piece.rows else 0
         if batches >= _BATCHES_PER_BLOCK:

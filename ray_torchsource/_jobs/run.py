@@ -52,7 +52,7 @@ def run(
     result = Result(
         out=None if out is None else redact(os.fspath(out)),
         rows=folder.rows,
-        new_rows=running.tally.new_rows,
+        new_rows=running.tally.totals.rows,
         gone_rows=0 if job.prune else gone,
         failed=failures.reasons,
         files=len(folder.parts) if folder.place else 0,
@@ -104,7 +104,7 @@ class _Run:
                 self._folder.take_back()
             raise
         except BaseException as error:
-            if self.tally.new_rows and self._folder.place is not None:
+            if self.tally.totals.rows and self._folder.place is not None:
                 with contextlib.suppress(Exception):
                     self._folder.settle(self._engine.submit)
                 error.add_note(f"{self._folder.rows:,} rows are saved. The same call goes on from there.")

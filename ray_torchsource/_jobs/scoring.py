@@ -21,11 +21,10 @@ from ray_torchsource._columns.stored import to_stored
 from ray_torchsource._columns.tensors import is_numeric
 from ray_torchsource._core.errors import SampleError, UnstorableError, breaks_the_device, is_out_of_memory
 from ray_torchsource._core.seeding import DrawWatch
-from ray_torchsource._core.timing import Stopwatch
+from ray_torchsource._core.timing import Stopwatch, this_process
 from ray_torchsource._jobs.assembling import Assembly
 from ray_torchsource._jobs.cutting import OUTPUT_BYTES, BatchCutter
 from ray_torchsource._jobs.pieces import Piece, Recheck, in_words
-from ray_torchsource._jobs.preparing import this_process
 from ray_torchsource._jobs.settings import Job
 from ray_torchsource._scoring.collating import Collated, Collation, Collator
 from ray_torchsource._scoring.inputs import Batch
@@ -220,8 +219,7 @@ class PieceScorer:
 
     def _signed(self, piece: Piece, watch: Stopwatch) -> Piece:
         self._last_passed_on = time.monotonic()
-        watch.seconds.pop("idle", None)
-        piece.seconds |= {phase: watch.seconds.pop(phase, 0.0) for phase in ("model", "copies")}
+        piece.scoring_seconds = watch.take()
         piece.tolerance = self._model.tolerance
         piece.scorer = this_process()
         return piece

@@ -16,7 +16,7 @@ from ray_torchsource._core.errors import ProcessDied
 from ray_torchsource._core.permutation import mix
 from ray_torchsource._core.reuse import ReuseWatch
 from ray_torchsource._core.seeding import RandomStream, in_turn
-from ray_torchsource._core.timing import Stopwatch, queued_per_cpu_second
+from ray_torchsource._core.timing import Stopwatch
 from ray_torchsource._core.tree import copied
 from ray_torchsource._datasets.factory import Factory
 from ray_torchsource._datasets.indexed import BadSample, Failure
@@ -34,7 +34,7 @@ from ray_torchsource._datasets.streams.seeded import Draws, take_chunk
 from ray_torchsource._jobs.local.messages import FirstLook, WorkerMessage
 from ray_torchsource._jobs.local.shared_memory import SharedMemory
 from ray_torchsource._jobs.pieces import Piece
-from ray_torchsource._jobs.preparing import Preparer, with_seconds
+from ray_torchsource._jobs.preparing import Preparer
 from ray_torchsource._jobs.selected import Selected
 from ray_torchsource._jobs.settings import FieldOrFunction
 from ray_torchsource._jobs.sizing import chunk_rows, longer_chunk, rounded_up
@@ -162,11 +162,8 @@ class _Source:
 
 def _with_seconds(pieces: Iterable[Piece], watch: Stopwatch) -> Iterator[Piece]:
     every = list(pieces)
-    cpu = watch.cpu_seconds["getitem"]
-    for first in every[:1]:
-        with_seconds(
-            first, {**watch.seconds, "getitem_cpu": cpu, "getitem_queued": cpu * queued_per_cpu_second()}
-        )
+    if every:
+        every[0].take_seconds(watch)
     yield from every
 
 

@@ -8,9 +8,10 @@ from typing import Any, Literal
 import ray
 
 from ray_torchsource._core.report import Report, make_report
+from ray_torchsource._core.timing import Totals
 from ray_torchsource._ray.monitor.host import Client, Host, JobServer, start_host
 from ray_torchsource._ray.monitor.reads import GetSkipped, ReadServer
-from ray_torchsource._ray.monitor.totals import GetTotals, Reporter, Totals, TotalsServer
+from ray_torchsource._ray.monitor.totals import GetTotals, Reporter, TotalsServer
 from ray_torchsource._ray.session import ensure_ray
 
 

@@ -72,7 +72,7 @@ class Filler:
             return None
         with watch.phase("conversion"):
             block = self._finished(self._first_index or 0)
-        seconds = {**watch.seconds, "getitem_cpu": watch.cpu_seconds["getitem"]}
+        seconds = watch.take()
         return Filled(block, (self.fetched, self._skipped), seconds)
 
     def close(self) -> None:

@@ -6,8 +6,8 @@ import pytest
 from ray_torchsource import Monitor
 from ray_torchsource._core import timing
 from ray_torchsource._core.report import make_report
-from ray_torchsource._ray.monitor import totals
-from ray_torchsource._ray.monitor.totals import Add, GetTotals, Totals, TotalsServer
+from ray_torchsource._core.timing import Totals
+from ray_torchsource._ray.monitor.totals import Add, GetTotals, TotalsServer
 
 
 def totals_of(*messages):
@@ -25,8 +25,30 @@ def test_a_retried_block_counts_its_rows_once_and_its_time_twice():
 
 def test_only_workers_that_overlap_count_as_working_at_once(monkeypatch):
     clock = iter([10, 10.5, 50, 50.5, 90])
-    monkeypatch.setattr(totals, "time", SimpleNamespace(monotonic=lambda: next(clock)))
+    monkeypatch.setattr(timing, "time", SimpleNamespace(monotonic=lambda: next(clock)))
     assert totals_of(*(Add(1, {"model": 2.0}, worker=n) for n in range(5))).workers == {"model": 2}
+
+
+def test_seconds_that_come_late_count_every_worker_that_spent_any(monkeypatch):
+    clock = iter([10, 50, 90])
+    monkeypatch.setattr(timing, "time", SimpleNamespace(monotonic=lambda: next(clock)))
+    totals = Totals()
+    for worker, seconds in enumerate([2.0, 0.0, 3.0]):
+        totals.add({"model": seconds}, worker)
+    assert totals == Totals(0, {"model": 5.0}, {"model": 2})
+
+
+def test_a_stopwatch_gives_each_second_once_with_the_parts_of_getitem(monkeypatch):
+    wall, cpu = iter([0, 4]), iter([0, 1])
+    clocks = SimpleNamespace(perf_counter=lambda: next(wall), process_time=lambda: next(cpu))
+    monkeypatch.setattr(timing, "time", clocks)
+    monkeypatch.setattr(timing, "queued_per_cpu_second", lambda: 0.5)
+    reading, later = timing.Stopwatch(), timing.Stopwatch()
+    with reading.phase("getitem"):
+        pass
+    later.add(reading.take())
+    assert later.take() == {"getitem": 4, "getitem_cpu": 1, "getitem_queued": 0.5}
+    assert reading.take() == later.take() == {}
 
 
 @pytest.mark.parametrize(
