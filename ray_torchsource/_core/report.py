@@ -5,27 +5,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from ray_torchsource._core.advice import FOR_A_MONITOR, NOTHING_YET
 from ray_torchsource._core.timing import GETITEM_CPU, GETITEM_QUEUED, Totals
 
 PHASES = ("factory", "waiting", "decoding", "conversion", "preprocessing", "copies", "model", "writing")
 LABELS = {"waiting": "__getitem__, waiting", "decoding": "__getitem__, decoding"}
-ADVICE = {
-    "factory": "Each worker builds the dataset once, and that outweighs reading it. "
-    "Make the factory cheaper, for instance with a stored file list, or lower override_num_blocks.",
-    "waiting": "__getitem__ mostly waits, as for a disk or a network. "
-    "Raise io_threads if the dataset is thread-safe, or num_shards for a stream.",
-    "decoding": "__getitem__ is busy on the CPU. Add CPUs or nodes, raise override_num_blocks if "
-    "some are idle, or store the samples decoded.",
-    "conversion": "Copying samples into columns outweighs reading them. Return tensors or arrays of "
-    "a small dtype, not Python lists or objects, and drop unused columns with select_columns.",
-    "preprocessing": "The preprocessor takes the most time. "
-    "Raise preprocess_batch_size, or give it more workers with its own concurrency.",
-    "copies": "Moving batches to and from the model takes the most time. "
-    "Raise batch_size, send a smaller dtype, and name only what the model needs in feature_columns.",
-    "model": "The model takes the most time. Raise batch_size, "
-    "set num_gpus_per_worker, or add workers with max_scoring_workers.",
-}
-NOTHING_YET = "No block has been reported. Datasets are lazy: consume this one first."
 
 
 @dataclass(frozen=True)
@@ -37,7 +21,9 @@ class Report:
     skipped: list[int]
     seconds: dict[str, float]
     workers: dict[str, int]
-    advice_by_phase: Mapping[str, str] = field(default_factory=lambda: ADVICE, repr=False, compare=False)
+    advice_by_phase: Mapping[str, str] = field(
+        default_factory=lambda: FOR_A_MONITOR, repr=False, compare=False
+    )
 
     @property
     def rows(self) -> int:

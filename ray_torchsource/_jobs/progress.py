@@ -7,9 +7,9 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
+from ray_torchsource._core import advice
 from ray_torchsource._core.report import Report, make_report
 from ray_torchsource._core.timing import Totals
-from ray_torchsource._jobs.advice import advice_for
 from ray_torchsource._jobs.engine import Engine
 from ray_torchsource._jobs.failures import Failures
 from ray_torchsource._jobs.identifying import IdentityCheck
@@ -53,7 +53,9 @@ class Tally:
     def report(self, job: Job, plan: Plan, failures: Failures, *, on_ray: bool) -> Report:
         predicted = Totals(self.totals.rows if job.model is not None else 0)
         report = make_report(self.totals, predicted, sorted(failure.sample for failure in failures.all))
-        return replace(report, advice_by_phase=advice_for(plan.work.source, on_ray=on_ray))
+        return replace(
+            report, advice_by_phase=advice.for_a_job(plan.work.source.decoding_advice, on_ray=on_ray)
+        )
 
 
 class Progress:

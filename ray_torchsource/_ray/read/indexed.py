@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ray_torchsource._columns.layout import Carry
+from ray_torchsource._core.advice import on_threads
 from ray_torchsource._core.fingerprint import Fingerprint, differences, fingerprint
 from ray_torchsource._core.seeding import RandomStream, held_generators
 from ray_torchsource._datasets.indexed import Chunk, Fetcher, Probe, has_getitems, probe
@@ -46,7 +47,8 @@ def look_at_indexed(plan: Plan, built: Build, rebuild: Callable[[], Build], opti
         return replace(plan, seconds_per_row=copying, cpu_seconds_per_row=copying)
     if not plan.repeatable and length > 1 and _goes_by_turn(rebuild, length):
         return replace(plan, in_turn=True, probes={}, split=Split(plan.split.kind, 1, _IN_TURN))
-    return replace(plan, advice=_advise_threads(plan, options))
+    advice = on_threads(plan.name, plan.seconds_per_row, plan.cpu_seconds_per_row, options.io_threads)
+    return replace(plan, advice=advice)
 
 
 def take_probes(plan: Plan, built: Build, trial: Trial | None = None) -> Plan:
@@ -157,13 +159,3 @@ def _gives_lists(dataset: Any, plan: Plan) -> bool:
     fields = next(iter(plan.probes.values())).keys()
     is_list = isinstance(samples, list | tuple) and len(samples) == 3
     return is_list and all(fingerprint(sample).keys() >= fields for sample in samples)
-
-
-def _advise_threads(plan: Plan, options: ReadOptions) -> tuple[str, ...]:
-    ratio = plan.seconds_per_row / max(plan.cpu_seconds_per_row, 1e-6)
-    if options.io_threads > 1 or plan.seconds_per_row < 1e-3 or ratio < 4:
-        return ()
-    return (
-        f"{plan.name} waits for {1 - 1 / ratio:.0%} of each sample's {plan.seconds_per_row * 1e3:.1f} ms. "
-        f"If its __getitem__ is thread-safe, pass io_threads={min(64, 2 ** round(np.log2(ratio)))}.",
-    )
