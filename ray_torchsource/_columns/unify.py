@@ -1,7 +1,8 @@
-"""Which types can share a column, and the casts that get them there with no value changed."""
+"""Which samples' values can share a column, and in which type."""
 
 import pyarrow as pa
 
+from ray_torchsource._columns.casting import cast_exactly
 from ray_torchsource._columns.decode import decode
 from ray_torchsource._columns.pickling import pickle_values
 from ray_torchsource._columns.types import (
@@ -11,8 +12,6 @@ from ray_torchsource._columns.types import (
     TensorType,
     is_list,
     is_tuple,
-    map_children,
-    null_mask,
     type_name,
 )
 
@@ -115,24 +114,10 @@ def decimal_type(whole_digits: int, scale: int) -> pa.DataType:
 
 def conform(array: pa.Array, type_: pa.DataType) -> pa.Array:
     """The same values in a type that `unify` gave. Raises Mismatch where one would change."""
-    if array.type == type_:
-        return array
-    if array.null_count == len(array):
-        return pa.nulls(len(array), type_)
-    if isinstance(type_, PickledType):
+    has_values = array.null_count < len(array)
+    if isinstance(type_, PickledType) and array.type != type_ and has_values:
         return pickle_values(decode(array))
-    if isinstance(type_, TensorType):
-        return type_.wrap_array(array.storage)
-    if isinstance(array.type, TensorType):
-        return conform(pa.array([v if v is None else v[()] for v in decode(array)]), type_)
-    if is_list(type_):
-        lists = map_children(array, lambda items: conform(items, type_.value_type))
-        return lists if lists.type == type_ else lists.cast(type_)
-    if pa.types.is_struct(type_):
-        children = dict(zip(array.type.names, array.flatten(), strict=True))
-        conformed = [conform(children[field.name], field.type) for field in type_]
-        return pa.StructArray.from_arrays(conformed, fields=list(type_), mask=null_mask(array))
     try:
-        return array.cast(type_)
+        return cast_exactly(array, type_)
     except pa.ArrowInvalid as error:
         raise Mismatch(type_name(type_), f"a value that this type would alter ({error})") from None

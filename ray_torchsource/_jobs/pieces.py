@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from ray_torchsource._columns.schema import SchemaError, common_schema, conformed
 from ray_torchsource._core.timing import Stopwatch, this_process
 from ray_torchsource._store.entries import Entries
 from ray_torchsource._store.keys import Indices, Key
-from ray_torchsource._store.schema import SchemaError, common_schema, conformed
 
 if TYPE_CHECKING:  # A worker that only writes imports no torch.
     from ray_torchsource._scoring.collating import Collated

@@ -17,6 +17,7 @@ import torch
 from torch import nn
 
 from ray_torchsource._columns.column import encode_column
+from ray_torchsource._columns.schema import SchemaError, common_schema, conformed
 from ray_torchsource._columns.stored import to_stored
 from ray_torchsource._columns.tensors import is_numeric
 from ray_torchsource._core.errors import SampleError, UnstorableError, breaks_the_device, is_out_of_memory
@@ -31,7 +32,6 @@ from ray_torchsource._scoring.inputs import Batch
 from ray_torchsource._scoring.model import Model, Raised
 from ray_torchsource._scoring.outputs import Outputs
 from ray_torchsource._store.keys import KEY
-from ray_torchsource._store.schema import SchemaError, common_schema, conformed
 
 FAILURES_WORTH_TELLING = 100
 _LONGEST_PIECE_SECONDS = 1

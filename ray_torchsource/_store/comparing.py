@@ -6,9 +6,9 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from ray_torchsource._columns.decode import LISTS
+from ray_torchsource._columns.schema import SchemaError, common_schema, conformed
 from ray_torchsource._columns.types import offsets_of
 from ray_torchsource._store.digests import LOCATION_FIELDS
-from ray_torchsource._store.schema import SchemaError, common_schema, conformed
 
 Flags = NDArray[np.bool_]
 

@@ -17,16 +17,15 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from ray_torchsource._columns.schema import always_fits, common_schema, conformed
 from ray_torchsource._columns.types import RECORD
 from ray_torchsource._core.storage import StrPath, locate, redact
-from ray_torchsource._datasets.parquet.schema import always_fits
 from ray_torchsource._store.entries import Entries
 from ray_torchsource._store.finished import Finished, Part, part_name, part_number, parts_among
 from ray_torchsource._store.keys import KEY, Indices, key_array
 from ray_torchsource._store.lock import LOCK, STORAGE, FolderError, locked
 from ray_torchsource._store.place import STAGED, Edit, Place
 from ray_torchsource._store.record import Record
-from ray_torchsource._store.schema import common_schema, conformed
 from ray_torchsource._store.stamps import Stamps, no_stamps
 
 SUCCESS = "_SUCCESS"

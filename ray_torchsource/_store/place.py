@@ -12,12 +12,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pyarrow import fs
 
+from ray_torchsource._columns.schema import conformed
 from ray_torchsource._columns.types import FOLDER_KEY, FOLDER_VERSION
 from ray_torchsource._datasets.parquet.files import reading
 from ray_torchsource._datasets.parquet.footer import open_parquet
 from ray_torchsource._store.entries import Entries
 from ray_torchsource._store.keys import KEY, Indices
-from ray_torchsource._store.schema import conformed
 from ray_torchsource._store.stamps import Stamps, no_stamps
 
 STAGED = ".staged-"

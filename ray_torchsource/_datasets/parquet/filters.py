@@ -11,8 +11,8 @@ import pyarrow.compute as pc
 import pyarrow.dataset as ds
 import pyarrow.parquet as pq
 
+from ray_torchsource._columns.schema import plain
 from ray_torchsource._datasets.parquet.part import Part
-from ray_torchsource._datasets.parquet.schema import plain
 
 Filters: TypeAlias = pc.Expression | list[tuple[str, str, Any]] | list[list[tuple[str, str, Any]]] | None
 

@@ -11,11 +11,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pyarrow import fs
 
+from ray_torchsource._columns.casting import cast_exactly
 from ray_torchsource._columns.types import FOLDER_KEY, FOLDER_VERSION
 from ray_torchsource._datasets.parquet.extensions import as_type, type_of
 from ray_torchsource._datasets.parquet.files import reading
 from ray_torchsource._datasets.parquet.footer import open_parquet, parse_footer, read_footer
-from ray_torchsource._datasets.parquet.schema import conform
 
 # The shuffled order depends on a table's bytes, and those on its chunks.
 _CHUNK_ROWS = 2**17
@@ -102,7 +102,7 @@ class Part:
 
     def _conform(self, array: pa.Array, field: pa.Field) -> pa.Array:
         try:
-            return conform(array, field.type)
+            return cast_exactly(array, field.type)
         except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
             raise ValueError(
                 f"{self.path} holds column {field.name!r} as {array.type}, but other files need "

@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from pyarrow import fs
 
+from ray_torchsource._columns.schema import always_fits, common, plain
 from ray_torchsource._core.permutation import mix
 from ray_torchsource._core.storage import StrPath, locate, redact
 from ray_torchsource._datasets.parquet import files
@@ -21,7 +22,6 @@ from ray_torchsource._datasets.parquet.filters import Filter, Filters, columns_o
 from ray_torchsource._datasets.parquet.footer import parse_footer
 from ray_torchsource._datasets.parquet.part import Part
 from ray_torchsource._datasets.parquet.petastorm import Field, read_fields
-from ray_torchsource._datasets.parquet.schema import always_fits, common, plain
 from ray_torchsource._datasets.parquet.tables import current_files
 from ray_torchsource._datasets.parquet.unfinished import check_finished
 from ray_torchsource._datasets.splits import check_one_split

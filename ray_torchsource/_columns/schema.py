@@ -1,11 +1,18 @@
-"""The type that holds a column's values from every file, and the casts that get them there unchanged."""
+"""The types and the schema that hold the rows of several Parquet files, such as a job's parts.
+
+These rules are looser than those of `unify.py`, for samples: files from different writers may differ in a
+number's width or a struct's fields, where samples that do are a fault.
+"""
+
+from collections.abc import Iterable
 
 import pyarrow as pa
+import pyarrow.compute as pc
 from pyarrow import types
 
+from ray_torchsource._columns.casting import cast_exactly
 from ray_torchsource._columns.decode import LISTS
-from ray_torchsource._columns.types import is_list, null_mask, offsets_of
-from ray_torchsource._datasets.parquet.extensions import Tensors
+from ray_torchsource._columns.file_tensors import Tensors
 
 # Arrow would also make floats of decimals, and bytes of text.
 _FAMILIES = (
@@ -69,23 +76,62 @@ def always_fits(kind: pa.DataType, target: pa.DataType) -> bool:
     return types.is_integer(kind) and types.is_primitive(target) and kind.bit_width < target.bit_width
 
 
-def conform(array: pa.Array, target: pa.DataType) -> pa.Array:
-    """The same values in a type that `common` gave. Raises ArrowInvalid where one would change."""
-    if array.type == target:
-        return array
-    if array.null_count == len(array):
-        return pa.nulls(len(array), target)
-    if isinstance(target, Tensors):
-        data, shapes = array.type.parts(array.storage)
-        ragged = [data, pa.array(shapes, pa.list_(pa.int64()))]
-        storage = pa.StructArray.from_arrays(ragged, ["data", "shape"], mask=null_mask(array))
-        return target.wrap_array(conform(storage, target.storage_type))
-    if types.is_struct(target):
-        own = dict(zip(array.type.names, array.flatten(), strict=True))
-        children = [conform(own.get(field.name, pa.nulls(len(array))), field.type) for field in target]
-        return pa.StructArray.from_arrays(children, fields=list(target), mask=null_mask(array))
-    if is_list(target):
-        make = pa.ListArray if types.is_list(target) else pa.LargeListArray
-        items = conform(array.flatten(), target.value_type)
-        return make.from_arrays(offsets_of(array), items, target, mask=null_mask(array))
-    return array.cast(target)
+class SchemaError(ValueError):
+    """Some rows have another dtype or rank than others."""
+
+
+def common_schema(schemas: Iterable[pa.Schema]) -> pa.Schema:
+    """The schema that holds the rows of each."""
+    types: dict[str, pa.DataType] = {}
+    for schema in schemas:
+        for name, kind in zip(schema.names, schema.types, strict=True):
+            types[name] = _common_type(name, types.get(name, pa.null()), kind)
+    return pa.schema(types)
+
+
+def _common_type(name: str, one: pa.DataType, other: pa.DataType) -> pa.DataType:
+    if _may_be_missing_text(one, other):
+        return other
+    if _may_be_missing_text(other, one):
+        return one
+    try:
+        return common(one, other)
+    except TypeError:
+        raise _mismatch(name, one, other) from None
+
+
+def _may_be_missing_text(kind: pa.DataType, target: pa.DataType) -> bool:
+    """pandas gives NaN for a missing text, so a batch without any text has a column of floats."""
+    return kind == pa.float64() and target in (pa.string(), pa.large_string())
+
+
+def _mismatch(name: str, one: pa.DataType, other: pa.DataType) -> SchemaError:
+    return SchemaError(
+        f"Column {name!r} is {one} in some rows and {other} in others, and a folder has one schema. "
+        "Give every row the same type and rank."
+    )
+
+
+def conformed(table: pa.Table, schema: pa.Schema) -> pa.Table:
+    """The same values in `schema`, which `common_schema` gave. A column that the table lacks is null."""
+    if table.schema.equals(schema):
+        return table.replace_schema_metadata()
+    columns = []
+    for name, kind in zip(schema.names, schema.types, strict=True):
+        chunks = table[name].chunks if name in table.column_names else [pa.nulls(table.num_rows)]
+        columns.append(pa.chunked_array([_conformed(name, chunk, kind) for chunk in chunks], kind))
+    return pa.table(columns, schema=schema)
+
+
+def _conformed(name: str, array: pa.Array, kind: pa.DataType) -> pa.Array:
+    if _may_be_missing_text(array.type, kind):
+        if not pc.all(array.is_null(nan_is_null=True), min_count=0).as_py():
+            raise _mismatch(name, array.type, kind)
+        return pa.nulls(len(array), kind)
+    try:
+        return cast_exactly(array, kind)
+    except pa.ArrowInvalid as error:
+        raise SchemaError(
+            f"Column {name!r} must become {kind} to hold all rows, which would change a value ({error}). "
+            "Give every row the same type."
+        ) from None
