@@ -54,10 +54,7 @@ def choose_arguments(model: torch.nn.Module, batch: Batch, inputs: Sequence[str]
     fields, named = batch.fields(), argument_names(model)
     if fields is None:
         return Arguments((), "position")
-    if inputs == () and batch.names is not None:
-        return Arguments(batch.names, "position")
     if inputs is not None:
-        inputs = inputs or tuple(fields)
         if missing := [name for name in inputs if name not in fields]:
             raise ValueError(f"inputs names {missing}, but the batch has the fields {list(fields)}.")
         if named.issuperset(inputs):

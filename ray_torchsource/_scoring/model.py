@@ -21,7 +21,7 @@ from ray_torchsource._scoring.running import run_batches
 
 @dataclass(frozen=True)
 class Calling:
-    """How a model is called: the arguments of `predict` with these names. Empty `inputs` are all fields."""
+    """How a model is called: the arguments of `predict` with these names."""
 
     inputs: Sequence[str] | None = None
     postprocess: Callable[[Any, Any], Any] | None = None

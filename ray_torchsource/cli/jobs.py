@@ -87,9 +87,7 @@ def export(factory: str, out: str, engine: str, overwrite: bool, **flags: Any) -
 @click.option("--version", metavar="NAME", help="Your name for the model. Only the same one adds to OUT.")
 @click.option("--trust", is_flag=True, help="Let the checkpoint's pickles load, which runs their code.")
 @click.option("--model", metavar="MODULE:NAME", help="Builds the model, for weights alone.")
-@click.option(
-    "--collate-fn", metavar="MODULE:NAME", help="Turns a dict of NumPy columns into the model's input."
-)
+@click.option("--collate-fn", metavar="MODULE:NAME", help="Turns a list of samples into a batch.")
 @click.option("--postprocess", metavar="MODULE:NAME", help="Turns (output, batch) into what is stored.")
 @click.option(
     "--autocast", type=click.Choice(["float16", "bfloat16"]), help="Run the model in this precision."
@@ -117,7 +115,7 @@ def predict(checkpoint: str, factory: str, out: str, engine: str, overwrite: boo
     from ray_torchsource._jobs.calls import prediction
     from ray_torchsource._jobs.settings import Batching
     from ray_torchsource._scoring.model import Calling
-    from ray_torchsource.cli.models import OnColumns, open_model
+    from ray_torchsource.cli.models import open_model
 
     model = open_model(checkpoint, build, trust=flags.pop("trust"))
     autocast, dtype = ((name := flags.pop(flag)) and getattr(torch, name) for flag in ("autocast", "dtype"))
@@ -125,8 +123,6 @@ def predict(checkpoint: str, factory: str, out: str, engine: str, overwrite: boo
     size, preprocess_size = flags.pop("batch_size"), flags.pop("preprocess_batch_size")
     pool = {name: value for name in _POOL if (value := flags.pop(name)) is not None}
     job = replace(_job("predict", factory, flags), pool=pool)
-    if collate:
-        collate, inputs = OnColumns(collate, job.options.column_names, inputs), ()
     calling = Calling(inputs if inputs is None else tuple(inputs), postprocess, autocast, "auto", dtype)
     batching = Batching(keep=keep, collate_fn=collate, batch_size=size)
     return _run(prediction(job, model, calling, batching, preprocess_size, build), out, engine, overwrite)

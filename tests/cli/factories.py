@@ -59,12 +59,17 @@ def halved(output, batch):
     return {"half": output[:, 0] / 2}
 
 
-def shifted(columns):
-    return columns["x"] + columns["label"][:, None]
+def shifted(samples):
+    import torch
+
+    doubles = np.stack([x + label for x, label in samples], dtype=np.float64)
+    return {"x": torch.from_numpy(doubles), "other": unshifted(samples)}
 
 
-def unshifted(columns):
-    return columns["x"]
+def unshifted(samples):
+    import torch
+
+    return torch.from_numpy(np.stack([x for x, _ in samples]))
 
 
 def same(output, batch):

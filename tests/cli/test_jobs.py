@@ -8,6 +8,7 @@ import pytest
 
 import ray_torchsource as rts
 from ray_torchsource.cli import main
+from tests.cli import factories
 
 
 def test_export_writes_the_rows_in_order_and_reports_the_skipped(cli, cluster, tmp_path):
@@ -131,10 +132,18 @@ def test_the_model_is_a_factory_or_a_file_of_weights(model, cli):
     assert "--model" in cli("predict w.pt @Numbers other", 2).stderr
 
 
-def test_collate_fn_gets_the_features_as_numpy_columns(cli):
-    flags = "--column-names x,label --feature-columns x,label --keep-columns label --dtype float32"
+def test_collate_fn_gets_a_list_of_samples_and_the_features_are_its_batchs_fields(cli):
+    flags = "--column-names x,label --feature-columns x --keep-columns label --dtype float32"
     cli(f"predict @tripling @Numbers out --engine local --collate-fn @shifted {flags}")
-    assert pq.read_table("out")["predictions"].to_pylist() == [[3.0 * (n + n % 3)] for n in range(50)]
+    expected = [{"key": n, "predictions": [3.0 * (n + n % 3)], "label": n % 3} for n in range(50)]
+    assert pq.read_table("out").to_pylist() == expected
+
+
+def test_the_command_and_the_function_share_a_folder_under_one_collate_fn(cli):
+    rts.predict(factories.tripling, factories.Numbers, "out", collate_fn=factories.unshifted, engine="local")
+    result = cli("predict @tripling @Numbers out --engine local --collate-fn @unshifted --json")
+    fields = json.loads(result.stdout)
+    assert (fields["rows"], fields["new_rows"]) == (50, 0)
 
 
 def test_stamp_version_and_prune_are_flags(cli):
@@ -149,7 +158,7 @@ def test_stamp_version_and_prune_are_flags(cli):
 
 
 def test_another_collate_fn_is_refused(cli):
-    flags = "--engine local --column-names x,label --feature-columns x,label --dtype float32"
+    flags = "--engine local --feature-columns x --dtype float32"
     for _ in range(2):
         cli(f"predict @tripling @Numbers out {flags} --collate-fn @shifted")
     assert "collate_fn" in cli(f"predict @tripling @Numbers out {flags} --collate-fn @unshifted", 2).stderr
