@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ray_torchsource._columns.pickling import Pickled, dumps, pickle_with_buffers
+from ray_torchsource._columns.pickling import Pickled, pickle_with_buffers
 from ray_torchsource._core.torch_compat.workers import iterate_as_worker
 from ray_torchsource._jobs.local.messages import WorkerMessage
 from ray_torchsource._jobs.pieces import Piece
@@ -47,10 +47,8 @@ class SharedMemory:
         number = self._free_area(worker)
         # Torch's collate allocates shared memory where it knows that it is in a worker.
         made = list(iterate_as_worker(pieces, None))
-        if number is None:
-            return WorkerMessage(dumps(made), **fields)
-        data, buffers = pickle_with_buffers(made, room=_AREA_BYTES - 1)
-        if not buffers:
+        data, buffers = pickle_with_buffers(made, room=0 if number is None else _AREA_BYTES - 1)
+        if number is None or not buffers:
             return WorkerMessage(data, **fields)
         area = self._areas[number]
         area[0] = _IN_USE
