@@ -45,7 +45,8 @@ def setup_dataloader(
             and all ranks take rank 0's.
         remote_workers: Make this rank's batches in so many Ray workers, anywhere in the cluster, in place of
             the loader's own. The batches are the same.
-        max_errors: Samples that this rank may skip in an epoch, because they raise or are None.
+        max_errors: Samples that this rank may skip in an epoch, because they raise, are None or hold a
+            damaged image.
         mode: "train" makes each pass the next epoch. "eval" gives the same samples with the same draws in
             every pass, and never repeats one.
     """
