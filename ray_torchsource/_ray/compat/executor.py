@@ -5,6 +5,7 @@ import os
 import tempfile
 import threading
 import traceback
+import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import chain, islice
@@ -26,13 +27,14 @@ from ray_torchsource._ray.compat.replays import forget_replays, replays_checked
 
 _SPLIT_BY_POSITION = "ray_torchsource_split_by_position"
 _AT_ONCE = "ray_torchsource_at_once"
+_PASS = "ray_torchsource_pass"
 _STDERR = threading.Lock()
 
 
 def watch_passes(context: DataContext) -> None:
     """Mends faults of Ray's executor, for the datasets that have or copy `context`."""
     callbacks = context.custom_execution_callback_classes
-    ours = RefreshLimits, EndTasksSoon, _RaiseLostErrors, _FindRandomSplits
+    ours = RefreshLimits, EndTasksSoon, _RaiseLostErrors, _NamePass, _FindRandomSplits
     callbacks += [callback for callback in ours if callback not in callbacks]
 
 
@@ -133,6 +135,20 @@ class _RaiseLostErrors(ExecutionCallback):
             if type(error) is AssertionError:
                 error.args = (f"A retried task failed, and Ray lost its error:\n{RayError.from_bytes(kept)}",)
         made_brief(error)
+
+
+class _NamePass(ExecutionCallback):
+    """Gives each pass an id that its tasks can read. Ray's own count leaves out writes and `materialize`."""
+
+    def before_execution_starts(self, executor: Any) -> None:
+        pass_id = uuid.uuid4().hex
+        for op in executor._topology:
+            op.data_context.set_config(_PASS, pass_id)
+
+
+def current_pass() -> str:
+    """The id of the pass that this task belongs to."""
+    return DataContext.get_current().get_config(_PASS, "")
 
 
 class _FindRandomSplits(ExecutionCallback):

@@ -11,7 +11,7 @@ import pyarrow as pa
 import ray
 
 from ray_torchsource._core.collecting import collecting_rarely
-from ray_torchsource._core.freshness import Sources, note_modules, traced_sources
+from ray_torchsource._core.freshness import note_modules
 from ray_torchsource._ray import compat
 from ray_torchsource._ray.monitor.totals import Reporter
 from ray_torchsource._ray.worker import ON_EDITED_CODE, load_job, prepare_worker
@@ -82,8 +82,10 @@ class Predict:
 
 @dataclass
 class _Loaded:
+    """A model that this worker keeps between the tasks of one pass. `task` is the last that used it."""
+
     scorer: "BlockScorer"
-    sources: Sources
+    pass_id: str
     task: str
     used: float = field(default_factory=time.monotonic)
 
@@ -98,14 +100,14 @@ def score_in_task(job: Job, block: pa.Table) -> Iterator[pa.Table]:
         key, task = job.stored.hex(), compat.task_attempt()[0]
         if key in _models and _models[key].task != task:
             prepare_worker(job.cpus)
-        if key in _models and _models[key].task != task and _models[key].sources.changed():
+        # The files that the model was loaded from may have changed since an earlier pass.
+        if key in _models and _models[key].pass_id != compat.current_pass():
             del _models[key]
         if key not in _models:
             # Models that one fused task uses stay side by side.
             for other in [other for other, model in _models.items() if model.task != task]:
                 del _models[other]
-            with traced_sources() as sources:
-                _models[key] = _Loaded(job.load(), sources, task)
+            _models[key] = _Loaded(job.load(), compat.current_pass(), task)
             threading.Thread(target=_free_once_idle, args=(key, _models[key].used), daemon=True).start()
         _models[key].task = task
         return _models[key].scorer

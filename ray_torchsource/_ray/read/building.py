@@ -1,9 +1,9 @@
-"""Calling a factory on a worker, and keeping its builds between tasks for as long as they are current."""
+"""Calling a factory on a worker, and keeping its builds between the tasks of one pass."""
 
 import tempfile
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -13,7 +13,7 @@ import ray
 from filelock import FileLock
 
 from ray_torchsource._core.collecting import collecting_rarely
-from ray_torchsource._core.freshness import Sources, note_modules, traced_sources
+from ray_torchsource._core.freshness import note_modules
 from ray_torchsource._core.seeding import Generators, held_generators
 from ray_torchsource._datasets.entries import entry_digests
 from ray_torchsource._datasets.factory import Factory
@@ -28,11 +28,9 @@ _CACHED = 2  # A training and a validation set.
 
 @dataclass
 class Build:
-    """`pass_id` is the last pass for which it was found current."""
+    """The dataset that one call of a factory gave, and what has been worked out about it."""
 
     dataset: Any
-    sources: Sources
-    pass_id: str | None = None
 
     @cached_property
     def gather(self) -> Gather | None:
@@ -59,45 +57,42 @@ def build(factory: Factory, shard: Shard) -> Build:
         with FileLock(lock):
             try:
                 if not compat.recall(marker):
-                    built = _traced(factory, shard)
+                    built = _call_factory(factory, shard)
                     compat.note(marker, b"yes")
                     return built
             finally:
                 lock.unlink(missing_ok=True)
-    return _traced(factory, shard)
+    return _call_factory(factory, shard)
 
 
-def _traced(factory: Factory, shard: Shard) -> Build:
+def _call_factory(factory: Factory, shard: Shard) -> Build:
     advice = "Run it alone to see why, or give each task more memory."
-    with (
-        Attempt.current().doing("The dataset factory", advice),
-        traced_sources() as sources,
-        collecting_rarely(),
-    ):
+    with Attempt.current().doing("The dataset factory", advice), collecting_rarely():
         dataset = factory.build(shard)
     note_modules()
-    sources.traced |= factory.is_snapshot
-    return Build(dataset, sources)
+    return Build(dataset)
 
 
-_builds: OrderedDict[Hashable, Build] = OrderedDict()
+# For each factory's id, its latest pass's id and build. The one that was used longest ago comes first.
+_builds: OrderedDict[str, tuple[str, Build]] = OrderedDict()
 _lock = threading.RLock()
 ON_EDITED_CODE.append(_builds.clear)
 
 
-def cached(key: Hashable, pass_id: str | None, make: Callable[[], Build], *, lasting: bool) -> Build:
-    """This worker's build. A `lasting` one serves later passes too, unless what it read may have changed."""
+def cached(factory: Factory, pass_id: str, make: Callable[[], Build]) -> Build:
+    """This worker's build for one pass. The next pass builds again, since the data may have changed."""
     with _lock:
-        built = _builds.pop(key, None)
-        if built is None or not (built.pass_id == pass_id or (lasting and built.sources.are_current())):
-            del built
+        if factory.id in _builds and _builds[factory.id][0] != pass_id:
+            del _builds[factory.id]
+        if factory.id not in _builds:
+            # Room is made first, since a dataset may take much of the worker's memory.
             while len(_builds) >= _CACHED:
                 _builds.popitem(last=False)
-            built = make()
-        built.pass_id, _builds[key] = pass_id, built
-        return built
+            _builds[factory.id] = (pass_id, make())
+        _builds.move_to_end(factory.id)
+        return _builds[factory.id][1]
 
 
-def forget(key: Hashable) -> None:
+def forget(factory: Factory) -> None:
     with _lock:
-        _builds.pop(key, None)
+        _builds.pop(factory.id, None)

@@ -26,12 +26,11 @@ from ray_torchsource._ray.monitor.monitor import Monitor
 from ray_torchsource._ray.monitor.reads import ReadServer
 from ray_torchsource._ray.monitor.totals import Reporter
 from ray_torchsource._ray.read import sizing
-from ray_torchsource._ray.read.building import cached
 from ray_torchsource._ray.read.ledger import open_columns, replay_may_differ
 from ray_torchsource._ray.read.plan import Plan
 from ray_torchsource._ray.read.planning import plan_and_build
 from ray_torchsource._ray.read.shipping import ShippedDataset
-from ray_torchsource._ray.read.task import ReadPass, Then, build_key
+from ray_torchsource._ray.read.task import ReadPass, Then
 from ray_torchsource._ray.read.unseen import UnseenRows
 from ray_torchsource._ray.session import cluster_cpus, ensure_ray, first_task
 from ray_torchsource._ray.worker import load_job
@@ -200,11 +199,9 @@ def _plan(stored: list[ray.ObjectRef], options: ReadOptions, shards: int) -> Pla
     factory = load_job(*stored)
     try:
         with compat.blaming_the_data():
-            plan, built = plan_and_build(factory, options, shards)
+            plan, _ = plan_and_build(factory, options, shards)
     finally:
         Attempt.current().forget()
-    if plan.repeatable and not factory.takes_epoch:
-        cached(build_key(factory, None), None, lambda: built, lasting=True)
     return plan
 
 

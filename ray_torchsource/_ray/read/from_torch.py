@@ -24,7 +24,7 @@ from ray_torchsource._ray.read.building import forget
 from ray_torchsource._ray.read.datasource import TorchDatasource
 from ray_torchsource._ray.read.planning import outline
 from ray_torchsource._ray.read.shipping import UnpicklableError
-from ray_torchsource._ray.read.task import ReadPass, build_key
+from ray_torchsource._ray.read.task import ReadPass
 from ray_torchsource._ray.session import cluster_cpus, ensure_ray
 
 logger = logging.getLogger(__name__)
@@ -152,5 +152,5 @@ def _read_on_driver(dataset: Any, options: ReadOptions, monitor: Monitor | None)
     try:
         blocks = [ray.put(block) for block in read.blocks(0)]
     finally:
-        forget(build_key(read.factory, None))
+        forget(read.factory)
     return ray.data.from_arrow_refs(blocks or [ray.put(pa.table({}))])

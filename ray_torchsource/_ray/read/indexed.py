@@ -135,16 +135,12 @@ def _check_probe(built: Build, plan: Plan, index: int, expected: Fingerprint) ->
 
 
 def disagreement(plan: Plan, how: str) -> ValueError:
-    if plan.sources.changed():
-        return ValueError(
-            f"The files of this {plan.name} have changed since the read was planned ({how}), so a pass could "
-            "mix old samples with new. Call from_torch again."
-        )
     return ValueError(
         f"The workers built different {plan.name} datasets: {how}. Samples would be lost or repeated. "
-        "Make the factory give the same dataset in every process: sort whatever comes from os.listdir, glob "
-        "or a set, and give each node the same files. If its data or its code has changed, call from_torch "
-        "again. If values differ on purpose, pass verify=False."
+        "If its files or its code have changed since the read was planned, call from_torch again. "
+        "Otherwise make the factory give the same dataset in every process: sort whatever comes from "
+        "os.listdir, glob or a set, and give each node the same files. If values differ on purpose, pass "
+        "verify=False."
     )
 
 

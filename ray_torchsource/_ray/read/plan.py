@@ -12,7 +12,6 @@ from ray_torchsource._columns.builder import BlockBuilder
 from ray_torchsource._columns.layout import Carry, Layout, is_structured
 from ray_torchsource._core.errors import SampleError
 from ray_torchsource._core.fingerprint import Fingerprint
-from ray_torchsource._core.freshness import Sources
 from ray_torchsource._core.reuse import ReuseWatch
 from ray_torchsource._core.timing import uncrowded_clock
 from ray_torchsource._datasets.indexed import Chunk, Failure
@@ -50,7 +49,6 @@ class Plan:
     in_turn: bool = False  # A sample depends on those fetched before it, so one task fetches them in order.
     warm_index: int | None = None  # Fetching this sample makes generators that the build lacks.
     listings: dict[str, int] = field(default_factory=dict)  # The planner's `entry_digests`.
-    sources: Sources = field(default_factory=Sources)
     live: bool = False  # A stream that nobody has taken a sample from.
     is_endless: bool = False  # A stream that could be split, and whose code shows that it never ends.
     stream_draws: Draws | None = None  # None if no look has shown them.

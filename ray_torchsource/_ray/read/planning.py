@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Any
 
 from ray_torchsource._core.consuming import WouldConsume
-from ray_torchsource._core.freshness import Sources
 from ray_torchsource._datasets.factory import Factory
 from ray_torchsource._datasets.kinds import AnyDataset, advice_on_decoding
 from ray_torchsource._datasets.options import ReadOptions
@@ -42,8 +41,8 @@ def plan_and_build(
         built = build(factory if always_look else factory.for_a_look(), shard)
     except WouldConsume:  # Each task builds its own shard, and nothing more need be known of it.
         plan = replace(outline(iter(()), options, by_factory=True), name=factory.name)
-        return plan, Build(None, Sources())
-    plan = replace(outline(built.dataset, options, by_factory=factory.takes_shard), sources=built.sources)
+        return plan, Build(None)
+    plan = outline(built.dataset, options, by_factory=factory.takes_shard)
     if plan.length is not None:
         return look_at_indexed(plan, built, lambda: build(factory, shard), options), built
     if plan.split.max_shards != 1 and count > 1 and is_endless(built.dataset):

@@ -1,6 +1,6 @@
 """One read task: its share of the samples, as blocks."""
 
-from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
@@ -64,10 +64,6 @@ def _content(block: pa.Table | Samples) -> bytes:
         good = [None if isinstance(sample, Failure) else sample for sample in block.values]
         return xxh3_128_digest(digests_of_samples(good).tobytes())
     return digest(block)
-
-
-def build_key(factory: Factory, epoch: int | None) -> Hashable:
-    return factory.id, (epoch or 0) * factory.takes_epoch
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -225,7 +221,7 @@ class ReadPass:
         return Filler(builder, ledger, fetcher.chunks(noted), fetch_again=fetcher.one)
 
     def _build(self) -> Build:
-        """One whose samples do not repeat may be altered by reading, and so lasts one pass."""
+        """This worker's dataset for the pass, checked against the plan."""
         plan, shard, verify = self.plan, self._shard(), self.options.verify
         rebuild = partial(build, self.factory, shard)
         if plan.in_turn:
@@ -239,7 +235,7 @@ class ReadPass:
             probes = self.server.ask(Agree(self.pass_id, (self.factory.id, "probes"), ours))
             return checked_build(replace(plan, probes=probes), rebuild, verify=True)
 
-        return cached(build_key(self.factory, shard.epoch), self.pass_id, make, lasting=plan.repeatable)
+        return cached(self.factory, self.pass_id, make)
 
     def _fetcher(self, built: Build, task: int) -> Fetcher:
         plan, dataset, generators = self.plan, built.dataset, GENERATORS | built.own_generators

@@ -88,6 +88,18 @@ def test_by_default_one_task_reads_scores_and_writes_and_each_worker_builds_once
     assert len(builders) == len(set(builders))
 
 
+def test_a_new_pass_scores_with_the_models_files_as_they_are_then(cluster, tmp_path):
+    def build():
+        factor = int((tmp_path / "factor").read_text())
+        return Calling(lambda x: x * factor)
+
+    scores = rts.BatchPredictor(rts.TorchCheckpoint.from_model(build)).predict(rts.from_torch(range(400)))
+    for factor in 2, 3:
+        (tmp_path / "factor").write_text(str(factor))
+        rows = scores.materialize().take_all()
+        assert [row["predictions"] for row in rows] == [factor * number for number in range(400)]
+
+
 def test_a_write_behind_scoring_gets_short_tasks_since_it_holds_all_of_each(cluster, tmp_path):
     predictor = rts.BatchPredictor(rts.TorchCheckpoint.from_model(torch.nn.Identity()))
     data = rts.from_torch(range(40_000))

@@ -148,12 +148,22 @@ def test_labels_that_are_corrected_between_passes_are_all_new(tmp_path, store):
     assert column(replace(read, pass_id="second")) == new
 
 
-def test_a_build_whose_files_stay_as_they_are_serves_later_passes(tmp_path):
+def test_a_worker_builds_once_for_each_pass():
     builds = []
+    read = read_pass(lambda: builds.append("built") or [1] * 20, 2)
+    builds.clear()
+    assert column(read) == [1] * 20
+    assert len(builds) == 1
+    assert column(replace(read, pass_id="second")) == [1] * 20
+    assert len(builds) == 2
+
+
+def test_files_that_changed_since_planning_are_named_as_a_cause(tmp_path):
     as_text(tmp_path / "labels", [1] * 20)
-    read = read_pass(lambda: builds.append(os.listdir(tmp_path)) or as_text(tmp_path / "labels"), 2)
-    assert column(read) == column(replace(read, pass_id="second")) == [1] * 20
-    assert len(builds) == 2  # Planning's, and the one worker's.
+    read = read_pass(lambda: as_text(tmp_path / "labels"), 2)
+    as_text(tmp_path / "labels", [1] * 21)
+    with pytest.raises(ValueError, match=r"20 samples and another 21.*files.*changed.*call from_torch again"):
+        column(read)
 
 
 def photo(index):

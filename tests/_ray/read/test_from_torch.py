@@ -65,6 +65,7 @@ def test_plain_read_datasource_uses_few_tasks_fuses_and_builds_once_per_worker(t
     data = ray.data.read_datasource(rts.TorchDatasource(factory, column_names=("x", "y")))
     assert (data.count(), data.schema().names) == (500, ["x", "y"])
     assert len((tmp_path / "builds").read_text().split()) == 1
+    (tmp_path / "builds").unlink()  # That was planning's build, which no pass uses.
 
     done = data.map_batches(lambda batch: {"y": batch["y"]}, batch_size=None).materialize()
     assert sorted(values(done, "y")) == list(range(500))
