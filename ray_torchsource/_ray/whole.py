@@ -74,7 +74,6 @@ def mapped(data: Dataset, step: Callable[[pa.Table], Iterator[pa.Table]], *, at_
     """In order. With `at_once`, no stage waits until it has a large block to pass on."""
     data = _quiet(compat.with_own_context(data))
     data.context.execution_options.preserve_order = True
-    compat.watch_passes(data.context)
     if at_once:
         compat.deliver_at_once(data.context)
 

@@ -7,6 +7,7 @@ from ray.data._internal.execution import streaming_executor_state
 from ray.data._internal.execution.execution_callback import ExecutionCallback
 from ray.data._internal.util import _autodetect_parallelism
 
+import ray_torchsource as rts
 from ray_torchsource._ray import compat
 
 
@@ -33,8 +34,8 @@ def test_a_pass_knows_its_resources_before_its_first_task(cluster, monkeypatch):
             seen.append(executor._resource_manager.get_global_limits().cpu)
 
     monkeypatch.setattr(compat.pace, "_LIMITS_WAIT_SECONDS", 120)
-    data = ray.data.range(1)
-    compat.watch_passes(data.context)
+    data = compat.map_tables(ray.data.range(1), lambda table: table, batch_size=None)
+    data.take_all()  # This adds our callbacks, so that they come before the test's.
     data.context.custom_execution_callback_classes.append(Watch)
     data.take_all()
     assert seen[0] > 0
@@ -76,6 +77,25 @@ def test_a_dataset_with_its_own_context_leaves_its_parent_alone(cluster):
     assert child.count() == 3
 
 
+def test_only_datasets_with_a_stage_of_ours_get_our_callbacks(cluster):
+    def is_watched(batch):
+        callbacks = ray.data.DataContext.get_current().custom_execution_callback_classes
+        return {"watched": [compat.executor._RaiseLostErrors in callbacks]}
+
+    def answers(data):
+        return {row["watched"] for row in data.iter_rows()}
+
+    def ours():
+        return ray.data.read_datasource(rts.TorchDatasource(lambda: [1, 2], column_names=("id",)))
+
+    assert answers(ours().map_batches(is_watched)) == {True}
+    assert answers(ray.data.range(2).union(ours()).map_batches(is_watched)) == {True}
+    (planned_elsewhere,) = ours().map_batches(is_watched).streaming_split(1)
+    assert answers(planned_elsewhere) == {True}
+    assert answers(ray.data.range(2).map_batches(is_watched)) == {False}
+    assert ray.data.DataContext.get_current().custom_execution_callback_classes == []
+
+
 def test_an_error_in_a_retry_is_raised_though_ray_drops_it(cluster, tmp_path):
     def stage(batch):
         if (tmp_path / "died").exists():
@@ -85,9 +105,8 @@ def test_an_error_in_a_retry_is_raised_though_ray_drops_it(cluster, tmp_path):
         (tmp_path / "died").touch()
         os._exit(1)
 
-    data = ray.data.range(1, override_num_blocks=1).map_batches(stage, batch_size=None)
+    data = compat.map_tables(ray.data.range(1, override_num_blocks=1), stage, batch_size=None)
     data.context.target_max_block_size = 1
-    compat.watch_passes(data.context)
     with pytest.raises(KeyError, match="only in the retry"):
         data.materialize()
 
@@ -115,7 +134,7 @@ def test_the_executor_waits_briefly_only_for_a_few_steps_after_a_task_has_ended(
 
     monkeypatch.setattr(ray, "wait", noted)
     data = ray.data.range(8, override_num_blocks=8).map(lambda row: time.sleep(0.05) or row)
-    compat.watch_passes(data.context)
+    data = compat.map_tables(data, lambda table: table, batch_size=None)
     assert len(data.take_all()) == 8
     assert set(waits) == {0.1, 0.003} and waits.count(0.003) <= 8 * 4
     assert streaming_executor_state.WAIT_FOR_TASK_COMPLETION_TIMEOUT_S == 0.1

@@ -8,7 +8,6 @@ from ray_torchsource._ray.compat.executor import (
     is_split_by_position,
     only_warnings,
     stop_execution,
-    watch_passes,
 )
 from ray_torchsource._ray.compat.pace import start_ray_datas_actors, warm_ray_datas_actors
 from ray_torchsource._ray.compat.plans import (
@@ -18,6 +17,7 @@ from ray_torchsource._ray.compat.plans import (
     is_held_by_write,
     known_count,
     map_tables,
+    mark_as_ours,
     may_enlarge_rows,
     passes_done,
     select_columns,

@@ -17,11 +17,14 @@ from ray.data._internal.execution.execution_callback import ExecutionCallback
 from ray.data._internal.execution.interfaces.physical_operator import DataOpTask
 from ray.data._internal.execution.operators.actor_pool_map_operator import ActorPoolMapOperator
 from ray.data._internal.execution.operators.map_transformer import MapTransformer
+from ray.data._internal.logical.interfaces import Rule
+from ray.data._internal.logical.optimizers import get_logical_ruleset
 from ray.exceptions import RayError, RayTaskError
 from ray.util.debug import log_once
 
 from ray_torchsource._ray.compat.errors import made_brief
 from ray_torchsource._ray.compat.pace import EndTasksSoon, RefreshLimits
+from ray_torchsource._ray.compat.plans import has_a_stage_of_ours
 from ray_torchsource._ray.compat.processes import in_worker, note, take_notes, task_attempt
 from ray_torchsource._ray.compat.replays import forget_replays, replays_checked
 
@@ -31,11 +34,23 @@ _PASS = "ray_torchsource_pass"
 _STDERR = threading.Lock()
 
 
-def watch_passes(context: DataContext) -> None:
-    """Mends faults of Ray's executor, for the datasets that have or copy `context`."""
-    callbacks = context.custom_execution_callback_classes
-    ours = RefreshLimits, EndTasksSoon, _RaiseLostErrors, _NamePass, _FindRandomSplits
-    callbacks += [callback for callback in ours if callback not in callbacks]
+class _WatchOurDatasets(Rule):
+    """Adds our callbacks to a dataset that has a stage of ours, as Ray plans a pass over it.
+
+    It cannot be done sooner, since a datasource never sees its dataset's context in time.
+    """
+
+    def apply(self, plan: Any) -> Any:
+        if has_a_stage_of_ours(plan):
+            callbacks = plan.context.custom_execution_callback_classes
+            for callback in RefreshLimits, EndTasksSoon, _RaiseLostErrors, _NamePass, _FindRandomSplits:
+                if callback not in callbacks:
+                    callbacks.append(callback)
+        return plan
+
+
+# On import, since `streaming_split` plans in another process, which imports this as it loads our stages.
+get_logical_ruleset().add(_WatchOurDatasets)
 
 
 def delivering_at_once(tasks: list[ReadTask], *, if_fused: bool) -> list[ReadTask]:

@@ -12,6 +12,7 @@ from ray.data.preprocessor import Preprocessor
 from ray.data.preprocessors import Chain
 
 _HELD_BY_WRITE = "ray_torchsource_held_by_write"
+_OURS = "_is_from_ray_torchsource"
 
 
 def passes_done(context: DataContext | None) -> int:
@@ -75,8 +76,22 @@ def with_own_context(ds: Dataset) -> Dataset:
     return ds.copy(ds, _deep_copy=True)
 
 
+def mark_as_ours(source_or_fn: Any) -> None:
+    """Marks a datasource or a stage's function, so that every pass that runs it gets our callbacks."""
+    setattr(source_or_fn, _OURS, True)
+
+
+def has_a_stage_of_ours(plan: Any) -> bool:
+    for stage in plan.dag.post_order_iter():
+        source_or_fn = stage.datasource if isinstance(stage, Read) else getattr(stage, "fn", None)
+        if hasattr(source_or_fn, _OURS):
+            return True
+    return False
+
+
 def map_tables(data: Dataset, fn: Any, *, batch_size: int | None, **options: Any) -> Dataset:
     """`map_batches` on Arrow tables. The public one refuses a GPU stage that takes whole blocks."""
+    mark_as_ours(fn)
     return data.map_batches_internal(fn, batch_size=batch_size, batch_format="pyarrow", **options)
 
 

@@ -176,7 +176,6 @@ class BatchPredictor:
         options["batch_size"] = (
             _rows_per_gpu_call(scoring) if pool.gpus else rows_to_join(data, scoring.stages)
         )
-        compat.watch_passes(data.context)
         # Any worker may take a task, and then holds the model for a while.
         is_bounded_for_memory = pool.most is not None and not _is_small(parts[0], parts[1])
         needs_actors = pool.gpus or not pool.cpus or options.keys() & _ACTOR_OPTIONS

@@ -72,7 +72,6 @@ class Stage:
 
     def apply(self, ds: Dataset, *, reporter: Reporter | None = None) -> Dataset:
         """Adds the stage to `ds`, lazily."""
-        compat.watch_passes(ds.context)
         resources = self._resources
         sizes = [step.size for step in self.steps if isinstance(step.size, int)]
         largest = max(sizes) if len(sizes) == len(self.steps) else None

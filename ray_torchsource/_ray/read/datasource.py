@@ -77,8 +77,7 @@ class TorchDatasource(Datasource):
         self._server: Client | None = None
         self._reporter: Reporter | None = None
         self._then: Then | None = None
-        # A datasource never sees its dataset's context in time, so this goes on the one that it will copy.
-        compat.watch_passes(DataContext.get_current())
+        compat.mark_as_ours(self)
 
     def __repr__(self) -> str:
         return f"TorchDatasource({self._plan.name if self._plan else 'not planned yet'})"
