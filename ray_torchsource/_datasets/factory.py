@@ -1,26 +1,20 @@
 """Calling a user's factory, so that every worker gets the same dataset."""
 
 import copy
-import dis
 import inspect
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from importlib.util import find_spec
-from itertools import takewhile
 from typing import Any
 
 from ray_torchsource._core.consuming import WouldConsume, harmlessly
-from ray_torchsource._core.held import is_users_file
 from ray_torchsource._core.seeding import RandomStream
 from ray_torchsource._datasets.kinds import AnyDataset, check_dataset
 from ray_torchsource._datasets.streams import Shard
 from ray_torchsource._datasets.streams.beginnings import NOT_BEGUN, Earlier
 
 _SHARD_PARAMETERS = {"shard_index", "num_shards"}
-_PLAIN_STEPS = ("LOAD_CONST", "LOAD_SMALL_INT", "IMPORT_", "STORE_FAST", "STORE_DEREF", "POP_TOP", "SWAP")
-_PROLOGUE = ("RESUME", "NOP", "MAKE_CELL", "COPY_FREE_VARS")
 
 
 class Factory:
@@ -62,18 +56,6 @@ class Factory:
             except WouldConsume:
                 return Earlier(first, build_may_consume=True)
         return Earlier(first, build_may_consume=False)
-
-    def first_imports(self) -> list[str]:
-        """The installed modules that the function begins by importing, as any call of it must."""
-        function = self._function.func if isinstance(self._function, partial) else self._function
-        steps = list(dis.get_instructions(function)) if inspect.isfunction(function) else []
-        steps = list(takewhile(lambda step: step.opname.startswith(_PLAIN_STEPS + _PROLOGUE), steps))
-        # Two steps before an import, its number of leading dots is loaded.
-        pairs = zip(steps, steps[2:], strict=False)
-        names = [step.argval for dots, step in pairs if step.opname == "IMPORT_NAME" and dots.argval == 0]
-        # The user's own may download or read data as they load, which is part of the build.
-        origins = [getattr(find_spec(name.partition(".")[0]), "origin", None) for name in names]
-        return [name for name, at in zip(names, origins, strict=True) if at and not is_users_file(at)]
 
 
 def _parameters_to_fill(function: Callable[..., AnyDataset]) -> set[str]:

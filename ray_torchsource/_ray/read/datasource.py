@@ -7,7 +7,6 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache, partial, update_wrapper
-from importlib import import_module
 from typing import Any
 
 import pyarrow as pa
@@ -15,7 +14,6 @@ import ray
 from ray.data import DataContext, Datasource, ReadTask
 from ray.data.block import BlockMetadata
 
-from ray_torchsource._core.collecting import collecting_rarely
 from ray_torchsource._datasets.factory import Factory
 from ray_torchsource._datasets.kinds import AnyDataset, check_dataset, is_factory
 from ray_torchsource._datasets.options import ReadOptions, takes_read_options
@@ -212,9 +210,7 @@ def _warm_workers(stored: list[ray.ObjectRef]) -> list[ray.ObjectRef]:
 
 def _warm(stored: list[ray.ObjectRef]) -> None:
     with suppress(Exception):  # Planning meets the same error, and reports it.
-        for module in load_job(*stored).first_imports():
-            with collecting_rarely():
-                import_module(module)
+        load_job(*stored)
 
 
 def _read_torch_dataset(read: ReadPass | ray.ObjectRef, task: int) -> Iterator[pa.Table]:
