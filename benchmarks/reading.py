@@ -3,8 +3,9 @@
 The loader's workers persist between passes. Its worker count is the fastest of a trial on part of the
 data. Both sides take batches of 256, and sum the labels and one pixel of every sample.
 
-Three passes warm each side, since it takes that many until every worker has built the dataset and mapped
-the object store's pages. Ours reads a `TensorDataset` so fast that its pass there is ten epochs.
+Three passes warm each side, since it takes that many until every worker has mapped the object store's
+pages. Ours reads a `TensorDataset` so fast that its pass there is ten epochs. Both sides are given that
+dataset ready-made, since a factory would draw its random bytes again in each epoch.
 """
 
 import subprocess
@@ -34,10 +35,10 @@ def checksum(batches: Iterable) -> tuple[int, int, int]:
     return rows, labels, pixels
 
 
-def through_ray(factory: Callable[[], Dataset], **options: int) -> Callable[[], Iterator]:
+def through_ray(source: Callable[[], Dataset] | Dataset, **options: int) -> Callable[[], Iterator]:
     import ray
 
-    data = ray.data.read_datasource(rts.TorchDatasource(factory, column_names=("x", "y"), **options))
+    data = ray.data.read_datasource(rts.TorchDatasource(source, column_names=("x", "y"), **options))
     return lambda: ((batch["x"], batch["y"]) for batch in rts.iter_torch_batches(data, batch_size=BATCH))
 
 
@@ -54,16 +55,16 @@ def best_workers(dataset: Dataset, choices: Iterable[int], trial_rows: int) -> i
 
 def compare(
     name: str,
-    factory: Callable,
+    source: Callable[[], Dataset] | Dataset,
     target: float,
     choices: Iterable[int],
     trial_rows: int,
     epochs: int = 1,
     **options: int,
 ) -> Row:
-    dataset = factory()
+    dataset = source() if callable(source) else source
     workers = best_workers(dataset, choices, trial_rows)
-    peer, ours = loader(dataset, workers), through_ray(factory, **options)
+    peer, ours = loader(dataset, workers), through_ray(source, **options)
     sides = {"ours": lambda: {checksum(ours()) for _ in range(epochs)}, "peer": lambda: {checksum(peer)}}
     seconds = race(sides, warm=3, passes=7)
     seconds["ours"] /= epochs
@@ -106,7 +107,7 @@ def run(quick: bool) -> Iterator[Row]:
         ray.data.DataContext.get_current().enable_progress_bars = False
         yield compare("6,000 JPEGs, resized to 224", partial(workloads.jpegs, folder), 0.95, (0, 2, 4), 1024)
     yield compare("1.2 million floats", partial(workloads.Floats, small), 1.2, (0, 1, 2, 4), 200_000)
-    yield compare("TensorDataset", partial(workloads.in_memory, small), 15, (0, 1, 2, 4), 200_000, epochs=10)
+    yield compare("TensorDataset", workloads.in_memory(small), 15, (0, 1, 2, 4), 200_000, epochs=10)
     waiting = partial(workloads.Waiting, 65_536 // scale)
     yield compare("5 ms wait, `io_threads=64`", waiting, 1.5, (32, 64), 16_384 // scale, io_threads=64)
     once, tenfold = task_peak_mib(small // 4), task_peak_mib(10 * small // 4)
