@@ -107,7 +107,8 @@ def run(quick: bool) -> Iterator[Row]:
         ray.data.DataContext.get_current().enable_progress_bars = False
         yield compare("6,000 JPEGs, resized to 224", partial(workloads.jpegs, folder), 0.95, (0, 2, 4), 1024)
     yield compare("1.2 million floats", partial(workloads.Floats, small), 1.2, (0, 1, 2, 4), 200_000)
-    yield compare("TensorDataset", workloads.in_memory(small), 15, (0, 1, 2, 4), 200_000, epochs=10)
+    tensors = workloads.in_memory(small)
+    yield compare("TensorDataset, given as an object", tensors, 15, (0, 1, 2, 4), 200_000, epochs=10)
     waiting = partial(workloads.Waiting, 65_536 // scale)
     yield compare("5 ms wait, `io_threads=64`", waiting, 1.5, (32, 64), 16_384 // scale, io_threads=64)
     once, tenfold = task_peak_mib(small // 4), task_peak_mib(10 * small // 4)
