@@ -45,6 +45,11 @@ class Failure:
         return self
 
 
+def is_good(sample: Any) -> bool:
+    """Whether a fetch gave a sample, and neither None nor a `Failure`."""
+    return sample is not None and not isinstance(sample, Failure)
+
+
 class BadSample(NamedTuple):
     """A failure as text, which any process can take."""
 
@@ -66,7 +71,7 @@ class Chunk(NamedTuple):
     samples: list[Any]
 
     def good(self) -> list[Any]:
-        return [sample for sample in self.samples if sample is not None and not isinstance(sample, Failure)]
+        return list(filter(is_good, self.samples))
 
 
 def has_getitems(dataset: Any) -> bool:
@@ -240,5 +245,4 @@ def probe(dataset: MapStyle, index: int, own: Generators) -> Probe:
         seed_all(mix(index), own)
         watch = DrawWatch({**GENERATORS, **own})
         sample = Fetcher(dataset).one(index)
-        failed = sample is None or isinstance(sample, Failure)
-        return Probe(sample, None if failed else fingerprint(sample), watch.drawn())
+        return Probe(sample, fingerprint(sample) if is_good(sample) else None, watch.drawn())

@@ -5,7 +5,7 @@ from typing import Any
 
 from ray_torchsource._columns.tensors import is_image_class
 from ray_torchsource._core.tree import leaves
-from ray_torchsource._datasets.indexed import Failure
+from ray_torchsource._datasets.indexed import Failure, is_good
 
 
 def with_images_loaded(sample: Any) -> tuple[Any, bool]:
@@ -29,7 +29,7 @@ def all_with_images_loaded(samples: Sequence[Any]) -> list[Any]:
     """
     loaded = list(samples)
     for row, sample in enumerate(samples):
-        if sample is None or isinstance(sample, Failure):
+        if not is_good(sample):
             continue
         loaded[row], has_images = with_images_loaded(sample)
         if not has_images:

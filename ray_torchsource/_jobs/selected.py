@@ -10,7 +10,7 @@ from torch.utils.data import Subset
 
 from ray_torchsource._core.permutation import mix
 from ray_torchsource._datasets.factory import Factory
-from ray_torchsource._datasets.indexed import Failure, Fetcher, SeededFetcher, has_getitems
+from ray_torchsource._datasets.indexed import Failure, Fetcher, SeededFetcher, has_getitems, is_good
 from ray_torchsource._datasets.lazy_images import with_images_loaded
 from ray_torchsource._datasets.options import SAMPLE_DRAWS, ReadOptions
 from ray_torchsource._datasets.streams import Shard
@@ -136,7 +136,7 @@ class _WithImagesLoaded(Selected):
         for row, sample in enumerate(samples):
             if not self._has_images:
                 break
-            if sample is not None and not isinstance(sample, Failure):
+            if is_good(sample):
                 samples[row], self._has_images = with_images_loaded(sample)
         return samples
 

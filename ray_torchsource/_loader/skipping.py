@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from ray_torchsource._core.errors import InWorker, SampleError
-from ray_torchsource._datasets.indexed import BadSample, Failure
+from ray_torchsource._datasets.indexed import BadSample, Failure, is_good
 from ray_torchsource._datasets.lazy_images import all_with_images_loaded, with_images_loaded
 from ray_torchsource._loader.log import logger
 
@@ -51,7 +51,7 @@ def good_samples(
             sample, _ = with_images_loaded(fetch(place))
         except Exception as error:
             sample = Failure(error)
-        if _is_good(sample):
+        if is_good(sample):
             samples.append((sample, index))
         else:
             bad.append(BadSample.of(index, sample))
@@ -60,11 +60,7 @@ def good_samples(
 
 def are_all_good(samples: list[Any]) -> bool:
     """Whether a batch that was fetched at once holds no None and no damaged image."""
-    return all(map(_is_good, all_with_images_loaded(samples)))
-
-
-def _is_good(sample: Any) -> bool:
-    return sample is not None and not isinstance(sample, Failure)
+    return all(map(is_good, all_with_images_loaded(samples)))
 
 
 class GoodSamples(Iterator[Any]):
@@ -91,7 +87,7 @@ class GoodSamples(Iterator[Any]):
             except Exception as error:
                 raised = error
                 sample = Failure(error)
-            if _is_good(sample):
+            if is_good(sample):
                 return sample
             self.bad.append(BadSample.of(self.position - 1, sample))
         raise SampleError(
