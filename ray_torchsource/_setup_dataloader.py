@@ -13,10 +13,10 @@ from torch.utils.data import DataLoader
 
 from ray_torchsource._core.checks import one_of, whole_number
 from ray_torchsource._core.device import resolve_device
-from ray_torchsource._datasets.options import SHARDINGS
 from ray_torchsource._loader.loader import Loader
 from ray_torchsource._loader.ranks import check_group
 from ray_torchsource._loader.source import Options
+from ray_torchsource._reading.options import SHARDINGS
 
 
 def setup_dataloader(

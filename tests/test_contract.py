@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 
 import ray_torchsource as rts
 from ray_torchsource._datasets.kinds import is_map_style
-from ray_torchsource._datasets.streams import ADAPTERS, adapter_for
+from ray_torchsource._reading.streams import ADAPTERS, adapter_for
 from tests import kinds
 from tests.kinds import FLAWED, N
 

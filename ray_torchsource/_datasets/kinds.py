@@ -57,10 +57,6 @@ def pass_on_epoch(dataset: object, seed: int | None, epoch: int) -> None:
             follow(value, seed, epoch)
 
 
-def is_image_folder(dataset: object) -> bool:
-    return is_instance(dataset, f"{_OURS}._datasets.images.folder", "ImageFolder")
-
-
 def is_parquet_dataset(dataset: object) -> bool:
     """False for a subclass with an `__iter__` of its own."""
     return (

@@ -7,9 +7,9 @@ from itertools import pairwise
 import numpy as np
 import pyarrow as pa
 
-from ray_torchsource._datasets.indexed import BadSample, Failure
 from ray_torchsource._jobs.batching import DescribedError
 from ray_torchsource._jobs.pieces import Failed, Piece, Rows, free_names, joined_tables
+from ray_torchsource._reading.indexed import BadSample, Failure
 from ray_torchsource._scoring.collating import Collated, Collation, Collator
 from ray_torchsource._store.keys import KEY, Indices
 

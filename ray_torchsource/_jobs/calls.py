@@ -17,12 +17,12 @@ from ray_torchsource._core.collecting import collecting_rarely
 from ray_torchsource._core.device import resolve_device
 from ray_torchsource._core.storage import StrPath
 from ray_torchsource._datasets.kinds import check_dataset, is_factory, is_map_style
-from ray_torchsource._datasets.options import ReadOptions, takes_read_options
 from ray_torchsource._jobs.engine import Engine
 from ray_torchsource._jobs.local.engine import LocalEngine
 from ray_torchsource._jobs.result import Result
 from ray_torchsource._jobs.run import run
 from ray_torchsource._jobs.settings import Batching, FieldOrFunction, Job
+from ray_torchsource._reading.options import ReadOptions, takes_read_options
 from ray_torchsource._scoring.model import Calling
 from ray_torchsource._scoring.running import check_autocast
 from ray_torchsource._store.folder import Folder

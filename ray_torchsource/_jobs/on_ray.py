@@ -12,7 +12,6 @@ import torch
 from torch import nn
 
 from ray_torchsource._columns.layout import Carry
-from ray_torchsource._datasets.factory import Factory
 from ray_torchsource._datasets.kinds import is_factory
 from ray_torchsource._jobs.engine import Payload
 from ray_torchsource._jobs.failures import ALIKE_ROWS
@@ -33,6 +32,7 @@ from ray_torchsource._ray.checkpoint.torch_checkpoint import TorchCheckpoint
 from ray_torchsource._ray.predict.batch_predictor import BatchPredictor
 from ray_torchsource._ray.read.shipping import ShippedDataset, UnpicklableError
 from ray_torchsource._ray.session import cluster_cpus
+from ray_torchsource._reading.factory import Factory
 from ray_torchsource._store.folder import Folder
 
 _CPUS_PER_WRITER = 8

@@ -14,8 +14,6 @@ from ray_torchsource._columns.layout import is_structured
 from ray_torchsource._columns.stored import to_stored
 from ray_torchsource._core.errors import SampleError, UnstorableError
 from ray_torchsource._core.timing import Stopwatch
-from ray_torchsource._datasets.indexed import BadSample, Failure
-from ray_torchsource._datasets.stacked import Gather, find_gather
 from ray_torchsource._jobs import sizing
 from ray_torchsource._jobs.batching import add_batches, can_be_sent
 from ray_torchsource._jobs.fields import Fields, fields_of, misfits, table_of, without_a_value
@@ -24,6 +22,8 @@ from ray_torchsource._jobs.settings import Job
 from ray_torchsource._jobs.skipping import Skipper
 from ray_torchsource._jobs.stamping import Stamper
 from ray_torchsource._jobs.work import Purpose, Work
+from ray_torchsource._reading.indexed import BadSample, Failure
+from ray_torchsource._reading.stacked import Gather, find_gather
 from ray_torchsource._scoring.collating import ONE_AT_A_TIME, Collator
 from ray_torchsource._store.digests import digests_of_samples, digests_of_stacked
 from ray_torchsource._store.entries import Entries

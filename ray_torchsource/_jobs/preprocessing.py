@@ -8,12 +8,12 @@ import pyarrow as pa
 
 from ray_torchsource._columns.builder import BlockBuilder
 from ray_torchsource._core.seeding import RandomStream
-from ray_torchsource._datasets.options import ReadOptions
 from ray_torchsource._ray.blocks.exporting import to_batch
 from ray_torchsource._ray.blocks.joining import concat
 from ray_torchsource._ray.blocks.ray_types import to_block
 from ray_torchsource._ray.preprocess.stages import Stage
 from ray_torchsource._ray.preprocess.tracing import stayed_in_place
+from ray_torchsource._reading.options import ReadOptions
 from ray_torchsource._store.digests import digests_of_samples
 from ray_torchsource._store.keys import Indices
 

@@ -7,11 +7,9 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from ray_torchsource._columns.basket import Samples, sample_bytes
 from ray_torchsource._columns.decode import decode
 from ray_torchsource._columns.pickling import dumps
 from ray_torchsource._core.timing import Stopwatch
-from ray_torchsource._datasets.lazy_images import all_with_images_loaded
 from ray_torchsource._jobs.cutting import OUTPUT_BYTES
 from ray_torchsource._jobs.identifying import module_of
 from ray_torchsource._jobs.pieces import PIECE, Piece, as_cells, pieces_in
@@ -21,6 +19,8 @@ from ray_torchsource._jobs.scoring import FAILURES_WORTH_TELLING, PieceScorer
 from ray_torchsource._jobs.settings import Job
 from ray_torchsource._ray.blocks.ray_types import plain_column
 from ray_torchsource._ray.predict.predictor import Predictor
+from ray_torchsource._reading.basket import Samples, sample_bytes
+from ray_torchsource._reading.lazy_images import all_with_images_loaded
 from ray_torchsource._scoring.weights import weights_digest
 
 _BATCHES_PER_BLOCK = 8

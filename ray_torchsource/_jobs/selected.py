@@ -9,15 +9,15 @@ import numpy as np
 from torch.utils.data import Subset
 
 from ray_torchsource._core.permutation import mix
-from ray_torchsource._datasets.factory import Factory
-from ray_torchsource._datasets.indexed import Failure, Fetcher, SeededFetcher, has_getitems, is_good
-from ray_torchsource._datasets.lazy_images import with_images_loaded
-from ray_torchsource._datasets.options import SAMPLE_DRAWS, ReadOptions
-from ray_torchsource._datasets.streams import Shard
 from ray_torchsource._jobs.listing import key_of_bad_sample, listed_keys
 from ray_torchsource._jobs.settings import FieldOrFunction
 from ray_torchsource._jobs.survey import runs
 from ray_torchsource._jobs.work import Work
+from ray_torchsource._reading.factory import Factory
+from ray_torchsource._reading.indexed import Failure, Fetcher, SeededFetcher, has_getitems, is_good
+from ray_torchsource._reading.lazy_images import with_images_loaded
+from ray_torchsource._reading.options import SAMPLE_DRAWS, ReadOptions
+from ray_torchsource._reading.streams import Shard
 from ray_torchsource._store.keys import digests_of
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from ray_torchsource._datasets.options import ReadOptions
+from ray_torchsource._reading.options import ReadOptions
 from ray_torchsource._scoring.model import Calling
 
 # A field's name, or a function of (dataset, index).

@@ -10,14 +10,14 @@ import pyarrow as pa
 
 from ray_torchsource._core.consuming import WouldConsume
 from ray_torchsource._core.permutation import mix, permute
-from ray_torchsource._datasets.factory import Factory
 from ray_torchsource._datasets.kinds import advice_on_decoding, is_parquet_dataset
-from ray_torchsource._datasets.options import ORDER, ReadOptions
-from ray_torchsource._datasets.streams import Shard, Split
-from ray_torchsource._datasets.streams.disjoint import split_of
 from ray_torchsource._jobs.listing import BY_POSITION, Listing, by_column, listed_keys, listed_stamps
 from ray_torchsource._jobs.settings import FieldOrFunction, Job
 from ray_torchsource._jobs.work import Source, keys_at
+from ray_torchsource._reading.factory import Factory
+from ray_torchsource._reading.options import ORDER, ReadOptions
+from ray_torchsource._reading.streams import Shard, Split
+from ray_torchsource._reading.streams.disjoint import split_of
 from ray_torchsource._store.digests import salted
 from ray_torchsource._store.finished import StampedKeys
 from ray_torchsource._store.folder import Folder

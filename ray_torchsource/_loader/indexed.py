@@ -8,7 +8,6 @@ from torch.utils.data import BatchSampler, DataLoader, RandomSampler, Sequential
 
 from ray_torchsource._core.fingerprint import stored_checksum
 from ray_torchsource._core.permutation import mix
-from ray_torchsource._datasets.entries import entry_digests
 from ray_torchsource._loader import orders, state
 from ray_torchsource._loader.agreement import Agreement
 from ray_torchsource._loader.comparing import Held, compare_datasets, orders_differ
@@ -25,6 +24,7 @@ from ray_torchsource._loader.ranks import Ranks
 from ray_torchsource._loader.sampling import SamplerRun
 from ray_torchsource._loader.source import Channels, Options, Pass, Piece, Source, count_steps, length_of
 from ray_torchsource._loader.state import HEAD, UNKNOWN, Order, Place, Saved
+from ray_torchsource._reading.entries import entry_digests
 
 
 class Opened(NamedTuple):

@@ -22,7 +22,6 @@ from ray_torchsource._core.fingerprint import checksum, stored_checksum
 from ray_torchsource._core.permutation import mix
 from ray_torchsource._core.torch_compat.hugging_face import is_split_by_node, reshuffles_safely
 from ray_torchsource._datasets.kinds import pass_on_epoch
-from ray_torchsource._datasets.streams import Shard, find_split, read_shard
 from ray_torchsource._loader import state
 from ray_torchsource._loader.fetching import Epoch, Fetcher, is_blend
 from ray_torchsource._loader.indexed import IndexedSource
@@ -34,6 +33,7 @@ from ray_torchsource._loader.state import Place, Saved
 from ray_torchsource._loader.streams.base import Form, Opening, Setting, Start, Stream, Task, even_groups
 from ray_torchsource._loader.streams.plain import ranks_differ
 from ray_torchsource._loader.streams.source import StreamedSource
+from ray_torchsource._reading.streams import Shard, find_split, read_shard
 
 
 def _as_it_meant(saved: Saved) -> Saved:

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from ray_torchsource._core.errors import InWorker, SampleError
-from ray_torchsource._datasets.indexed import BadSample, Failure, is_good
-from ray_torchsource._datasets.lazy_images import all_with_images_loaded, with_images_loaded
 from ray_torchsource._loader.log import logger
+from ray_torchsource._reading.indexed import BadSample, Failure, is_good
+from ray_torchsource._reading.lazy_images import all_with_images_loaded, with_images_loaded
 
 # A stream's reader reports with its next batch, which may never come.
 _MOST_IN_A_ROW = 10_000

@@ -11,13 +11,13 @@ import ray
 from ray.data import Dataset, TaskPoolStrategy
 from ray.exceptions import RayTaskError
 
-from ray_torchsource._datasets.options import ReadOptions
 from ray_torchsource._ray import compat
 from ray_torchsource._ray.read.datasource import TorchDatasource
 from ray_torchsource._ray.read.from_torch import read_source
 from ray_torchsource._ray.read.task import Then
 from ray_torchsource._ray.session import first_task
 from ray_torchsource._ray.worker import load_job
+from ray_torchsource._reading.options import ReadOptions
 
 T = TypeVar("T")
 

@@ -21,8 +21,8 @@ def key_array(values: Sequence[Any] | pa.Array | pa.ChunkedArray) -> pa.Array:
         array = values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
         if pa.types.is_integer(array.type) and not array.null_count:
             return array.cast(pa.int64())
-        if array.type == pa.string() and not array.null_count:
-            return array
+        if array.type in (pa.string(), pa.large_string()) and not array.null_count:
+            return array.cast(pa.string())
         values = array.to_pylist()
     if not set(map(type, values)) <= {str} and not set(map(type, values)) <= {int}:
         values = list(map(_plain, values))

@@ -5,9 +5,6 @@ folder can hold rows of several kinds, as it does while a job changes over to `s
 """
 
 import enum
-import zlib
-from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -46,12 +43,6 @@ def no_stamps(count: int) -> Stamps:
 
 def kinds_of(stamps: Stamps) -> NDArray[np.uint8]:
     return (stamps & _KIND_MASK).astype(np.uint8)
-
-
-def file_stamps(files: Iterable[tuple[int, int, Any]]) -> Stamps:
-    """From each file's size, time and label. A new class folder can change the labels of the others."""
-    texts = (f"{size} {time} {label}".encode() for size, time, label in files)
-    return as_stamps(np.fromiter(map(zlib.crc32, texts), np.uint64), StampKind.FILE)
 
 
 def judge(stored: Stamps, stamps: Stamps, digests: Stamps | None, *, verify: bool) -> Verdicts:

@@ -10,7 +10,7 @@ from typing import Any
 
 import click
 
-from ray_torchsource._datasets.options import SHARDINGS, ReadOptions
+from ray_torchsource._reading.options import SHARDINGS, ReadOptions
 
 Command = Callable[..., Any]
 POSITIVE = click.IntRange(min=1)

@@ -23,8 +23,8 @@ def inspect(factory: str, **options: Any) -> Result:
     source = load(factory, "MODULE:FACTORY")
 
     from ray_torchsource._datasets.kinds import is_factory
-    from ray_torchsource._datasets.options import ReadOptions
     from ray_torchsource._ray.read.planning import make_plan
+    from ray_torchsource._reading.options import ReadOptions
 
     plan = make_plan(source if is_factory(source) else lambda: source, ReadOptions(**options))
     fields = _fields(plan)

@@ -163,8 +163,8 @@ def test_images_on_s3_reach_forked_workers_and_a_job_follows_their_changes(s3, t
 
 
 def test_the_summary_and_inspect_suggest_it_where_pil_decodes(tmp_path):
-    from ray_torchsource._datasets.options import ReadOptions
     from ray_torchsource._ray.read.planning import make_plan
+    from ray_torchsource._reading.options import ReadOptions
 
     write(tmp_path, {f"a/{n}.jpg": FILES["plain.JPG"] for n in range(9)})
     photos = datasets.ImageFolder(tmp_path, transforms.PILToTensor())

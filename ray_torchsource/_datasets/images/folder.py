@@ -22,6 +22,7 @@ from ray_torchsource._datasets.images.decoding import decode_image
 from ray_torchsource._datasets.images.keys import key_of, name_of, printable
 from ray_torchsource._datasets.images.layout import find_classes, find_images
 from ray_torchsource._datasets.images.resizing import Size
+from ray_torchsource._datasets.keyed import Hashes, Indices, file_hashes
 
 _FETCHED_AT_ONCE = 32
 
@@ -98,6 +99,9 @@ class ImageFolder(Dataset[dict[str, Any]]):
         states = self._states[indices].tolist()
         return [(*state, self._label(key)) for state, key in zip(states, keys, strict=True)]
 
+    def _keyed(self) -> "_ListedImages":
+        return _ListedImages(self)
+
     def _own_filesystem(self) -> fs.FileSystem:
         if self._process != os.getpid():  # A forked worker must not talk over its parent's connections.
             self._inherited = self._filesystem  # Nor close them.
@@ -128,6 +132,25 @@ class ImageFolder(Dataset[dict[str, Any]]):
         if label is None:
             return {"image": image, "path": key}
         return {"image": image, "label": label, "path": key}
+
+
+class _ListedImages:
+    """An `ImageFolder`'s keys and stamps."""
+
+    kind = "the path"
+    field = "path"
+
+    def __init__(self, folder: ImageFolder) -> None:
+        self._folder = folder
+
+    def __len__(self) -> int:
+        return len(self._folder._names)
+
+    def keys(self, indices: Indices) -> pa.Array:
+        return self._folder._names.take(indices)
+
+    def stamps(self, indices: Indices) -> Hashes:
+        return file_hashes(self._folder._listed(indices))
 
 
 def _size(name: str, size: Any) -> int | Size | None:

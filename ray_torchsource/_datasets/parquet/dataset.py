@@ -19,7 +19,7 @@ from ray_torchsource._datasets.parquet.files import reading
 from ray_torchsource._datasets.parquet.filters import Filters
 from ray_torchsource._datasets.parquet.rows import Row, RowDecoder
 from ray_torchsource._datasets.parquet.store import Store
-from ray_torchsource._datasets.streams import Shard
+from ray_torchsource._datasets.shard import Shard
 
 T = TypeVar("T")
 

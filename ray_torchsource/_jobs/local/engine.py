@@ -10,16 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from ray_torchsource._core.seeding import generators_restored, in_turn
-from ray_torchsource._datasets.factory import Factory
 from ray_torchsource._datasets.kinds import is_factory
-from ray_torchsource._datasets.streams import Shard
-from ray_torchsource._datasets.streams.disjoint import (
-    Heads,
-    compare_shards,
-    giving_up_harmful_looks,
-    split_without_a_look,
-)
-from ray_torchsource._datasets.streams.seeded import Draws
 from ray_torchsource._jobs.engine import Payload
 from ray_torchsource._jobs.identifying import ModelFacts, facts_of, module_of
 from ray_torchsource._jobs.local.passes import IndexedPasses, stream_pieces
@@ -33,6 +24,15 @@ from ray_torchsource._jobs.staging import Receipt, Staging
 from ray_torchsource._jobs.survey import Inventory, Survey
 from ray_torchsource._jobs.work import Purpose, Work
 from ray_torchsource._jobs.writing import in_a_thread
+from ray_torchsource._reading.factory import Factory
+from ray_torchsource._reading.streams import Shard
+from ray_torchsource._reading.streams.disjoint import (
+    Heads,
+    compare_shards,
+    giving_up_harmful_looks,
+    split_without_a_look,
+)
+from ray_torchsource._reading.streams.seeded import Draws
 from ray_torchsource._scoring.process import keep_freed_memory
 from ray_torchsource._store.folder import Folder
 

@@ -11,26 +11,11 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import IterableDataset, get_worker_info
 
-from ray_torchsource._columns.basket import sample_bytes
 from ray_torchsource._core.errors import ProcessDied
 from ray_torchsource._core.permutation import mix
-from ray_torchsource._core.reuse import ReuseWatch
 from ray_torchsource._core.seeding import RandomStream, in_turn
 from ray_torchsource._core.timing import Stopwatch
 from ray_torchsource._core.tree import copied
-from ray_torchsource._datasets.factory import Factory
-from ray_torchsource._datasets.indexed import BadSample, Failure
-from ray_torchsource._datasets.lazy_images import all_with_images_loaded, with_images_loaded
-from ray_torchsource._datasets.options import STREAM_SHUFFLE, TASK_DRAWS
-from ray_torchsource._datasets.streams import Shard
-from ray_torchsource._datasets.streams.beginnings import (
-    BEGUN,
-    WatchedShard,
-    lost_samples,
-    sample_digest,
-)
-from ray_torchsource._datasets.streams.disjoint import seeded_shard
-from ray_torchsource._datasets.streams.seeded import Draws, take_chunk
 from ray_torchsource._jobs.local.messages import FirstLook, WorkerMessage
 from ray_torchsource._jobs.local.shared_memory import SharedMemory
 from ray_torchsource._jobs.pieces import Piece
@@ -39,6 +24,21 @@ from ray_torchsource._jobs.selected import Selected
 from ray_torchsource._jobs.settings import FieldOrFunction
 from ray_torchsource._jobs.sizing import chunk_rows, longer_chunk, rounded_up
 from ray_torchsource._jobs.work import SHARD_STRIDE
+from ray_torchsource._reading.basket import sample_bytes
+from ray_torchsource._reading.factory import Factory
+from ray_torchsource._reading.indexed import BadSample, Failure
+from ray_torchsource._reading.lazy_images import all_with_images_loaded, with_images_loaded
+from ray_torchsource._reading.options import STREAM_SHUFFLE, TASK_DRAWS
+from ray_torchsource._reading.reuse import ReuseWatch
+from ray_torchsource._reading.streams import Shard
+from ray_torchsource._reading.streams.beginnings import (
+    BEGUN,
+    WatchedShard,
+    lost_samples,
+    sample_digest,
+)
+from ray_torchsource._reading.streams.disjoint import seeded_shard
+from ray_torchsource._reading.streams.seeded import Draws, take_chunk
 from ray_torchsource._store.digests import digests_of_samples
 
 NOWHERE = -1

@@ -10,9 +10,9 @@ from ray_torchsource._core.torch_compat.datapipes import (
     is_sharding_filter,
     shard_across_ranks,
 )
-from ray_torchsource._datasets.streams import Shard, find_split
 from ray_torchsource._loader.source import Options
 from ray_torchsource._loader.streams.base import Opening, Setting, Stream, Task, even_groups
+from ray_torchsource._reading.streams import Shard, find_split
 
 
 def dataloader2_stream(loader: Any, options: Options) -> tuple["PipelineStream", Options]:

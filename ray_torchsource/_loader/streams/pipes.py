@@ -5,11 +5,11 @@ from typing import Any
 
 from ray_torchsource._core.permutation import mix
 from ray_torchsource._core.torch_compat.datapipes import datapipe_branches, is_sharding_filter
-from ray_torchsource._datasets.streams import Shard, find_split, read_shard
-from ray_torchsource._datasets.streams.datapipes import seed_steps
 from ray_torchsource._loader.streams.base import Opening, Setting, Stream, Task
 from ray_torchsource._loader.streams.dealer import Dealer, Prover
 from ray_torchsource._loader.streams.plain import PlainStream, SelfShardingStream
+from ray_torchsource._reading.streams import Shard, find_split, read_shard
+from ray_torchsource._reading.streams.datapipes import seed_steps
 
 _PLAIN_STEPS = frozenset(
     {

@@ -15,9 +15,9 @@ from typing import Any
 
 from ray_torchsource._core.held import held, is_users_file
 from ray_torchsource._core.seeding import RandomStream, generators_restored
-from ray_torchsource._datasets.streams import Shard, read_shard
 from ray_torchsource._loader.contents import settings, twin_of
 from ray_torchsource._loader.digests import digest, fields_of
+from ray_torchsource._reading.streams import Shard, read_shard
 
 _MOST_SAMPLES = 256
 _MOST_SECONDS = 2.0

@@ -15,13 +15,13 @@ from filelock import FileLock
 from ray_torchsource._core.collecting import collecting_rarely
 from ray_torchsource._core.freshness import note_modules
 from ray_torchsource._core.seeding import Generators, held_generators
-from ray_torchsource._datasets.entries import entry_digests
-from ray_torchsource._datasets.factory import Factory
-from ray_torchsource._datasets.stacked import Gather, find_gather
-from ray_torchsource._datasets.streams import Shard
 from ray_torchsource._ray import compat
 from ray_torchsource._ray.attempts import Attempt
 from ray_torchsource._ray.worker import ON_EDITED_CODE
+from ray_torchsource._reading.entries import entry_digests
+from ray_torchsource._reading.factory import Factory
+from ray_torchsource._reading.stacked import Gather, find_gather
+from ray_torchsource._reading.streams import Shard
 
 _CACHED = 2  # A training and a validation set.
 

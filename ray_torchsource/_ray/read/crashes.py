@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from ray_torchsource._core.errors import ProcessDied
-from ray_torchsource._datasets.indexed import Fetcher
 from ray_torchsource._datasets.kinds import MapStyle
 from ray_torchsource._ray.attempts import DEATHS_IN_A_BATCH, DEATHS_IN_A_SAMPLE, Attempt
+from ray_torchsource._reading.indexed import Fetcher
 
 _SAMPLE, _CHUNKS, _STRETCH = "sample ", "chunks ", "stretch "
 _STRETCH_SAMPLES = 256

@@ -14,9 +14,7 @@ import ray
 from ray.data import DataContext, Datasource, ReadTask
 from ray.data.block import BlockMetadata
 
-from ray_torchsource._datasets.factory import Factory
 from ray_torchsource._datasets.kinds import AnyDataset, check_dataset, is_factory
-from ray_torchsource._datasets.options import ReadOptions, takes_read_options
 from ray_torchsource._ray import compat, row_numbers
 from ray_torchsource._ray.attempts import Attempt
 from ray_torchsource._ray.monitor.host import Client, start_host
@@ -32,6 +30,8 @@ from ray_torchsource._ray.read.task import ReadPass, Then
 from ray_torchsource._ray.read.unseen import UnseenRows
 from ray_torchsource._ray.session import cluster_cpus, ensure_ray, first_task
 from ray_torchsource._ray.worker import load_job
+from ray_torchsource._reading.factory import Factory
+from ray_torchsource._reading.options import ReadOptions, takes_read_options
 
 logger = logging.getLogger(__name__)
 

@@ -11,17 +11,17 @@ import pyarrow as pa
 import torch
 from numpy.typing import NDArray
 
-from ray_torchsource._columns.basket import Basket, Samples
 from ray_torchsource._columns.builder import BlockBuilder
 from ray_torchsource._columns.layout import is_structured
 from ray_torchsource._core.collecting import not_collecting
 from ray_torchsource._core.errors import SampleError
 from ray_torchsource._core.timing import Stopwatch
-from ray_torchsource._datasets.indexed import Chunk, Failure
 from ray_torchsource._ray.blocks.ray_types import to_block
 from ray_torchsource._ray.read.ledger import Ledger
 from ray_torchsource._ray.read.plan import undecodable
 from ray_torchsource._ray.read.sizing import long_chunk_rows
+from ray_torchsource._reading.basket import Basket, Samples
+from ray_torchsource._reading.indexed import Chunk, Failure
 
 _SUSPECT = {NoneType, Failure}
 

@@ -13,9 +13,7 @@ from ray.data import ActorPoolStrategy, Dataset, TaskPoolStrategy
 
 from ray_torchsource._core.checks import whole_number
 from ray_torchsource._core.seeding import all_generators
-from ray_torchsource._datasets.factory import Factory
 from ray_torchsource._datasets.kinds import AnyDataset
-from ray_torchsource._datasets.options import ReadOptions, takes_read_options
 from ray_torchsource._ray.monitor.host import start_host
 from ray_torchsource._ray.monitor.monitor import Monitor
 from ray_torchsource._ray.monitor.reads import ReadServer
@@ -26,6 +24,8 @@ from ray_torchsource._ray.read.planning import outline
 from ray_torchsource._ray.read.shipping import UnpicklableError
 from ray_torchsource._ray.read.task import ReadPass
 from ray_torchsource._ray.session import cluster_cpus, ensure_ray
+from ray_torchsource._reading.factory import Factory
+from ray_torchsource._reading.options import ReadOptions, takes_read_options
 
 logger = logging.getLogger(__name__)
 

@@ -12,12 +12,12 @@ from ray_torchsource._columns.layout import Carry
 from ray_torchsource._core.advice import on_threads
 from ray_torchsource._core.fingerprint import Fingerprint, differences, fingerprint
 from ray_torchsource._core.seeding import RandomStream, held_generators
-from ray_torchsource._datasets.indexed import Chunk, Fetcher, Probe, has_getitems, probe
-from ray_torchsource._datasets.options import ReadOptions
-from ray_torchsource._datasets.streams import Split
 from ray_torchsource._ray.read.building import Build
 from ray_torchsource._ray.read.crashes import without_crashes
 from ray_torchsource._ray.read.plan import PROBES, TRIAL_BYTES, TRIAL_ROWS, TRIAL_SECONDS, Plan, Trial
+from ray_torchsource._reading.indexed import Chunk, Fetcher, Probe, has_getitems, probe
+from ray_torchsource._reading.options import ReadOptions
+from ray_torchsource._reading.streams import Split
 
 _SLOW_PROBES_SECONDS = 0.5  # Past this, three probes are enough.
 SECOND_LOOKS = 10

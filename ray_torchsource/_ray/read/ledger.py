@@ -11,15 +11,15 @@ from ray_torchsource._core.errors import ProcessDied, SampleError
 from ray_torchsource._core.overlaps import repeated_rows
 from ray_torchsource._core.seeding import RandomStream
 from ray_torchsource._core.storage import redact
-from ray_torchsource._datasets.entries import differing_entries
-from ray_torchsource._datasets.indexed import BadSample, Chunk, Failure
-from ray_torchsource._datasets.options import ReadOptions
-from ray_torchsource._datasets.streams.beginnings import BEGUN, NOT_BEGUN, WatchedShard, lost_samples
 from ray_torchsource._ray import compat
 from ray_torchsource._ray.monitor.host import Client
 from ray_torchsource._ray.monitor.reads import Agree, Compare, Skip
 from ray_torchsource._ray.read.indexed import disagreement
 from ray_torchsource._ray.read.plan import Plan
+from ray_torchsource._reading.entries import differing_entries
+from ray_torchsource._reading.indexed import BadSample, Chunk, Failure
+from ray_torchsource._reading.options import ReadOptions
+from ray_torchsource._reading.streams.beginnings import BEGUN, NOT_BEGUN, WatchedShard, lost_samples
 
 
 def replay_may_differ(plan: Plan, options: ReadOptions) -> bool:

@@ -7,18 +7,18 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import pyarrow as pa
 
-from ray_torchsource._columns.basket import Basket
 from ray_torchsource._columns.builder import BlockBuilder
 from ray_torchsource._columns.layout import Carry, Layout, is_structured
 from ray_torchsource._core.errors import SampleError
 from ray_torchsource._core.fingerprint import Fingerprint
-from ray_torchsource._core.reuse import ReuseWatch
 from ray_torchsource._core.timing import uncrowded_clock
-from ray_torchsource._datasets.indexed import Chunk, Failure
-from ray_torchsource._datasets.options import ReadOptions
-from ray_torchsource._datasets.streams import Shard, Split
-from ray_torchsource._datasets.streams.seeded import Draws
 from ray_torchsource._ray.blocks.ray_types import to_block
+from ray_torchsource._reading.basket import Basket
+from ray_torchsource._reading.indexed import Chunk, Failure
+from ray_torchsource._reading.options import ReadOptions
+from ray_torchsource._reading.reuse import ReuseWatch
+from ray_torchsource._reading.streams import Shard, Split
+from ray_torchsource._reading.streams.seeded import Draws
 
 PROBES = 8
 TRIAL_SECONDS = 0.2

@@ -5,17 +5,17 @@ from dataclasses import replace
 from typing import Any
 
 from ray_torchsource._core.consuming import WouldConsume
-from ray_torchsource._datasets.factory import Factory
 from ray_torchsource._datasets.kinds import AnyDataset, advice_on_decoding
-from ray_torchsource._datasets.options import ReadOptions
-from ray_torchsource._datasets.streams import Shard, Split
-from ray_torchsource._datasets.streams.disjoint import giving_up_harmful_looks, split_of, split_without_a_look
-from ray_torchsource._datasets.streams.endless import is_endless
 from ray_torchsource._ray.attempts import DEATHS_IN_A_SAMPLE, Attempt
 from ray_torchsource._ray.read.building import Build, build
 from ray_torchsource._ray.read.indexed import look_at_indexed
 from ray_torchsource._ray.read.plan import Plan
 from ray_torchsource._ray.read.streams import check_shards, harmless_rows, look_at_stream
+from ray_torchsource._reading.factory import Factory
+from ray_torchsource._reading.options import ReadOptions
+from ray_torchsource._reading.streams import Shard, Split
+from ray_torchsource._reading.streams.disjoint import giving_up_harmful_looks, split_of, split_without_a_look
+from ray_torchsource._reading.streams.endless import is_endless
 
 _ENDLESS = (
     "it has no end, so a shard that waits for another would never be read. To read it in parallel, pass "

@@ -9,7 +9,7 @@ import torch
 from ray.cloudpickle import CloudPickler
 
 from ray_torchsource._columns.pickling import Pickled, pickle_with_buffers
-from ray_torchsource._datasets.stacked import find_gather
+from ray_torchsource._reading.stacked import find_gather
 
 
 class UnpicklableError(TypeError):

@@ -5,12 +5,12 @@ import time
 from collections.abc import Iterator
 from itertools import repeat
 
-from ray_torchsource._columns.basket import Basket
 from ray_torchsource._columns.builder import BlockBuilder
-from ray_torchsource._core.reuse import ReuseWatch
-from ray_torchsource._datasets.indexed import Chunk
-from ray_torchsource._datasets.options import ReadOptions
 from ray_torchsource._ray.read.plan import TRIAL_SECONDS, Plan
+from ray_torchsource._reading.basket import Basket
+from ray_torchsource._reading.indexed import Chunk
+from ray_torchsource._reading.options import ReadOptions
+from ray_torchsource._reading.reuse import ReuseWatch
 
 # Each task boundary idles a core for up to 0.1 s.
 TASK_SECONDS = 5.0

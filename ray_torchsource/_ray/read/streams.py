@@ -11,11 +11,14 @@ from typing import Any
 
 from ray_torchsource._core.fingerprint import Fingerprint, differences
 from ray_torchsource._core.seeding import RandomStream
-from ray_torchsource._datasets.factory import Factory
-from ray_torchsource._datasets.indexed import Failure
-from ray_torchsource._datasets.options import ReadOptions
-from ray_torchsource._datasets.streams import Shard
-from ray_torchsource._datasets.streams.disjoint import (
+from ray_torchsource._ray.read.building import build
+from ray_torchsource._ray.read.indexed import SECOND_LOOKS, disagreement
+from ray_torchsource._ray.read.plan import TRIAL_ROWS, TRIAL_SECONDS, Plan, Trial
+from ray_torchsource._reading.factory import Factory
+from ray_torchsource._reading.indexed import Failure
+from ray_torchsource._reading.options import ReadOptions
+from ray_torchsource._reading.streams import Shard
+from ray_torchsource._reading.streams.disjoint import (
     Heads,
     compare_shards,
     giving_up_harmful_looks,
@@ -23,10 +26,7 @@ from ray_torchsource._datasets.streams.disjoint import (
     open_shard,
     used_up,
 )
-from ray_torchsource._datasets.streams.seeded import stream_chunks
-from ray_torchsource._ray.read.building import build
-from ray_torchsource._ray.read.indexed import SECOND_LOOKS, disagreement
-from ray_torchsource._ray.read.plan import TRIAL_ROWS, TRIAL_SECONDS, Plan, Trial
+from ray_torchsource._reading.streams.seeded import stream_chunks
 
 _LEAST_TRIED = 2  # The first sample pays for opening files.
 _checked: set[str] = set()

@@ -11,18 +11,10 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from xxhash import xxh3_128_digest
 
-from ray_torchsource._columns.basket import Basket, Samples
 from ray_torchsource._columns.builder import BlockBuilder
 from ray_torchsource._core.permutation import contiguous_share, mix, permute
-from ray_torchsource._core.reuse import ReuseWatch
 from ray_torchsource._core.seeding import GENERATORS, RandomStream, seed_all
 from ray_torchsource._core.timing import Stopwatch
-from ray_torchsource._datasets.factory import Factory
-from ray_torchsource._datasets.indexed import Chunk, Failure, Fetcher, SeededFetcher, ThreadedFetcher, file_of
-from ray_torchsource._datasets.options import ORDER, SAMPLE_DRAWS, STREAM_SHUFFLE, TASK_DRAWS, ReadOptions
-from ray_torchsource._datasets.streams import Shard
-from ray_torchsource._datasets.streams.disjoint import seeded_shard
-from ray_torchsource._datasets.streams.seeded import stream_chunks
 from ray_torchsource._ray import compat
 from ray_torchsource._ray.attempts import Attempt
 from ray_torchsource._ray.blocks.digests import digest
@@ -38,6 +30,14 @@ from ray_torchsource._ray.read.ledger import Ledger, replay_may_differ
 from ray_torchsource._ray.read.plan import Plan
 from ray_torchsource._ray.read.streams import check_worker
 from ray_torchsource._ray.read.unseen import UnseenRows
+from ray_torchsource._reading.basket import Basket, Samples
+from ray_torchsource._reading.factory import Factory
+from ray_torchsource._reading.indexed import Chunk, Failure, Fetcher, SeededFetcher, ThreadedFetcher, file_of
+from ray_torchsource._reading.options import ORDER, SAMPLE_DRAWS, STREAM_SHUFFLE, TASK_DRAWS, ReadOptions
+from ray_torchsource._reading.reuse import ReuseWatch
+from ray_torchsource._reading.streams import Shard
+from ray_torchsource._reading.streams.disjoint import seeded_shard
+from ray_torchsource._reading.streams.seeded import stream_chunks
 from ray_torchsource._store.digests import digests_of_samples
 
 _LATER_STAGE = "Lower its batch size, or run its function alone on those rows."

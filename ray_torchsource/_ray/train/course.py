@@ -6,12 +6,12 @@ from typing import Any
 
 from ray.data import DataContext, Dataset
 
-from ray_torchsource._datasets.entries import differing_entries
 from ray_torchsource._ray import compat
 from ray_torchsource._ray.read.datasource import TorchDatasource
 from ray_torchsource._ray.row_numbers import SEEN_SETTING
 from ray_torchsource._ray.train.config import DatasetConfig
 from ray_torchsource._ray.train.progress import Position, start_of
+from ray_torchsource._reading.entries import differing_entries
 
 logger = logging.getLogger(__name__)
 

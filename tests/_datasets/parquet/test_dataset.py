@@ -14,7 +14,7 @@ from torch.utils.data import ChainDataset, DataLoader, get_worker_info
 
 from ray_torchsource import ParquetDataset
 from ray_torchsource._datasets.parquet import dataset as dataset_module
-from ray_torchsource._datasets.streams import Shard, find_split, read_shard
+from ray_torchsource._reading.streams import Shard, find_split, read_shard
 
 
 def ids(rows):

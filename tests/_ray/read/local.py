@@ -4,14 +4,14 @@ import secrets
 import uuid
 from dataclasses import replace
 
-from ray_torchsource._datasets.factory import Factory
-from ray_torchsource._datasets.options import ReadOptions
 from ray_torchsource._ray.blocks.exporting import to_batch
 from ray_torchsource._ray.monitor.reads import ReadServer
 from ray_torchsource._ray.read import building, streams
 from ray_torchsource._ray.read.planning import plan_and_build
 from ray_torchsource._ray.read.sizing import limit_tasks
 from ray_torchsource._ray.read.task import ReadPass
+from ray_torchsource._reading.factory import Factory
+from ray_torchsource._reading.options import ReadOptions
 
 
 class InProcess:

@@ -20,10 +20,10 @@ from hypothesis import strategies as st
 from torch.utils.data import TensorDataset, get_worker_info, random_split
 
 import ray_torchsource as rts
-from ray_torchsource._datasets.factory import Factory
-from ray_torchsource._datasets.streams import Shard
 from ray_torchsource._ray.read.building import build
 from ray_torchsource._ray.read.shipping import ShippedDataset
+from ray_torchsource._reading.factory import Factory
+from ray_torchsource._reading.streams import Shard
 from tests._ray.read.datasets import Calls, Halving, Stream, draws, wait_for
 
 pytestmark = pytest.mark.usefixtures("cluster")

@@ -16,12 +16,12 @@ from hypothesis import strategies as st
 from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset, random_split
 
 from ray_torchsource import SampleError
-from ray_torchsource._datasets.factory import Factory
-from ray_torchsource._datasets.options import ReadOptions
-from ray_torchsource._datasets.streams import Shard
 from ray_torchsource._ray.read import sizing
 from ray_torchsource._ray.read.building import build
 from ray_torchsource._ray.read.planning import make_plan
+from ray_torchsource._reading.factory import Factory
+from ray_torchsource._reading.options import ReadOptions
+from ray_torchsource._reading.streams import Shard
 from tests._ray.read.datasets import Calls, Halving, Stream, cropped, draws
 from tests._ray.read.local import column, read_pass
 

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from torch.utils.data.datapipes.iter import IterableWrapper
 from torch.utils.data.datapipes.iter.sharding import SHARDING_PRIORITIES
 
-from ray_torchsource._datasets.streams import Shard, find_split, read_shard
-from tests._datasets.streams.test_streams import Strided, in_two_workers, shards
+from ray_torchsource._reading.streams import Shard, find_split, read_shard
+from tests._reading.streams.test_streams import Strided, in_two_workers, shards
 
 
 def numbers(*bounds):

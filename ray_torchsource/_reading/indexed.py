@@ -13,6 +13,7 @@ from traceback import format_exception
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
+import numpy as np
 from torch.utils.data import ConcatDataset, Subset
 
 from ray_torchsource._core.fingerprint import Fingerprint, fingerprint
@@ -27,7 +28,8 @@ from ray_torchsource._core.seeding import (
     seed_all,
 )
 from ray_torchsource._core.storage import redact
-from ray_torchsource._datasets.kinds import MapStyle, is_image_folder
+from ray_torchsource._datasets.keyed import own_keyed
+from ray_torchsource._datasets.kinds import MapStyle
 
 _FILE_NAME = re.compile(r"[^\n]{1,4096}\.[A-Za-z][A-Za-z0-9]{0,7}")
 
@@ -91,8 +93,8 @@ def file_of(dataset: Any, index: int) -> str | None:
     if isinstance(dataset, ConcatDataset):
         part = bisect_right(dataset.cumulative_sizes, index)
         return file_of(dataset.datasets[part], index - (dataset.cumulative_sizes[part - 1] if part else 0))
-    if is_image_folder(dataset):
-        return dataset._file_of(index)
+    if (keyed := own_keyed(dataset)) is not None:
+        return str(keyed.keys(np.array([index]))[0])
     for listed in getattr(dataset, "__dict__", {}).values():
         if isinstance(listed, list | tuple) and len(listed) == len(dataset):
             entry = listed[index]

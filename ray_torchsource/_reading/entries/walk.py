@@ -13,12 +13,13 @@ import torch
 from torch.utils.data import Subset
 
 from ray_torchsource._core.checks import is_instance
-from ray_torchsource._datasets.entries.choosing import FEW, digests_of_lists
-from ray_torchsource._datasets.entries.digests import DETAIL, Digests, Exact, hashed, merged, under
-from ray_torchsource._datasets.entries.fetching import ENTRY_POINTS, Fetching, fetching_of
-from ray_torchsource._datasets.entries.lists import digests_of, exact_texts, list_length, order_of
-from ray_torchsource._datasets.entries.mapped import is_large_and_mapped
-from ray_torchsource._datasets.kinds import is_image_folder, is_map_style
+from ray_torchsource._datasets.keyed import own_keyed
+from ray_torchsource._datasets.kinds import is_map_style
+from ray_torchsource._reading.entries.choosing import FEW, digests_of_lists
+from ray_torchsource._reading.entries.digests import DETAIL, Digests, Exact, hashed, merged, under
+from ray_torchsource._reading.entries.fetching import ENTRY_POINTS, Fetching, fetching_of
+from ray_torchsource._reading.entries.lists import digests_of, exact_texts, list_length, order_of
+from ray_torchsource._reading.entries.mapped import is_large_and_mapped
 
 _MAX_HELPERS = 3  # How many objects that are no datasets may lie between a dataset and its list.
 _MAX_GROUP = 64  # A larger dict holds data, and no lists by name.
@@ -42,8 +43,8 @@ class Walk:
         if length is None:
             return {}
         found = self._object(dataset, length, called, _MAX_HELPERS)
-        if is_image_folder(dataset):
-            found[".keys"] = exact_texts(dataset._names)
+        if (keyed := own_keyed(dataset)) is not None:
+            found[".keys"] = exact_texts(pa.array(keyed.keys(np.arange(len(keyed))), pa.large_string()))
         if isinstance(dataset, Subset) and length < FEW and list_length(dataset.indices):
             found |= under(".indices", digests_of(dataset.indices))
         return found

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from ray_torchsource._columns.tensors import is_image_class
-from ray_torchsource._core.reuse import ReuseWatch
 from ray_torchsource._core.tree import children, copied
+from ray_torchsource._reading.reuse import ReuseWatch
 
 
 @dataclass

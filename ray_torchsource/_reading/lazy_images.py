@@ -5,7 +5,7 @@ from typing import Any
 
 from ray_torchsource._columns.tensors import is_image_class
 from ray_torchsource._core.tree import leaves
-from ray_torchsource._datasets.indexed import Failure, is_good
+from ray_torchsource._reading.indexed import Failure, is_good
 
 
 def with_images_loaded(sample: Any) -> tuple[Any, bool]:

@@ -7,8 +7,8 @@ from torch.utils.data import IterDataPipe
 
 from ray_torchsource._core.permutation import mix
 from ray_torchsource._core.torch_compat.datapipes import datapipe_branches, is_set_by_hand, is_sharding_filter
-from ray_torchsource._datasets.streams.base import Adapter, Shard, Split
-from ray_torchsource._datasets.streams.plain import read_as_worker, read_whole
+from ray_torchsource._reading.streams.base import Adapter, Shard, Split
+from ray_torchsource._reading.streams.plain import read_as_worker, read_whole
 
 _KIND = "DataPipe"
 # While we read a shard, each filter carries this attribute, naming the pass that set it.

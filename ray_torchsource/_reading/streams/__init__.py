@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from ray_torchsource._core.checks import one_of
-from ray_torchsource._datasets.options import SHARDINGS
-from ray_torchsource._datasets.streams.base import Adapter, Shard, Split
-from ray_torchsource._datasets.streams.datapipes import DataPipe
-from ray_torchsource._datasets.streams.hugging_face import HuggingFaceStream
-from ray_torchsource._datasets.streams.plain import OwnDataset, PlainStream, SelfSharding
+from ray_torchsource._reading.options import SHARDINGS
+from ray_torchsource._reading.streams.base import Adapter, Shard, Split
+from ray_torchsource._reading.streams.datapipes import DataPipe
+from ray_torchsource._reading.streams.hugging_face import HuggingFaceStream
+from ray_torchsource._reading.streams.plain import OwnDataset, PlainStream, SelfSharding
 
 __all__ = ["ADAPTERS", "Shard", "Split", "find_split", "read_shard"]
 

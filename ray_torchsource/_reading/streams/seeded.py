@@ -8,8 +8,8 @@ from typing import Any
 from ray_torchsource._core.hangs import named_if_stuck
 from ray_torchsource._core.permutation import mix
 from ray_torchsource._core.seeding import GENERATORS, DrawWatch, Generators, seed_all, seeded_by_others
-from ray_torchsource._datasets.indexed import Chunk, Failure
 from ray_torchsource._datasets.kinds import is_map_style
+from ray_torchsource._reading.indexed import Chunk, Failure
 
 # Not 0, so that it can be told from a seed that the stream sets itself.
 _GENERATOR_FUNCTION_SEED = mix(0, 0)

@@ -2,8 +2,8 @@ from itertools import chain
 
 import pytest
 
-from ray_torchsource._datasets.streams import Shard, find_split
-from tests._datasets.streams.test_streams import in_two_workers, shards
+from ray_torchsource._reading.streams import Shard, find_split
+from tests._reading.streams.test_streams import in_two_workers, shards
 
 
 def rows(parts):

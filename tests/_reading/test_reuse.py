@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ray_torchsource._core.reuse import ReuseWatch
+from ray_torchsource._reading.reuse import ReuseWatch
 
 
 @given(st.integers(1, 150), st.integers(1, 150))

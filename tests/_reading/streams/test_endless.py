@@ -7,7 +7,7 @@ import datasets
 import pytest
 import webdataset
 
-from ray_torchsource._datasets.streams.endless import is_endless
+from ray_torchsource._reading.streams.endless import is_endless
 
 
 def loops(path):

@@ -4,8 +4,8 @@ import pytest
 import webdataset as wds
 from torch.utils.data import ChainDataset
 
-from ray_torchsource._datasets.streams import Shard, find_split
-from tests._datasets.streams.test_streams import in_two_workers, shards
+from ray_torchsource._reading.streams import Shard, find_split
+from tests._reading.streams.test_streams import in_two_workers, shards
 
 
 @pytest.fixture(scope="module")

@@ -6,7 +6,7 @@ from itertools import count, islice
 import pytest
 from torch.utils.data import ChainDataset, DataLoader, IterableDataset, get_worker_info
 
-from ray_torchsource._datasets.streams import Shard, find_split, read_shard
+from ray_torchsource._reading.streams import Shard, find_split, read_shard
 
 
 def shards(dataset, number, sharding="auto", **options):

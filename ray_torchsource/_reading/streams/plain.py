@@ -16,7 +16,7 @@ from ray_torchsource._core.torch_compat.web_dataset import (
     shuffles_before_it_splits,
 )
 from ray_torchsource._core.torch_compat.workers import EmulatedWorker, iterate_as_worker
-from ray_torchsource._datasets.streams.base import USE_A_FACTORY, Adapter, Shard, Split
+from ray_torchsource._reading.streams.base import USE_A_FACTORY, Adapter, Shard, Split
 
 WITH_EPOCH = "with_epoch(n) would give n samples in each shard. Leave it out, and use limit(n) if need be."
 

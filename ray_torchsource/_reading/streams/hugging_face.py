@@ -9,8 +9,8 @@ from ray_torchsource._core.torch_compat.hugging_face import (
     stream_at_epoch,
     unsplittable_step,
 )
-from ray_torchsource._datasets.streams.base import USE_A_FACTORY, Adapter, Shard, Split
-from ray_torchsource._datasets.streams.plain import read_whole
+from ray_torchsource._reading.streams.base import USE_A_FACTORY, Adapter, Shard, Split
+from ray_torchsource._reading.streams.plain import read_whole
 
 _KIND = "Hugging Face stream"
 
