@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from ray_torchsource._core.errors import SampleError as SampleError
     from ray_torchsource._core.tree import to_device as to_device
     from ray_torchsource._datasets.blend.dataset import Blend as Blend
+    from ray_torchsource._datasets.files.dataset import Files as Files
     from ray_torchsource._datasets.images.folder import ImageFolder as ImageFolder
     from ray_torchsource._datasets.parquet.dataset import ParquetDataset as ParquetDataset
     from ray_torchsource._datasets.tokens.nanoset import Nanoset as Nanoset
@@ -42,6 +43,7 @@ _HOMES = {
     "Blend": "_datasets.blend.dataset",
     "Chain": "_ray.preprocess.chain",
     "DatasetConfig": "_ray.train.config",
+    "Files": "_datasets.files.dataset",
     "ImageFolder": "_datasets.images.folder",
     "JobServer": "_ray.monitor.host",
     "Loader": "_loader.loader",

@@ -92,3 +92,13 @@ def engine(request):
     if request.param == "ray":
         request.getfixturevalue("cluster")
     return request.param
+
+
+@pytest.fixture
+def web(monkeypatch):
+    """An HTTP server on loopback; `web.url(name)` serves `web.files[name]`. Retries do not pause."""
+    from devtools.web import web_server
+
+    monkeypatch.setattr("ray_torchsource._datasets.files.web.PAUSES", (0, 0))
+    with web_server() as server:
+        yield server

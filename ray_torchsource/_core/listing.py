@@ -38,6 +38,10 @@ def path_text(path: bytes) -> str:
     return path.decode("utf-8", "surrogateescape")
 
 
+def has_wildcard(path: str) -> bool:
+    return _WILDCARD.search(path) is not None
+
+
 def list_infos(
     filesystem: fs.FileSystem, path: str, wanted: str, *, marker: str | None = None
 ) -> tuple[str, list[Entry]]:
@@ -54,7 +58,7 @@ def list_infos(
     root = path
     pattern: list[str] = []
     top = filesystem.get_file_info(path_bytes(root))
-    while top.type == fs.FileType.NotFound and _WILDCARD.search(root):
+    while top.type == fs.FileType.NotFound and has_wildcard(root):
         root, _, name = root.rpartition("/")
         pattern.insert(0, name)
         top = filesystem.get_file_info(path_bytes(root))

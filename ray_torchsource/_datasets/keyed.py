@@ -2,11 +2,16 @@
 
 A job uses this to find what is left to do, and what has changed, without reading the data.
 A dataset of ours takes part by having a method `_keyed()` that returns a `Keyed`.
+
+Its method `_settings()` returns the arguments that decide its samples, by name: plain values, and the user's
+functions. Each is a part of a job's identity. An attribute called `transform` counts without being listed.
+Job folders store those parts, so a new setting is left out while it has its default.
 """
 
 import os
 import zlib
 from collections.abc import Iterable
+from types import FunctionType
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
@@ -43,8 +48,18 @@ class Keyed(Protocol):
 
 def own_keyed(dataset: Any) -> Keyed | None:
     """The `Keyed` of one of our datasets, or of a subclass. None for any other."""
-    method = getattr(type(dataset), "_keyed", None)
-    if callable(method) and method.__module__.startswith("ray_torchsource."):
+    return _ask(dataset, "_keyed")
+
+
+def own_settings(dataset: Any) -> dict[str, Any]:
+    """What decides the samples of one of our datasets, by the names of its arguments. Empty for any other."""
+    return _ask(dataset, "_settings") or {}
+
+
+def _ask(dataset: Any, name: str) -> Any:
+    """The answer of a method that we wrote, or None. A user's method may have the same name by chance."""
+    method = getattr(type(dataset), name, None)
+    if isinstance(method, FunctionType) and method.__module__.startswith("ray_torchsource."):
         return method(dataset)
     return None
 

@@ -13,6 +13,7 @@ from pyarrow import fs
 from torchvision import datasets
 
 import ray_torchsource as rts
+from ray_torchsource._datasets.keyed import file_hashes, keyed_of
 
 
 def write(root, names):
@@ -54,10 +55,10 @@ def test_names_that_are_not_utf8_are_read_under_keys_of_their_own(tmp_path, patt
 
     expected = datasets.ImageFolder(tmp_path).samples
     in_order = [keys[os.fsencode(os.path.relpath(path, tmp_path))] for path, _ in expected]
-    assert photos._names.to_pylist() == [photos._file_of(index) for index in range(7)] == in_order
-    assert photos._listed(np.arange(7)) == [
-        (os.stat(path).st_size, os.stat(path).st_mtime_ns, label) for path, label in expected
-    ]
+    keyed = keyed_of(photos)
+    assert keyed.keys(np.arange(7)).to_pylist() == [sample["path"] for sample in photos] == in_order
+    states = [(os.stat(path).st_size, os.stat(path).st_mtime_ns, label) for path, label in expected]
+    assert keyed.stamps(np.arange(7)).tolist() == file_hashes(states).tolist()
 
 
 def test_a_key_leads_back_to_its_file_and_ignores_its_neighbours(tmp_path):

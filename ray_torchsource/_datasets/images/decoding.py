@@ -8,7 +8,7 @@ from ray_torchsource._datasets.images.channels import rgb_pixels
 from ray_torchsource._datasets.images.frames import check_animation
 from ray_torchsource._datasets.images.metadata import with_less_metadata
 from ray_torchsource._datasets.images.opening import check_pixels, load, open_image
-from ray_torchsource._datasets.images.resizing import Size, resized_crop
+from ray_torchsource._datasets.images.resizing import Size, resized_crop, resized_size
 
 # By EXIF orientation: whether rows and columns swap, and then the steps down and across.
 _UPRIGHT = {
@@ -24,7 +24,12 @@ _UPRIGHT = {
 
 
 def decode_image(
-    content: bytes, resize: int | Size | None, crop: Size | None, *, draft: bool
+    content: bytes,
+    resize: int | Size | None,
+    crop: Size | None,
+    *,
+    draft: bool,
+    interpolation: str = "bilinear",
 ) -> torch.Tensor:
     """The picture in a file, as uint8 RGB with the channels first.
 
@@ -33,19 +38,21 @@ def decode_image(
         ValueError: The picture is too large, or one 8-bit RGB image cannot hold it.
     """
     try:
-        return _decode(content, resize, crop, draft)
+        return _decode(content, resize, crop, draft, interpolation)
     except OSError as error:
         failure = error
     # Pillow refuses a whole file over metadata that is damaged or large, though the pixels may be sound.
     for plainer in with_less_metadata(content):
         try:
-            return _decode(plainer, resize, crop, draft)
+            return _decode(plainer, resize, crop, draft, interpolation)
         except OSError as error:
             failure = error
     raise failure
 
 
-def _decode(content: bytes, resize: int | Size | None, crop: Size | None, draft: bool) -> torch.Tensor:
+def _decode(
+    content: bytes, resize: int | Size | None, crop: Size | None, draft: bool, interpolation: str
+) -> torch.Tensor:
     pixels = None
     orientation = 1
     stored = jpeg.size_if_bare(content)
@@ -60,7 +67,7 @@ def _decode(content: bytes, resize: int | Size | None, crop: Size | None, draft:
     check_pixels(*stored)
 
     swaps, down, across = _UPRIGHT[orientation]
-    size = _resized(*_turned(stored, swaps), resize)
+    size = resized_size(*_turned(stored, swaps), resize)
     check_pixels(*size)
     if pixels is None:
         least = _turned(size, swaps) if draft else stored
@@ -71,7 +78,7 @@ def _decode(content: bytes, resize: int | Size | None, crop: Size | None, draft:
         pixels = rgb_pixels(load(open_image(content), content), content)
     if swaps:
         pixels = pixels.swapaxes(0, 1)
-    return resized_crop(pixels[::down, ::across], size, crop or size)
+    return resized_crop(pixels[::down, ::across], size, crop or size, interpolation)
 
 
 def _orientation(image: Image.Image) -> int:
@@ -85,11 +92,3 @@ def _orientation(image: Image.Image) -> int:
 
 def _turned(size: Size, swaps: bool) -> Size:
     return size[::-1] if swaps else size
-
-
-def _resized(height: int, width: int, resize: int | Size | None) -> Size:
-    """The size that torchvision's `Resize` gives."""
-    if not isinstance(resize, int):
-        return resize or (height, width)
-    longer = int(resize * max(height, width) / min(height, width))
-    return (longer, resize) if width <= height else (resize, longer)

@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 from torch.utils.data import Dataset
 
+from ray_torchsource._datasets.keyed import own_settings
 from ray_torchsource._scoring.weights import unwrapped
 from ray_torchsource._store.identity import kinds
 from ray_torchsource._store.identity.digests import Digest, combined, hashed, named, word
@@ -70,8 +71,8 @@ def of_dataset(dataset: Any) -> Identity:
     parts = [_part("the dataset's transform", _with_module_code(combined("sources", distinct), walk))]
     settings: dict[str, dict[Digest, None]] = {}
     for source in sources:
-        for name, value in _decoding_settings(source[-1]).items():
-            settings.setdefault(name, {})[walk.digest(value)] = None
+        for name, value in own_settings(source[-1]).items():
+            settings.setdefault(name, {})[_setting(value, walk.unseen)] = None
     parts += [_part(f"the dataset's {name}", combined(name, values)) for name, values in settings.items()]
     return Identity(tuple(parts), tuple(walk.unseen))
 
@@ -158,8 +159,9 @@ def _repeats_transforms(value: Any, attributes: dict[str, Any]) -> bool:
     return all(attributes.get(name) is held for name, held in vars(value).items())
 
 
-def _decoding_settings(dataset: Any) -> dict[str, Any]:
-    decode = (kinds.attributes_of(dataset) or {}).get("_decode")
-    if isinstance(decode, functools.partial) and kinds.comes_from(type(dataset), "ray_torchsource"):
-        return decode.keywords
-    return {}
+def _setting(value: Any, unseen: list[str]) -> Digest:
+    """Adds what it cannot look into to `unseen`."""
+    walk = Walk("the dataset's")
+    digest = walk.settle(lambda: walk.digest(value))
+    unseen += walk.unseen
+    return _with_module_code(digest, walk) if callable(value) else digest

@@ -2,68 +2,72 @@
 
 import logging
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from functools import partial
 
 from pyarrow import fs
 
 from ray_torchsource._columns.types import RECORD
 from ray_torchsource._core.listing import Entry, list_folder, list_infos
-from ray_torchsource._datasets.images.keys import printable
+from ray_torchsource._datasets.files.keys import printable
 
 logger = logging.getLogger(__name__)
 
-ENDINGS = (
-    ".jpg",
-    ".jpeg",
-    ".jpe",
-    ".jfif",
-    ".png",
-    ".webp",
-    ".avif",
-    ".bmp",
-    ".gif",
-    ".tif",
-    ".tiff",
-    ".ppm",
-    ".pgm",
-)
-_UNREAD_ENDINGS = (".heic", ".heif", ".jxl", ".jp2", ".dng", ".cr2", ".nef", ".arw")
 _HIDDEN = (".", "__MACOSX")
 _FIRST_JOB_FILES = (".lock", ".staged-")
 _LISTED_AT_ONCE = 32
 
 
-def find_images(filesystem: fs.FileSystem, path: str) -> tuple[str, dict[str, Entry]]:
-    """The root, and the images by their paths under it. The order is torchvision's: class, folder, name."""
-    root, found = list_infos(filesystem, path, "a folder of images or a glob pattern", marker=RECORD)
+@dataclass(frozen=True)
+class FileKind:
+    """The files that a dataset takes from a folder.
+
+    Attributes:
+        noun: What messages call one, such as "image".
+        endings: In lower case. With none, any file is taken.
+        unread_endings: Those of the same kind that cannot be read, and are left out with a warning.
+    """
+
+    noun: str
+    endings: tuple[str, ...] = ()
+    unread_endings: tuple[str, ...] = ()
+
+    def takes(self, name: str) -> bool:
+        return not self.endings or name.lower().endswith(self.endings)
+
+    def leaves_out(self, name: str) -> bool:
+        return name.lower().endswith(self.unread_endings)
+
+
+def find_files(filesystem: fs.FileSystem, path: str, kind: FileKind) -> tuple[str, dict[str, Entry]]:
+    """The root, and the files by their paths under it. The order is torchvision's: class, folder, name."""
+    root, found = list_infos(filesystem, path, f"a folder of {kind.noun}s or a glob pattern", marker=RECORD)
     if [entry.path for entry in found] == [root]:
         root = root.rpartition("/")[0]
     files = {entry.path[len(root) + 1 :]: entry for entry in found}
     shown = [name for name in files if not any(part.startswith(_HIDDEN) for part in name.split("/"))]
+    _report_left_out(list(filter(kind.leaves_out, shown)), kind, "their format is not read")
 
-    unread = [name for name in shown if name.lower().endswith(_UNREAD_ENDINGS)]
-    _report_left_out(unread, "their format is not read")
-
-    names = [name for name in shown if name.lower().endswith(ENDINGS)]
+    names = list(filter(kind.takes, shown))
     outputs = tuple(name.removesuffix(RECORD) for name in files if name.endswith(f"/{RECORD}"))
-    _report_left_out(
-        [name for name in names if name.startswith(outputs)], "they lie in a job's output folder"
-    )
+    in_outputs = [name for name in names if name.startswith(outputs)]
+    _report_left_out(in_outputs, kind, "they lie in a job's output folder")
     names = [name for name in names if not name.startswith(outputs)]
     if not names:
-        raise FileNotFoundError(
-            f"{printable(path)} holds no image. The endings that are read: {', '.join(ENDINGS)}."
-        )
+        message = f"{printable(path)} holds no {kind.noun}."
+        if kind.endings:
+            message += f" The endings that are read: {', '.join(kind.endings)}."
+        raise FileNotFoundError(message)
     names.sort(key=lambda name: (name.partition("/")[0], *name.rpartition("/")))
     return root, {name: files[name] for name in names}
 
 
-def find_classes(filesystem: fs.FileSystem, root: str, names: list[str]) -> list[str]:
-    """The sorted class folders of the images called `names`, or none if an image lies outside them."""
+def find_classes(filesystem: fs.FileSystem, root: str, names: list[str], kind: FileKind) -> list[str]:
+    """The sorted class folders of the files called `names`, or none if a file lies outside them."""
     loose = sum("/" not in name for name in names)
     if 0 < loose < len(names):
         logger.warning(
-            "%s holds images both in folders and beside them, so none has a label.", printable(root)
+            "%s holds %ss both in folders and beside them, so none has a label.", printable(root), kind.noun
         )
     if loose:
         return []
@@ -75,23 +79,23 @@ def find_classes(filesystem: fs.FileSystem, root: str, names: list[str]) -> list
         if entry.is_folder and entry.name not in classes and not entry.name.startswith(_HIDDEN)
     ]
     with ThreadPoolExecutor(_LISTED_AT_ONCE, thread_name_prefix="rts-classes") as threads:
-        are_output = list(threads.map(partial(_is_for_output, filesystem), others))
+        are_output = list(threads.map(partial(_is_for_output, filesystem, kind), others))
     classes.update(entry.name for entry, is_output in zip(others, are_output, strict=True) if not is_output)
     return sorted(classes)
 
 
-def _report_left_out(names: list[str], reason: str) -> None:
+def _report_left_out(names: list[str], kind: FileKind, reason: str) -> None:
     if names:
         logger.warning(
-            "%d images such as %s are left out, since %s.", len(names), printable(names[0]), reason
+            "%d %ss such as %s are left out, since %s.", len(names), kind.noun, printable(names[0]), reason
         )
 
 
-def _is_for_output(filesystem: fs.FileSystem, top: Entry) -> bool:
-    """Whether a folder is a job's output folder, or holds one at any depth and no image outside it."""
+def _is_for_output(filesystem: fs.FileSystem, kind: FileKind, top: Entry) -> bool:
+    """Whether a folder is a job's output folder, or holds one at any depth and no sample outside it."""
     has_job = False
     folders = [top]
-    # Level by level, since a class that a pattern leaves out may be large, and its first image settles it.
+    # Level by level, since a class that a pattern leaves out may be large, and its first file settles it.
     while folders:
         try:
             entries = list_folder(filesystem, folders.pop().path)
@@ -105,7 +109,7 @@ def _is_for_output(filesystem: fs.FileSystem, top: Entry) -> bool:
                 continue
             if entry.is_folder:
                 folders.append(entry)
-            elif entry.name.lower().endswith(ENDINGS + _UNREAD_ENDINGS):
+            elif kind.takes(entry.name) or kind.leaves_out(entry.name):
                 return False
     return has_job
 

@@ -1,0 +1,192 @@
+"""`Files`, and the base that it shares with the datasets of images, audio and video."""
+
+import io
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from typing import IO, Any, ClassVar
+
+import pyarrow as pa
+from torch.utils.data import Dataset
+
+from ray_torchsource._datasets.files.file import File, fetch_many
+from ray_torchsource._datasets.files.keys import key_of, name_of
+from ray_torchsource._datasets.files.layout import FileKind, find_classes
+from ray_torchsource._datasets.files.listing import Source, list_files
+from ray_torchsource._datasets.keyed import Hashes, Indices, file_hashes
+
+Sample = dict[str, Any]
+
+
+class FileDataset(Dataset[Sample]):
+    """A sample for each listed file: the fields that a subclass makes of it, its `label` and its `path`."""
+
+    _kind: ClassVar[FileKind]
+    _has_labels: ClassVar[bool] = True
+
+    def __init__(self, source: Source) -> None:
+        self._files = list_files(source, self._kind)
+        self.root = self._files.root
+        self.classes = self._find_classes()
+        self.class_to_idx = {name: label for label, name in enumerate(self.classes)}
+
+    def __repr__(self) -> str:
+        facts = [f"{len(self._files):,} {self._kind.noun}s"]
+        if self.root is not None:
+            facts.insert(0, repr(self.root))
+        if self._has_labels:
+            facts.append(f"{len(self.classes):,} classes")
+        return f"{type(self).__name__}({', '.join(facts)})"
+
+    def __len__(self) -> int:
+        return len(self._files)
+
+    def __getitem__(self, index: int) -> Sample:
+        file = self._files[index]
+        content = None if file.is_local else _failed_batch.take(file)
+        if content is None:
+            content = self._fetch(file)
+        return self._sample(index, file, content)
+
+    def __getitems__(self, indices: Sequence[int]) -> list[Sample]:
+        # A subclass's own `__getitem__` must run, though DataLoader prefers this method.
+        if self._files.is_local or type(self).__getitem__ is not FileDataset.__getitem__:
+            return [self[index] for index in indices]
+        files = [self._files[index] for index in indices]
+        outcomes = fetch_many(self._fetch, files)
+        contents = []
+        samples = []
+        try:
+            for index, file, content in zip(indices, files, outcomes, strict=True):
+                contents.append(content)
+                samples.append(self._sample(index, file, content))
+        except Exception:
+            _failed_batch.keep(files, [*contents, *outcomes])
+            raise
+        return samples
+
+    def _fetch(self, file: File) -> Any:
+        """The part of making a sample that waits for a server. Many run at a time, in threads."""
+        return file.read()
+
+    def _fields(self, file: File, content: Any) -> Sample:
+        """The sample's first fields, from what `_fetch` gave."""
+        raise NotImplementedError
+
+    def _sample(self, index: int, file: File, content: Any) -> Sample:
+        if isinstance(content, Exception):
+            raise content
+        sample = self._fields(file, content)
+        if self.classes:
+            sample["label"] = self._label(file.key)
+        sample["path"] = file.key
+        return sample
+
+    def _find_classes(self) -> list[str]:
+        store = self._files.stores[0]
+        if not self._has_labels or self.root is None or store is None:
+            return []
+        names = [name_of(key) for key in self._files.keys.to_pylist()]
+        return [key_of(name) for name in find_classes(store.filesystem, self.root, names, self._kind)]
+
+    def _label(self, key: str) -> int | None:
+        if not self.classes:
+            return None
+        folder = name_of(key).partition("/")[0]
+        return self.class_to_idx[key_of(folder)]
+
+    def _keyed(self) -> "_KeyedFiles":
+        return _KeyedFiles(self)
+
+
+class Files(FileDataset):
+    """Any files, as dicts of `data` (the bytes) and `path`.
+
+    Args:
+        source: A folder, a glob pattern or a URI, or a list of paths, URIs or http(s) URLs.
+        load: A function of an open binary file. The fields of the dict that it returns take the place of
+            `data`, and any other value becomes `data`.
+    """
+
+    _kind = FileKind("file")
+    _has_labels = False
+
+    def __init__(self, source: Source, load: Callable[[IO[bytes]], Any] | None = None) -> None:
+        if not (load is None or callable(load)):
+            raise TypeError(f"load must be a function of an open binary file, but got {load!r}.")
+        self.load = load
+        super().__init__(source)
+
+    def _fields(self, file: File, content: bytes) -> Sample:
+        if self.load is None:
+            return {"data": content}
+        # It stays open, since a reader such as Pillow's goes on reading after it has returned.
+        opened = io.BytesIO(content)
+        opened.name = file.key  # Some readers go by the ending.
+        loaded = self.load(opened)
+        if not isinstance(loaded, Mapping):
+            return {"data": loaded}
+        if "path" in loaded:
+            raise ValueError(
+                f"load gave a field called 'path' for {file}, which is the file's key. Rename it."
+            )
+        return dict(loaded)
+
+    def _settings(self) -> dict[str, Any]:
+        return {"load": self.load}
+
+
+class _KeyedFiles:
+    """The keys and stamps of a `FileDataset`, from what was listed."""
+
+    kind = "the path"
+    field = "path"
+
+    def __init__(self, dataset: FileDataset) -> None:
+        self._dataset = dataset
+        self._files = dataset._files
+
+    def __len__(self) -> int:
+        return len(self._files)
+
+    def keys(self, indices: Indices) -> pa.Array:
+        return self._files.keys.take(indices)
+
+    def stamps(self, indices: Indices) -> Hashes | None:
+        if self._files.has_urls:
+            return None
+        sizes = self._files.sizes[indices].tolist()
+        times = self._files.times[indices].tolist()
+        labels = map(self._dataset._label, self.keys(indices).to_pylist())
+        return file_hashes(zip(sizes, times, labels, strict=True))
+
+
+class _FailedBatch(threading.local):
+    """What was fetched for this thread's last batch, if that failed.
+
+    A reader then asks for the batch's samples one by one, to find the bad one. Without this, one dead URL
+    would have all the others downloaded again, and one at a time.
+    """
+
+    _FRESH_SECONDS = 60.0
+
+    def __init__(self) -> None:
+        self.keep([], [])
+
+    def keep(self, files: list[File], contents: list[Any]) -> None:
+        self._left = deque(zip(files, contents, strict=True))
+        self._process = os.getpid()
+        self._deadline = time.monotonic() + self._FRESH_SECONDS
+
+    def take(self, file: File) -> Any:
+        """The content or the error of the batch's next file. Any other file gets None, and ends the batch."""
+        is_fresh = self._process == os.getpid() and time.monotonic() < self._deadline
+        if self._left and is_fresh and self._left[0][0] == file:
+            return self._left.popleft()[1]
+        self._left.clear()
+        return None
+
+
+_failed_batch = _FailedBatch()

@@ -1,0 +1,135 @@
+"""One file on a disk, in a store or at a URL, and fetching many at a time. All of it forks and pickles."""
+
+import copy
+import io
+import os
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import IO, TypeVar
+
+from pyarrow import fs
+
+from ray_torchsource._core.listing import path_bytes
+from ray_torchsource._datasets.files import web
+from ray_torchsource._datasets.files.keys import printable, without_credentials
+
+FETCHED_AT_ONCE = 32
+UNKNOWN = -1
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+class Store:
+    """An Arrow file system, of which each process has a copy of its own."""
+
+    def __init__(self, filesystem: fs.FileSystem) -> None:
+        self.is_local = isinstance(filesystem, fs.LocalFileSystem)
+        # A forked worker must not talk over its parent's connections, nor close them.
+        self._by_process = {os.getpid(): filesystem}
+
+    def __reduce__(self) -> tuple[type, tuple[fs.FileSystem]]:
+        return Store, (self.filesystem,)
+
+    @property
+    def filesystem(self) -> fs.FileSystem:
+        process = os.getpid()
+        if process not in self._by_process:
+            inherited = next(iter(self._by_process.values()))
+            self._by_process.setdefault(process, copy.deepcopy(inherited))
+        return self._by_process[process]
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class File:
+    """A listed file. It holds nothing open.
+
+    Attributes:
+        key: Its name in a job's rows, which holds no credentials.
+        store: None for an http(s) URL.
+        path: Its full path in the store, or its URL with any credentials. For a message, use `str(file)`.
+        size, mtime_ns: As they were when it was listed. `UNKNOWN` for a URL, and for a file that was missing.
+    """
+
+    key: str
+    store: Store | None
+    path: str
+    size: int = UNKNOWN
+    mtime_ns: int = UNKNOWN
+
+    def __repr__(self) -> str:
+        return printable(without_credentials(self.path) if self.is_url else self.path)
+
+    @property
+    def is_url(self) -> bool:
+        return self.store is None
+
+    @property
+    def is_local(self) -> bool:
+        return self.store is not None and self.store.is_local
+
+    def read(self) -> bytes:
+        """All of it."""
+        if self.is_url:
+            content = io.BytesIO()
+            self.download(content, web.MOST_BYTES)
+            return content.getvalue()
+        with self.open() as file:
+            return file.read()
+
+    def read_range(self, start: int, length: int) -> bytes:
+        """`length` bytes from `start` on, or fewer where the file ends."""
+        if length == 0:
+            return b""
+        if self.is_url:
+            with self._naming_the_url():
+                return web.read_range(self.path, start, length)[0]
+        with self.open() as file:
+            file.seek(start)
+            return file.read(length)
+
+    def open(self) -> IO[bytes]:
+        """Opens it for reading and seeking, in this process only. Each read of a remote file is a request."""
+        if self.store is None:
+            with self._naming_the_url():
+                _, size = web.read_range(self.path, 0, 1)
+            return web.RangeReader(self.read_range, size)  # type: ignore[return-value]
+        if self.store.is_local:
+            return open(self.path if self.path.isascii() else path_bytes(self.path), "rb")
+        return self.store.filesystem.open_input_file(path_bytes(self.path))
+
+    def download(self, into: IO[bytes], most_bytes: int) -> None:
+        """Writes a URL's content into an empty file."""
+        with self._naming_the_url():
+            web.download(self.path, into, most_bytes)
+
+    @contextmanager
+    def decoding(self) -> Iterator[None]:
+        """Puts this file's name into a decoder's errors."""
+        try:
+            yield
+        except (OSError, ValueError) as error:
+            kind = ValueError if isinstance(error, ValueError) else OSError
+            raise kind(f"{self} could not be decoded: {error}") from error
+
+    @contextmanager
+    def _naming_the_url(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise OSError(f"{self} could not be downloaded: {error}.") from None
+
+
+def fetch_many(fetch: Callable[[T], R], items: Iterable[T]) -> Iterator[R | Exception]:
+    """What `fetch` gives or raises for each item, in order. Many wait for their servers at a time."""
+
+    def outcome(item: T) -> R | Exception:
+        try:
+            return fetch(item)
+        except Exception as error:
+            return error
+
+    with ThreadPoolExecutor(FETCHED_AT_ONCE, thread_name_prefix="rts-files") as threads:
+        yield from threads.map(outcome, items)
