@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from ray_torchsource._core.storage import is_uri
+from ray_torchsource._datasets.tables import text
+from ray_torchsource._datasets.tables.formats import format_of
 from ray_torchsource._jobs.tokenize import formats, hugging_face
 from ray_torchsource._jobs.tokenize.columns import Values
 from ray_torchsource._jobs.tokenize.inputs import KINDS, find_files
@@ -50,7 +52,7 @@ class Corpus:
             before, self._within, self._part = self._documents_read, float, str(part)
             try:
                 if isinstance(part, Path):
-                    kind = formats.format_of(part)
+                    kind = format_of(part)
                     values = formats.read_file(part, kind, self._how, self._watch)
                     yield from self._documents(values, "row" if kind == "parquet" else "line")
                 else:
@@ -90,9 +92,9 @@ class Corpus:
             if not value or value.isspace():
                 self.empty += 1
                 continue
-            if len(value) > formats.MAX_CHARACTERS:
+            if len(value) > text.MAX_CHARACTERS:
                 self._skip(
-                    f"the document at {unit} {place} is over the limit of {formats.MAX_CHARACTERS:,} "
+                    f"the document at {unit} {place} is over the limit of {text.MAX_CHARACTERS:,} "
                     "characters. Split it."
                 )
                 continue
@@ -127,5 +129,5 @@ class Corpus:
 def _could_be_on_hub(name: str) -> bool:
     """A mistyped path should fail here, and not be sent to the Hub."""
     parts = name.split("/")
-    looks_local = os.path.exists(parts[0]) or formats.format_of(Path(name)) or set(name) & set("*?[~\\")
+    looks_local = os.path.exists(parts[0]) or format_of(Path(name)) or set(name) & set("*?[~\\")
     return len(parts) <= 2 and all(parts) and not looks_local

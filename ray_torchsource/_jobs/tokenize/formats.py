@@ -1,38 +1,28 @@
 """The documents of one file, by the ending of its name."""
 
 import codecs
-import csv
 import io
-import lzma
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from functools import partial
-from itertools import chain
+from itertools import chain, islice, repeat
 from pathlib import Path
 from typing import IO, Any
 
 import pyarrow as pa
 
 from ray_torchsource._datasets.parquet.footer import extension_of, open_arrow, open_parquet
-from ray_torchsource._jobs.tokenize import json_text
-from ray_torchsource._jobs.tokenize.columns import Skip, Values, need_column, refuse
-from ray_torchsource._jobs.tokenize.delimited import read_delimited
+from ray_torchsource._datasets.tables import json_text, text
+from ray_torchsource._datasets.tables.delimited import Quoting, read_rows
+from ray_torchsource._datasets.tables.formats import codec_of, decompressed
+from ray_torchsource._datasets.tables.header import HEADER_LINES, separators_for
+from ray_torchsource._jobs.tokenize.columns import Values, header_with_column, need_column
 
-# The tokenizer needs over 100 bytes of memory for each character of a document.
-MAX_CHARACTERS = 2**24
-_FORMATS = {
-    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "json"),
-    **dict.fromkeys((".txt", ".text"), "text"),
-    **dict.fromkeys((".parquet", ".pq"), "parquet"),
-    ".csv": "csv",
-    ".tsv": "tsv",
-}
-_CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".zstd": "zstd", ".lz4": "lz4", ".xz": "xz"}
-_START = 4096
 # An error handler that leaves a mark, which no text holds, in the place of undecodable bytes.
 _MARK, UNDECODABLE = "ray_torchsource.mark", "\udc00\uffff"
 codecs.register_error(_MARK, lambda error: (UNDECODABLE, error.end))  # type: ignore[attr-defined]
 _NAME_IT = "Name its encoding with --encoding, such as cp1252, utf-16, utf-16-le or utf-8."
+_IF_TEXT = "If quotes are part of the text, pass --quoting none."
+_IF_UNCLEAR = "Pass --quoting none if quotes are part of the text, or --quoting csv if they wrap cells."
 
 Watch = Callable[[Callable[[], float]], None]
 """Is given a function that tells what fraction of the input has been read."""
@@ -46,7 +36,7 @@ class Reading:
     whole_text: bool = False
     encoding: str | None = None
     quoting: str = "auto"
-    skip: Skip = refuse
+    skip: text.Skip = text.refuse
     skips_undecodable: bool = False
 
     def __post_init__(self) -> None:
@@ -54,16 +44,6 @@ class Reading:
             io.TextIOWrapper(io.BytesIO(), self.encoding or "utf-8")
         except LookupError:
             raise ValueError(f"--encoding {self.encoding} is unknown. Try utf-16 or cp1252.") from None
-
-
-def ending_of(path: Path) -> str:
-    """As written, with that of the compression."""
-    return Path(path.stem).suffix + path.suffix if path.suffix.lower() in _CODECS else path.suffix
-
-
-def format_of(path: Path) -> str | None:
-    name = Path(path.name.lower())
-    return _FORMATS.get(Path(name.stem).suffix if name.suffix in _CODECS else name.suffix)
 
 
 def read_file(path: Path, kind: str | None, how: Reading, watch: Watch) -> Values:
@@ -74,63 +54,68 @@ def read_file(path: Path, kind: str | None, how: Reading, watch: Watch) -> Value
         size = max(1, path.stat().st_size)
         watch(lambda: 1 if raw.closed else raw.tell() / size)
         # Universal newlines hold inside quoted cells too, so a file saved with CRLF gives the same tokens.
-        text = io.TextIOWrapper(
-            _decompressed(raw, _CODECS.get(path.suffix.lower())),
+        file = io.TextIOWrapper(
+            decompressed(raw, codec_of(path)),
             how.encoding or "utf-8",
             _MARK if how.skips_undecodable else "strict",
         )
-        try:
-            yield from _parse(text, kind, how)
-        except UnicodeError as error:
-            bad = (
-                isinstance(error, UnicodeDecodeError)
-                and error.object[max(0, error.start - 20) : error.end + 20]
-            )
-            cause = f"near {bad!r}" if bad else error
-            raise ValueError(f"it is not {how.encoding or 'UTF-8'} text ({cause}). {_NAME_IT}") from error
-        except (OSError, EOFError, lzma.LZMAError) as error:
-            raise ValueError(
-                f"it is truncated, or not what its name says ({error}). Copy it again."
-            ) from error
+        with text.explaining_bad_bytes(how.encoding, _NAME_IT):
+            yield from _parse(file, kind, how)
 
 
-def _decompressed(raw: IO[bytes], codec: str | None) -> Any:
-    if codec == "xz":
-        return lzma.LZMAFile(raw)
-    return raw if codec is None else pa.CompressedInputStream(raw, codec)
-
-
-def _parse(text: IO[str], kind: str | None, how: Reading) -> Values:
-    start = text.read(_START)
-    # UTF-16 with no mark would pass for UTF-8.
-    if how.encoding is None and "\0" in start[: start.find("\n") + 2 if "\n" in start else None]:
-        raise ValueError(f"it is not UTF-8 text, since it holds NUL bytes. {_NAME_IT}")
+def _parse(file: IO[str], kind: str | None, how: Reading) -> Values:
+    start = text.read_start(file, how.encoding, _NAME_IT)
     if kind == "json" and json_text.spans_lines(start):
-        return json_text.read_values(start, text.read, how.column, MAX_CHARACTERS)
-    lines = _lines(start, text)
+        return _json_values(start, file, how.column)
+    lines = map(str.removeprefix, text.read_lines(start, file), repeat(text.BYTE_ORDER_MARK))
     if kind == "json":
-        return json_text.read_lines(lines, how.column, how.skip)
+        return _json_lines(lines, how.column, how.skip)
     if kind == "text":
         return _whole(lines) if how.whole_text else enumerate((x.removesuffix("\n") for x in lines), 1)
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_CHARACTERS + 1))
-    return read_delimited(lines, how.column, tabs=kind == "tsv", quoting=how.quoting, skip=how.skip)
+    return _delimited(lines, how, tabs=kind == "tsv")
 
 
-def _lines(start: str, text: IO[str]) -> Iterator[str]:
-    readline = partial(text.readline, MAX_CHARACTERS + 1)
-    for number, line in enumerate(chain(io.StringIO(start + readline()), iter(readline, "")), 1):
-        if len(line) > MAX_CHARACTERS:
-            raise ValueError(f"line {number} is over the limit of {MAX_CHARACTERS:,} characters. Split it.")
-        # Files that were joined end to end keep their byte-order marks.
-        yield line.removeprefix("\ufeff")
+def _json_values(start: str, file: IO[str], column: str) -> Values:
+    for line, value, is_item in json_text.read_values(start, file.read, text.MAX_CHARACTERS):
+        if is_item and (value is None or isinstance(value, str)):
+            yield line, value
+        else:
+            yield line, _field(value, column, line)
+
+
+def _json_lines(lines: Iterable[str], column: str, skip: text.Skip) -> Values:
+    for line, row in json_text.read_lines(lines, skip):
+        try:
+            value = row[column] if type(row) is dict and column in row else _field(row, column, line)
+        except ValueError as error:
+            skip(str(error))
+        else:
+            yield line, value
+
+
+def _field(row: Any, column: str, line: int) -> Any:
+    if not isinstance(row, dict):
+        raise ValueError(f"line {line} holds a {type(row).__name__}. Write a JSON object for each document.")
+    return row[column if column in row else need_column(list(row), column, f"line {line}")]
+
+
+def _delimited(lines: Iterator[str], how: Reading, *, tabs: bool) -> Values:
+    head = list(islice(lines, HEADER_LINES))
+    if not "".join(head).strip():
+        return
+    header, wanted = header_with_column(head, how.column, separators_for(tabs=tabs))
+    below = chain(head[header.line :], lines)
+    quoting = Quoting(how.quoting, _IF_TEXT, _IF_UNCLEAR)
+    for line, row in read_rows(below, header, quoting, how.skip, above=header.line, wanted=wanted):
+        yield line, row[wanted]
 
 
 def _whole(lines: Iterable[str]) -> Values:
-    text = io.StringIO()
+    document = io.StringIO()
     for line in lines:
-        if text.write(line) and text.tell() > MAX_CHARACTERS:
+        if document.write(line) and document.tell() > text.MAX_CHARACTERS:
             break  # The caller refuses a document this long, so the rest need not be read.
-    yield 1, text.getvalue()
+    yield 1, document.getvalue()
 
 
 def _columnar(path: Path, kind: str, column: str, watch: Watch) -> Values:

@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from ray_torchsource._core.checks import require
+from ray_torchsource._datasets.tables.formats import format_of
 from ray_torchsource._jobs.tokenize.columns import Values, need_column
-from ray_torchsource._jobs.tokenize.formats import Reading, Watch, format_of, read_file
+from ray_torchsource._jobs.tokenize.formats import Reading, Watch, read_file
 
 _ONE, _SEVERAL = "state.json", "dataset_dict.json"
 

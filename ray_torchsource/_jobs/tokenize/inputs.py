@@ -10,7 +10,7 @@ from pyarrow import fs
 from ray_torchsource._datasets.parquet.tables import current_files
 from ray_torchsource._datasets.parquet.unfinished import check_finished
 from ray_torchsource._datasets.splits import check_one_split
-from ray_torchsource._jobs.tokenize.formats import ending_of, format_of
+from ray_torchsource._datasets.tables.formats import ending_of, format_of
 
 KINDS = "files that end in .jsonl, .json, .csv, .tsv, .txt or .parquet, plain or compressed"
 # Our own output, writers' markers and logs, checksums, and a folder's notes.

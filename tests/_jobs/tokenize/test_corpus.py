@@ -11,7 +11,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ray_torchsource._jobs.tokenize import formats, json_text
+from ray_torchsource._datasets.tables import json_text
+from ray_torchsource._datasets.tables import text as text_files
 from ray_torchsource._jobs.tokenize.corpus import Corpus
 from tests._datasets.parquet.pickles import KINDS, let_ray_unpickle, pickled_table
 from tests._datasets.parquet.test_folders import commit
@@ -114,14 +115,14 @@ def test_a_tsv_of_one_column_may_hold_commas():
 def test_a_json_array_is_read_wherever_its_chunks_end(texts, indent, chunk):
     rows = [{"id": 1.5, "text": text} for text in texts]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(formats, "_START", chunk)
+        patch.setattr(text_files, "_START", chunk)
         patch.setattr(json_text, "_CHUNK", chunk)
         assert read("a.json", json.dumps(rows, indent=indent)) == read("a.json", json.dumps(texts)) == texts
         assert read("a.json", "\n".join(json.dumps(row, indent=1) for row in rows)) == texts
 
 
 def test_a_json_array_may_be_longer_than_a_line_may(monkeypatch):
-    monkeypatch.setattr(formats, "MAX_CHARACTERS", 100)
+    monkeypatch.setattr(text_files, "MAX_CHARACTERS", 100)
     assert read("a.json", json.dumps([{"text": "x"}] * 9000)) == ["x"] * 9000
     with pytest.raises(ValueError, match="over the limit of 100 characters"):
         read("a.json", json.dumps([{"text": "x" * 9000}]))
@@ -281,7 +282,7 @@ def test_bad_input_is_named_with_the_cause(name, content, message):
 
 @pytest.mark.parametrize(("content", "whole_text"), [("x" * 101, False), ("line\n" * 21, True)])
 def test_a_document_over_the_limit_is_refused(monkeypatch, content, whole_text):
-    monkeypatch.setattr(formats, "MAX_CHARACTERS", 100)
+    monkeypatch.setattr(text_files, "MAX_CHARACTERS", 100)
     with pytest.raises(ValueError, match=r"a\.txt: .*over the limit of 100 characters"):
         read("a.txt", content, whole_text=whole_text)
 

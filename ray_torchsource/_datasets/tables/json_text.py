@@ -1,59 +1,50 @@
-"""JSON: one object on each line, or values that span lines, such as one array."""
+"""JSON: one value on each line, or values that span lines, such as one array."""
 
 import json
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from ray_torchsource._jobs.tokenize.columns import Skip, Values, need_column
+from ray_torchsource._datasets.tables.text import Skip
 
 _CHUNK = 2**16
 _NOT_SPACE = re.compile(r"[^ \t\n\r\ufeff]")
 
 
-def read_lines(lines: Iterable[str], column: str, skip: Skip) -> Values:
-    for number, line in enumerate(lines, 1):
+def read_lines(lines: Iterable[str], skip: Skip, *, above: int = 0) -> Iterator[tuple[int, Any]]:
+    """Yields each line's number and value. `above` is how many lines of the file come before these."""
+    for number, line in enumerate(lines, above + 1):
         if not line.strip():
             continue
         try:
-            row = json.loads(line)
+            value = json.loads(line)
         except (ValueError, RecursionError) as error:
             cause = f"{error.msg}: column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
             skip(f"line {number} is not valid JSON ({cause}). Write one whole object on each line.")
-            continue
-        try:
-            value = row[column] if type(row) is dict and column in row else _field(row, column, number)
-        except ValueError as error:
-            skip(str(error))
         else:
             yield number, value
 
 
-def _field(row: Any, column: str, line: int) -> Any:
-    if not isinstance(row, dict):
-        raise ValueError(f"line {line} holds a {type(row).__name__}. Write a JSON object for each document.")
-    return row[column if column in row else need_column(list(row), column, f"line {line}")]
-
-
 def spans_lines(start: str) -> bool:
     """Whether a file that starts so is an array, or an object that is laid out over several lines."""
-    return bool(re.match(r"[\s\ufeff]*(\[|\{[ \t]*\n)", start))
+    return bool(re.match(r"[\s\ufeff]*(\[|\{[ \t]*[\r\n])", start))
 
 
-def read_values(start: str, read: Callable[[int], str], column: str, limit: int) -> Values:
-    """Holds one item at a time, since the array can be larger than memory."""
+def read_values(start: str, read: Callable[[int], str], limit: int) -> Iterator[tuple[int, Any, bool]]:
+    """Yields each value's line, the value, and whether it is an item of an array.
+
+    It holds one item at a time, since the array can be larger than memory.
+    """
     text = _Text(start, read, limit)
     while text.peek():
         if not text.skip("["):
-            yield text.line, _field(text.value(), column, text.line)
+            value = text.value()
+            yield text.line, value, False
         elif not text.skip("]"):
             more = True
             while more:
                 item = text.value()
-                yield (
-                    text.line,
-                    item if item is None or isinstance(item, str) else _field(item, column, text.line),
-                )
+                yield text.line, item, True
                 more = text.skip(",")
             if not text.skip("]"):
                 raise ValueError(
