@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from ray_torchsource._datasets.blend.dataset import Blend as Blend
     from ray_torchsource._datasets.files.dataset import Files as Files
     from ray_torchsource._datasets.images.folder import ImageFolder as ImageFolder
+    from ray_torchsource._datasets.media.audio import AudioFolder as AudioFolder
+    from ray_torchsource._datasets.media.video import VideoFolder as VideoFolder
     from ray_torchsource._datasets.parquet.dataset import ParquetDataset as ParquetDataset
     from ray_torchsource._datasets.tokens.nanoset import Nanoset as Nanoset
     from ray_torchsource._jobs.calls import export as export
@@ -38,6 +40,7 @@ if TYPE_CHECKING:
     from ray_torchsource._setup_dataloader import setup_dataloader as setup_dataloader
 
 _HOMES = {
+    "AudioFolder": "_datasets.media.audio",
     "BatchMapper": "_ray.preprocess.mapper",
     "BatchPredictor": "_ray.predict.batch_predictor",
     "Blend": "_datasets.blend.dataset",
@@ -58,6 +61,7 @@ _HOMES = {
     "TorchDatasource": "_ray.read.datasource",
     "TorchPredictor": "_ray.predict.torch_predictor",
     "TorchTrainer": "_ray.train.trainer",
+    "VideoFolder": "_datasets.media.video",
     "export": "_jobs.calls",
     "from_torch": "_ray.read.from_torch",
     "iter_torch_batches": "_ray.batches",

@@ -209,7 +209,7 @@ class _SecurePool(urllib3.HTTPSConnectionPool):
 
 
 class RangeReader(io.RawIOBase):
-    """A URL as a file that can seek. Each read is one request."""
+    """A file that can seek, made of a function of (start, length)."""
 
     def __init__(self, read_range: Callable[[int, int], bytes], size: int) -> None:
         self._read_range = read_range
