@@ -12,6 +12,7 @@ from devtools.loopback import confine
 SUITES = [
     "jobs",
     "updating",
+    "tar_shards",
     "reading",
     "streams",
     "predicting",

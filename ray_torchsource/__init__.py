@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from ray_torchsource._datasets.media.audio import AudioFolder as AudioFolder
     from ray_torchsource._datasets.media.video import VideoFolder as VideoFolder
     from ray_torchsource._datasets.parquet.dataset import ParquetDataset as ParquetDataset
+    from ray_torchsource._datasets.tar.dataset import TarDataset as TarDataset
     from ray_torchsource._datasets.tokens.nanoset import Nanoset as Nanoset
     from ray_torchsource._jobs.calls import export as export
     from ray_torchsource._jobs.calls import predict as predict
@@ -57,6 +58,7 @@ _HOMES = {
     "Preprocessor": "_ray.preprocess.base",
     "Result": "_jobs.result",
     "SampleError": "_core.errors",
+    "TarDataset": "_datasets.tar.dataset",
     "TorchCheckpoint": "_ray.checkpoint.torch_checkpoint",
     "TorchDatasource": "_ray.read.datasource",
     "TorchPredictor": "_ray.predict.torch_predictor",

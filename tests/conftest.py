@@ -1,4 +1,5 @@
 import os
+import tempfile
 
 import pytest
 
@@ -6,6 +7,9 @@ from devtools.loopback import confine
 
 # The tests kill workers and count CPUs, so they never join a cluster that is already running.
 os.environ["RAY_ADDRESS"] = "local"
+# Set here, so that Ray's workers inherit it. The folder is removed at exit.
+_CACHE = tempfile.TemporaryDirectory(prefix="rts-cache-")
+os.environ["RAY_TORCHSOURCE_CACHE"] = _CACHE.name
 confine()
 
 

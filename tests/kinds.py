@@ -56,6 +56,14 @@ def parquet(folder):
     return rts.ParquetDataset(folder / "rows.parquet", shuffle=True)
 
 
+def tar(folder):
+    return rts.TarDataset(folder / "{0..3}.tar", transform=_class_of)
+
+
+def _class_of(sample):
+    return int(sample["cls"])
+
+
 def hugging_face(folder):
     import datasets
 

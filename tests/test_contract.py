@@ -22,6 +22,7 @@ KINDS = {
     "TensorDataset": (kinds.tensors, "auto"),
     "Nanoset": (kinds.nanoset, "auto"),
     "ParquetDataset": (kinds.parquet, "auto"),
+    "TarDataset": (kinds.tar, "auto"),
     "Hugging Face stream": (kinds.hugging_face, "auto"),
     "DataPipe": (kinds.datapipe, "auto"),
     "WebDataset": (kinds.web_dataset, "worker_info"),

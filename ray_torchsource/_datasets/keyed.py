@@ -77,6 +77,13 @@ def keyed_of(dataset: Any) -> Keyed | None:
     return keyed
 
 
+def outline_of(keyed: Keyed) -> Keys:
+    """Texts by which two processes compare their keys: all keys, or those of a shorter `outline()`."""
+    if hasattr(keyed, "outline"):
+        return keyed.outline()
+    return keyed.keys(np.arange(len(keyed)))
+
+
 def file_hashes(files: Iterable[tuple[int, int, Any]]) -> Hashes:
     """Stamps from each file's size, time and label. A new class folder can change the others' labels."""
     texts = (f"{size} {time} {label}".encode() for size, time, label in files)

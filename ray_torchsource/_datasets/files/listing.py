@@ -77,7 +77,7 @@ def list_files(source: Source, kind: FileKind) -> FileList:
     that is missing fails only when it is read.
     """
     if not isinstance(source, str | os.PathLike):
-        return FileList(_files_of_list(_locations(source), kind))
+        return FileList(_files_of_list(locations_of(source), kind))
     if is_url(os.fspath(source)):
         return FileList(_files_of_list([os.fspath(source)], kind))
     filesystem, path = locate(source)
@@ -93,7 +93,7 @@ def _files_under(store: Store, path: str, kind: FileKind) -> tuple[str, list[Fil
     return root, files
 
 
-def _locations(source: Any) -> list[str]:
+def locations_of(source: Any) -> list[str]:
     wanted = "a folder, a pattern, a URI, or a list of paths, URIs or URLs"
     if isinstance(source, pa.Array | pa.ChunkedArray):
         source = source.to_pylist()

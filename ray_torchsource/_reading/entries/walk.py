@@ -13,7 +13,7 @@ import torch
 from torch.utils.data import Subset
 
 from ray_torchsource._core.checks import is_instance
-from ray_torchsource._datasets.keyed import own_keyed
+from ray_torchsource._datasets.keyed import outline_of, own_keyed
 from ray_torchsource._datasets.kinds import is_map_style
 from ray_torchsource._reading.entries.choosing import FEW, digests_of_lists
 from ray_torchsource._reading.entries.digests import DETAIL, Digests, Exact, hashed, merged, under
@@ -44,7 +44,7 @@ class Walk:
             return {}
         found = self._object(dataset, length, called, _MAX_HELPERS)
         if (keyed := own_keyed(dataset)) is not None:
-            found[".keys"] = exact_texts(pa.array(keyed.keys(np.arange(len(keyed))), pa.large_string()))
+            found[".keys"] = exact_texts(pa.array(outline_of(keyed), pa.large_string()))
         if isinstance(dataset, Subset) and length < FEW and list_length(dataset.indices):
             found |= under(".indices", digests_of(dataset.indices))
         return found

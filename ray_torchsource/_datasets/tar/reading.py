@@ -1,0 +1,72 @@
+"""Reading ranges of a shard's bytes, in few requests."""
+
+from ray_torchsource._datasets.tar.listing import ShardFile
+from ray_torchsource._datasets.tar.members import Read
+
+LARGEST_READ = 2**23
+# Up to so many bytes are quicker to read than to skip with another read.
+_GAP_ON_DISK = 2**14
+_GAP_IN_STORE = 2**20
+
+
+def gap_of(shard: ShardFile) -> int:
+    return _GAP_ON_DISK if shard.file.is_local else _GAP_IN_STORE
+
+
+def changed(shard: ShardFile) -> OSError:
+    return OSError(
+        f"The shard {shard.file} has changed since this TarDataset was built, or is damaged. "
+        "Build the dataset again."
+    )
+
+
+class ShardReader:
+    """Reads ranges of one shard, for any threads of one process. It holds no file descriptor."""
+
+    def __init__(self, shard: ShardFile) -> None:
+        self._shard = shard
+        self._in_store = None
+        if not (shard.file.is_local or shard.file.is_url):
+            self._in_store = shard.file.open()  # It takes a request, so it is done once.
+
+    def read(self, start: int, length: int) -> bytes:
+        if self._in_store is None:
+            content = self._shard.file.read_range(start, length)
+        else:
+            content = self._in_store.read_at(length, start)  # type: ignore[attr-defined]
+        if len(content) != length:
+            raise changed(self._shard)
+        return content
+
+
+class ReadAhead:
+    """Reads ever more than it is asked for while reads follow each other closely. Threads may share it.
+
+    Args:
+        shard: What is read.
+        read: How it is read.
+        least: How much it reads after a jump.
+    """
+
+    def __init__(self, shard: ShardFile, read: Read, least: int) -> None:
+        self._read = read
+        self._size = shard.size
+        self._gap = gap_of(shard)
+        self._least = least
+        self._held = (0, b"")
+
+    def read(self, start: int, length: int) -> bytes:
+        held_start, held = self._held
+        offset = start - held_start
+        if offset >= 0 and offset + length <= len(held):
+            return held[offset : offset + length]
+        wanted = max(length, self._least)
+        known = b""
+        if 0 <= offset <= len(held) + self._gap:
+            wanted = max(wanted, min(2 * len(held), LARGEST_READ))
+            known = held[offset:]
+        stop = min(start + wanted, self._size)
+        missing_start = start + len(known)
+        held = known + self._read(missing_start, stop - missing_start)
+        self._held = (start, held)
+        return held[:length]
