@@ -34,6 +34,7 @@ def write_files(folder):
 
     np.save(folder / "tokens.npy", np.arange(N + 1, dtype=np.uint16))
     pq.write_table(pa.table({"n": range(N)}), folder / "rows.parquet", row_group_size=3)
+    (folder / "rows.csv").write_text("\n".join(["n", *map(str, range(N))]))
     with webdataset.ShardWriter(str(folder / "%d.tar"), maxcount=N // 4, verbose=0) as writer:
         for n in range(N):
             writer.write({"__key__": str(n), "cls": n})
@@ -62,6 +63,16 @@ def tar(folder):
 
 def _class_of(sample):
     return int(sample["cls"])
+
+
+def data_frame(folder):
+    import pandas as pd
+
+    return pd.DataFrame({"n": range(N)})
+
+
+def csv_file(folder):
+    return folder / "rows.csv"
 
 
 def hugging_face(folder):

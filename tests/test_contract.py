@@ -176,6 +176,14 @@ def test_each_sample_arrives_once(read, kind):
     assert read(build, sharding=sharding) == list(range(N))
 
 
+@pytest.mark.parametrize("engine", ["local", pytest.param("ray", marks=pytest.mark.release)], indirect=True)
+@pytest.mark.parametrize("through", [through_predict, through_export])
+@pytest.mark.parametrize("table", [kinds.data_frame, kinds.csv_file])
+def test_each_row_of_a_table_arrives_once(table, through, engine, folder, tmp_path):
+    """Only the jobs take a table."""
+    assert through(table(folder), tmp_path / "out", engine) == list(range(N))
+
+
 @each_door
 @pytest.mark.parametrize("bad", BAD_SAMPLES)
 def test_max_errors_skips_only_the_bad_sample(read, bad):

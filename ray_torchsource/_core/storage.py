@@ -2,6 +2,7 @@
 
 import os
 import re
+from dataclasses import dataclass
 from pathlib import Path
 
 from pyarrow import fs
@@ -10,6 +11,17 @@ StrPath = str | os.PathLike[str]
 # An AWS secret may hold a slash, which users often leave unescaped.
 _PASSWORD = re.compile(r"(://)[^/\s:@]*:\S*@")
 _QUERY_SECRET = re.compile(r"([?&][\w-]*(?:secret|token|password|key|sig)[\w-]*=)[^&\s'\"]+", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Located:
+    """A path on a file system that is open already. It stands in for a URI, and needs no credentials."""
+
+    filesystem: fs.FileSystem
+    path: str
+
+    def __fspath__(self) -> str:
+        return self.path
 
 
 def is_uri(location: str) -> bool:
@@ -23,6 +35,8 @@ def redact(text: str) -> str:
 
 def locate(location: StrPath, filesystem: fs.FileSystem | None = None) -> tuple[fs.FileSystem, str]:
     """The file system of a local path or a URI, and the full path on it."""
+    if isinstance(location, Located):
+        return location.filesystem, location.path
     path = os.fspath(location)
     if filesystem is None:
         filesystem, path = _from_uri(path) if is_uri(path) else (fs.LocalFileSystem(), path)

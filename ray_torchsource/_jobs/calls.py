@@ -22,6 +22,7 @@ from ray_torchsource._jobs.local.engine import LocalEngine
 from ray_torchsource._jobs.result import Result
 from ray_torchsource._jobs.run import run
 from ray_torchsource._jobs.settings import Batching, FieldOrFunction, Job
+from ray_torchsource._jobs.tables import table_as_dataset
 from ray_torchsource._reading.options import ReadOptions, takes_read_options
 from ray_torchsource._scoring.model import Calling
 from ray_torchsource._scoring.running import check_autocast
@@ -59,7 +60,8 @@ def predict(
 
     Args:
         model: A module, a function that returns one, or a `TorchCheckpoint`. It is left as it was.
-        data: A dataset, a function that returns one, a `DataLoader`, or a Ray dataset.
+        data: A dataset, a function that returns one, a `DataLoader`, or a Ray dataset. Or a table: a
+            frame, a `Result`, or the path or pattern of CSV, TSV, JSON Lines or Parquet files.
         out: A folder, or a URI such as s3://bucket/scores. Without it, the rows stay in memory.
         inputs: The fields of a batch that the model gets. By default the first of a tuple, and of a
             mapping those that `forward` names, or else its only tensor of more than one dimension.
@@ -165,6 +167,7 @@ def new_job(
     if not isinstance(prune, bool):
         raise TypeError(f"prune must be True or False, but got {prune!r}.")
     options = ReadOptions(**read_options)
+    data = table_as_dataset(data, options)
     job = Job(
         call=call,
         data=data,

@@ -10,6 +10,7 @@ import pyarrow as pa
 from ray_torchsource._core.checks import is_instance
 from ray_torchsource._datasets.keyed import chosen_indices, is_plain_subset, keyed_of
 from ray_torchsource._datasets.parquet.numbered import NumberedRows
+from ray_torchsource._datasets.tables.listed import ListedColumn, listed_column
 from ray_torchsource._jobs.settings import FieldOrFunction
 from ray_torchsource._store.digests import given_stamps
 from ray_torchsource._store.keys import Indices, key_array
@@ -43,9 +44,10 @@ def listed_keys(dataset: Any, key: FieldOrFunction) -> Listing | None:
         return Listing(keyed.kind, lambda at: key_array(keyed.keys(at)))
     if key is None:
         return Listing(BY_INDEX, pa.array)
-    if (column := _column_of(dataset, key)) is None:
+    column = _column_of(dataset, key)
+    if column is None or column.has_nulls():  # A row without a key is then a bad sample, when it goes by.
         return None
-    return Listing(by_column(key), lambda at: key_array(column(at)))
+    return Listing(by_column(key), lambda at: key_array(column.values(at)))
 
 
 def listed_stamps(dataset: Any, stamp: FieldOrFunction) -> ListStamps | None:
@@ -59,7 +61,11 @@ def listed_stamps(dataset: Any, stamp: FieldOrFunction) -> ListStamps | None:
         return lambda at: as_stamps(keyed.stamps(at), StampKind.FILE)  # type: ignore[arg-type]
     if (column := _column_of(dataset, stamp)) is None:
         return None
-    return lambda at: given_stamps(column(at).to_pylist())
+    return lambda at: given_stamps(_as_list(column.values(at)))
+
+
+def _as_list(values: list[Any] | pa.ChunkedArray) -> list[Any]:
+    return values if isinstance(values, list) else values.to_pylist()
 
 
 def key_of_bad_sample(dataset: Any, column: str, index: int) -> Any:
@@ -73,15 +79,17 @@ def key_of_bad_sample(dataset: Any, column: str, index: int) -> Any:
     return None
 
 
-def _column_of(dataset: Any, name: str) -> ListKeys | None:
-    """A Hugging Face table's column, unless a transform could change it."""
+def _column_of(dataset: Any, name: str) -> ListedColumn | None:
+    """The column of one of our tables or of Hugging Face's, unless a transform could change it."""
     if is_plain_subset(dataset):
         if (inner := _column_of(dataset.dataset, name)) is None:
             return None
         chosen = chosen_indices(dataset)
-        return lambda at: inner(chosen[at])
+        return ListedColumn(lambda at: inner.values(chosen[at]), inner.has_nulls)
+    if (column := listed_column(dataset, name)) is not None:
+        return column
     is_table = is_instance(dataset, "datasets", "Dataset") and name in dataset.column_names
     if not is_table or dataset.format["type"] == "custom":
         return None
     table = dataset.select_columns([name]).with_format("arrow")
-    return lambda at: table[at][name]
+    return ListedColumn(lambda at: table[at][name], lambda: table.data[name].null_count > 0)

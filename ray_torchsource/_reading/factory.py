@@ -11,6 +11,7 @@ from typing import Any
 from ray_torchsource._core.consuming import WouldConsume, harmlessly
 from ray_torchsource._core.seeding import RandomStream
 from ray_torchsource._datasets.kinds import AnyDataset, check_dataset
+from ray_torchsource._datasets.tables.frames import frame_as_dataset
 from ray_torchsource._reading.streams import Shard
 from ray_torchsource._reading.streams.beginnings import NOT_BEGUN, Earlier
 
@@ -37,6 +38,7 @@ class Factory:
             except Exception as error:
                 error.add_note("The dataset factory raised this. It must be able to run on every worker.")
                 raise
+        dataset = frame_as_dataset(dataset)
         check_dataset(dataset, "The factory returned")
         return dataset
 

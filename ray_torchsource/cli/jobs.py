@@ -8,6 +8,7 @@ import click
 
 from ray_torchsource.cli.arguments import POSITIVE, columns_option, load, options, read_options
 from ray_torchsource.cli.console import Result, reporting
+from ray_torchsource.cli.data import open_data
 
 if TYPE_CHECKING:
     from ray_torchsource._jobs.settings import Job
@@ -55,21 +56,22 @@ def _size(_context: click.Context, _parameter: click.Parameter, value: str | Non
 
 
 @click.command()
-@click.argument("factory", metavar="MODULE:FACTORY")
+@click.argument("data")
 @click.argument("out")
 @job_options
 @reporting
-def export(factory: str, out: str, engine: str, overwrite: bool, **flags: Any) -> Result:
+def export(data: str, out: str, engine: str, overwrite: bool, **flags: Any) -> Result:
     """Write a dataset as Parquet files.
 
+    DATA is MODULE:FACTORY, or the path or pattern of a table.
     OUT is a folder, or a URI such as s3://bucket/photos. Run it again to add what is missing.
     """
-    return _run(_job("export", factory, flags), out, engine, overwrite)
+    return _run(_job("export", data, flags), out, engine, overwrite)
 
 
 @click.command()
 @click.argument("checkpoint", metavar="MODEL")
-@click.argument("factory", metavar="MODULE:FACTORY")
+@click.argument("data")
 @click.argument("out")
 @columns_option(
     "--feature-columns", "The model's inputs. By default, the first field or those that it names."
@@ -99,10 +101,11 @@ def export(factory: str, out: str, engine: str, overwrite: bool, **flags: Any) -
 )
 @job_options
 @reporting
-def predict(checkpoint: str, factory: str, out: str, engine: str, overwrite: bool, **flags: Any) -> Result:
+def predict(checkpoint: str, data: str, out: str, engine: str, overwrite: bool, **flags: Any) -> Result:
     """Score a dataset, and write the predictions as Parquet files.
 
     MODEL is MODULE:FACTORY, a checkpoint's folder or URI, or with --model a .pt or .safetensors file.
+    DATA is MODULE:FACTORY, or the path or pattern of a table.
     OUT is a folder or a URI. Run it again to add what is missing.
     """
     build, collate, postprocess = (
@@ -122,14 +125,14 @@ def predict(checkpoint: str, factory: str, out: str, engine: str, overwrite: boo
     inputs, keep = flags.pop("feature_columns"), flags.pop("keep_columns")
     size, preprocess_size = flags.pop("batch_size"), flags.pop("preprocess_batch_size")
     pool = {name: value for name in _POOL if (value := flags.pop(name)) is not None}
-    job = replace(_job("predict", factory, flags), pool=pool)
+    job = replace(_job("predict", data, flags), pool=pool)
     calling = Calling(inputs if inputs is None else tuple(inputs), postprocess, autocast, "auto", dtype)
     batching = Batching(keep=keep, collate_fn=collate, batch_size=size)
     return _run(prediction(job, model, calling, batching, preprocess_size, build), out, engine, overwrite)
 
 
-def _job(call: str, factory: str, flags: dict[str, Any]) -> "Job":
-    source = load(factory, "MODULE:FACTORY")
+def _job(call: str, data: str, flags: dict[str, Any]) -> "Job":
+    source = open_data(data)
     own = {
         name: flags.pop(name, None) for name in ("key", "stamp", "version", "prune", "num_workers", "limit")
     }

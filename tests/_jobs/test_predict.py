@@ -109,7 +109,7 @@ def test_a_dataloader_gives_its_dataset_batch_size_and_collate_fn():
         (Numbers(), {"engine": "spark"}, "engine must be one of"),
         (Stream(ROWS), {"key": lambda _, index: index}, "is a stream"),
         (lambda shard_index, num_shards: Stream(ROWS), {}, "begin with the same samples"),
-        ("photos", {}, "not a dataset"),
+        (5, {}, "not a dataset"),
     ],
 )
 def test_a_mistake_is_named_and_leaves_no_folder(data, options, words, tmp_path):

@@ -37,10 +37,15 @@ def list_files(filesystem: fs.FileSystem, path: str) -> tuple[str, list[str]]:
     return root, [info.path for info in found]
 
 
+def is_hidden(root: str, path: str) -> bool:
+    """Whether the file's name, or that of a folder between `root` and it, starts with `.` or `_`."""
+    parts = PurePosixPath(path).relative_to(root).parts
+    return any(part.startswith(".") or (part.startswith("_") and "=" not in part) for part in parts)
+
+
 def is_data(root: str, path: str) -> bool:
     """False for the markers, checksums and notes that writers and people leave beside the data."""
-    parts = PurePosixPath(path).relative_to(root).parts
-    if any(part.startswith(".") or (part.startswith("_") and "=" not in part) for part in parts):
+    if is_hidden(root, path):
         return False
     return path == root or not path.lower().endswith(_NOT_DATA)
 

@@ -51,12 +51,13 @@ class RowDecoder:
 
     def decode(self, table: pa.Table) -> tuple[list[Row], int]:
         """Returns the rows, and about how many bytes they hold."""
-        columns = {name: self._decode_column(name, table[name]) for name in self._columns}
+        columns = {name: self.decode_column(name, table[name]) for name in self._columns}
         grown = sum(cell.nbytes for name in self._compressed for cell in columns[name] if cell is not None)
         cells = zip(*columns.values(), strict=True)
         return list(map(Row, map(zip, repeat(self._columns), cells))), self._stored_bytes(table) + grown
 
-    def _decode_column(self, name: str, column: pa.ChunkedArray) -> list[Any]:
+    def decode_column(self, name: str, column: pa.ChunkedArray) -> list[Any]:
+        """The values of one of the rows' fields."""
         array = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
         if name in self._with_nans:
             array = _with_nans(array)

@@ -62,8 +62,11 @@ class Store:
         self.is_a_jobs = all(part.is_a_jobs for part in parts)
         self.unstored = [name for name in self.columns if all(name in part.ranges for part in parts)]
 
-    def reader(self) -> Callable[[int], tuple[str, pa.Table]]:
-        """Returns a function that reads one row group, and says from which file."""
+    def reader(self, columns: Sequence[str] | None = None) -> Callable[[int], tuple[str, pa.Table]]:
+        """Returns a function that reads one row group, or only its `columns`, and says from which file."""
+        wanted = self.columns if columns is None else list(columns)
+        needed = {*wanted, *(() if self._filter is None else self._filter.schema.names)}
+        schema = pa.schema([field for field in self._schema if field.name in needed])
         # A forked DataLoader worker must not talk over its parent's connections.
         filesystem = copy.deepcopy(self._filesystem)
 
@@ -73,14 +76,14 @@ class Store:
 
         def read(group: int) -> tuple[str, pa.Table]:
             part, number = self._groups[group]
-            table = part.read(filesystem, metadata(part), number, self._schema)
+            table = part.read(filesystem, metadata(part), number, schema)
             if self._filter is not None:
                 table = self._filter.apply(table, part)
             if len(table) != self.rows[group]:
                 raise OSError(
                     f"{part.path} has changed since it was opened. Create the ParquetDataset again."
                 )
-            return part.path, table.select(self.columns)
+            return part.path, table.select(wanted)
 
         return read
 

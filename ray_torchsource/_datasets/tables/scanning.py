@@ -1,6 +1,7 @@
 """One read of all files of a table, which checks every row and finds each column's type."""
 
 import logging
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import PurePath
@@ -26,16 +27,20 @@ class Columns:
     def __init__(self) -> None:
         self._held: dict[str, Cells | JsonValues] = {}
         self._widest = 0
+        self._rows = 0
+        self._filled: Counter[str] = Counter()
 
     def add(self, file: TextFile, chunk: Chunk) -> None:
         """Takes note of a chunk's values."""
         for name, column in chunk.columns.items():
             held = self._held.setdefault(name, JsonValues() if file.is_json else Cells.NOTHING)
+            self._filled[name] += chunk.rows - (column.count(None) if file.is_json else column.null_count)
             if isinstance(held, JsonValues):
                 held.add(column)
             elif Cells.TEXT not in held:
                 assert file.header is not None
                 self._held[name] = held | cells_in(column, semicolons=file.header.separator == ";")
+        self._rows += chunk.rows
         self._widest = max(self._widest, len(chunk.columns))
         check_not_sparse(len(self._held), self._widest)
 
@@ -48,18 +53,18 @@ class Columns:
         """The columns of numbers that stay text, since their marks have two meanings."""
         return [name for name, held in self._held.items() if isinstance(held, Cells) and held.is_unclear]
 
-    def typed(self, chunk: Chunk, names: Sequence[str] | None = None) -> pa.Table:
-        """The chunk with the types of the whole table: all columns, or those of `names`."""
-        columns = {}
-        for name in self._held if names is None else names:
-            held = self._held[name]
-            if name not in chunk.columns:
-                columns[name] = pa.nulls(chunk.rows, held.arrow_type)
-            elif isinstance(held, JsonValues):
-                columns[name] = typed_values(chunk.columns[name], held.arrow_type)
-            else:
-                columns[name] = typed_cells(chunk.columns[name], held)
-        return pa.table(columns)
+    def has_nulls(self, name: str) -> bool:
+        """Whether any row lacks a value in this column."""
+        return self._filled[name] < self._rows
+
+    def typed(self, chunk: Chunk, name: str) -> pa.Array:
+        """One column of a chunk, in the type that it has in the whole table."""
+        held = self._held[name]
+        if name not in chunk.columns:
+            return pa.nulls(chunk.rows, held.arrow_type)
+        if isinstance(held, JsonValues):
+            return typed_values(chunk.columns[name], held.arrow_type)
+        return typed_cells(chunk.columns[name], held)
 
 
 class Piece(NamedTuple):
@@ -113,9 +118,9 @@ class Scan:
         chunks = [piece.chunk for piece in self.pieces if piece.chunk is not None]
         if len(chunks) < len(self.pieces):
             return None
-        if not chunks:
-            return self.columns.schema.empty_table()
-        return pa.concat_tables(map(self.columns.typed, chunks))
+        schema = self.columns.schema
+        batches = [[self.columns.typed(chunk, name) for name in schema.names] for chunk in chunks]
+        return pa.Table.from_batches([pa.record_batch(arrays, schema=schema) for arrays in batches], schema)
 
     def _add_file(self, filesystem: fs.FileSystem, file: TextFile) -> None:
         names: set[str] = set()
