@@ -19,6 +19,7 @@ from ray_torchsource._jobs.progress import Progress, Tally
 from ray_torchsource._jobs.result import Result
 from ray_torchsource._jobs.settings import Job
 from ray_torchsource._jobs.survey import Survey
+from ray_torchsource._jobs.tables import check_is_not_read
 from ray_torchsource._jobs.updating import DataMoved
 from ray_torchsource._jobs.work import Work
 from ray_torchsource._jobs.writing import Writer
@@ -40,6 +41,7 @@ def run(
     quiet: bool = False,
 ) -> Result:
     started = time.perf_counter()
+    check_is_not_read(job.data, out)
     with opened(out, job.call, overwrite=overwrite) as folder:
         if job.options.seed is None and folder.record.seed:  # So that augmented samples keep their digests.
             job = replace(job, options=replace(job.options, seed=folder.record.seed))

@@ -4,7 +4,7 @@ import os
 from typing import Any
 
 from ray_torchsource._columns.stored import from_stored
-from ray_torchsource._core.storage import Located
+from ray_torchsource._core.storage import Located, StrPath, locate
 from ray_torchsource._datasets.parquet.dataset import ParquetDataset
 from ray_torchsource._datasets.tables.dataset import Table
 from ray_torchsource._datasets.tables.frames import HeldBlocks, frame_as_dataset
@@ -21,6 +21,15 @@ def table_as_dataset(data: Any, options: ReadOptions) -> Any:
     if isinstance(data, Result):
         return _rows_of(data)
     return frame_as_dataset(data)
+
+
+def check_is_not_read(data: Any, out: StrPath | None) -> None:
+    """Refuses to write into a folder whose parts are the data, since the job would remove them unread."""
+    if out is None or not isinstance(data, ParquetDataset):
+        return
+    filesystem, folder = locate(out)
+    if data._store.has_files_in(filesystem, folder):
+        raise ValueError(f"{folder} holds the data, so it cannot be the job's folder too. Name a new folder.")
 
 
 def _rows_of(result: Result) -> Table | ParquetDataset:

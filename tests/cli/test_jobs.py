@@ -50,7 +50,7 @@ def test_predict_refuses_wrong_arguments_before_it_starts(cli, tmp_path):
 def test_every_plain_option_of_predict_is_a_flag():
     options = set(inspect.signature(rts.BatchPredictor.predict).parameters)
     flags = {parameter.name for parameter in main.commands["predict"].params}
-    assert options - flags == {"self", "data", "ray_remote_args", "monitor", "predict_kwargs"}
+    assert options - flags == {"self", "ray_remote_args", "monitor", "predict_kwargs"}
 
 
 PHOTOS = """

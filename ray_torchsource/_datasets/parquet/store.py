@@ -87,6 +87,14 @@ class Store:
 
         return read
 
+    def has_files_in(self, filesystem: fs.FileSystem, folder: str) -> bool:
+        """Whether any of its files lies directly in that folder."""
+        folders = {part.path.rpartition("/")[0] for part in self._parts}
+        if isinstance(self._filesystem, fs.LocalFileSystem):
+            folders = set(map(os.path.realpath, folders))
+            folder = os.path.realpath(folder)
+        return folder in folders and filesystem.equals(self._filesystem)
+
     def _add_partitions(self, roots: dict[str, str]) -> None:
         folders = {part: files.partition_values(roots[part.path], part.path) for part in self._parts}
         for name in dict.fromkeys(name for values in folders.values() for name in values):

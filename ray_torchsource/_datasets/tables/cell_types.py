@@ -10,6 +10,8 @@ _INTEGER = r"^(0|-?[1-9][0-9]*)$"
 # An exponent follows one digit, as programs write it. "2310009E13" is somebody's id.
 _FRACTION = r"^-?(0|(0|[1-9][0-9]*)?\.[0-9]+|[0-9](\.[0-9]+)?[eE][-+]?[0-9]{1,3})$"
 _THOUSANDS = r"^-?[1-9][0-9]{0,2}\.[0-9]{3}$"
+# As a spreadsheet shows them: "$1,234.50", "(7)", "12 %".
+_FORMATTED = r"^[ (\p{Sc}\p{Pd}\p{Sm}]*\pN+([.,'\pZ]\pN{3})*([.,]\pN+)?[\pZ)%\p{Sc}-]*$"
 _EXACT_DIGITS = 15  # A float64 holds any number of so many.
 _EXACT_INTEGERS = 2**53
 
@@ -61,6 +63,15 @@ def cells_in(column: pa.Array, *, semicolons: bool) -> Cells:
     has_comma = pc.match_substring(others, ",")
     found |= _fractions(others.filter(pc.invert(has_comma)), Cells.POINT, Cells.UNCLEAR_POINT)
     return found | _fractions(_with_points(others.filter(has_comma)), Cells.COMMA, Cells.UNCLEAR_COMMA)
+
+
+def odd_cell(column: pa.Array) -> str | None:
+    """If most cells look like numbers, one that is not a plain one. Digits alone, as in 007, are an id."""
+    cells = pc.ascii_trim(column.drop_null(), " ")
+    if 2 * len(cells.filter(pc.match_substring_regex(cells, _FORMATTED))) <= len(cells):
+        return None
+    odd = cells.filter(pc.invert(pc.match_substring_regex(cells, f"^-?[0-9]*$|{_FRACTION}")))
+    return odd[0].as_py() if len(odd) else None
 
 
 def typed_cells(column: pa.Array, cells: Cells) -> pa.Array:

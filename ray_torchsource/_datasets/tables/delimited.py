@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from ray_torchsource._datasets.tables import text
-from ray_torchsource._datasets.tables.header import Header
+from ray_torchsource._datasets.tables.header import Header, allow_long_cells
 
 
 class QuotingError(ValueError):
@@ -46,7 +46,7 @@ def read_rows(
         above: How many lines of the file come before these.
         wanted: The only column that is used, if there is one.
     """
-    csv.field_size_limit(max(csv.field_size_limit(), text.MAX_CHARACTERS + 1))
+    allow_long_cells()
     undecided = quoting.rule == "auto" and header.may_be_unquoted
     seen: list[str] = []
     rows = csv.reader(

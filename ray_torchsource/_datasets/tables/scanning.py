@@ -10,7 +10,7 @@ from typing import NamedTuple
 import pyarrow as pa
 from pyarrow import fs
 
-from ray_torchsource._datasets.tables.cell_types import Cells, cells_in, typed_cells
+from ray_torchsource._datasets.tables.cell_types import Cells, cells_in, odd_cell, typed_cells
 from ray_torchsource._datasets.tables.delimited import QuotingError
 from ray_torchsource._datasets.tables.formats import format_of
 from ray_torchsource._datasets.tables.json_types import JsonValues, typed_values
@@ -38,8 +38,7 @@ class Columns:
             if isinstance(held, JsonValues):
                 held.add(column)
             elif Cells.TEXT not in held:
-                assert file.header is not None
-                self._held[name] = held | cells_in(column, semicolons=file.header.separator == ";")
+                self._held[name] = held | _cells_of_column(file, name, column)
         self._rows += chunk.rows
         self._widest = max(self._widest, len(chunk.columns))
         check_not_sparse(len(self._held), self._widest)
@@ -65,6 +64,15 @@ class Columns:
         if isinstance(held, JsonValues):
             return typed_values(chunk.columns[name], held.arrow_type)
         return typed_cells(chunk.columns[name], held)
+
+
+def _cells_of_column(file: TextFile, name: str, column: pa.Array) -> Cells:
+    """Says why a column that looks numeric is not, since the model's error would not."""
+    assert file.header is not None
+    cells = cells_in(column, semicolons=file.header.separator == ";")
+    if Cells.TEXT in cells and (odd := odd_cell(column)):
+        logger.warning("%s: column %r stays text, since %r is not a plain number.", file.path, name, odd[:60])
+    return cells
 
 
 class Piece(NamedTuple):

@@ -160,6 +160,14 @@ def test_a_malformed_line_is_a_bad_sample_that_keeps_its_number(name, content, h
     assert f"{name}: line 3" in result.failed[1]
 
 
+def test_a_job_never_overwrites_its_own_data():
+    result = score(saved("a.csv"), "out")
+    for data in result, "out/*.parquet":
+        with pytest.raises(ValueError, match="out holds the data"):
+            rts.export(data, "out", overwrite=True)
+    assert result.to_arrow().to_pylist() == SCORED
+
+
 def test_a_table_without_rows_gives_none():
     Path("a.csv").write_text("id,x,note\n")
     result = score("a.csv", "out")

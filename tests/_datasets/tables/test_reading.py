@@ -95,6 +95,9 @@ def test_spreadsheets_give_the_same_rows(form):
         ("name;price, net\na;1,5\n", [{"name": "a", "price, net": 1.5}]),
         ('"a\nb","c, d"\n x, y\n', [{"a\nb": " x", "c, d": " y"}]),
         ("By year\n\nland,2020,2021\nx,1,2\n", [{"land": "x", "2020": 1, "2021": 2}]),
+        ("the name;price\na;1,5\nb;2,5\n", [{"the name": "a", "price": 1.5}, {"the name": "b", "price": 2.5}]),
+        ("The tags\na;b\n", [{"The tags": "a;b"}]),
+        ("#id,\na,b\n", [{"#id": "a", "column_2": "b"}]),
         ("id,text\n", []),
         ("", []),
     ],
@@ -130,6 +133,13 @@ def test_a_mark_that_may_group_thousands_stays_text_unless_another_cell_decides(
     assert [message[:10] for message in caplog.messages] == ["Column 'a'", "Column 'b'"]
 
 
+@pytest.mark.parametrize("odd", ["n/a", "1,234.5", "$5", "(7)", "\u22127", "12 %", "1\u00a0234,5"])
+def test_the_cell_that_keeps_numbers_as_text_is_named(odd, caplog):
+    rows = read("a.tsv", f"x\tid\tday\n1\t007\t1.2.2024\n2.5\t12\t3.4.2024\n{odd}\t13\t5.6.2024\n")
+    assert [row["x"] for row in rows] == ["1", "2.5", odd]
+    assert caplog.messages == [f"a.tsv: column 'x' stays text, since {odd!r} is not a plain number."]
+
+
 texts = st.text(st.characters(codec="utf-8", exclude_characters="\r\ufeff")).map(lambda text: text + "x")
 
 
@@ -144,6 +154,18 @@ def test_any_rows_survive_the_standard_writer(rows, separator):
     with open("a.csv", "w", newline="", encoding="utf-8") as file:
         csv.writer(file, delimiter=separator).writerows([("n", "x", "text"), *rows])
     assert same([tuple(row.values()) for row in read("a.csv")], rows)
+
+
+@given(
+    st.lists(st.lists(st.text('a ,;|"\n#', max_size=4).map("b{}".format), min_size=2, max_size=2), max_size=4),
+    st.sampled_from(["id", "the id", "#id"]),
+    st.sampled_from(",;\t|"),
+    st.sampled_from(["\n", "\r\r\n"]),
+)
+def test_other_separators_in_the_cells_never_move_the_header(rows, name, separator, line_end):
+    with open("a.csv", "w", newline="") as file:
+        csv.writer(file, delimiter=separator, lineterminator=line_end).writerows([(name, "text"), *rows])
+    assert read("a.csv") == [{name: first, "text": second} for first, second in rows]
 
 
 scalars = st.none() | st.booleans() | st.integers() | st.sampled_from([0.5, "", "2024-01-02", "\ud83d"])
@@ -208,6 +230,8 @@ def test_compressed_files_are_read_and_truncated_ones_refused(codec):
         ("a.csv", "Reviews,\nid,text\n1,a\n", "line 1 .* may be a title or the header"),
         ("a.csv", "Reviews of 2024\n\ntext\none\n", "line 1 .* may be a title or the header"),
         ("a.csv", "Sales, Europe\n\nid,text\n1,a\n", "line 1 .* may be a title or the header"),
+        ("a.csv", "Sales\nid;text\n1;a\n", "line 1 .* may be a title or the header"),
+        ("a.csv", "Who,,Sum,\nid,name,net,tax\n1,a,2,3\n", "line 1 .* may be a title or the header"),
         ("a.csv", "\n" * 30 + CSV, "first 20 lines hold no header"),
         ("a.tsv", 'id\ttext\n1\t"Hello"\n', "line 2 is in quotes that it does not need"),
         ("a.jsonl", JSONL[:-5], "line 2 is not valid JSON"),
