@@ -95,7 +95,10 @@ def test_spreadsheets_give_the_same_rows(form):
         ("name;price, net\na;1,5\n", [{"name": "a", "price, net": 1.5}]),
         ('"a\nb","c, d"\n x, y\n', [{"a\nb": " x", "c, d": " y"}]),
         ("By year\n\nland,2020,2021\nx,1,2\n", [{"land": "x", "2020": 1, "2021": 2}]),
-        ("the name;price\na;1,5\nb;2,5\n", [{"the name": "a", "price": 1.5}, {"the name": "b", "price": 2.5}]),
+        (
+            "the name;price\na;1,5\nb;2,5\n",
+            [{"the name": "a", "price": 1.5}, {"the name": "b", "price": 2.5}],
+        ),
         ("The tags\na;b\n", [{"The tags": "a;b"}]),
         ("#id,\na,b\n", [{"#id": "a", "column_2": "b"}]),
         ("id,text\n", []),
@@ -157,7 +160,9 @@ def test_any_rows_survive_the_standard_writer(rows, separator):
 
 
 @given(
-    st.lists(st.lists(st.text('a ,;|"\n#', max_size=4).map("b{}".format), min_size=2, max_size=2), max_size=4),
+    st.lists(
+        st.lists(st.text('a ,;|"\n#', max_size=4).map("b{}".format), min_size=2, max_size=2), max_size=4
+    ),
     st.sampled_from(["id", "the id", "#id"]),
     st.sampled_from(",;\t|"),
     st.sampled_from(["\n", "\r\r\n"]),
