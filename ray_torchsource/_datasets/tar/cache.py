@@ -41,10 +41,11 @@ def index_path(shard: ShardFile) -> Path:
 
 def summaries_of(shards: list[ShardFile]) -> list[Summary]:
     """The header of each shard's index. Missing indexes are built, many at a time."""
-    found = {shard.state: read_summary(index_path(shard)) for shard in shards}
+    distinct = {shard.state: shard for shard in shards}
+    found = {state: read_summary(index_path(shard)) for state, shard in distinct.items()}
     # What another process is building is first passed over, so that the ranks share the work.
     for wait in False, True:
-        missing = [shard for shard in shards if found[shard.state] is None]
+        missing = [shard for state, shard in distinct.items() if found[state] is None]
         if not missing:
             break
         outcomes = fetch_many(partial(_summary, wait=wait), missing)
@@ -94,9 +95,11 @@ def _locked(path: Path, *, wait: bool) -> Iterator[None]:
 
 
 def _build(shard: ShardFile, path: Path) -> Summary:
-    reader = ReadAhead(shard, ShardReader(shard).read, least=gap_of(shard) // 2)
+    reader = ShardReader(shard)
+    ahead = ReadAhead(shard, reader.read, least=gap_of(shard) // 2)
     try:
-        summary, content = encoded(scan(reader.read, shard.size))
+        with reader.kept_open():
+            summary, content = encoded(scan(ahead.read, shard.size))
     except BadArchive as error:
         raise ValueError(f"The shard {shard.file} {error}") from None
     # A name of its own, since some network file systems lock only within a machine.

@@ -70,8 +70,9 @@ class _KeyedSamples:
 
     def __init__(self, dataset: TarDataset) -> None:
         self._catalog = dataset._catalog
-        # A transform may put another value there.
-        self.field = KEY if dataset.transform is None else None
+        # A transform or a subclass may put another value in that field.
+        is_plain = dataset.transform is None and type(dataset) is TarDataset
+        self.field = KEY if is_plain else None
 
     def __len__(self) -> int:
         return len(self._catalog)

@@ -1,5 +1,11 @@
 """Reading ranges of a shard's bytes, in few requests."""
 
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import pyarrow as pa
+
 from ray_torchsource._datasets.tar.listing import ShardFile
 from ray_torchsource._datasets.tar.members import Read
 
@@ -21,19 +27,35 @@ def changed(shard: ShardFile) -> OSError:
 
 
 class ShardReader:
-    """Reads ranges of one shard, for any threads of one process. It holds no file descriptor."""
+    """Reads ranges of one shard, for any threads of one process. Only `kept_open` holds a file descriptor."""
 
     def __init__(self, shard: ShardFile) -> None:
         self._shard = shard
-        self._in_store = None
+        self._descriptor: int | None = None
+        self._in_store: pa.NativeFile | None = None
         if not (shard.file.is_local or shard.file.is_url):
             self._in_store = shard.file.open()  # It takes a request, so it is done once.
 
+    @contextmanager
+    def kept_open(self) -> Iterator[None]:
+        """For many small reads in a row. On a network file system, opening a file takes a request too."""
+        if not self._shard.file.is_local:
+            yield
+            return
+        with self._shard.file.open() as file:
+            self._descriptor = file.fileno()
+            try:
+                yield
+            finally:
+                self._descriptor = None
+
     def read(self, start: int, length: int) -> bytes:
-        if self._in_store is None:
-            content = self._shard.file.read_range(start, length)
+        if self._descriptor is not None:
+            content = os.pread(self._descriptor, length, start)
+        elif self._in_store is not None:
+            content = self._in_store.read_at(length, start)
         else:
-            content = self._in_store.read_at(length, start)  # type: ignore[attr-defined]
+            content = self._shard.file.read_range(start, length)
         if len(content) != length:
             raise changed(self._shard)
         return content

@@ -218,3 +218,17 @@ def test_it_shuffles_across_shards_and_resumes_on_another_number_of_ranks(folder
         resumed.load_state_dict(state)
         seen += torch.cat(list(resumed)).tolist()
     assert sorted(seen) == list(range(30))
+
+
+@pytest.mark.release
+def test_a_job_with_workers_over_s3_finishes_what_a_first_call_left(engine, s3, upload, tmp_path):
+    def run():
+        dataset = rts.TarDataset(s3.uri(tmp_path.name), transform=number_of)
+        return rts.predict(torch.nn.Identity(), dataset, tmp_path / "out", engine=engine, num_workers=2)
+
+    upload("1.tar", numbered(range(100, 200), padding=3000))
+    assert run().new_rows == 100
+    upload("0.tar", numbered(range(100), padding=3000))
+    result = run()
+    assert result.new_rows == 100
+    assert scores_of(result) == {f"{n // 100}.tar/{n:03d}": n for n in range(200)}
