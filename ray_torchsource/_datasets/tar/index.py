@@ -2,8 +2,10 @@
 
 Version 1 has these parts, with every number in 8 bytes, the least significant first:
 
-    "rtstarix", the version, the samples n, the links that were left out
-    two digests           XXH3-64 of all that follows them, and of the 40 bytes before the second
+    "rtstarix"
+    three numbers         the version, the count of samples n, and the count of links that were left out
+    the body's digest     XXH3-64 of the starts and all that follows them
+    the header's digest   XXH3-64 of the 40 bytes before it
     n starts, n stops     each sample's bytes in the shard, with its members' headers
     n + 1 offsets         of each sample's name in the text
     the text              UTF-8

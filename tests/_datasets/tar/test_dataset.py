@@ -1,6 +1,7 @@
 """Naming shards, reading them from a disk, a store and the web, and jobs and loaders over them."""
 
 import shutil
+import threading
 from itertools import islice, pairwise
 
 import numpy as np
@@ -10,6 +11,7 @@ from torch.utils.data import DataLoader
 
 import ray_torchsource as rts
 from ray_torchsource._core.storage import locate
+from ray_torchsource._datasets.tar.reading import ShardReader
 from tests._datasets.tar.shards import by_webdataset, every, number_of, numbered, packed, write_numbered
 
 
@@ -142,6 +144,20 @@ def test_a_job_reads_a_store_in_order_and_in_few_requests_though_its_transform_d
     assert list(scores_of(result).values()) == list(range(600))
     assert len(reads) < 30
     assert sum(length for _, _, length in reads) < 1.2 * 600 * 6656
+
+
+def test_a_stores_shards_are_indexed_and_read_many_at_a_time(s3, upload, monkeypatch):
+    for n in range(4):
+        top = upload(f"{n}.tar", numbered([n]))
+    together = threading.Barrier(4, timeout=60)
+    read = ShardReader.read
+
+    def waiting_for_the_others(*arguments):
+        together.wait()
+        return read(*arguments)
+
+    monkeypatch.setattr(ShardReader, "read", waiting_for_the_others)
+    assert every(rts.TarDataset(s3.uri(top), transform=number_of)) == [0, 1, 2, 3]
 
 
 def test_urls(web, tmp_path):
