@@ -30,6 +30,7 @@ def numbers(samples):
 
 
 def write_files(folder):
+    import soundfile
     import webdataset
 
     np.save(folder / "tokens.npy", np.arange(N + 1, dtype=np.uint16))
@@ -38,6 +39,11 @@ def write_files(folder):
     with webdataset.ShardWriter(str(folder / "%d.tar"), maxcount=N // 4, verbose=0) as writer:
         for n in range(N):
             writer.write({"__key__": str(n), "cls": n})
+    (folder / "files").mkdir()
+    for n in range(N):
+        (folder / f"files/{n:02}.png").write_bytes(_png(n))
+        soundfile.write(folder / f"files/{n:02}.wav", [float(n)], 8000, "FLOAT")
+        np.save(folder / f"files/{n:02}.npy", [n])
     return folder
 
 
@@ -73,6 +79,18 @@ def data_frame(folder):
 
 def csv_file(folder):
     return folder / "rows.csv"
+
+
+def files(folder):
+    return rts.Files(folder / "files/*.npy", np.load)
+
+
+def image_folder(folder):
+    return rts.ImageFolder(folder / "files")
+
+
+def audio_folder(folder):
+    return rts.AudioFolder(folder / "files")
 
 
 def hugging_face(folder):

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
@@ -43,7 +43,11 @@ def has_wildcard(path: str) -> bool:
 
 
 def list_infos(
-    filesystem: fs.FileSystem, path: str, wanted: str, *, marker: str | None = None
+    filesystem: fs.FileSystem,
+    path: str,
+    wanted: str,
+    *,
+    is_marker: Callable[[str], bool] = lambda name: False,
 ) -> tuple[str, list[Entry]]:
     """The root of a file, folder or glob pattern, and the files that it names, in one order everywhere.
 
@@ -53,7 +57,7 @@ def list_infos(
         filesystem: Where `path` lies.
         path: A file, a folder or a glob pattern.
         wanted: What the error asks for, if `path` does not exist.
-        marker: A file name that is listed in every folder on the way, whether the pattern matches it or not.
+        is_marker: Picks by their names the files to list in every folder on the way, whatever the pattern.
     """
     root = path
     pattern: list[str] = []
@@ -64,12 +68,14 @@ def list_infos(
         top = filesystem.get_file_info(path_bytes(root))
     if top.type == fs.FileType.NotFound:
         raise FileNotFoundError(f"{root} does not exist. Pass {wanted}.")
-    found = {entry.path: entry for entry in _matches(filesystem, _entry(top), pattern, marker)}
+    found = {entry.path: entry for entry in _matches(filesystem, _entry(top), pattern, is_marker)}
     return root, [found[name] for name in sorted(found)]
 
 
 def list_folder(filesystem: fs.FileSystem, folder: str, *, recursive: bool = False) -> list[Entry]:
     """The files and folders in a folder, in no particular order."""
+    if filesystem.type_name == "gcs" and not recursive:
+        return _list_gcs_folder(filesystem, folder)
     selector = fs.FileSelector(path_bytes(folder), recursive=recursive)
     entries = [_entry(info) for info in filesystem.get_file_info(selector)]
     if not isinstance(filesystem, fs.LocalFileSystem):
@@ -79,6 +85,18 @@ def list_folder(filesystem: fs.FileSystem, folder: str, *, recursive: bool = Fal
         folders += [entry.path for entry in entries if entry.is_folder]
     # Arrow leaves out a link to nothing, such as a part that was never fetched.
     return entries + [link for name in folders for link in _broken_links(name)]
+
+
+def _list_gcs_folder(filesystem: fs.FileSystem, folder: str) -> list[Entry]:
+    """Arrow's own listing omits a folder that has no placeholder object, as most have not."""
+    entries = {}
+    for entry in list_folder(filesystem, folder, recursive=True):
+        name, slash, _ = entry.path[len(folder) + 1 :].partition("/")
+        if slash or entry.is_folder:
+            entries[name, True] = Entry(f"{folder}/{name}", is_folder=True)
+        else:
+            entries[name, False] = entry
+    return list(entries.values())
 
 
 def _entry(info: fs.FileInfo) -> Entry:
@@ -96,7 +114,7 @@ def _broken_links(folder: str) -> Iterator[Entry]:
 
 
 def _matches(
-    filesystem: fs.FileSystem, top: Entry, pattern: list[str], marker: str | None
+    filesystem: fs.FileSystem, top: Entry, pattern: list[str], is_marker: Callable[[str], bool]
 ) -> Iterator[Entry]:
     """The files at or under `top` that the rest of a pattern names."""
     if not top.is_folder:
@@ -106,14 +124,14 @@ def _matches(
         # One listing, since an object store is slow to walk.
         for entry in list_folder(filesystem, top.path, recursive=True):
             names = entry.path[len(top.path) + 1 :].split("/")
-            if not entry.is_folder and (_begins(names, pattern) or entry.name == marker):
+            if not entry.is_folder and (_begins(names, pattern) or is_marker(entry.name)):
                 yield entry
     else:
         for entry in list_folder(filesystem, top.path):
-            if entry.name == marker and not entry.is_folder:
+            if is_marker(entry.name) and not entry.is_folder:
                 yield entry
             elif fnmatchcase(entry.name, pattern[0]):
-                yield from _matches(filesystem, entry, pattern[1:], marker)
+                yield from _matches(filesystem, entry, pattern[1:], is_marker)
 
 
 def _begins(names: list[str], pattern: list[str]) -> bool:

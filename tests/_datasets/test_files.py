@@ -7,6 +7,7 @@ import os
 import pickle
 import time
 import traceback
+from urllib.parse import parse_qsl
 
 import pytest
 from pyarrow import fs
@@ -213,7 +214,7 @@ def test_a_job_skips_a_dead_url_follows_a_changed_one_and_stores_no_credentials(
 
 def test_finding_a_batchs_dead_url_downloads_nothing_twice(web):
     web.files = {"a": b"a", "c": b"c"}
-    files = rts.Files([web.url(name) for name in "abc"])
+    files = rts.Files([web.url(name) for name in "abc"], lambda file: file.read())
     with pytest.raises(OSError, match="404"):
         files.__getitems__([0, 1, 2])
     assert files[0]["data"] == b"a"
@@ -231,3 +232,25 @@ def test_load_is_part_of_the_identity(tmp_path):
 
     assert identity(1).difference(identity(1)) is None
     assert identity(1).difference(identity(2)) == "the dataset's load"
+
+
+def test_load_may_go_on_reading_after_it_has_returned(tmp_path):
+    (sample,) = rts.Files(write(tmp_path, {"a": b"1\n2\n"}), lambda file: map(int, file))
+    assert list(sample["data"]) == [1, 2]
+
+
+def test_a_pattern_finds_folders_on_gcs_that_have_no_placeholder(web):
+    names = ["top/a/1.txt", "top/b/c/2.txt", "top/b/3.txt", "top/4.txt"]
+
+    def list_objects(handler):
+        query = dict(parse_qsl(handler.path.partition("?")[2]))
+        prefix = query.get("prefix", "")
+        found = [name for name in names if name.startswith(prefix)]
+        if query.get("delimiter"):
+            found = [name for name in found if "/" not in name.removeprefix(prefix)]
+        items = [{"bucket": "bucket", "name": name, "size": "1"} for name in found]
+        handler.answer(200, json.dumps({"items": items}).encode())
+
+    web.files["storage/v1/b/bucket/o"] = list_objects
+    uri = f"gs://anonymous@bucket/top/*/*.txt?scheme=http&endpoint_override=127.0.0.1:{web.server_port}"
+    assert list_files(uri, FileKind("file")).keys.to_pylist() == ["a/1.txt", "b/3.txt"]

@@ -15,6 +15,7 @@ from torchvision import datasets, transforms
 import ray_torchsource as rts
 from ray_torchsource._datasets.images.decoding import decode_image
 from ray_torchsource._datasets.images.resizing import resized_crop
+from ray_torchsource._store.identity import of_dataset
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (30, 44, 3), np.uint8)
 PHOTO = Image.fromarray(PIXELS).resize((132, 90), Image.BICUBIC)
@@ -96,6 +97,21 @@ def test_even_black_and_white_noise_is_resized_to_within_2(stored, size, crop, d
     assert distance(resized_crop(pixels, size, crop), torchvisions(content, size, crop)) <= 2
 
 
+@pytest.mark.parametrize("name", ["bicubic", "lanczos", "nearest"])
+def test_other_interpolations_give_torchvisions_pixels_and_another_identity(name, tmp_path):
+    write(tmp_path, {file: FILES[file] for file in ("plain.JPG", "turned6.jpg", "palette.PNG")})
+    photos = rts.ImageFolder(tmp_path, resize=64, crop=56, interpolation=name)
+    resize = transforms.Resize(64, transforms.InterpolationMode(name))
+    for sample in photos:
+        upright = transforms.ToPILImage()(torchvisions(FILES[sample["path"]]))
+        expected = transforms.PILToTensor()(transforms.CenterCrop(56)(resize(upright)))
+        assert distance(sample["image"], expected) == 0
+    default = of_dataset(rts.ImageFolder(tmp_path, resize=64, crop=56))
+    assert default.difference(of_dataset(photos)) == "the dataset's interpolation"
+    # Job folders store these parts.
+    assert [part.name.split()[-1] for part in default.parts] == ["transform", "resize", "crop", "draft"]
+
+
 def test_16_bits_are_scaled_and_a_draft_is_close(tmp_path):
     deep = saved(Image.fromarray(PIXELS[..., 0].astype(np.uint16) * 257), "PNG")
     assert decode_image(deep, None, None, draft=False).tolist() == [PIXELS[..., 0].tolist()] * 3
@@ -135,6 +151,7 @@ def test_a_cut_off_file_and_a_huge_one_are_bad_samples(tmp_path):
         ("no", {}, "does not exist"),
         ("", {}, "holds no image"),
         ("", {"resize": 0}, "resize"),
+        ("", {"interpolation": "cubic"}, "one of 'bilinear', 'bicubic'"),
         ("", {"crop": (1, 2, 3)}, "crop"),
     ],
 )

@@ -15,20 +15,23 @@ from ray_torchsource._datasets.files.file import File, fetch_many
 from ray_torchsource._datasets.files.keys import key_of, name_of
 from ray_torchsource._datasets.files.layout import FileKind, find_classes
 from ray_torchsource._datasets.files.listing import Source, list_files
+from ray_torchsource._datasets.files.metadata import find_metadata
 from ray_torchsource._datasets.keyed import Hashes, Indices, file_hashes
 
 Sample = dict[str, Any]
 
 
 class FileDataset(Dataset[Sample]):
-    """A sample for each listed file: the fields that a subclass makes of it, its `label` and its `path`."""
+    """A sample for each listed file: the fields that a subclass makes of it, `label`, `path` and metadata."""
 
     _kind: ClassVar[FileKind]
     _has_labels: ClassVar[bool] = True
+    _later_fields: ClassVar[tuple[str, ...]] = ()  # Those that a sample's rows get when it is expanded.
 
     def __init__(self, source: Source) -> None:
         self._files = list_files(source, self._kind)
         self.root = self._files.root
+        self._metadata = find_metadata(self._files)
         self.classes = self._find_classes()
         self.class_to_idx = {name: label for label, name in enumerate(self.classes)}
 
@@ -68,7 +71,10 @@ class FileDataset(Dataset[Sample]):
         return samples
 
     def _fetch(self, file: File) -> Any:
-        """The part of making a sample that waits for a server. Many run at a time, in threads."""
+        """The part of making a sample that waits for a server. Many run at a time, in threads.
+
+        What it gives may go to `_fields` twice.
+        """
         return file.read()
 
     def _fields(self, file: File, content: Any) -> Sample:
@@ -82,11 +88,18 @@ class FileDataset(Dataset[Sample]):
         if self.classes:
             sample["label"] = self._label(file.key)
         sample["path"] = file.key
+        if self._metadata is not None:
+            for name, value in self._metadata.row(index).items():
+                while name in sample or name in self._later_fields:
+                    name = f"metadata_{name}"
+                sample[name] = value
         return sample
 
     def _find_classes(self) -> list[str]:
         store = self._files.stores[0]
         if not self._has_labels or self.root is None or store is None:
+            return []
+        if self._metadata is not None and "label" in self._metadata.names:
             return []
         names = [name_of(key) for key in self._files.keys.to_pylist()]
         return [key_of(name) for name in find_classes(store.filesystem, self.root, names, self._kind)]
@@ -119,13 +132,20 @@ class Files(FileDataset):
         self.load = load
         super().__init__(source)
 
-    def _fields(self, file: File, content: bytes) -> Sample:
+    def _fetch(self, file: File) -> bytes | None:
+        if self.load is not None and file.is_local:  # `load` may want only the header of a huge file.
+            return None
+        return file.read()
+
+    def _fields(self, file: File, content: bytes | None) -> Sample:
         if self.load is None:
             return {"data": content}
-        # It stays open, since a reader such as Pillow's goes on reading after it has returned.
-        opened = io.BytesIO(content)
-        opened.name = file.key  # Some readers go by the ending.
-        loaded = self.load(opened)
+        if content is None:
+            loaded = self.load(_LentFile(file.open().detach()))  # type: ignore[attr-defined]
+        else:
+            copy = io.BytesIO(content)
+            copy.name = file.key  # Some readers go by the ending.
+            loaded = self.load(copy)
         if not isinstance(loaded, Mapping):
             return {"data": loaded}
         if "path" in loaded:
@@ -136,6 +156,13 @@ class Files(FileDataset):
 
     def _settings(self) -> dict[str, Any]:
         return {"load": self.load}
+
+
+class _LentFile(io.BufferedReader):
+    """Stays open while anything holds it, since a reader such as Pillow's goes on after it has returned."""
+
+    def __del__(self) -> None:
+        self.close()
 
 
 class _KeyedFiles:
@@ -159,7 +186,9 @@ class _KeyedFiles:
             return None
         sizes = self._files.sizes[indices].tolist()
         times = self._files.times[indices].tolist()
-        labels = map(self._dataset._label, self.keys(indices).to_pylist())
+        labels: list[Any] = list(map(self._dataset._label, self.keys(indices).to_pylist()))
+        if (metadata := self._dataset._metadata) is not None:
+            labels = [f"{label} {row}" for label, row in zip(labels, metadata.texts(indices), strict=True)]
         return file_hashes(zip(sizes, times, labels, strict=True))
 
 
@@ -176,7 +205,7 @@ class _FailedBatch(threading.local):
         self.keep([], [])
 
     def keep(self, files: list[File], contents: list[Any]) -> None:
-        self._left = deque(zip(files, contents, strict=True))
+        self._left = deque(pair for pair in zip(files, contents, strict=True) if not pair[0].is_local)
         self._process = os.getpid()
         self._deadline = time.monotonic() + self._FRESH_SECONDS
 

@@ -4,6 +4,7 @@ import logging
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 from pyarrow import fs
 
@@ -14,6 +15,7 @@ from ray_torchsource._datasets.files.keys import printable
 logger = logging.getLogger(__name__)
 
 _HIDDEN = (".", "__MACOSX")
+_TABLES = ("metadata.csv", "metadata.jsonl")
 _FIRST_JOB_FILES = (".lock", ".staged-")
 _LISTED_AT_ONCE = 32
 
@@ -39,16 +41,34 @@ class FileKind:
         return name.lower().endswith(self.unread_endings)
 
 
-def find_files(filesystem: fs.FileSystem, path: str, kind: FileKind) -> tuple[str, dict[str, Entry]]:
-    """The root, and the files by their paths under it. The order is torchvision's: class, folder, name."""
-    root, found = list_infos(filesystem, path, f"a folder of {kind.noun}s or a glob pattern", marker=RECORD)
-    if [entry.path for entry in found] == [root]:
+class Found(NamedTuple):
+    """What a folder or pattern holds, by the paths under its root.
+
+    Attributes:
+        root: The folder, or the one in which the pattern starts.
+        files: In torchvision's order: class, folder, name.
+        tables: The tables of metadata that lie beside or above any of those.
+    """
+
+    root: str
+    files: dict[str, Entry]
+    tables: dict[str, Entry]
+
+
+def find_files(filesystem: fs.FileSystem, path: str, kind: FileKind) -> Found:
+    """The files of a kind, without hidden ones, tables of metadata, or the output of jobs."""
+    root, found = list_infos(
+        filesystem, path, f"a folder of {kind.noun}s or a glob pattern", is_marker=_is_marker
+    )
+    is_one_file = [entry.path for entry in found] == [root]
+    if is_one_file:
         root = root.rpartition("/")[0]
     files = {entry.path[len(root) + 1 :]: entry for entry in found}
     shown = [name for name in files if not any(part.startswith(_HIDDEN) for part in name.split("/"))]
     _report_left_out(list(filter(kind.leaves_out, shown)), kind, "their format is not read")
 
-    names = list(filter(kind.takes, shown))
+    tables = {name: files[name] for name in shown if files[name].name.lower() in _TABLES and not is_one_file}
+    names = [name for name in shown if kind.takes(name) and name not in tables]
     outputs = tuple(name.removesuffix(RECORD) for name in files if name.endswith(f"/{RECORD}"))
     in_outputs = [name for name in names if name.startswith(outputs)]
     _report_left_out(in_outputs, kind, "they lie in a job's output folder")
@@ -59,7 +79,22 @@ def find_files(filesystem: fs.FileSystem, path: str, kind: FileKind) -> tuple[st
             message += f" The endings that are read: {', '.join(kind.endings)}."
         raise FileNotFoundError(message)
     names.sort(key=lambda name: (name.partition("/")[0], *name.rpartition("/")))
-    return root, {name: files[name] for name in names}
+    return Found(root, {name: files[name] for name in names}, _above(names, tables))
+
+
+def _is_marker(name: str) -> bool:
+    return name == RECORD or name.lower() in _TABLES
+
+
+def _above(names: list[str], tables: dict[str, Entry]) -> dict[str, Entry]:
+    if not tables:
+        return {}
+    folders = {""}
+    for folder in {name.rpartition("/")[0] for name in names}:
+        while folder not in folders:
+            folders.add(folder)
+            folder = folder.rpartition("/")[0]
+    return {name: entry for name, entry in tables.items() if name.rpartition("/")[0] in folders}
 
 
 def find_classes(filesystem: fs.FileSystem, root: str, names: list[str], kind: FileKind) -> list[str]:

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import fs
 
-from ray_torchsource._core.listing import has_wildcard, path_bytes, path_text
+from ray_torchsource._core.listing import Entry, has_wildcard, path_bytes, path_text
 from ray_torchsource._core.storage import StrPath, is_uri, locate
 from ray_torchsource._datasets.files.file import File, Store, fetch_many
 from ray_torchsource._datasets.files.keys import is_url, key_of, name_of, split_uri, without_credentials
@@ -29,9 +29,11 @@ class FileList:
         stores: Where the files lie. None stands for the web.
         keys: Each file's key.
         sizes, times: Each file's bytes, and when it was changed in nanoseconds, or `UNKNOWN`.
+        tables: The tables of metadata that were found with the files.
     """
 
-    def __init__(self, files: Sequence[File], root: str | None = None) -> None:
+    def __init__(self, files: Sequence[File], tables: Sequence[File], root: str | None = None) -> None:
+        self.tables = list(dict.fromkeys(tables))
         self.root = root
         self.stores = list(dict.fromkeys(file.store for file in files))
         self.keys = pa.array([file.key for file in files], pa.large_string())
@@ -77,20 +79,20 @@ def list_files(source: Source, kind: FileKind) -> FileList:
     that is missing fails only when it is read.
     """
     if not isinstance(source, str | os.PathLike):
-        return FileList(_files_of_list(locations_of(source), kind))
+        return _files_of_list(locations_of(source), kind)
     if is_url(os.fspath(source)):
-        return FileList(_files_of_list([os.fspath(source)], kind))
+        return _files_of_list([os.fspath(source)], kind)
     filesystem, path = locate(source)
-    root, files = _files_under(Store(filesystem), path, kind)
-    return FileList(files, root)
+    store = Store(filesystem)
+    found = find_files(filesystem, path, kind)
+    return FileList(_as_files(found.files, store), _as_files(found.tables, store), found.root)
 
 
-def _files_under(store: Store, path: str, kind: FileKind) -> tuple[str, list[File]]:
-    root, entries = find_files(store.filesystem, path, kind)
-    files = [
-        File(key_of(name), store, entry.path, entry.size, entry.mtime_ns) for name, entry in entries.items()
+def _as_files(entries: dict[str, Entry], store: Store, prefix: str = "") -> list[File]:
+    return [
+        File(key_of(prefix + name), store, entry.path, entry.size, entry.mtime_ns)
+        for name, entry in entries.items()
     ]
-    return root, files
 
 
 def locations_of(source: Any) -> list[str]:
@@ -116,9 +118,10 @@ def locations_of(source: Any) -> list[str]:
     return locations
 
 
-def _files_of_list(locations: list[str], kind: FileKind) -> list[File]:
+def _files_of_list(locations: list[str], kind: FileKind) -> FileList:
     stores = _Stores()
     files: list[File] = []
+    tables: list[File] = []
     for start in range(0, len(locations), _LOOKED_UP_AT_ONCE):
         named = [stores.file_at(location) for location in locations[start : start + _LOOKED_UP_AT_ONCE]]
         is_remote = any(not file.is_url and not file.is_local for file in named)
@@ -126,8 +129,9 @@ def _files_of_list(locations: list[str], kind: FileKind) -> list[File]:
         for found in mapping(lambda file: _look_up(file, kind), named):
             if isinstance(found, Exception):
                 raise found
-            files += found
-    return _with_distinct_urls(files)
+            files += found[0]
+            tables += found[1]
+    return FileList(_with_distinct_urls(files), tables)
 
 
 class _Stores:
@@ -158,20 +162,22 @@ class _Stores:
         )
 
 
-def _look_up(named: File, kind: FileKind) -> list[File]:
-    """A named file with its size and time, or the files of a named folder or pattern."""
-    if named.store is None:
-        return [named]
-    info = named.store.filesystem.get_file_info(path_bytes(named.path))
+def _look_up(named: File, kind: FileKind) -> tuple[list[File], list[File]]:
+    """A named file with its size and time, or the files and the tables of a named folder or pattern."""
+    store = named.store
+    if store is None:
+        return [named], []
+    info = store.filesystem.get_file_info(path_bytes(named.path))
     if info.type == fs.FileType.File:
-        return [File(named.key, named.store, named.path, info.size or 0, info.mtime_ns or 0)]
-    if info.type != fs.FileType.Directory and not has_wildcard(named.path.removeprefix(os.getcwd())):
-        return [named]
-    root, files = _files_under(named.store, named.path, kind)
-    written = name_of(named.key).split("/")
-    in_pattern = named.path[len(root) :].count("/")
-    folders = [name for name in written[: len(written) - in_pattern] if name != "."]
-    return [replace(file, key=key_of("/".join([*folders, name_of(file.key)]))) for file in files]
+        return [File(named.key, store, named.path, info.size or 0, info.mtime_ns or 0)], []
+    written = name_of(named.key)
+    if info.type != fs.FileType.Directory and not has_wildcard(written):
+        return [named], []
+    found = find_files(store.filesystem, named.path, kind)
+    names = written.split("/")
+    in_pattern = named.path[len(found.root) :].count("/")
+    prefix = "".join(f"{name}/" for name in names[: len(names) - in_pattern] if name != ".")
+    return _as_files(found.files, store, prefix), _as_files(found.tables, store, prefix)
 
 
 def _with_distinct_urls(files: list[File]) -> list[File]:

@@ -70,6 +70,7 @@ class VideoFolder(FileDataset):
     """
 
     _kind = VIDEOS
+    _later_fields = ("image", "seconds")
 
     def __init__(
         self,
