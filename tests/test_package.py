@@ -22,7 +22,8 @@ def test_the_loader_and_our_datasets_import_no_ray_and_no_framework_unasked():
     script = """if True:
         import sys, torch
         from ray_torchsource import Nanoset, ParquetDataset, SampleError, setup_dataloader, to_device
-        heavy = {"accelerate", "lightning", "ray", "transformers"}
+        from ray_torchsource import AudioFolder, Files, VideoFolder
+        heavy = {"accelerate", "av", "lightning", "ray", "transformers"}
         list(setup_dataloader(torch.utils.data.DataLoader(range(2)), mode="eval"))
         print(sorted(heavy & set(sys.modules)))
         from ray_torchsource.huggingface import Accelerator

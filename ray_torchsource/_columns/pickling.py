@@ -7,7 +7,7 @@ import math
 import pickle
 import sys
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -22,6 +22,13 @@ logger = logging.getLogger(__name__)
 _IN_NUMPY = {torch.bool, torch.uint8, torch.int16, torch.int32, torch.int64, torch.float32, torch.float64}
 # A smaller array costs less to copy into the pickle than to handle by itself.
 _LARGE_BYTES = 2**14
+
+
+class NeverStored:
+    """The base of a value that may go to another process, but not into a column. `refusal` says why."""
+
+    __slots__ = ()
+    refusal: ClassVar[str]
 
 
 class Pickled(NamedTuple):
@@ -76,15 +83,17 @@ def pickle_with_buffers(
     return Pickled(file.getvalue(), buffers)
 
 
-def dumps(value: Any) -> bytes:
+def dumps(value: Any, *, is_stored: bool = False) -> bytes:
     """A pickle that holds all of the value."""
     file = io.BytesIO()
-    _our_pickler()(file, protocol=5).dump(value)
+    pickler = _our_pickler()(file, protocol=5)
+    pickler.is_stored = is_stored
+    pickler.dump(value)
     return file.getvalue()
 
 
 def pickle_values(values: Iterable[Any]) -> pa.Array:
-    pickles = [None if value is None else dumps(value) for value in values]
+    pickles = [None if value is None else dumps(value, is_stored=True) for value in values]
     return PICKLED.wrap_array(pa.array(pickles, pa.large_binary()))
 
 
@@ -96,7 +105,11 @@ def _our_pickler() -> Any:
 @functools.cache
 def _pickler_class(base: Any) -> Any:
     class Pickler(base):
+        is_stored = False
+
         def reducer_override(self, value: Any) -> Any:
+            if self.is_stored and isinstance(value, NeverStored):
+                raise TypeError(value.refusal)
             # A view would take the whole of its storage along, in every row.
             if is_dense(value) and value.is_cpu and value.dtype in _IN_NUMPY and value.is_contiguous():
                 return torch.from_numpy, (value.numpy(force=True),)

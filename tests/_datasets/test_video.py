@@ -202,6 +202,13 @@ def test_a_urls_sample_follows_its_content_and_not_its_credentials(web):
         images([pickle.loads(sent)])
 
 
+def test_a_video_is_never_stored_with_its_credentials(web, tmp_path):
+    web.files["a"] = content_of("a.mp4")
+    sample = rts.VideoFolder([web.url("a?token=hunter2")])[0]
+    with pytest.raises(rts.SampleError, match="Loop over it"):
+        rts.export([{"kept": [sample["video"]]}], tmp_path, engine="local")
+
+
 def test_a_bad_file_is_named_and_a_playlist_is_not_followed(tmp_path, web):
     playlist = f"#EXTM3U\n#EXT-X-TARGETDURATION:3\n#EXTINF:3,\n{web.url('a.ts')}\n#EXT-X-ENDLIST\n".encode()
     files = {"half.mkv": content_of("a.mkv")[:3000], "sound.mp4": audio("mp4", "aac"), "list.m3u8": playlist}

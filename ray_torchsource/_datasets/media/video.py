@@ -18,6 +18,7 @@ import numpy as np
 import torch
 from xxhash import xxh3_128
 
+from ray_torchsource._columns.pickling import NeverStored
 from ray_torchsource._core.checks import require
 from ray_torchsource._datasets.files.dataset import FileDataset, Sample
 from ray_torchsource._datasets.files.file import File
@@ -114,7 +115,7 @@ def _checked_fps(fps: Any) -> float | None:
 
 
 @dataclass(init=False)
-class Video:
+class Video(NeverStored):
     """The frames of one file. Each loop over it decodes them anew, one at a time.
 
     Attributes:
@@ -126,6 +127,7 @@ class Video:
     # A sample's digest is taken from the fields, and two machines compare their samples by `__dict__`.
     # Neither may depend on credentials, nor the second on when each machine got its copy.
     __slots__ = ("__dict__", "_download", "_file", "version")
+    refusal = "a video holds its file's location and credentials, and no frames. Loop over it for those"
 
     path: str
     version: str
