@@ -1,5 +1,6 @@
 """Opening a path or a URI, and writing a local file whole or not at all."""
 
+import copy
 import os
 import re
 from dataclasses import dataclass
@@ -22,6 +23,26 @@ class Located:
 
     def __fspath__(self) -> str:
         return self.path
+
+
+class Store:
+    """An Arrow file system, of which each process has a copy of its own."""
+
+    def __init__(self, filesystem: fs.FileSystem) -> None:
+        self.is_local = isinstance(filesystem, fs.LocalFileSystem)
+        # A forked worker must not talk over its parent's connections, nor close them.
+        self._by_process = {os.getpid(): filesystem}
+
+    def __reduce__(self) -> tuple[type, tuple[fs.FileSystem]]:
+        return Store, (self.filesystem,)
+
+    @property
+    def filesystem(self) -> fs.FileSystem:
+        process = os.getpid()
+        if process not in self._by_process:
+            inherited = next(iter(self._by_process.values()))
+            self._by_process.setdefault(process, copy.deepcopy(inherited))
+        return self._by_process[process]
 
 
 def is_uri(location: str) -> bool:

@@ -1,17 +1,14 @@
 """One file on a disk, in a store or at a URL, and fetching many at a time. All of it forks and pickles."""
 
-import copy
 import io
-import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import IO, TypeVar
 
-from pyarrow import fs
-
 from ray_torchsource._core.listing import path_bytes
+from ray_torchsource._core.storage import Store
 from ray_torchsource._datasets.files import web
 from ray_torchsource._datasets.files.keys import printable, without_credentials
 
@@ -20,26 +17,6 @@ UNKNOWN = -1
 
 T = TypeVar("T")
 R = TypeVar("R")
-
-
-class Store:
-    """An Arrow file system, of which each process has a copy of its own."""
-
-    def __init__(self, filesystem: fs.FileSystem) -> None:
-        self.is_local = isinstance(filesystem, fs.LocalFileSystem)
-        # A forked worker must not talk over its parent's connections, nor close them.
-        self._by_process = {os.getpid(): filesystem}
-
-    def __reduce__(self) -> tuple[type, tuple[fs.FileSystem]]:
-        return Store, (self.filesystem,)
-
-    @property
-    def filesystem(self) -> fs.FileSystem:
-        process = os.getpid()
-        if process not in self._by_process:
-            inherited = next(iter(self._by_process.values()))
-            self._by_process.setdefault(process, copy.deepcopy(inherited))
-        return self._by_process[process]
 
 
 @dataclass(frozen=True, slots=True, repr=False)

@@ -12,8 +12,8 @@ import pyarrow as pa
 from pyarrow import fs
 
 from ray_torchsource._core.listing import Entry, has_wildcard, path_bytes, path_text
-from ray_torchsource._core.storage import StrPath, is_uri, locate
-from ray_torchsource._datasets.files.file import File, Store, fetch_many
+from ray_torchsource._core.storage import Store, StrPath, is_uri, locate
+from ray_torchsource._datasets.files.file import File, fetch_many
 from ray_torchsource._datasets.files.keys import is_url, key_of, name_of, split_uri, without_credentials
 from ray_torchsource._datasets.files.layout import FileKind, find_files
 

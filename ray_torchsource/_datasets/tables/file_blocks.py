@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 from pyarrow import fs
 
-from ray_torchsource._datasets.files.file import Store
+from ray_torchsource._core.storage import Store
 from ray_torchsource._datasets.tables.scanning import Scan
 from ray_torchsource._datasets.tables.text_file import Chunk, Span, TextFile
 
