@@ -9,7 +9,7 @@ from ray_torchsource._datasets.tables.header import Header, allow_long_cells
 
 
 class QuotingError(ValueError):
-    """The quotes are not those of CSV, or may as well be text."""
+    """The quotes may be text: nothing before them shows that the file's writer quotes cells."""
 
 
 class Quoting(NamedTuple):
@@ -74,7 +74,8 @@ def read_rows(
                     )
             number = above + rows.line_num + 1
     except csv.Error as error:
-        raise QuotingError(
+        error_type = QuotingError if undecided else ValueError
+        raise error_type(
             f"the row at line {number} is not valid CSV ({error}). Close its quotes, and double those in a "
             f"cell. {quoting.if_text}"
         ) from error

@@ -73,7 +73,8 @@ class _Reader:
             self._file = file
             self._position = 0
         if not file.is_compressed:
-            return self._content.read_at(span.size, min(span.start, self._content.size()))
+            self._content.seek(span.start)
+            return self._content.read(span.size)
         # Compressed text has no offsets. A job asks for rows in their order, so the stream only moves on.
         for position in range(self._position, span.start, _SKIPPED_AT_ONCE):
             self._content.read(min(_SKIPPED_AT_ONCE, span.start - position))

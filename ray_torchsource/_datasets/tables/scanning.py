@@ -10,11 +10,18 @@ from typing import NamedTuple
 import pyarrow as pa
 from pyarrow import fs
 
+from ray_torchsource._core.collecting import collecting_rarely
 from ray_torchsource._datasets.tables.cell_types import Cells, cells_in, odd_cell, typed_cells
 from ray_torchsource._datasets.tables.delimited import QuotingError
 from ray_torchsource._datasets.tables.formats import format_of
 from ray_torchsource._datasets.tables.json_types import JsonValues, typed_values
-from ray_torchsource._datasets.tables.text_file import Chunk, Span, TextFile, check_not_sparse
+from ray_torchsource._datasets.tables.text_file import (
+    Chunk,
+    Span,
+    TextFile,
+    check_not_sparse,
+    too_many_errors,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -105,8 +112,8 @@ class Scan:
         self._max_errors = max_errors
         self._first: tuple[str, set[str]] | None = None
         for path in paths:
-            with _naming(path):
-                self._add_file(filesystem, _with_quoting(filesystem, TextFile(path)))
+            with _naming(path), collecting_rarely():
+                self._add_file(filesystem, _with_quoting(filesystem, TextFile(path), self._max_errors))
         if self._room < 0:
             self.pieces = [p if p.span is None else p._replace(chunk=None) for p in self.pieces]
         if self.rows and not self.columns.schema.names:
@@ -132,7 +139,7 @@ class Scan:
 
     def _add_file(self, filesystem: fs.FileSystem, file: TextFile) -> None:
         names: set[str] = set()
-        for chunk in file.scan(filesystem):
+        for chunk in file.scan(filesystem, self._max_errors):
             for row, cause in chunk.bad.items():
                 self._add_bad(self.rows + row, file, cause)
             self.columns.add(file, chunk)
@@ -150,8 +157,7 @@ class Scan:
 
     def _add_bad(self, row: int, file: TextFile, cause: str) -> None:
         if len(self.bad) == self._max_errors:
-            used_up = f" max_errors={self._max_errors} is used up." if self._max_errors else ""
-            raise ValueError(cause + used_up)
+            raise too_many_errors(cause, self._max_errors)
         self.bad[row] = f"{file.path}: {cause}"
 
     def _check_is_same_table(self, file: TextFile, names: set[str]) -> None:
@@ -164,12 +170,12 @@ class Scan:
             )
 
 
-def _with_quoting(filesystem: fs.FileSystem, file: TextFile) -> TextFile:
+def _with_quoting(filesystem: fs.FileSystem, file: TextFile, max_errors: int) -> TextFile:
     """A TSV file may quote cells as CSV does, or not at all. Where only one reading works, it is taken."""
     if file.quoting != "auto" or not _has_quotes(filesystem, file):
         return file
     try:
-        for _ in file.scan(filesystem):
+        for _ in file.scan(filesystem, max_errors):
             pass
     except QuotingError:
         readings = (TextFile(file.path, quoting) for quoting in ("csv", "none"))
@@ -190,9 +196,11 @@ def _has_quotes(filesystem: fs.FileSystem, file: TextFile) -> bool:
 
 def _is_well_formed(filesystem: fs.FileSystem, file: TextFile) -> bool:
     try:
-        return not any(chunk.bad for chunk in file.scan(filesystem))
-    except QuotingError:
+        for _ in file.scan(filesystem):
+            pass
+    except ValueError:
         return False
+    return True
 
 
 @contextmanager

@@ -4,7 +4,7 @@ import io
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain, count, islice
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
@@ -19,7 +19,11 @@ from ray_torchsource._datasets.tables.delimited import Quoting, read_rows
 from ray_torchsource._datasets.tables.formats import codec_of, decompressed, format_of
 from ray_torchsource._datasets.tables.header import HEADER_LINES, Header, find_header
 
-CHUNK_CHARACTERS = 2**20
+# Workers that take turns each parse the chunks that they touch, so those are small. Each column of a chunk
+# has a fixed cost, though, so one with many columns is up to 32 times as large.
+CHUNK_CHARACTERS = 2**18
+_COLUMNS_PER_CHUNK = 16
+_MOST_GROWTH = 32
 # JSON objects whose names are data, such as ids, would each add columns to all the others.
 MAX_SPARSE_COLUMNS = 1000
 _BUFFER_BYTES = 2**22
@@ -84,26 +88,23 @@ class TextFile:
 
     def open(self, filesystem: fs.FileSystem) -> Any:
         """Its content, as a binary stream. One that is not compressed can seek."""
-        raw = filesystem.open_input_file(path_bytes(self.path))
-        if not self.is_compressed:
-            return raw
         # Each read of a store is a request.
-        return decompressed(io.BufferedReader(raw, _BUFFER_BYTES), codec_of(PurePath(self.path)))
+        raw = io.BufferedReader(filesystem.open_input_file(path_bytes(self.path)), _BUFFER_BYTES)
+        return decompressed(raw, codec_of(PurePath(self.path)))
 
-    def scan(self, filesystem: fs.FileSystem) -> Iterator[Chunk]:
-        """Reads the whole file, a chunk at a time."""
-        content = io.BufferedReader(self.open(filesystem), _BUFFER_BYTES)
+    def scan(self, filesystem: fs.FileSystem, max_errors: int = 0) -> Iterator[Chunk]:
+        """Reads the whole file, a chunk at a time. It stops at the first bad row over `max_errors`."""
         # Line ends stay as they are, so that the lines' bytes can be counted.
-        file = io.TextIOWrapper(content, "utf-8", newline="")
+        file = io.TextIOWrapper(self.open(filesystem), "utf-8", newline="")
         with file, text.explaining_bad_bytes(None, _SAVE_AS_UTF8):
             start = text.read_start(file, None, _SAVE_AS_UTF8)
             if self.is_json and json_text.spans_lines(start):
                 values = json_text.read_values(start, file.read, text.MAX_CHARACTERS)
                 yield self._chunk([_object_or_cause(line, value) for line, value, _ in values], None)
             elif self.is_json:
-                yield from self._chunks(_Lines(text.read_lines(start, file)))
+                yield from self._chunks(_Lines(text.read_lines(start, file)), max_errors)
             else:
-                yield from self._below_header(text.read_lines(start, file))
+                yield from self._below_header(text.read_lines(start, file), max_errors)
 
     def chunk_of(self, content: bytes, span: Span) -> Chunk:
         """Parses a chunk again, from the bytes at its span."""
@@ -114,10 +115,10 @@ class TextFile:
         # The first scan has settled what quotes mean.
         quoting = self.quoting.replace("auto", "csv")
         for row in self._rows(lines, span.above, quoting, rows.append):
-            rows.append(row)
+            rows.append(row)  # One by one, since the causes of bad rows are appended in between.
         return self._chunk(rows, span)
 
-    def _below_header(self, written: Iterator[str]) -> Iterator[Chunk]:
+    def _below_header(self, written: Iterator[str], max_errors: int) -> Iterator[Chunk]:
         head = list(islice(written, HEADER_LINES))
         plain_head = list(map(_plain, head))
         self.header, titles = find_header(plain_head, tabs=self._has_tabs)
@@ -128,13 +129,22 @@ class TextFile:
             return
         above = head[: self.header.line]
         below = chain(head[self.header.line :], written)
-        yield from self._chunks(_Lines(below, start=len("".join(above).encode()), above=len(above)))
+        yield from self._chunks(
+            _Lines(below, start=len("".join(above).encode()), above=len(above)), max_errors
+        )
 
-    def _chunks(self, lines: "_Lines") -> Iterator[Chunk]:
+    def _chunks(self, lines: "_Lines", max_errors: int) -> Iterator[Chunk]:
         rows: list[Any] = []
-        for row in self._rows(iter(lines), lines.above, self.quoting, rows.append):
+        errors = count(1)
+
+        def skip(cause: str) -> None:
+            if next(errors) > max_errors:
+                raise too_many_errors(cause, max_errors)
+            rows.append(cause)
+
+        for row in self._rows(iter(lines), lines.above, self.quoting, skip):
             rows.append(row)
-            if lines.characters >= CHUNK_CHARACTERS:
+            if lines.characters >= CHUNK_CHARACTERS and _is_full(lines.characters, len(row)):
                 yield self._chunk(rows, lines.cut())
                 rows.clear()
         yield self._chunk(rows, lines.cut())
@@ -183,6 +193,17 @@ class _Lines:
         return span
 
 
+def too_many_errors(cause: str, max_errors: int) -> ValueError:
+    """The error for a bad row that may not be skipped."""
+    if max_errors:
+        return ValueError(f"{cause} max_errors={max_errors} is used up.")
+    return ValueError(cause)
+
+
+def _is_full(characters: int, columns: int) -> bool:
+    return characters >= CHUNK_CHARACTERS * min(_MOST_GROWTH, columns // _COLUMNS_PER_CHUNK)
+
+
 def _plain(line: str) -> str:
     """A line with Unix's end, so that a cell of several lines is the same wherever its file was saved."""
     if "\r" in line:
@@ -214,9 +235,9 @@ def check_not_sparse(columns: int, widest: int) -> None:
 def _cell_columns(rows: list[list[str]], header: Header) -> dict[str, pa.Array]:
     """A column without a name is called by its number, and is left out as long as it is empty."""
     names = [cell.strip() or f"column_{number}" for number, cell in enumerate(header.cells, 1)]
-    name, count = Counter(names).most_common(1)[0]
-    if count > 1:
-        raise ValueError(f"{count} columns are named {name!r}. Rename all but one.")
+    name, times = Counter(names).most_common(1)[0]
+    if times > 1:
+        raise ValueError(f"{times} columns are named {name!r}. Rename all but one.")
     by_column = zip(*rows, strict=False) if rows else [()] * len(names)
     columns = {}
     for name, written, cells in zip(names, header.cells, by_column, strict=False):

@@ -239,6 +239,8 @@ def test_compressed_files_are_read_and_truncated_ones_refused(codec):
         ("a.csv", "Who,,Sum,\nid,name,net,tax\n1,a,2,3\n", "line 1 .* may be a title or the header"),
         ("a.csv", "\n" * 30 + CSV, "first 20 lines hold no header"),
         ("a.tsv", 'id\ttext\n1\t"Hello"\n', "line 2 is in quotes that it does not need"),
+        ("a.tsv", 'id\ttext\n1\t"a ""b"""\n2\t"cut', "line 3 is not valid CSV"),
+        ("a.csv", b"a,b\n" + b"1\n" * 50_000 + b"\xff", "line 2 has 1 cells"),
         ("a.jsonl", JSONL[:-5], "line 2 is not valid JSON"),
         ("a.jsonl", JSONL + "[1]", "line 3 holds a list"),
         ("a.jsonl", "{}\n", "no columns"),
