@@ -1,4 +1,4 @@
-"""Putting a piece together again, in the dataset's order, from the outputs of its batches."""
+"""Putting a segment together again, in the dataset's order, from the outputs of its batches."""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -8,24 +8,24 @@ import numpy as np
 import pyarrow as pa
 
 from ray_torchsource._jobs.batching import DescribedError
-from ray_torchsource._jobs.pieces import Failed, Piece, Rows, free_names, joined_tables
+from ray_torchsource._jobs.segments import Failed, Rows, Segment, free_names, joined_tables
 from ray_torchsource._reading.indexed import BadSample, Failure
 from ray_torchsource._scoring.collating import Collated, Collation, Collator
 from ray_torchsource._store.keys import KEY, Indices
 
 
 class Assembly:
-    """A piece that is being scored. Its batches may end in any order. Rows are numbers in the piece's."""
+    """A segment that is being scored. Its batches may end in any order. Rows are numbers in the segment's."""
 
-    def __init__(self, piece: Piece, max_errors: int) -> None:
-        self._piece = piece  # What has not been passed on yet.
-        self._rows = piece.rows
+    def __init__(self, segment: Segment, max_errors: int) -> None:
+        self._segment = segment  # What has not been passed on yet.
+        self._rows = segment.rows
         self._max_errors = max_errors
-        self.size = len(piece.rows or ())
-        self.all_failures = len(piece.failed)
+        self.size = len(segment.rows or ())
+        self.all_failures = len(segment.failed)
         self._outputs: list[tuple[Indices, pa.Table]] = []
         self._batches = 0
-        batches = piece.rows.batches if piece.rows else []
+        batches = segment.rows.batches if segment.rows else []
         self.is_regrouped = any(min(after.rows) < max(before.rows) for before, after in pairwise(batches))
         self._has_own_failure = False
         self._is_settled = np.zeros(self.size, bool)
@@ -42,11 +42,11 @@ class Assembly:
     @property
     def failures(self) -> int:
         """Those that have not been passed on yet."""
-        return len(self._piece.failed)
+        return len(self._segment.failed)
 
     @property
     def has_given_up(self) -> bool:
-        """The job ends with this piece, since it holds more bad samples than `max_errors`."""
+        """The job ends with this segment, since it holds more bad samples than `max_errors`."""
         return self._has_own_failure and self.all_failures > self._max_errors
 
     def take_batches(self) -> list[Collated]:
@@ -75,13 +75,13 @@ class Assembly:
         bad = error.args[0] if isinstance(error, DescribedError) else BadSample.of(0, Failure(error))
         position = int(self.rows.positions[row])
         key = self.keys([row])[0].as_py()
-        self._piece.failed.append(Failed(key, position, self.index(row), step, bad.reason, bad.trace))
+        self._segment.failed.append(Failed(key, position, self.index(row), step, bad.reason, bad.trace))
         self._is_settled[row] = True
         self.all_failures += 1
         self._has_own_failure = True
 
-    def beginning(self, inputs: Collection[str] | None, doubtful: Collection[str]) -> Piece | None:
-        """The first samples that are all settled, as a piece of their own. None if there are none.
+    def beginning(self, inputs: Collection[str] | None, doubtful: Collection[str]) -> Segment | None:
+        """The first samples that are all settled, as a segment of their own. None if there are none.
 
         Args:
             inputs: The fields that the default `keep` leaves out. None if the user has chosen the fields.
@@ -91,22 +91,22 @@ class Assembly:
             return None
         end = int(np.argmin(self._is_settled))
         cut = int(self.rows.positions[end])
-        whole = self._piece
+        whole = self._segment
         if cut <= whole.span.start:
             return None
         first = replace(whole, span=range(whole.span.start, cut), rows=self._scored(end, inputs, doubtful))
-        self._piece = Piece(whole.shard, range(cut, whole.span.stop))
+        self._segment = Segment(whole.shard, range(cut, whole.span.stop))
         first.failed = [failure for failure in whole.failed if failure.position < cut]
-        self._piece.failed = [failure for failure in whole.failed if failure.position >= cut]
+        self._segment.failed = [failure for failure in whole.failed if failure.position >= cut]
         if whole.skipped is not None:
             is_first = whole.skipped.indices < cut
             first.skipped = whole.skipped.take(np.flatnonzero(is_first))
-            self._piece.skipped = whole.skipped.take(np.flatnonzero(~is_first))
+            self._segment.skipped = whole.skipped.take(np.flatnonzero(~is_first))
         return first
 
-    def rest(self, inputs: Collection[str] | None, doubtful: Collection[str]) -> Piece:
+    def rest(self, inputs: Collection[str] | None, doubtful: Collection[str]) -> Segment:
         """All that `beginning` has not given."""
-        return replace(self._piece, rows=self._scored(self.size, inputs, doubtful))
+        return replace(self._segment, rows=self._scored(self.size, inputs, doubtful))
 
     def _scored(self, end: int, inputs: Collection[str] | None, doubtful: Collection[str]) -> Rows | None:
         """Takes out the scored rows before `end`."""

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from ray_torchsource._columns.pickling import pickle_with_buffers
-from ray_torchsource._jobs.pieces import Rows
+from ray_torchsource._jobs.segments import Rows
 from ray_torchsource._jobs.settings import Batching
 from ray_torchsource._jobs.sizing import batch_size
 from ray_torchsource._reading.indexed import BadSample, Failure

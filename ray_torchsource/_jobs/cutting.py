@@ -1,6 +1,6 @@
-"""Which rows of a piece go to the model together.
+"""Which rows of a segment go to the model together.
 
-A piece arrives with its batches made. They are made again, smaller or grouped otherwise, where the model
+A segment arrives with its batches made. They are made again, smaller or grouped otherwise, where the model
 has shown that they do not suit it.
 """
 
@@ -21,7 +21,7 @@ from ray_torchsource._scoring.stacking import restacked, shape_changes
 
 logger = logging.getLogger(__name__)
 
-OUTPUT_BYTES = 32 * 2**20  # The most that a default batch gives, and that a piece holds back.
+OUTPUT_BYTES = 32 * 2**20  # The most that a default batch gives, and that a segment holds back.
 _REGROUPED_BYTES = 128 * 2**20  # Regrouped rows are all held until the last is scored.
 
 
@@ -42,7 +42,7 @@ class BatchCutter:
         self._output_row_bytes: float | None = None
 
     def calls(self, assembly: Assembly) -> Iterator[Collated]:
-        """The batches of a piece, cut down to the rows that fit. Each is cut only when its turn comes."""
+        """The batches of a segment, cut down to the rows that fit. Each is cut only when its turn comes."""
         calls = deque(assembly.take_batches())
         while calls and not assembly.has_given_up:
             if assembly.is_regrouped and self._model.shows_padding is None:

@@ -5,14 +5,14 @@ from concurrent.futures import Future
 from typing import Any, NamedTuple, Protocol
 
 from ray_torchsource._jobs.identifying import ModelFacts
-from ray_torchsource._jobs.pieces import Piece, Recheck
-from ray_torchsource._jobs.staging import Receipt, Staging
+from ray_torchsource._jobs.segments import Recheck, Segment
+from ray_torchsource._jobs.staging import StagedPart, Staging
 from ray_torchsource._jobs.survey import Inventory, Survey
 from ray_torchsource._jobs.work import Work
 
 
-class Payload(NamedTuple):
-    """Pieces, or a reference to them. An `urgent` one may end the job, so the engine waits for its commit."""
+class SegmentRef(NamedTuple):
+    """Segments, or a reference to them. An `urgent` one may end the job, so its commit is awaited."""
 
     value: Any
     samples: int
@@ -35,11 +35,11 @@ class Engine(Protocol):
     def survey(self, survey: Survey) -> Inventory:
         """Runs `survey` where the dataset can be built."""
 
-    def payloads(self, work: Work) -> Generator[Payload, None, None]:
+    def refs(self, work: Work) -> Generator[SegmentRef, None, None]:
         """One pass, in the order of the work."""
 
-    def pieces(self, work: Work) -> Generator[Piece, None, None]:
-        """The same, for a pass whose pieces are looked at in this process."""
+    def segments(self, work: Work) -> Generator[Segment, None, None]:
+        """The same, for a pass whose segments are looked at in this process."""
 
     def score_again(self, recheck: Recheck) -> Recheck:
         """Scores a batch that a pass has scored already, while that pass goes on."""
@@ -47,8 +47,8 @@ class Engine(Protocol):
     def submit(self, function: Any, *arguments: Any) -> Future[Any]:
         """Runs a function that reads or rewrites a part."""
 
-    def stage(self, staging: Staging, values: list[Any], nbytes: int) -> Future[Receipt]:
-        """Runs `staging` on the pieces that these payloads' values stand for."""
+    def stage(self, staging: Staging, values: list[Any], nbytes: int) -> Future[StagedPart]:
+        """Runs `staging` on the segments that these refs' values stand for."""
 
     def close(self) -> None:
         """Leaves the user's objects as they were."""

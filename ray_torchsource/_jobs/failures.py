@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 
 from ray_torchsource._core.errors import InWorker, SampleError
-from ray_torchsource._jobs.pieces import Failed
+from ray_torchsource._jobs.segments import Failed
 from ray_torchsource._jobs.work import Source
 from ray_torchsource._store.keys import Key
 

@@ -13,17 +13,17 @@ from torch import nn
 
 from ray_torchsource._columns.layout import Carry
 from ray_torchsource._datasets.kinds import is_factory
-from ray_torchsource._jobs.engine import Payload
+from ray_torchsource._jobs.engine import SegmentRef
 from ray_torchsource._jobs.failures import ALIKE_ROWS
 from ray_torchsource._jobs.identifying import ModelFacts, facts_of, module_of
 from ray_torchsource._jobs.listing import BY_POSITION, by_column
-from ray_torchsource._jobs.pieces import PIECE, Piece, Recheck, pieces_in
 from ray_torchsource._jobs.preparing import Preparer
 from ray_torchsource._jobs.ray_steps import PreparingStep, ScoringStep
-from ray_torchsource._jobs.scoring import PieceScorer
+from ray_torchsource._jobs.scoring import SegmentScorer
+from ray_torchsource._jobs.segments import SEGMENT, Recheck, Segment, segments_in
 from ray_torchsource._jobs.selected import selecting
 from ray_torchsource._jobs.settings import Job
-from ray_torchsource._jobs.staging import Receipt, Staging
+from ray_torchsource._jobs.staging import StagedPart, Staging
 from ray_torchsource._jobs.survey import Inventory, Survey
 from ray_torchsource._jobs.work import Purpose, Source, Work
 from ray_torchsource._jobs.writing import in_a_thread
@@ -88,7 +88,7 @@ class RayEngine:
             return whole.call(partial(_inventory_of, survey, self._factory))
         return _inventory_of(survey, Factory(lambda: job.data))
 
-    def payloads(self, work: Work) -> Generator[Payload, None, None]:
+    def refs(self, work: Work) -> Generator[SegmentRef, None, None]:
         if work.total == 0:
             return
         job, given = self._job, self._users_job.data
@@ -105,7 +105,7 @@ class RayEngine:
         for reference, rows, nbytes in whole.blocks(data):
             # Until a row is good, the call itself may be wrong, and then the pass should end at once.
             is_in_doubt = job.options.max_errors >= ALIKE_ROWS and not self._folder.rows
-            yield Payload(reference, rows, nbytes, urgent=is_in_doubt)
+            yield SegmentRef(reference, rows, nbytes, urgent=is_in_doubt)
 
     def _read(self, work: Work, step: PreparingStep) -> Any:
         job = self._job
@@ -125,11 +125,11 @@ class RayEngine:
             work.check_begins_at_the_start()
         return data
 
-    def pieces(self, work: Work) -> Generator[Piece, None, None]:
-        with contextlib.closing(self.payloads(work)) as payloads:
-            for payload in payloads:
-                for block in whole.fetched([payload.value]) if payload.samples else ():
-                    yield from (piece for _, piece in pieces_in(block[PIECE]))
+    def segments(self, work: Work) -> Generator[Segment, None, None]:
+        with contextlib.closing(self.refs(work)) as refs:
+            for ref in refs:
+                for block in whole.fetched([ref.value]) if ref.samples else ():
+                    yield from (segment for _, segment in segments_in(block[SEGMENT]))
 
     def score_again(self, recheck: Recheck) -> Recheck:
         if recheck.samples is None:
@@ -143,7 +143,7 @@ class RayEngine:
         is_here = self._folder.place is None or self._folder.place.is_local
         return whole.submit(function, *arguments, here=is_here)
 
-    def stage(self, staging: Staging, values: list[Any], nbytes: int) -> Future[Receipt]:
+    def stage(self, staging: Staging, values: list[Any], nbytes: int) -> Future[StagedPart]:
         if nbytes <= _DRIVERS_BYTES:
             return in_a_thread(staging, whole.fetched(values))
         return self.submit(staging, *values)
@@ -184,5 +184,5 @@ def _inventory_of(survey: Survey, factory: Factory) -> Inventory:
 
 
 def _scored_again(job: Job, recheck: Recheck) -> Recheck:
-    with contextlib.closing(PieceScorer(job, module_of(job))) as scorer:
+    with contextlib.closing(SegmentScorer(job, module_of(job))) as scorer:
         return scorer.rechecked(recheck)

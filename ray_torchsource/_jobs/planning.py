@@ -19,8 +19,8 @@ import numpy as np
 import pyarrow as pa
 
 from ray_torchsource._jobs.engine import Engine
-from ray_torchsource._jobs.pieces import Recheck
 from ray_torchsource._jobs.rechecking import check_batch
+from ray_torchsource._jobs.segments import Recheck
 from ray_torchsource._jobs.settings import Job
 from ray_torchsource._jobs.skipping import by_stamp
 from ray_torchsource._jobs.survey import Inventory
@@ -238,13 +238,13 @@ class Planner:
             self._stamps[chosen] = 0
         if self._digests is not None:
             self._digests[chosen] = 0
-        with contextlib.closing(self._engine.pieces(work)) as pieces:
-            for piece in pieces:
-                if (entries := piece.skipped) is None:
+        with contextlib.closing(self._engine.segments(work)) as segments:
+            for segment in segments:
+                if (entries := segment.skipped) is None:
                     continue
-                failed = [failure.position for failure in piece.failed]
+                failed = [failure.position for failure in segment.failed]
                 good = np.delete(
-                    chosen[piece.span.start : piece.span.stop], np.array(failed, int) - piece.span.start
+                    chosen[segment.span.start : segment.span.stop], np.array(failed, int) - segment.span.start
                 )
                 self._stamps[good] = entries.stamps
                 if self._digests is not None and entries.digests is not None:
@@ -294,9 +294,9 @@ class Planner:
 
         def made_again() -> Recheck | None:
             nonlocal tolerance
-            pieces = [piece for piece in self._engine.pieces(work) if piece.recheck is not None]
-            tolerance = max([tolerance, *(piece.tolerance for piece in pieces)])
-            return pieces[0].recheck if pieces else None
+            segments = [segment for segment in self._engine.segments(work) if segment.recheck is not None]
+            tolerance = max([tolerance, *(segment.tolerance for segment in segments)])
+            return segments[0].recheck if segments else None
 
         if (recheck := made_again()) is None:
             return False

@@ -1,4 +1,4 @@
-"""In a worker: fetched samples become pieces, with their keys, their stamps, their fields and batches."""
+"""In a worker: fetched samples become segments, with their keys, their stamps, their fields and batches."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -17,7 +17,7 @@ from ray_torchsource._core.timing import Stopwatch
 from ray_torchsource._jobs import sizing
 from ray_torchsource._jobs.batching import add_batches, can_be_sent
 from ray_torchsource._jobs.fields import Fields, fields_of, misfits, table_of, without_a_value
-from ray_torchsource._jobs.pieces import Failed, Piece, Recheck, Rows, free_names
+from ray_torchsource._jobs.segments import Failed, Recheck, Rows, Segment, free_names
 from ray_torchsource._jobs.settings import Job
 from ray_torchsource._jobs.skipping import Skipper
 from ray_torchsource._jobs.stamping import Stamper
@@ -32,12 +32,12 @@ from ray_torchsource._store.keys import KEY, Indices, key_array
 if TYPE_CHECKING:
     from ray_torchsource._jobs.preprocessing import Preprocessing
 
-_EXPORTED_TOGETHER = 8  # An export has no batches, so the first rows of each piece stand for one.
+_EXPORTED_TOGETHER = 8  # An export has no batches, so the first rows of each segment stand for one.
 
 
 @dataclass
 class _Good:
-    """The samples of a piece that have not failed so far, and are not skipped."""
+    """The samples of a segment that have not failed so far, and are not skipped."""
 
     positions: Indices
     samples: list[Any]
@@ -89,83 +89,83 @@ class Preparer:
 
     def from_samples(
         self, shard: int, start: int, samples: list[Any], nbytes: int, watch: Stopwatch
-    ) -> Iterator[Piece]:
+    ) -> Iterator[Segment]:
         """`start` is the first sample's position, and `nbytes` the size of all."""
         row_bytes = max(1.0, nbytes / len(samples))
         rows = len(samples)
         if self.batching is not None and not self._stages and self.work.purpose is Purpose.STORE:
-            rows = sizing.piece_rows(self.batching, row_bytes)
+            rows = sizing.segment_rows(self.batching, row_bytes)
         for at in range(0, len(samples), rows):
             some = samples[at : at + rows]
-            piece = Piece(shard, range(start + at, start + at + len(some)))
+            segment = Segment(shard, range(start + at, start + at + len(some)))
             with watch.phase("conversion"):
-                self._fill(piece, some, row_bytes, watch)
-            yield piece
+                self._fill(segment, some, row_bytes, watch)
+            yield segment
 
-    def from_stacked(self, start: int, fields: Sequence[torch.Tensor]) -> Piece:
+    def from_stacked(self, start: int, fields: Sequence[torch.Tensor]) -> Segment:
         """For the tuples `(field[row] for field in fields)`, which need no model."""
-        piece = Piece(0, range(start, start + len(fields[0])))
-        positions = np.arange(start, piece.span.stop)
+        segment = Segment(0, range(start, start + len(fields[0])))
+        positions = np.arange(start, segment.span.stop)
         entries = self._stamper.entries(0, positions, None, lambda: digests_of_stacked(fields))
         if self.work.purpose is Purpose.LIST:
-            piece.skipped = entries
-            return piece
+            segment.skipped = entries
+            return segment
         options = self.options
         builder = BlockBuilder(
             column_names=options.column_names, unpack=options.unpack, index_column=options.index_column
         )
         builder.add_stacked(fields, entries.indices)
-        self._export(piece, Rows(entries, positions, _stored(builder.finish())))
-        return piece
+        self._export(segment, Rows(entries, positions, _stored(builder.finish())))
+        return segment
 
-    def from_columns(self, start: int, columns: Columns, samples: list[Any]) -> Piece:
+    def from_columns(self, start: int, columns: Columns, samples: list[Any]) -> Segment:
         """For the export of a Ray dataset's rows, whose columns keep their types. `samples` are the same."""
-        piece = Piece(0, range(start, start + len(samples)))
-        positions, samples = self._without_bad(piece, self._with_misfits_marked(samples))
+        segment = Segment(0, range(start, start + len(samples)))
+        positions, samples = self._without_bad(segment, self._with_misfits_marked(samples))
         if not samples:
-            return piece
-        good = self._identified(piece, positions, samples)
+            return segment
+        good = self._identified(segment, positions, samples)
         table = _stored(columns)
-        good = self._without_finished(piece, good)
+        good = self._without_finished(segment, good)
         if len(good.positions):
-            self._export(piece, Rows(good.entries, good.positions, table.take(good.positions - start)))
-        return piece
+            self._export(segment, Rows(good.entries, good.positions, table.take(good.positions - start)))
+        return segment
 
-    def _fill(self, piece: Piece, samples: list[Any], row_bytes: float, watch: Stopwatch) -> None:
-        positions, samples = self._without_bad(piece, self._with_misfits_marked(samples))
+    def _fill(self, segment: Segment, samples: list[Any], row_bytes: float, watch: Stopwatch) -> None:
+        positions, samples = self._without_bad(segment, self._with_misfits_marked(samples))
         if not samples:
             return
         if self._stages and self._key_field:  # The preprocessor may drop or move rows, and make the key.
             with watch.phase("preprocessing"):
-                good = self._with_moved_rows(piece, positions, samples)
+                good = self._with_moved_rows(segment, positions, samples)
             if good is None:
                 return
         else:
-            good = self._identified(piece, positions, samples)
+            good = self._identified(segment, positions, samples)
         if self.work.purpose is Purpose.LIST:
-            piece.skipped = good.entries
+            segment.skipped = good.entries
         elif self.work.purpose is Purpose.RECHECK:
-            if len(samples) == len(piece):
-                piece.recheck = self._recheck(self.work.batches[0], good)
+            if len(samples) == len(segment):
+                segment.recheck = self._recheck(self.work.batches[0], good)
         else:
-            self._make_rows(piece, self._without_finished(piece, good), row_bytes, watch)
+            self._make_rows(segment, self._without_finished(segment, good), row_bytes, watch)
 
-    def _make_rows(self, piece: Piece, good: _Good, row_bytes: float, watch: Stopwatch) -> None:
+    def _make_rows(self, segment: Segment, good: _Good, row_bytes: float, watch: Stopwatch) -> None:
         if self._stages and not self._key_field:
             with watch.phase("preprocessing"):
-                good = self._preprocessed(piece, good)
-        good, table = self._stored_fields(piece, good)
+                good = self._preprocessed(segment, good)
+        good, table = self._stored_fields(segment, good)
         if not good.samples:
             return
         rows = Rows(good.entries, good.positions, table)
         if self.batching is None:
-            self._export(piece, rows)
+            self._export(segment, rows)
             return
         with watch.phase("preprocessing" if self._collator.function else "conversion"):
             add_batches(rows, good.samples, self._collator, self.batching, row_bytes)
         if self._collator.has_split_a_batch:
-            piece.notices.add(ONE_AT_A_TIME)
-        piece.rows = rows
+            segment.notices.add(ONE_AT_A_TIME)
+        segment.rows = rows
 
     def _with_misfits_marked(self, samples: list[Any]) -> list[Any]:
         """A sample without a key is bad, and so is one that a model would get in another form."""
@@ -179,8 +179,8 @@ class Preparer:
             for row, sample in enumerate(samples)
         ]
 
-    def _without_bad(self, piece: Piece, samples: list[Any]) -> tuple[Indices, list[Any]]:
-        positions = np.arange(piece.span.start, piece.span.stop)
+    def _without_bad(self, segment: Segment, samples: list[Any]) -> tuple[Indices, list[Any]]:
+        positions = np.arange(segment.span.start, segment.span.stop)
         if self._none_is_bad is None:
             first = next((s for s in samples if s is not None and not isinstance(s, Failure)), None)
             self._none_is_bad = None if first is None else is_structured(first)
@@ -188,24 +188,26 @@ class Preparer:
             return positions, samples
         is_bad = np.array([self.is_bad(sample) for sample in samples])
         for row in np.flatnonzero(is_bad).tolist():
-            self._fail(piece, int(positions[row]), "read", samples[row])
+            self._fail(segment, int(positions[row]), "read", samples[row])
         return positions[~is_bad], [sample for sample in samples if not self.is_bad(sample)]
 
-    def _fail(self, piece: Piece, position: int, step: str, failure: Failure | None, key: Any = None) -> None:
+    def _fail(
+        self, segment: Segment, position: int, step: str, failure: Failure | None, key: Any = None
+    ) -> None:
         positions = np.array([position])
         if self._key_field is None:
-            key = self._stamper.known_keys(piece.shard, positions)[0].as_py()
+            key = self._stamper.known_keys(segment.shard, positions)[0].as_py()
         elif failure is not None and failure.key is not None:
             key = key_array([failure.key])[0].as_py()
         in_stream = self.work.source.length is None and step == "read"
         bad = BadSample.of(int(self.work.indices_at(positions)[0]), failure, in_stream=in_stream)
-        piece.failed.append(Failed(key, position, bad.at, step, bad.reason, bad.trace, bad.ends_stream))
+        segment.failed.append(Failed(key, position, bad.at, step, bad.reason, bad.trace, bad.ends_stream))
 
-    def _identified(self, piece: Piece, positions: Indices, samples: list[Any]) -> _Good:
+    def _identified(self, segment: Segment, positions: Indices, samples: list[Any]) -> _Good:
         fields = None
         if self._stamper.needs_fields:
             fields = self._fields(samples, positions, is_preprocessed=False)
-        entries = self._stamper.entries(piece.shard, positions, fields, lambda: digests_of_samples(samples))
+        entries = self._stamper.entries(segment.shard, positions, fields, lambda: digests_of_samples(samples))
         return _Good(positions, samples, entries, fields)
 
     def _fields(self, samples: list[Any], positions: Indices, *, is_preprocessed: bool) -> Fields:
@@ -219,20 +221,20 @@ class Preparer:
             lists_are_values=self._is_prediction,
         )
 
-    def _without_finished(self, piece: Piece, good: _Good) -> _Good:
+    def _without_finished(self, segment: Segment, good: _Good) -> _Good:
         if self._skipper is None:
             return good
-        is_skipped, piece.has_changes, batch = self._skipper.look(good.entries, good.samples)
+        is_skipped, segment.has_changes, batch = self._skipper.look(good.entries, good.samples)
         if batch is not None:
             positions = batch.entries.indices  # Only a stream's are used, and there they are the same.
-            piece.recheck = self._recheck(batch.numbers, _Good(positions, batch.samples, batch.entries))
+            segment.recheck = self._recheck(batch.numbers, _Good(positions, batch.samples, batch.entries))
         if not is_skipped.any():
             return good
-        piece.skipped = good.entries.take(np.flatnonzero(is_skipped))
+        segment.skipped = good.entries.take(np.flatnonzero(is_skipped))
         return good.take(np.flatnonzero(~is_skipped))
 
     def _recheck(self, numbers: Indices, good: _Good) -> Recheck:
-        ignored = Piece(0, range(0))  # A sample that fails now leaves nothing to compare.
+        ignored = Segment(0, range(0))  # A sample that fails now leaves nothing to compare.
         recheck = Recheck(numbers, good.entries)
         if self.batching is None:
             _, table = self._stored_fields(ignored, good)
@@ -263,19 +265,19 @@ class Preparer:
 
         return Preprocessing(self._stages, self.options, keeps_rows=not self._key_field)
 
-    def _preprocessed(self, piece: Piece, good: _Good) -> _Good:
+    def _preprocessed(self, segment: Segment, good: _Good) -> _Good:
         """For a preprocessor that leaves each row where it is."""
         kept: list[int] = []
         samples: list[Any] = []
         for rows, made in self._preprocessing.runs(good.samples, good.entries.indices):
             if isinstance(made, Exception):
-                self._fail(piece, int(good.positions[rows.start]), "preprocessed", Failure(made))
+                self._fail(segment, int(good.positions[rows.start]), "preprocessed", Failure(made))
             else:
                 kept += rows
                 samples += made
         return replace(good.take(np.array(kept, np.int64)), samples=samples)
 
-    def _with_moved_rows(self, piece: Piece, positions: Indices, samples: list[Any]) -> _Good | None:
+    def _with_moved_rows(self, segment: Segment, positions: Indices, samples: list[Any]) -> _Good | None:
         """For a preprocessor that may drop, move or add rows. None if it leaves none."""
         own = self._fields(samples, positions, is_preprocessed=False)
         own_keys = own.values.get(self._key_field or "")
@@ -283,7 +285,7 @@ class Preparer:
         for rows, made in self._preprocessing.runs(samples, self.work.indices_at(positions)):
             if isinstance(made, Exception):
                 key = None if own_keys is None else own_keys[rows.start]
-                self._fail(piece, int(positions[rows.start]), "preprocessed", Failure(made, key=key))
+                self._fail(segment, int(positions[rows.start]), "preprocessed", Failure(made, key=key))
             else:
                 made_rows += made
         if not made_rows:
@@ -294,14 +296,14 @@ class Preparer:
         origins = self._stamper.origins(own, fields)
         if origins is None:
             entries = self._stamper.entries(
-                piece.shard, guessed, fields, lambda: digests_of_samples(made_rows), has_positions=False
+                segment.shard, guessed, fields, lambda: digests_of_samples(made_rows), has_positions=False
             )
             return _Good(guessed, made_rows, entries, fields)
         order = np.argsort(origins).tolist()
-        good = self._identified(piece, positions, samples).take(origins[order])
+        good = self._identified(segment, positions, samples).take(origins[order])
         return replace(good, samples=[made_rows[row] for row in order])
 
-    def _stored_fields(self, piece: Piece, good: _Good) -> tuple[_Good, pa.Table]:
+    def _stored_fields(self, segment: Segment, good: _Good) -> tuple[_Good, pa.Table]:
         """The samples whose fields can be stored, and those fields."""
         while good.samples:
             fields = good.fields or self._fields(
@@ -316,7 +318,7 @@ class Preparer:
                 key = good.entries.keys[row].as_py()  # type: ignore[index]
                 if not isinstance(error, UnstorableError):
                     raise SampleError(f"{error} Its key is {key!r}.", error.index) from None
-                self._fail(piece, int(good.positions[row]), "stored", Failure(error), key)
+                self._fail(segment, int(good.positions[row]), "stored", Failure(error), key)
                 good = good.take(np.delete(np.arange(len(good.samples)), row))
         return good, pa.table({})
 
@@ -339,13 +341,13 @@ class Preparer:
             table = table.drop_columns([KEY])
         return table.rename_columns(free_names(table.column_names, [KEY] if self._has_key_column else []))
 
-    def _export(self, piece: Piece, rows: Rows) -> None:
+    def _export(self, segment: Segment, rows: Rows) -> None:
         rows.table = self._named(rows.table)
         if self.work.purpose is Purpose.RECHECK:
-            piece.recheck = Recheck(self.work.batches[0], rows.entries, made=rows.table)
+            segment.recheck = Recheck(self.work.batches[0], rows.entries, made=rows.table)
         else:
             rows.entries.batches[:_EXPORTED_TOGETHER] = 1
-            piece.rows = rows
+            segment.rows = rows
 
 
 def _stored(columns: Columns) -> pa.Table:

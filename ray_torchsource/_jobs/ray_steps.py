@@ -1,4 +1,4 @@
-"""A job's two steps inside Ray's workers. Between them, each piece travels pickled in a cell of a block."""
+"""A job's two steps inside Ray's workers. Between them, each segment travels pickled in a cell of a block."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -12,10 +12,10 @@ from ray_torchsource._columns.pickling import dumps
 from ray_torchsource._core.timing import Stopwatch
 from ray_torchsource._jobs.cutting import OUTPUT_BYTES
 from ray_torchsource._jobs.identifying import module_of
-from ray_torchsource._jobs.pieces import PIECE, Piece, as_cells, pieces_in
 from ray_torchsource._jobs.preparing import Preparer
 from ray_torchsource._jobs.preprocessing import as_samples
-from ray_torchsource._jobs.scoring import FAILURES_WORTH_TELLING, PieceScorer
+from ray_torchsource._jobs.scoring import FAILURES_WORTH_TELLING, SegmentScorer
+from ray_torchsource._jobs.segments import SEGMENT, Segment, as_cells, segments_in
 from ray_torchsource._jobs.settings import Job
 from ray_torchsource._ray.blocks.ray_types import plain_column
 from ray_torchsource._ray.predict.predictor import Predictor
@@ -27,7 +27,7 @@ _BATCHES_PER_BLOCK = 8
 
 
 class PreparingStep:
-    """From samples to pieces: inside each read task, or on each block of a Ray dataset."""
+    """From samples to segments: inside each read task, or on each block of a Ray dataset."""
 
     def __init__(self, preparer: Preparer) -> None:
         self.preparer = preparer
@@ -71,28 +71,28 @@ class PreparingStep:
             return iter(())
         if self.is_scored:
             return _as_blocks(self.preparer.from_samples(0, 0, as_samples(block), block.nbytes, watch), watch)
-        # In parts, since Ray would cut a large block, and with it a piece from its cells.
+        # In parts, since Ray would cut a large block, and with it a segment from its cells.
         rows = max(1, OUTPUT_BYTES * block.num_rows // max(1, block.nbytes))
         starts = range(0, block.num_rows, rows)
         return (
             made for at in starts for made in _as_blocks([self._exported(at, block.slice(at, rows))], watch)
         )
 
-    def _exported(self, start: int, table: pa.Table) -> Piece:
+    def _exported(self, start: int, table: pa.Table) -> Segment:
         columns = {name: plain_column(table[name]) for name in table.column_names}
         values = [list(c) if isinstance(c, np.ndarray) else decode(c) for c in columns.values()]
         samples = [dict(zip(columns, row, strict=True)) for row in zip(*values, strict=True)]
         return self.preparer.from_columns(start, columns, samples)
 
 
-def _as_blocks(pieces: Iterable[Piece], watch: Stopwatch) -> Iterator[pa.Table]:
+def _as_blocks(segments: Iterable[Segment], watch: Stopwatch) -> Iterator[pa.Table]:
     """Blocks of a few batches, so that several workers can share the scoring of one read task."""
     cells: list[pa.Array] = []
     batches = 0
-    for piece in pieces:
-        piece.take_seconds(watch)
-        cells.append(as_cells(dumps(piece), len(piece)))
-        batches += len(piece.rows.batches) if piece.rows else 0
+    for segment in segments:
+        segment.take_seconds(watch)
+        cells.append(as_cells(dumps(segment), len(segment)))
+        batches += len(segment.rows.batches) if segment.rows else 0
         if batches >= _BATCHES_PER_BLOCK:
             yield _block(cells)
             cells, batches = [], 0
@@ -101,35 +101,35 @@ def _as_blocks(pieces: Iterable[Piece], watch: Stopwatch) -> Iterator[pa.Table]:
 
 
 def _block(cells: list[pa.Array]) -> pa.Table:
-    return pa.table({PIECE: pa.chunked_array(cells)})
+    return pa.table({SEGMENT: pa.chunked_array(cells)})
 
 
 class ScoringStep(Predictor):
-    """From pieces with batches to pieces with outputs, in the workers of a `BatchPredictor`."""
+    """From segments with batches to segments with outputs, in the workers of a `BatchPredictor`."""
 
     def __init__(self, job: Job, checks_weights: bool) -> None:
         super().__init__()
         module = module_of(job)
         self._weights = weights_digest(module) if checks_weights else None
-        self._scorer = PieceScorer(job, module)
+        self._scorer = SegmentScorer(job, module)
 
     @classmethod
     def from_checkpoint(cls, checkpoint: None, job: Job, checks_weights: bool) -> "ScoringStep":
         return cls(job, checks_weights)
 
     def _predict_numpy(self, data: Any, **kwargs: Any) -> Any:
-        raise NotImplementedError("It scores pieces, in `_score_block`.")
+        raise NotImplementedError("It scores segments, in `_score_block`.")
 
     def _score_block(self, block: pa.Table) -> Iterator[pa.Table]:
         """Ray replays a failed task and expects the same blocks, so they are cut by bytes, never by time."""
-        pieces = (piece for _, piece in pieces_in(block[PIECE]))
+        segments = (segment for _, segment in segments_in(block[SEGMENT]))
         cells: list[pa.Array] = []
         nbytes = failures = 0
-        for piece in self._scorer.score(pieces, by_the_clock=False):
-            piece.weights = self._weights
-            cells.append(as_cells(dumps(piece), len(piece)))
-            nbytes += piece.nbytes
-            failures += len(piece.failed)
+        for segment in self._scorer.score(segments, by_the_clock=False):
+            segment.weights = self._weights
+            cells.append(as_cells(dumps(segment), len(segment)))
+            nbytes += segment.nbytes
+            failures += len(segment.failed)
             if nbytes >= OUTPUT_BYTES or failures >= FAILURES_WORTH_TELLING:
                 yield _block(cells)
                 cells, nbytes, failures = [], 0, 0

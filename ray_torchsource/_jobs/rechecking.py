@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ray_torchsource._jobs.pieces import Recheck
+from ray_torchsource._jobs.segments import Recheck
 from ray_torchsource._store.comparing import Flags, equal_cells
 from ray_torchsource._store.folder import Folder
 from ray_torchsource._store.keys import Indices

@@ -11,11 +11,11 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from ray_torchsource._core.storage import StrPath, redact
+from ray_torchsource._jobs.committing import Committer, JobStats
 from ray_torchsource._jobs.engine import Engine
 from ray_torchsource._jobs.failures import ALIKE_ROWS, AllFailing, Failures, are_alike
 from ray_torchsource._jobs.identifying import IdentityCheck, ModelFacts
 from ray_torchsource._jobs.planning import Plan, Planner, spread, stamp_kind, work_on
-from ray_torchsource._jobs.progress import Progress, Tally
 from ray_torchsource._jobs.result import Result
 from ray_torchsource._jobs.settings import Job
 from ray_torchsource._jobs.survey import Survey
@@ -52,7 +52,7 @@ def run(
     result = Result(
         out=None if out is None else redact(os.fspath(out)),
         rows=folder.rows,
-        new_rows=running.tally.totals.rows,
+        new_rows=running.stats.totals.rows,
         gone_rows=0 if job.prune else gone,
         failed=failures.reasons,
         files=len(folder.parts) if folder.place else 0,
@@ -60,7 +60,7 @@ def run(
         pruned_rows=gone if job.prune else 0,
         notes=tuple(plan.notes),
     )
-    report = running.tally.report(job, plan, failures, on_ray=engine.on_ray)
+    report = running.stats.report(job, plan, failures, on_ray=engine.on_ray)
     result = result._holding(report, folder.place or folder.tables)
     if not quiet:
         print(result._summary(), file=sys.stderr)
@@ -88,7 +88,7 @@ class _Run:
         if inventory.identity is not None:
             has_digests = stamp_kind(job, inventory) == StampKind.DIGEST
             self._identity.check_data(inventory.identity, has_digests=has_digests)
-        self.tally = Tally(inventory.seconds, facts.weights)
+        self.stats = JobStats(inventory.seconds, facts.weights)
 
     def _agree(self, field: str, new: object, difference: str) -> None:
         old = getattr(self._folder.record, field)
@@ -104,7 +104,7 @@ class _Run:
                 self._folder.take_back()
             raise
         except BaseException as error:
-            if self.tally.totals.rows and self._folder.place is not None:
+            if self.stats.totals.rows and self._folder.place is not None:
                 with contextlib.suppress(Exception):
                     self._folder.settle(self._engine.submit)
                 error.add_note(f"{self._folder.rows:,} rows are saved. The same call goes on from there.")
@@ -122,9 +122,9 @@ class _Run:
             # A killed update has to compare again, since it may not have replaced all that has changed.
             folder.record.resumable_length = plan.work.source.length if plan.is_resumable else None
             failures = Failures(plan.work.source, job.options.max_errors, may_be_the_call=may_be_the_call)
-            progress = Progress(job, plan, folder, engine, self._identity, self.tally, failures)
+            committer = Committer(job, plan, folder, engine, self._identity, self.stats, failures)
             try:
-                self._pump(plan.work, Writer(progress, engine))
+                self._pump(plan.work, Writer(committer, engine))
             except AllFailing:
                 self._try_across_the_data(plan.work, failures)
                 may_be_the_call = False
@@ -138,7 +138,7 @@ class _Run:
                 missed = np.union1d(missed, plan.update.missed)
                 folder.reload(engine.submit)
                 continue
-            progress.finish()
+            committer.finish()
             return plan, failures
 
     def _pump(self, work: Work, writer: Writer) -> None:
@@ -158,14 +158,14 @@ class _Run:
                     miniters=1,
                     **pace,
                 ) as bar,
-                contextlib.closing(self._engine.payloads(work)) as payloads,
+                contextlib.closing(self._engine.refs(work)) as refs,
             ):
                 samples = 0
-                for payload in payloads:
-                    writer.add(payload)
-                    bar.update(payload.samples if total is None else min(payload.samples, total - bar.n))
-                    samples += payload.samples
-                    del payload  # Its rows would be held while the next are made.
+                for ref in refs:
+                    writer.add(ref)
+                    bar.update(ref.samples if total is None else min(ref.samples, total - bar.n))
+                    samples += ref.samples
+                    del ref  # Its rows would be held while the next are made.
                     if work.total is None and limit and samples >= limit:
                         break
         finally:
@@ -175,9 +175,9 @@ class _Run:
         """Ends the job if samples from all through the data fail as the first did. Nothing is stored."""
         untried = np.arange(failures.all[-1].position + 1, len(work.indices))
         trial = replace(work_on(self._inventory, work, spread(untried, ALIKE_ROWS)), batch_size=1)
-        with contextlib.closing(self._engine.pieces(trial)) as pieces:
-            for piece in pieces:
-                if piece.rows or not are_alike([failures.all[0], *piece.failed]):
+        with contextlib.closing(self._engine.segments(trial)) as segments:
+            for segment in segments:
+                if segment.rows or not are_alike([failures.all[0], *segment.failed]):
                     return
         tried = len(failures.all) + len(trial.indices)
         raise failures.the_calls_error(f"{tried} samples from across the data")

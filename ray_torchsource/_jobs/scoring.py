@@ -1,4 +1,4 @@
-"""Where the model is: the batches of pieces become their outputs.
+"""Where the model is: the batches of segments become their outputs.
 
 A batch that fails is split until the rows at fault stand alone. Those become failures, and the others are
 scored in the smaller batches.
@@ -25,7 +25,7 @@ from ray_torchsource._core.seeding import DrawWatch
 from ray_torchsource._core.timing import Stopwatch, this_process
 from ray_torchsource._jobs.assembling import Assembly
 from ray_torchsource._jobs.cutting import OUTPUT_BYTES, BatchCutter
-from ray_torchsource._jobs.pieces import Piece, Recheck, in_words
+from ray_torchsource._jobs.segments import Recheck, Segment, in_words
 from ray_torchsource._jobs.settings import Job
 from ray_torchsource._scoring.collating import Collated, Collation, Collator
 from ray_torchsource._scoring.inputs import Batch
@@ -34,10 +34,10 @@ from ray_torchsource._scoring.outputs import Outputs
 from ray_torchsource._store.keys import KEY
 
 FAILURES_WORTH_TELLING = 100
-_LONGEST_PIECE_SECONDS = 1
+_LONGEST_SEGMENT_SECONDS = 1
 
 
-class PieceScorer:
+class SegmentScorer:
     """Holds the model until `close`."""
 
     def __init__(self, job: Job, module: nn.Module) -> None:
@@ -53,20 +53,20 @@ class PieceScorer:
         self._cutter = BatchCutter(job.batching.batch_size, self._collator, self._model)
         self._last_passed_on = time.monotonic()
 
-    def score(self, pieces: Iterable[Piece], *, by_the_clock: bool) -> Iterator[Piece]:
-        """In order. A piece with large outputs comes in parts, and `by_the_clock` so does a slow one."""
+    def score(self, segments: Iterable[Segment], *, by_the_clock: bool) -> Iterator[Segment]:
+        """In order. A segment with large outputs comes in parts, and `by_the_clock` so does a slow one."""
         watch = Stopwatch()
         waiting: deque[tuple[Assembly, Collated | None]] = deque()
         has_rechecked = False
 
         def batches() -> Iterator[Batch | None]:
             nonlocal has_rechecked
-            for piece in watch.timed("idle", pieces):
-                if piece.recheck is not None:
+            for segment in watch.timed("idle", segments):
+                if segment.recheck is not None:
                     with watch.phase("model"):
-                        piece.recheck = None if has_rechecked else self.rechecked(piece.recheck)
+                        segment.recheck = None if has_rechecked else self.rechecked(segment.recheck)
                     has_rechecked = True
-                assembly = Assembly(piece, self._max_errors)
+                assembly = Assembly(segment, self._max_errors)
                 for call in self._cutter.calls(assembly):
                     waiting.append((assembly, call))
                     yield self._numbered(assembly, call)
@@ -93,12 +93,12 @@ class PieceScorer:
             raise
 
     def _is_due(self, assembly: Assembly, by_the_clock: bool) -> bool:
-        is_slow = time.monotonic() - self._last_passed_on > _LONGEST_PIECE_SECONDS
+        is_slow = time.monotonic() - self._last_passed_on > _LONGEST_SEGMENT_SECONDS
         if by_the_clock and is_slow and not assembly.is_regrouped:
             return True
         return assembly.nbytes >= OUTPUT_BYTES or assembly.failures >= FAILURES_WORTH_TELLING
 
-    def _beginning(self, assembly: Assembly, watch: Stopwatch) -> Iterator[Piece]:
+    def _beginning(self, assembly: Assembly, watch: Stopwatch) -> Iterator[Segment]:
         if (part := assembly.beginning(*self._naming())) is not None:
             yield self._signed(part, watch)
 
@@ -217,12 +217,12 @@ class PieceScorer:
         inputs = self._model.input_names if self._batching.keep is None else None
         return inputs, self._model.output_kinds.doubtful
 
-    def _signed(self, piece: Piece, watch: Stopwatch) -> Piece:
+    def _signed(self, segment: Segment, watch: Stopwatch) -> Segment:
         self._last_passed_on = time.monotonic()
-        piece.scoring_seconds = watch.take()
-        piece.tolerance = self._model.tolerance
-        piece.scorer = this_process()
-        return piece
+        segment.scoring_seconds = watch.take()
+        segment.tolerance = self._model.tolerance
+        segment.scorer = this_process()
+        return segment
 
 
 def _stored(name: str, column: Any) -> pa.Array:

@@ -1,4 +1,4 @@
-"""How many samples go into a batch, a piece and a chunk."""
+"""How many samples go into a batch, a segment and a chunk."""
 
 from ray_torchsource._jobs.settings import Batching
 
@@ -42,8 +42,8 @@ def _sorted_batches(batching: Batching, batch_bytes: float) -> int:
     )
 
 
-def piece_rows(batching: Batching, row_bytes: float) -> int:
-    """The most samples in a piece. Small batches share one, since each piece has a fixed cost."""
+def segment_rows(batching: Batching, row_bytes: float) -> int:
+    """The most samples in a segment. Small batches share one, since each segment has a fixed cost."""
     size = batch_size(batching, row_bytes)
     small = min(_SMALL_BATCHES, int(_SMALL_BYTES // (size * row_bytes)))
     return size * max(small, _sorted_batches(batching, size * row_bytes))

@@ -1,4 +1,4 @@
-"""In a worker: pieces become one staged part, and a receipt for the driver. It imports no torch."""
+"""The stage that writes segments as one part under a hidden name. It imports no torch."""
 
 import pickle
 import time
@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ray_torchsource._columns.types import LOSS
-from ray_torchsource._jobs.pieces import PIECE, Piece, Rows, joined_tables, pieces_in
+from ray_torchsource._jobs.segments import SEGMENT, Rows, Segment, joined_tables, segments_in
 from ray_torchsource._store.entries import Entries
 from ray_torchsource._store.keys import KEY
 from ray_torchsource._store.place import Place
@@ -21,18 +21,18 @@ SHORT_TEXT = 256
 
 
 @dataclass
-class Receipt:
+class StagedPart:
     """What the driver needs to check a staged part, and to commit it.
 
     Args:
-        pieces: Without their rows.
+        segments: Without their rows.
         long_text: The fields that the default `keep` leaves out. None until there are rows.
         staged: The file's name, or without a folder the rows themselves. None if there are no rows.
         entries, schema: The part's.
         seconds: How long writing it took.
     """
 
-    pieces: list[Piece]
+    segments: list[Segment]
     long_text: list[str] | None
     staged: Any = None
     entries: Entries | None = None
@@ -42,7 +42,7 @@ class Receipt:
 
 @dataclass(frozen=True, kw_only=True)
 class Staging:
-    """Writes the rows of some pieces as one Parquet part, which readers do not see until the job commits it.
+    """Writes the rows of some segments as one Parquet part, which readers do not see until it is committed.
 
     Args:
         place, schema, long_text, has_key_column: The folder's.
@@ -61,24 +61,24 @@ class Staging:
     counted: Stamps | None
     verify: bool
 
-    def __call__(self, *payloads: Piece | bytes | pa.Table) -> Receipt:
+    def __call__(self, *refs: Segment | bytes | pa.Table) -> StagedPart:
         started = time.perf_counter()
-        pieces = [self._placed(first, piece) for first, piece in _numbered(payloads, self.first)]
-        receipt = Receipt([replace(piece, rows=None) for piece in pieces], self.long_text)
-        if every := [piece.rows for piece in pieces if piece.rows]:
-            if receipt.long_text is None:
-                receipt.long_text = _long_text(every[0])
-            table = self._joined(every, receipt.long_text)
+        segments = [self._placed(first, segment) for first, segment in _numbered(refs, self.first)]
+        part = StagedPart([replace(segment, rows=None) for segment in segments], self.long_text)
+        if every := [segment.rows for segment in segments if segment.rows]:
+            if part.long_text is None:
+                part.long_text = _long_text(every[0])
+            table = self._joined(every, part.long_text)
             entries = Entries.joined([rows.entries for rows in every])
             if self.place is None:
-                receipt.staged = table
+                part.staged = table
             else:
                 noted = entries.without_keys() if self.has_key_column else entries
-                receipt.staged = self.place.stage(table, noted.as_notes())
-            receipt.entries = entries
-            receipt.schema = table.schema
-        receipt.seconds = time.perf_counter() - started
-        return receipt
+                part.staged = self.place.stage(table, noted.as_notes())
+            part.entries = entries
+            part.schema = table.schema
+        part.seconds = time.perf_counter() - started
+        return part
 
     def _joined(self, every: list[Rows], long_text: list[str]) -> pa.Table:
         per_batch = self._per_batch_outputs(every)
@@ -101,62 +101,64 @@ class Staging:
                 per_batch.add(name)
         return per_batch
 
-    def _placed(self, first: int, piece: Piece) -> Piece:
-        """The piece, now that it is known how many samples came before it."""
-        if self.limit is not None and first + len(piece) > self.limit:
-            _cut(piece, piece.span.start + self.limit - first)
+    def _placed(self, first: int, segment: Segment) -> Segment:
+        """The segment, now that it is known how many samples came before it."""
+        if self.limit is not None and first + len(segment) > self.limit:
+            _cut(segment, segment.span.start + self.limit - first)
         if self.counted is not None:
-            _count(piece, first - piece.span.start)
-            self._skip_finished(piece, self.counted)
-        return piece
+            _count(segment, first - segment.span.start)
+            self._skip_finished(segment, self.counted)
+        return segment
 
-    def _skip_finished(self, piece: Piece, stored: Stamps) -> None:
-        if not piece.rows or not stored.any():
+    def _skip_finished(self, segment: Segment, stored: Stamps) -> None:
+        if not segment.rows or not stored.any():
             return
-        entries = piece.rows.entries
-        # Where Ray has cut a piece from its cells, it reaches past `stored`. Those rows replace their own.
+        entries = segment.rows.entries
+        # Where Ray has cut a segment from its cells, it reaches past `stored`. Those rows replace their own.
         at = np.minimum(entries.indices - self.first, len(stored))
         verdicts = judge(np.append(stored, no_stamps(1))[at], entries.stamps, entries.digests, verify=True)
         is_finished = (verdicts == Verdict.SAME) | ((verdicts == Verdict.CHANGED) & self.verify)
         if is_finished.any():
             finished = entries.take(np.flatnonzero(is_finished))
-            piece.skipped = finished if piece.skipped is None else Entries.joined([piece.skipped, finished])
-            piece.rows = piece.rows.take(np.flatnonzero(~is_finished))
+            segment.skipped = (
+                finished if segment.skipped is None else Entries.joined([segment.skipped, finished])
+            )
+            segment.rows = segment.rows.take(np.flatnonzero(~is_finished))
 
 
-def _cut(piece: Piece, end: int) -> None:
+def _cut(segment: Segment, end: int) -> None:
     """Leaves only the samples before this position."""
-    piece.failed = [failure for failure in piece.failed if failure.position < end]
-    if piece.rows:
-        piece.rows = piece.rows.take(np.flatnonzero(piece.rows.positions < end))
-    if piece.skipped is not None:
-        piece.skipped = piece.skipped.take(np.flatnonzero(piece.skipped.indices < end))
+    segment.failed = [failure for failure in segment.failed if failure.position < end]
+    if segment.rows:
+        segment.rows = segment.rows.take(np.flatnonzero(segment.rows.positions < end))
+    if segment.skipped is not None:
+        segment.skipped = segment.skipped.take(np.flatnonzero(segment.skipped.indices < end))
 
 
-def _count(piece: Piece, offset: int) -> None:
+def _count(segment: Segment, offset: int) -> None:
     """Gives each sample its position in the whole dataset, as its index and its key."""
 
     def counted(entries: Entries) -> Entries:
         return replace(entries, keys=pa.array(entries.indices + offset), indices=entries.indices + offset)
 
-    piece.failed = [f._replace(key=f.position + offset, sample=f.position + offset) for f in piece.failed]
-    if piece.rows:
-        piece.rows.entries = counted(piece.rows.entries)
-    if piece.skipped is not None:
-        piece.skipped = counted(piece.skipped)
+    segment.failed = [f._replace(key=f.position + offset, sample=f.position + offset) for f in segment.failed]
+    if segment.rows:
+        segment.rows.entries = counted(segment.rows.entries)
+    if segment.skipped is not None:
+        segment.skipped = counted(segment.skipped)
 
 
-def _numbered(payloads: Iterable[Piece | bytes | pa.Table], first: int) -> Iterator[tuple[int, Piece]]:
-    """Each piece, with how many samples came before it."""
-    for payload in payloads:
-        if isinstance(payload, pa.Table):
-            if payload.num_rows:
-                yield from ((first + row, piece) for row, piece in pieces_in(payload[PIECE]))
-            first += payload.num_rows
+def _numbered(refs: Iterable[Segment | bytes | pa.Table], first: int) -> Iterator[tuple[int, Segment]]:
+    """Each segment, with how many samples came before it."""
+    for ref in refs:
+        if isinstance(ref, pa.Table):
+            if ref.num_rows:
+                yield from ((first + row, segment) for row, segment in segments_in(ref[SEGMENT]))
+            first += ref.num_rows
         else:
-            piece = pickle.loads(payload) if isinstance(payload, bytes) else payload
-            yield first, piece
-            first += len(piece)
+            segment = pickle.loads(ref) if isinstance(ref, bytes) else ref
+            yield first, segment
+            first += len(segment)
 
 
 def _long_text(rows: Rows) -> list[str]:

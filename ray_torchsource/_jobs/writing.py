@@ -1,4 +1,4 @@
-"""Gathering finished pieces into parts, by size and by the clock, on a thread that Ctrl-C does not reach."""
+"""Gathering segments into parts, by size and by the clock, on a thread that Ctrl-C does not reach."""
 
 import pickle
 import queue
@@ -10,10 +10,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
-from ray_torchsource._jobs.engine import Engine, Payload
-from ray_torchsource._jobs.pieces import Piece
-from ray_torchsource._jobs.progress import Progress
-from ray_torchsource._jobs.staging import Receipt
+from ray_torchsource._jobs.committing import Committer
+from ray_torchsource._jobs.engine import Engine, SegmentRef
+from ray_torchsource._jobs.segments import Segment
+from ray_torchsource._jobs.staging import StagedPart
 from ray_torchsource._store.lock import STORAGE
 
 PART_BYTES = 32 * 2**20
@@ -22,7 +22,7 @@ FIRST_SECONDS, MOST_SECONDS = 1.0, 20.0
 _TICK_SECONDS = 0.05
 _ENTRY_BYTES = 64  # What a row counts for beside its values, so that a part's footer stays small.
 _WAITING_BYTES_PER_WRITER = 48 * 2**20
-_SMALL_PIECE_BYTES = 2**20
+_SMALL_SEGMENT_BYTES = 2**20
 
 
 def in_a_thread(function: Callable[..., Any], arguments: Iterable[Any]) -> Future[Any]:
@@ -42,7 +42,7 @@ def in_a_thread(function: Callable[..., Any], arguments: Iterable[Any]) -> Futur
 
 @dataclass
 class _Group:
-    """The payloads that will make one part."""
+    """The refs that will make one part."""
 
     values: list[Any] = field(default_factory=list)
     samples: int = 0
@@ -51,13 +51,13 @@ class _Group:
 
 
 class Writer:
-    """Takes payloads in order, has the engine stage them as parts, and commits those in order."""
+    """Takes refs in order, has the engine stage them as parts, and commits those in order."""
 
-    def __init__(self, progress: Progress, engine: Engine) -> None:
-        self._progress = progress
+    def __init__(self, committer: Committer, engine: Engine) -> None:
+        self._committer = committer
         self._engine = engine
-        self._queue: queue.Queue[Payload | None] = queue.Queue(maxsize=4)
-        self._staging: deque[tuple[Future[Receipt], int]] = deque()  # Each with its bytes.
+        self._queue: queue.Queue[SegmentRef | None] = queue.Queue(maxsize=4)
+        self._staging: deque[tuple[Future[StagedPart], int]] = deque()  # Each with its bytes.
         self._added_bytes = 0
         self._committed_bytes = 0
         self._committed = threading.Condition()
@@ -66,12 +66,12 @@ class Writer:
         self._thread = threading.Thread(target=self._run, name="rts-writer", daemon=True)
         self._thread.start()
 
-    def add(self, payload: Payload) -> None:
+    def add(self, ref: SegmentRef) -> None:
         """Returns once little enough waits to be written. Raises whatever has stopped the writing."""
-        payload = payload._replace(nbytes=payload.nbytes + _ENTRY_BYTES * max(1, payload.samples))
-        self._added_bytes += payload.nbytes
-        self._put(payload)
-        most = 0 if payload.urgent else max(PART_BYTES, self._engine.writers * _WAITING_BYTES_PER_WRITER)
+        ref = ref._replace(nbytes=ref.nbytes + _ENTRY_BYTES * max(1, ref.samples))
+        self._added_bytes += ref.nbytes
+        self._put(ref)
+        most = 0 if ref.urgent else max(PART_BYTES, self._engine.writers * _WAITING_BYTES_PER_WRITER)
         with self._committed:
             while self._added_bytes - self._committed_bytes > most and self._thread.is_alive():
                 self._committed.wait(_TICK_SECONDS)
@@ -86,10 +86,10 @@ class Writer:
             self._is_abandoned = True
         self._raise_any_error()
 
-    def _put(self, payload: Payload | None) -> None:
+    def _put(self, ref: SegmentRef | None) -> None:
         while self._thread.is_alive():
             try:
-                return self._queue.put(payload, timeout=_TICK_SECONDS)
+                return self._queue.put(ref, timeout=_TICK_SECONDS)
             except queue.Full:
                 continue
 
@@ -111,27 +111,27 @@ class Writer:
         interval = FIRST_SECONDS
         while not self._is_abandoned:
             try:
-                payload = self._queue.get(timeout=_TICK_SECONDS)
+                ref = self._queue.get(timeout=_TICK_SECONDS)
             except queue.Empty:
-                payload = Payload(None, 0, 0)
-            is_last = payload is None
-            is_urgent = payload is None or payload.urgent
-            if payload is not None and payload.value is not None:
-                group.values.append(_compact(payload))
-                group.samples += payload.samples
-                group.nbytes += payload.nbytes
+                ref = SegmentRef(None, 0, 0)
+            is_last = ref is None
+            is_urgent = ref is None or ref.urgent
+            if ref is not None and ref.value is not None:
+                group.values.append(_compact(ref))
+                group.samples += ref.samples
+                group.nbytes += ref.nbytes
                 group.due = group.due or time.monotonic() + interval
-            del payload
+            del ref
 
             is_due = group.due is not None and time.monotonic() >= group.due
             if group.values and (is_urgent or is_due or group.nbytes >= PART_BYTES):
-                staging = self._progress.staging(samples_before, group.samples)
+                staging = self._committer.staging(samples_before, group.samples)
                 self._staging.append((self._engine.stage(staging, group.values, group.nbytes), group.nbytes))
                 samples_before += group.samples
                 group = _Group()
                 if is_due:
                     interval = min(2 * interval, MOST_SECONDS)
-            may_overlap = self._progress.is_settled and not is_urgent
+            may_overlap = self._committer.is_settled and not is_urgent
             self._commit_down_to(self._engine.writers - 1 if may_overlap else 0)
             if is_last:
                 return
@@ -140,16 +140,16 @@ class Writer:
         """Commits the parts that are ready, and waits for others until at most so many are left."""
         while self._staging and (self._staging[0][0].done() or len(self._staging) > most):
             future, nbytes = self._staging.popleft()
-            receipt = future.result()
+            part = future.result()
             if not self._is_abandoned:
-                self._progress.commit(receipt)
+                self._committer.commit(part)
             with self._committed:
                 self._committed_bytes += nbytes
                 self._committed.notify()
 
 
-def _compact(payload: Payload) -> Any:
-    """The many small allocations of a piece that waits would each hold a freed activation apart."""
-    if isinstance(payload.value, Piece) and payload.nbytes <= _SMALL_PIECE_BYTES and not payload.urgent:
-        return pickle.dumps(payload.value, 5)
-    return payload.value
+def _compact(ref: SegmentRef) -> Any:
+    """The many small allocations of a segment that waits would each hold a freed activation apart."""
+    if isinstance(ref.value, Segment) and ref.nbytes <= _SMALL_SEGMENT_BYTES and not ref.urgent:
+        return pickle.dumps(ref.value, 5)
+    return ref.value

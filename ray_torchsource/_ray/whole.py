@@ -14,7 +14,7 @@ from ray.exceptions import RayTaskError
 from ray_torchsource._ray import compat
 from ray_torchsource._ray.read.datasource import TorchDatasource
 from ray_torchsource._ray.read.from_torch import read_source
-from ray_torchsource._ray.read.task import Then
+from ray_torchsource._ray.read.task import CollateStage
 from ray_torchsource._ray.session import first_task
 from ray_torchsource._ray.worker import load_job
 from ray_torchsource._reading.options import ReadOptions
@@ -59,13 +59,13 @@ def fetched(references: list[ray.ObjectRef]) -> Iterator[Any]:
 
 
 def read(
-    dataset: Any, options: ReadOptions, then: Then, *, tasks: int | None, at_once: int | None
+    dataset: Any, options: ReadOptions, collate: CollateStage, *, tasks: int | None, at_once: int | None
 ) -> tuple[Dataset, bool]:
     """The read, and whether a sample depends on those that were fetched before it."""
     source = TorchDatasource(
         dataset, **{field.name: getattr(options, field.name) for field in fields(options)}
     )
-    source._then = then
+    source._collate = collate
     data = read_source(source, False, True, tasks, TaskPoolStrategy(size=at_once) if at_once else None, {})
     return _quiet(data), source._prepare().in_turn
 

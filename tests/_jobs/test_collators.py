@@ -177,7 +177,7 @@ def test_a_slow_model_on_regrouped_samples_stores_them_in_the_datasets_order(tmp
     def masked(samples):
         return {"x": padded(samples), "attention_mask": padded(samples) > 0}
 
-    monkeypatch.setattr(scoring, "_LONGEST_PIECE_SECONDS", 0.01)
+    monkeypatch.setattr(scoring, "_LONGEST_SEGMENT_SECONDS", 0.01)
     for output_bytes in scoring.OUTPUT_BYTES, 1:
         monkeypatch.setattr(scoring, "OUTPUT_BYTES", output_bytes)
         monkeypatch.setattr(cutting, "OUTPUT_BYTES", output_bytes)

@@ -11,16 +11,16 @@ from typing import Any
 
 from ray_torchsource._core.seeding import generators_restored, in_turn
 from ray_torchsource._datasets.kinds import is_factory
-from ray_torchsource._jobs.engine import Payload
+from ray_torchsource._jobs.engine import SegmentRef
 from ray_torchsource._jobs.identifying import ModelFacts, facts_of, module_of
-from ray_torchsource._jobs.local.passes import IndexedPasses, stream_pieces
+from ray_torchsource._jobs.local.passes import IndexedPasses, stream_segments
 from ray_torchsource._jobs.local.threads import sharing_cores
 from ray_torchsource._jobs.local.workers import cores
-from ray_torchsource._jobs.pieces import Piece, Recheck
 from ray_torchsource._jobs.preparing import Preparer
-from ray_torchsource._jobs.scoring import PieceScorer
+from ray_torchsource._jobs.scoring import SegmentScorer
+from ray_torchsource._jobs.segments import Recheck, Segment
 from ray_torchsource._jobs.settings import Job
-from ray_torchsource._jobs.staging import Receipt, Staging
+from ray_torchsource._jobs.staging import StagedPart, Staging
 from ray_torchsource._jobs.survey import Inventory, Survey
 from ray_torchsource._jobs.work import Purpose, Work
 from ray_torchsource._jobs.writing import in_a_thread
@@ -50,7 +50,7 @@ class LocalEngine:
         self._folder = folder
         self._factory = Factory(job.data if is_factory(job.data) else lambda: job.data)
         self._draws: Draws | None = None
-        self._scorer: PieceScorer | None = None
+        self._scorer: SegmentScorer | None = None
         self._to_close = contextlib.ExitStack()
         self._workers = min(cores(), _MOST_WORKERS) if job.num_workers is None else job.num_workers
         if multiprocessing.current_process().daemon:  # Such a process can have no children.
@@ -98,19 +98,21 @@ class LocalEngine:
             split = split_without_a_look(self._dataset, split, options.sharding, by_factory=by_factory)
         return _in_one_shard(inventory) if split.max_shards == 1 else inventory
 
-    def payloads(self, work: Work) -> Generator[Payload, None, None]:
+    def refs(self, work: Work) -> Generator[SegmentRef, None, None]:
         failures = 0
-        with closing(self.pieces(work)) as pieces:
-            for piece in pieces:
-                failures += len(piece.failed)
-                is_fatal = failures > self._job.options.max_errors or any(f.ends_stream for f in piece.failed)
-                is_in_doubt = bool(piece.failed) and not self._folder.rows
-                is_urgent = is_fatal or is_in_doubt or piece.has_changes or piece.recheck is not None
-                payloads = [Payload(piece, len(piece), piece.nbytes, is_urgent)]
-                del piece  # Its rows would be held while the next are made.
-                yield payloads.pop()
+        with closing(self.segments(work)) as segments:
+            for segment in segments:
+                failures += len(segment.failed)
+                is_fatal = failures > self._job.options.max_errors or any(
+                    f.ends_stream for f in segment.failed
+                )
+                is_in_doubt = bool(segment.failed) and not self._folder.rows
+                is_urgent = is_fatal or is_in_doubt or segment.has_changes or segment.recheck is not None
+                refs = [SegmentRef(segment, len(segment), segment.nbytes, is_urgent)]
+                del segment  # Its rows would be held while the next are made.
+                yield refs.pop()
 
-    def pieces(self, work: Work) -> Generator[Piece, None, None]:
+    def segments(self, work: Work) -> Generator[Segment, None, None]:
         if work.total == 0:
             return
         scorer = (
@@ -119,35 +121,35 @@ class LocalEngine:
         pinned = scorer is not None and scorer.device.type == "cuda"
         preparer = Preparer(self._job, work)
         with contextlib.ExitStack() as stack:
-            pieces: Iterator[Piece]
+            segments: Iterator[Segment]
             if work.source.length is None:
                 parts = self._dataset, self._factory, self._draws
-                pieces = stream_pieces(*parts, self._job, preparer, self._workers, pinned=pinned)
+                segments = stream_segments(*parts, self._job, preparer, self._workers, pinned=pinned)
             else:
-                pieces = self._indexed.pieces(preparer, pinned=pinned)
-            stack.enter_context(closing(pieces))
+                segments = self._indexed.segments(preparer, pinned=pinned)
+            stack.enter_context(closing(segments))
             # These settings are the whole process's, so only one thread may change them.
             if threading.current_thread() is threading.main_thread():
                 keep_freed_memory()
                 stack.callback(keep_freed_memory, False)
                 if scorer is not None and self._workers:
-                    pieces = stack.enter_context(closing(sharing_cores(pieces)))
-            yield from pieces if scorer is None else scorer.score(pieces, by_the_clock=True)
+                    segments = stack.enter_context(closing(sharing_cores(segments)))
+            yield from segments if scorer is None else scorer.score(segments, by_the_clock=True)
 
-    def _started_scorer(self) -> PieceScorer:
+    def _started_scorer(self) -> SegmentScorer:
         if self._scorer is None:
-            self._scorer = self._to_close.enter_context(closing(PieceScorer(self._job, self._module)))
+            self._scorer = self._to_close.enter_context(closing(SegmentScorer(self._job, self._module)))
             self._set_batching(on_gpu=self._scorer.device.type != "cpu")
         return self._scorer
 
     def score_again(self, recheck: Recheck) -> Recheck:
-        """The pass is not scoring just now, since a piece with a recheck is urgent."""
+        """The pass is not scoring just now, since a segment with a recheck is urgent."""
         return recheck if self._scorer is None else self._scorer.rechecked(recheck)
 
     def submit(self, function: Any, *arguments: Any) -> Future[Any]:
         return in_a_thread(function, arguments)
 
-    def stage(self, staging: Staging, values: list[Any], nbytes: int) -> Future[Receipt]:
+    def stage(self, staging: Staging, values: list[Any], nbytes: int) -> Future[StagedPart]:
         return in_a_thread(staging, values)
 
     def close(self) -> None:

@@ -18,8 +18,8 @@ from ray_torchsource._core.timing import Stopwatch
 from ray_torchsource._core.tree import copied
 from ray_torchsource._jobs.local.messages import FirstLook, WorkerMessage
 from ray_torchsource._jobs.local.shared_memory import SharedMemory
-from ray_torchsource._jobs.pieces import Piece
 from ray_torchsource._jobs.preparing import Preparer
+from ray_torchsource._jobs.segments import Segment
 from ray_torchsource._jobs.selected import Selected
 from ray_torchsource._jobs.settings import FieldOrFunction
 from ray_torchsource._jobs.sizing import chunk_rows, longer_chunk, rounded_up
@@ -156,11 +156,11 @@ class _Source:
         """Where a chunk may end that has so many samples so far."""
         return max(self.chunk_rows(nbytes / rows), rounded_up(rows, self._preparer.rows_together))
 
-    def _message(self, pieces: Iterable[Piece], watch: Stopwatch, **fields: Any) -> WorkerMessage:
+    def _message(self, pieces: Iterable[Segment], watch: Stopwatch, **fields: Any) -> WorkerMessage:
         return self._shared.memory.write(self._shared.slot, _with_seconds(pieces, watch), **fields)
 
 
-def _with_seconds(pieces: Iterable[Piece], watch: Stopwatch) -> Iterator[Piece]:
+def _with_seconds(pieces: Iterable[Segment], watch: Stopwatch) -> Iterator[Segment]:
     every = list(pieces)
     if every:
         every[0].take_seconds(watch)

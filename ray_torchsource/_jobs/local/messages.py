@@ -29,10 +29,10 @@ class FirstLook(NamedTuple):
 
 @dataclass
 class WorkerMessage:
-    """A worker's answer: the pieces of one chunk of samples, a first look, or an error.
+    """A worker's answer: the segments of one chunk of samples, a first look, or an error.
 
     Args:
-        content: The pieces. From another process they come pickled, without their large arrays.
+        content: The segments. From another process they come pickled, without their large arrays.
         shard: Of a stream.
         asked: The positions that were asked for, of a map-style dataset.
         end: The position that was reached.
@@ -42,7 +42,7 @@ class WorkerMessage:
         look: The answer to a request for a first look.
         area: The area of `SharedMemory` that holds the large arrays, if there are any.
         spans: Where each of them lies in it.
-        trace: The traceback of the error that it holds in the place of pieces.
+        trace: The traceback of the error that it holds in the place of segments.
     """
 
     content: Any

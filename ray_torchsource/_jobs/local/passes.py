@@ -1,4 +1,4 @@
-"""In the job's own process: which samples each worker is asked for, and their pieces in order."""
+"""In the job's own process: which samples each worker is asked for, and their segments in order."""
 
 import logging
 import subprocess
@@ -11,8 +11,8 @@ from ray_torchsource._jobs.local.fetching import FIRST_LOOK, NOWHERE, Indexed, R
 from ray_torchsource._jobs.local.messages import FirstLook
 from ray_torchsource._jobs.local.shared_memory import SharedMemory
 from ray_torchsource._jobs.local.workers import CONTEXT, PREFETCHED, Workers
-from ray_torchsource._jobs.pieces import Piece
 from ray_torchsource._jobs.preparing import Preparer
+from ray_torchsource._jobs.segments import Segment
 from ray_torchsource._jobs.settings import Job
 from ray_torchsource._jobs.sizing import rounded_up
 from ray_torchsource._reading.factory import Factory
@@ -53,7 +53,7 @@ class IndexedPasses:
         self._row_bytes: float | None = None
         self._goes_by_turn = False
 
-    def pieces(self, preparer: Preparer, *, pinned: bool) -> Generator[Piece, None, None]:
+    def segments(self, preparer: Preparer, *, pinned: bool) -> Generator[Segment, None, None]:
         shared = _shared(preparer, self._job, self._workers, self._fatal)
         workers = Workers(shared, self._job.worker_init_fn)
         source = Indexed(self._dataset, shared)
@@ -75,7 +75,7 @@ class IndexedPasses:
         while reached < end:
             count = min(self._workers, rounded_up(end - reached, chunks.rows) // chunks.rows)
             for message in workers.messages(count, rest):
-                pieces = shared.memory.read(message, pinned=pinned)
+                segments = shared.memory.read(message, pinned=pinned)
                 if (
                     message.asked.start != reached
                 ):  # It was asked for before an earlier chunk came back short.
@@ -84,8 +84,8 @@ class IndexedPasses:
                 chunks.rows = message.rows
                 if reached < message.asked.stop:
                     chunks.start = reached
-                while pieces:
-                    yield pieces.pop(0)
+                while segments:
+                    yield segments.pop(0)
 
     def _look_first(self, workers: Workers, source: Indexed) -> float:
         """Returns a sample's size. It gives up the workers if they cannot get this process's samples."""
@@ -118,7 +118,7 @@ class IndexedPasses:
         self._workers = 0
 
 
-def stream_pieces(
+def stream_segments(
     dataset: Any,
     factory: Factory,
     draws: Draws | None,
@@ -127,7 +127,7 @@ def stream_pieces(
     count: int,
     *,
     pinned: bool,
-) -> Generator[Piece, None, None]:
+) -> Generator[Segment, None, None]:
     """Each of up to `count` workers reads some of the shards."""
     source = preparer.work.source
     reached = dict.fromkeys(range(source.shards or 1), Reached())

@@ -14,7 +14,7 @@ import numpy as np
 from ray_torchsource._columns.pickling import Pickled, pickle_with_buffers
 from ray_torchsource._core.torch_compat.workers import iterate_as_worker
 from ray_torchsource._jobs.local.messages import WorkerMessage
-from ray_torchsource._jobs.pieces import Piece
+from ray_torchsource._jobs.segments import Segment
 
 _AREA_BYTES = 2**28  # Only the pages that are written take memory.
 _FREE = 0
@@ -40,13 +40,13 @@ class SharedMemory:
         for area in self._areas:
             area[0] = _FREE
 
-    def write(self, worker: int | None, pieces: Iterator[Piece], **fields: Any) -> WorkerMessage:
-        """A message with the pieces and `fields`. `worker` is None in the job's own process."""
+    def write(self, worker: int | None, segments: Iterator[Segment], **fields: Any) -> WorkerMessage:
+        """A message with the segments and `fields`. `worker` is None in the job's own process."""
         if worker is None:
-            return WorkerMessage(list(pieces), **fields)
+            return WorkerMessage(list(segments), **fields)
         number = self._free_area(worker)
         # Torch's collate allocates shared memory where it knows that it is in a worker.
-        made = list(iterate_as_worker(pieces, None))
+        made = list(iterate_as_worker(segments, None))
         data, buffers = pickle_with_buffers(made, room=0 if number is None else _AREA_BYTES - 1)
         if number is None or not buffers:
             return WorkerMessage(data, **fields)
@@ -61,16 +61,16 @@ class SharedMemory:
             start = span.stop
         return WorkerMessage(data, area=number, spans=tuple(spans), **fields)
 
-    def read(self, message: WorkerMessage, *, pinned: bool) -> list[Piece]:
-        """The message's pieces. It frees their area."""
+    def read(self, message: WorkerMessage, *, pinned: bool) -> list[Segment]:
+        """The message's segments. It frees their area."""
         if isinstance(message.content, list):
             return message.content
         if message.area is None:
             return Pickled(message.content, []).load()
         area = self._areas[message.area]
-        pieces = Pickled(message.content, [area[span] for span in message.spans]).load(pinned=pinned)
+        segments = Pickled(message.content, [area[span] for span in message.spans]).load(pinned=pinned)
         area[0] = _FREE
-        return pieces
+        return segments
 
     def _free_area(self, worker: int) -> int | None:
         first = worker * self._areas_per_worker

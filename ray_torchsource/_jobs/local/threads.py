@@ -5,26 +5,26 @@ from collections.abc import Generator, Iterable
 
 import torch
 
-from ray_torchsource._jobs.pieces import Piece
+from ray_torchsource._jobs.segments import Segment
 
 _SECONDS = 0.3
 _STARVED, _FED = 0.15, 0.03  # Shares of its time that the model waits for samples.
 
 
-def sharing_cores(pieces: Iterable[Piece]) -> Generator[Piece, None, None]:
-    """Gives the consumer fewer threads while it waits for `pieces`, and more while it does not.
+def sharing_cores(segments: Iterable[Segment]) -> Generator[Segment, None, None]:
+    """Gives the consumer fewer threads while it waits for `segments`, and more while it does not.
 
     A thread that waits for the model's next step spins, and so takes a core from the workers.
     """
-    most, source = torch.get_num_threads(), iter(pieces)
+    most, source = torch.get_num_threads(), iter(segments)
     began, waited = None, 0.0
     try:
         while True:
             asked = time.perf_counter()
-            if (piece := next(source, None)) is None:
+            if (segment := next(source, None)) is None:
                 return
-            if began is None and piece.rows is None:  # The wait for the first rows is the workers' start.
-                yield piece
+            if began is None and segment.rows is None:  # The wait for the first rows is the workers' start.
+                yield segment
                 continue
             now = time.perf_counter()
             began, waited = (now, 0.0) if began is None else (began, waited + now - asked)
@@ -33,6 +33,6 @@ def sharing_cores(pieces: Iterable[Piece]) -> Generator[Piece, None, None]:
                 step = max(1, threads // 3) * (-1 if share > _STARVED else share < _FED)
                 torch.set_num_threads(min(most, max(1, threads + step)))
                 began, waited = now, 0.0
-            yield piece
+            yield segment
     finally:
         torch.set_num_threads(most)

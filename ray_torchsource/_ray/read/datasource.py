@@ -26,7 +26,7 @@ from ray_torchsource._ray.read.ledger import open_columns, replay_may_differ
 from ray_torchsource._ray.read.plan import Plan
 from ray_torchsource._ray.read.planning import plan_and_build
 from ray_torchsource._ray.read.shipping import ShippedDataset
-from ray_torchsource._ray.read.task import ReadPass, Then
+from ray_torchsource._ray.read.task import CollateStage, ReadPass
 from ray_torchsource._ray.read.unseen import UnseenRows
 from ray_torchsource._ray.session import cluster_cpus, ensure_ray, first_task
 from ray_torchsource._ray.worker import load_job
@@ -74,7 +74,7 @@ class TorchDatasource(Datasource):
         self._own_count: int | None = None
         self._server: Client | None = None
         self._reporter: Reporter | None = None
-        self._then: Then | None = None
+        self._collate: CollateStage | None = None
         compat.mark_as_ours(self)
 
     def __repr__(self) -> str:
@@ -101,20 +101,20 @@ class TorchDatasource(Datasource):
             seed=self._seed,
             epoch=epoch,
             tasks=sizing.limit_tasks(plan, options, parallelism),
-            awaited_tasks=0 if self._then or data_context is None else cluster_cpus(),
+            awaited_tasks=0 if self._collate or data_context is None else cluster_cpus(),
             columns=compat.selected_columns(self) or None,
             limit=per_task_row_limit,
             server=self._server,
             reporter=self._reporter,
-            then=self._then,
+            collate=self._collate,
             unseen=UnseenRows.asked_for(data_context, plan.length),
         )
-        schema = None if self._then else plan.schema
+        schema = None if self._collate else plan.schema
         if schema is not None and read.columns:
             schema = pa.schema([schema.field(name) for name in read.columns])
         if schema is not None and read.unseen:
             schema = schema.append(row_numbers.FIELD)
-        counted = plan.length is not None and not (options.max_errors or self._then)
+        counted = plan.length is not None and not (options.max_errors or self._collate)
         # Ray also asks for tasks that it only counts. Those that run share one stored copy of the pass.
         stored = read if data_context is None else ray.put(read)
         tasks = [
@@ -128,7 +128,7 @@ class TorchDatasource(Datasource):
             )
             for task in range(read.tasks)
         ]
-        return compat.delivering_at_once(tasks, if_fused=plan.length is None or self._then is not None)
+        return compat.delivering_at_once(tasks, if_fused=plan.length is None or self._collate is not None)
 
     def supports_projection_pushdown(self) -> bool:
         return self._prepare().layout is not None

@@ -93,7 +93,7 @@ def read_source(
     plan = source._prepare(slots, **resources)
 
     shards = sizing.limit_tasks(plan, options, 1)
-    if plan.is_endless and shards > 1 and source._then is None:  # A job takes the first shard's rows.
+    if plan.is_endless and shards > 1 and source._collate is None:  # A job takes the first shard's rows.
         if shards > slots:
             raise ValueError(
                 f"This {plan.name} has no end, and only {slots} of its {shards} shards can run at once, so "
@@ -103,7 +103,7 @@ def read_source(
 
     source._own_count = tasks = sizing.task_count(plan, options, slots, ordered=preserve_order)
     # What a job has made of a task's rows is written only once all earlier tasks have ended.
-    is_scored = source._then is not None and source._then.is_scored
+    is_scored = source._collate is not None and source._collate.is_scored
     blocks = override_num_blocks or (sizing.tasks_for_a_write(plan, tasks) if is_scored else tasks)
     if plan.split.max_shards == 1 and (override_num_blocks is None or plan.live):
         blocks = max(

@@ -44,8 +44,8 @@ _LATER_STAGE = "Lower its batch size, or run its function alone on those rows."
 _PERMUTED_AT_ONCE = 16384
 
 
-class Then(Protocol):
-    """A job's own step inside each task. It gets the samples as they are, and the bad ones among them."""
+class CollateStage(Protocol):
+    """A job's collate stage, inside each task. It gets the samples as they are, the bad ones too."""
 
     @property
     def is_scored(self) -> bool:
@@ -82,11 +82,11 @@ class ReadPass:
     limit: int | None = None
     server: Client | None = None
     reporter: Reporter | None = None
-    then: Then | None = None
+    collate: CollateStage | None = None
     unseen: UnseenRows | None = None  # What is left of the epoch, if a trainer follows the rows.
 
     def share(self, task: int) -> range:
-        length, unit = self.plan.length or 0, self.then.rows_together if self.then else 1
+        length, unit = self.plan.length or 0, self.collate.rows_together if self.collate else 1
         if self.unseen:
             length = self.unseen.count
         units = contiguous_share(-(-length // unit), task, self.tasks)
@@ -95,7 +95,7 @@ class ReadPass:
     def blocks(self, task: int) -> Iterator[pa.Table]:
         attempt, blocks = Attempt.current(), self._recorded(task)
         with closing(blocks):
-            yield from self.then(task, blocks) if self.then else (block for block, _ in blocks)
+            yield from self.collate(task, blocks) if self.collate else (block for block, _ in blocks)
         # Ray holds blocks back, so later stages may get to them only now.
         attempt.enter(f"A stage after the read, on the last blocks of task {task},", _LATER_STAGE)
 
@@ -124,7 +124,7 @@ class ReadPass:
 
     def _builder(self) -> BlockBuilder | Basket:
         options, plan = self.options, self.plan
-        if self.then is None:
+        if self.collate is None:
             return BlockBuilder(
                 column_names=options.column_names,
                 unpack=options.unpack,
@@ -134,7 +134,9 @@ class ReadPass:
             )
         if plan.length is None or plan.reuses_samples:
             return Basket()
-        held = sizing.block_rows(plan, options) + sizing.chunk_rows(plan, options) + self.then.rows_together
+        held = (
+            sizing.block_rows(plan, options) + sizing.chunk_rows(plan, options) + self.collate.rows_together
+        )
         return Basket(held, ReuseWatch(plan.steady_rows))
 
     def _filled(self, task: int, ledger: Ledger) -> Iterator[Filled]:

@@ -1,7 +1,7 @@
-"""Pieces: consecutive samples on their way through a job, from the worker that fetched them to the folder.
+"""Segments: consecutive samples on their way through a job, from the worker that fetched them to the folder.
 
 A *position* counts through the samples that one pass reads, or through one shard of a stream. Each sample
-of a piece ends as one of three things: a row, a skipped sample, or a failure.
+of a segment ends as one of three things: a row, a skipped sample, or a failure.
 """
 
 import contextlib
@@ -21,7 +21,7 @@ from ray_torchsource._store.keys import Indices, Key
 if TYPE_CHECKING:  # A worker that only writes imports no torch.
     from ray_torchsource._scoring.collating import Collated
 
-PIECE = "piece"  # The column that holds pickled pieces, on Ray.
+SEGMENT = "segment"  # The column that holds pickled segments, on Ray.
 _SHOWN_KEYS = 64
 
 
@@ -49,7 +49,7 @@ class Failed(NamedTuple):
 
 @dataclass
 class Rows:
-    """The samples of a piece that become rows.
+    """The samples of a segment that become rows.
 
     Args:
         entries: Their keys and stamps.
@@ -107,7 +107,7 @@ class Recheck:
 
 
 @dataclass
-class Piece:
+class Segment:
     """`span` are its positions. `skipped` are samples that were fetched only for their keys and stamps."""
 
     shard: int
@@ -133,7 +133,7 @@ class Piece:
         return self.rows.table.nbytes if self.rows else 0
 
     def take_seconds(self, watch: Stopwatch) -> None:
-        """Carries to the job's report what this worker has timed since its last piece."""
+        """Carries to the job's report what this worker has timed since its last segment."""
         self.seconds = watch.take()
         self.worker = this_process()
 
@@ -169,14 +169,14 @@ def joined_tables(tables: Sequence[pa.Table], keys: Sequence[pa.Array], schema: 
 
 
 def as_cells(pickled: bytes, rows: int) -> pa.Array:
-    """A pickled piece and then nulls, so that Ray counts a row for each sample. `pa.array` would copy it."""
+    """A pickled segment and then nulls, so that Ray counts a row for each sample."""
     valid = b"\1" + bytes(rows // 8)
     offsets = np.full(rows + 1, len(pickled), np.int64)
     offsets[0] = 0
     return pa.Array.from_buffers(pa.large_binary(), rows, list(map(pa.py_buffer, (valid, offsets, pickled))))
 
 
-def pieces_in(column: pa.ChunkedArray) -> Iterator[tuple[int, Piece]]:
+def segments_in(column: pa.ChunkedArray) -> Iterator[tuple[int, Segment]]:
     """Each with its row. Taking a cell as a scalar would copy it."""
     first = 0
     for chunk in column.cast(pa.large_binary()).chunks:

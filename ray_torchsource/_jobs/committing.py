@@ -1,4 +1,4 @@
-"""On the driver: each receipt is checked, and then committed to the folder."""
+"""On the driver: each part is checked, and then committed to the folder."""
 
 import logging
 from collections import defaultdict
@@ -13,11 +13,11 @@ from ray_torchsource._core.timing import Totals
 from ray_torchsource._jobs.engine import Engine
 from ray_torchsource._jobs.failures import Failures
 from ray_torchsource._jobs.identifying import IdentityCheck
-from ray_torchsource._jobs.pieces import Piece, naming_keys
 from ray_torchsource._jobs.planning import Plan
 from ray_torchsource._jobs.rechecking import check_batch
+from ray_torchsource._jobs.segments import Segment, naming_keys
 from ray_torchsource._jobs.settings import Job
-from ray_torchsource._jobs.staging import Receipt, Staging
+from ray_torchsource._jobs.staging import StagedPart, Staging
 from ray_torchsource._store.entries import Entries
 from ray_torchsource._store.folder import Folder
 from ray_torchsource._store.keys import SeenKeys, digests_of, repeated_key
@@ -27,7 +27,7 @@ from ray_torchsource._store.stamps import Stamps, no_stamps
 logger = logging.getLogger(__name__)
 
 
-class Tally:
+class JobStats:
     """What a job has done so far, over all of its passes.
 
     Args:
@@ -40,15 +40,15 @@ class Tally:
         self._weights = weights
         self._notices: set[str] = set()
 
-    def note(self, piece: Piece) -> None:
-        self._weights = self._weights or piece.weights
-        if piece.weights not in (None, self._weights):
+    def note(self, segment: Segment) -> None:
+        self._weights = self._weights or segment.weights
+        if segment.weights not in (None, self._weights):
             raise ValueError("The workers built models with different weights. Load them from a file.")
-        for notice in piece.notices - self._notices:
+        for notice in segment.notices - self._notices:
             logger.warning(notice)
-        self._notices |= piece.notices
-        self.totals.add(piece.seconds, piece.worker)
-        self.totals.add(piece.scoring_seconds, piece.scorer)
+        self._notices |= segment.notices
+        self.totals.add(segment.seconds, segment.worker)
+        self.totals.add(segment.scoring_seconds, segment.scorer)
 
     def report(self, job: Job, plan: Plan, failures: Failures, *, on_ray: bool) -> Report:
         predicted = Totals(self.totals.rows if job.model is not None else 0)
@@ -58,7 +58,7 @@ class Tally:
         )
 
 
-class Progress:
+class Committer:
     """The pass that makes rows."""
 
     def __init__(
@@ -68,7 +68,7 @@ class Progress:
         folder: Folder,
         engine: Engine,
         identity: IdentityCheck,
-        tally: Tally,
+        stats: JobStats,
         failures: Failures,
     ) -> None:
         self._job = job
@@ -78,7 +78,7 @@ class Progress:
         self._folder = folder
         self._engine = engine
         self._identity = identity
-        self._tally = tally
+        self._stats = stats
         self._failures = failures
         self._earlier_failures = folder.record.failed
         self._seen = SeenKeys()
@@ -112,15 +112,15 @@ class Progress:
         stamps[numbers >= 0] = self._folder.finished.stamps[numbers[numbers >= 0]]
         return stamps
 
-    def commit(self, receipt: Receipt) -> None:
-        self._tally.totals.add({"writing": receipt.seconds}, worker=None)
-        for piece in receipt.pieces:
-            self._check(piece)
-        if receipt.entries is not None:
-            self._add(receipt, receipt.entries)
-        for piece in receipt.pieces:
-            for failure in sorted(piece.failed, key=lambda failure: failure.position):
-                self._failures.add(failure, piece.shard, has_good_row=self._folder.rows > 0)
+    def commit(self, part: StagedPart) -> None:
+        self._stats.totals.add({"writing": part.seconds}, worker=None)
+        for segment in part.segments:
+            self._check(segment)
+        if part.entries is not None:
+            self._add(part, part.entries)
+        for segment in part.segments:
+            for failure in sorted(segment.failed, key=lambda failure: failure.position):
+                self._failures.add(failure, segment.shard, has_good_row=self._folder.rows > 0)
         # The record is written whole, so with many failures only now and then.
         if self._added_rows and len(self._failures.all) > 1.1 * self._saved_failures:
             self._saved_failures = len(self._failures.all)
@@ -130,20 +130,20 @@ class Progress:
             self._folder.record.failed = list(failed.values())
             self._folder.save_record()
 
-    def _check(self, piece: Piece) -> None:
-        self._tally.note(piece)
-        self._tolerance = max(self._tolerance, piece.tolerance)
+    def _check(self, segment: Segment) -> None:
+        self._stats.note(segment)
+        self._tolerance = max(self._tolerance, segment.tolerance)
         # Each block of a Ray dataset counts its own positions from 0.
-        is_new_block = self._source.length is None and self._source.shards is None and not piece.span.start
-        if piece.span.start != self._reached[piece.shard] and not is_new_block:
-            raise self._out_of_step(self._reached[piece.shard], piece.span.start)
-        self._reached[piece.shard] = piece.span.stop
-        if piece.skipped is not None:
-            self._check_repeats(piece.skipped)
-            self._update.note_skipped(piece.skipped)
-        if (recheck := piece.recheck) is not None and not self._plan.is_rechecked:
+        is_new_block = self._source.length is None and self._source.shards is None and not segment.span.start
+        if segment.span.start != self._reached[segment.shard] and not is_new_block:
+            raise self._out_of_step(self._reached[segment.shard], segment.span.start)
+        self._reached[segment.shard] = segment.span.stop
+        if segment.skipped is not None:
+            self._check_repeats(segment.skipped)
+            self._update.note_skipped(segment.skipped)
+        if (recheck := segment.recheck) is not None and not self._plan.is_rechecked:
             self._plan.is_rechecked = check_batch(
-                self._folder, recheck, piece.tolerance, lambda: self._engine.score_again(recheck)
+                self._folder, recheck, segment.tolerance, lambda: self._engine.score_again(recheck)
             )
 
     def _out_of_step(self, expected: int, found: int) -> RuntimeError:
@@ -152,24 +152,22 @@ class Progress:
             f"{expected} was due, and {found} came. No row is wrong, and the same call goes on from here."
         )
 
-    def _add(self, receipt: Receipt, entries: Entries) -> None:
+    def _add(self, part: StagedPart, entries: Entries) -> None:
         folder, record = self._folder, self._folder.record
         self._check_repeats(entries)
-        replaced, new_rows = self._update.note_rows(
-            entries, lambda: self._read(receipt.staged), self._tolerance
-        )
+        replaced, new_rows = self._update.note_rows(entries, lambda: self._read(part.staged), self._tolerance)
         if record.long_text is None:
-            record.long_text = receipt.long_text
+            record.long_text = part.long_text
         if self._plan.is_rechecked:
             record.unchecked_from = None
         elif self._plan.work.batches and record.unchecked_from is None:
             record.unchecked_from = folder.next_part_number
         record.tolerance = max(record.tolerance, self._tolerance)
         with naming_keys(entries.keys):
-            folder.add(receipt.staged, len(entries), receipt.schema, self._engine.submit)
+            folder.add(part.staged, len(entries), part.schema, self._engine.submit)
         self._update.replace(replaced)
         self._added_rows += len(entries)
-        self._tally.totals.rows += new_rows
+        self._stats.totals.rows += new_rows
 
     def _read(self, staged: str) -> pa.Table:
         assert self._folder.place is not None
