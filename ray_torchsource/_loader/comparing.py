@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ray_torchsource._loader.contents import Contents, differing
-from ray_torchsource._reading.entries import differing_entries
+from ray_torchsource._reading.sameness.contents import Contents, differing
+from ray_torchsource._reading.sameness.entries import differing_entries
 
 _UNCHECKED = 'To divide it unchecked, pass sharding="none" and give the DataLoader a DistributedSampler.'
 

@@ -18,7 +18,7 @@ from itertools import pairwise
 from types import CodeType
 from typing import Any
 
-from ray_torchsource._loader.digests import digest
+from ray_torchsource._reading.sameness.sample_digests import digest
 
 _MOST_DEPTH = 3
 _SMALL = 2**15

@@ -15,13 +15,13 @@ from ray_torchsource._core.permutation import mix, scramble
 from ray_torchsource._core.seeding import RandomStream
 from ray_torchsource._core.torch_compat.workers import WorkerError, show_in_worker_info
 from ray_torchsource._loader import epochs
-from ray_torchsource._loader.contents import Contents, look_at
 from ray_torchsource._loader.dealing import Step
 from ray_torchsource._loader.draws import Draws, Seeder
 from ray_torchsource._loader.lockstep import try_pack
 from ray_torchsource._loader.skipping import Budget, are_all_good, good_samples
 from ray_torchsource._loader.source import Options, Piece, attempt, iterate, length_of, rebuild
 from ray_torchsource._reading.indexed import BadSample, has_getitems
+from ray_torchsource._reading.sameness.contents import Contents, look_at
 
 
 class Epoch(NamedTuple):

@@ -11,9 +11,7 @@ from ray_torchsource._core.permutation import mix
 from ray_torchsource._loader import orders, state
 from ray_torchsource._loader.agreement import Agreement
 from ray_torchsource._loader.comparing import Held, compare_datasets, orders_differ
-from ray_torchsource._loader.contents import Contents, differing, has_digests, outline, settings
 from ray_torchsource._loader.dealing import Step, deal_batches, deal_runs, deal_samples
-from ray_torchsource._loader.digests import digest
 from ray_torchsource._loader.epochs import has_epochs
 from ray_torchsource._loader.fetching import Epoch, Fetcher, Fetching, is_blend, whole_parts, without_indices
 from ray_torchsource._loader.lockstep import Lockstep, hold_back
@@ -24,7 +22,9 @@ from ray_torchsource._loader.ranks import Ranks
 from ray_torchsource._loader.sampling import SamplerRun
 from ray_torchsource._loader.source import Channels, Options, Pass, Piece, Source, count_steps, length_of
 from ray_torchsource._loader.state import HEAD, UNKNOWN, Order, Place, Saved
-from ray_torchsource._reading.entries import entry_digests
+from ray_torchsource._reading.sameness.contents import Contents, differing, has_digests, outline, settings
+from ray_torchsource._reading.sameness.entries import entry_digests
+from ray_torchsource._reading.sameness.sample_digests import digest
 
 
 class Opened(NamedTuple):

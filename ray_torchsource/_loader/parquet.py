@@ -13,13 +13,13 @@ from torch.utils.data import DataLoader
 
 from ray_torchsource._datasets.parquet.positions import Positions
 from ray_torchsource._loader import state
-from ray_torchsource._loader.contents import Contents
 from ray_torchsource._loader.fetching import Epoch
 from ray_torchsource._loader.indexed import IndexedSource, Opened
 from ray_torchsource._loader.memory import Memory
 from ray_torchsource._loader.ranks import Ranks
 from ray_torchsource._loader.source import WORKER_SETTINGS, Channels, Options, Pass
 from ray_torchsource._loader.state import Order, Place, Saved
+from ray_torchsource._reading.sameness.contents import Contents
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,9 @@ from ray_torchsource._core.seeding import SwappedGenerators, as_generator, seed_
 from ray_torchsource._loader import epochs, orders
 from ray_torchsource._loader.agreement import Proof
 from ray_torchsource._loader.carried import Carried, Turn, plain
-from ray_torchsource._loader.digests import digest
 from ray_torchsource._loader.own_state import has_state, load_states, states_of
 from ray_torchsource._loader.state import Place
+from ray_torchsource._reading.sameness.sample_digests import digest
 
 # A sampler of torch's cannot react to the training loop, so it is read this far ahead, which is quicker.
 _READ_AHEAD = 4096

@@ -11,8 +11,8 @@ from typing import Any
 from ray_torchsource._core.consuming import WouldConsume, harmlessly
 from ray_torchsource._core.seeding import RandomStream
 from ray_torchsource._datasets.kinds import AnyDataset, check_dataset
+from ray_torchsource._reading.sameness.beginnings import NOT_BEGUN, Earlier
 from ray_torchsource._reading.streams import Shard
-from ray_torchsource._reading.streams.beginnings import NOT_BEGUN, Earlier
 
 _SHARD_PARAMETERS = {"shard_index", "num_shards"}
 

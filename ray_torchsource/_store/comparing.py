@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from ray_torchsource._columns.decode import LISTS
 from ray_torchsource._columns.schema import SchemaError, common_schema, conformed
 from ray_torchsource._columns.types import offsets_of
-from ray_torchsource._store.digests import LOCATION_FIELDS
+from ray_torchsource._reading.sameness.column_digests import LOCATION_FIELDS
 
 Flags = NDArray[np.bool_]
 

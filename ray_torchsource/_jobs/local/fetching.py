@@ -30,13 +30,13 @@ from ray_torchsource._reading.indexed import BadSample, Failure
 from ray_torchsource._reading.lazy_images import all_with_images_loaded, with_images_loaded
 from ray_torchsource._reading.options import STREAM_SHUFFLE, TASK_DRAWS
 from ray_torchsource._reading.reuse import ReuseWatch
-from ray_torchsource._reading.streams import Shard
-from ray_torchsource._reading.streams.beginnings import (
+from ray_torchsource._reading.sameness.beginnings import (
     BEGUN,
     WatchedShard,
     lost_samples,
     sample_digest,
 )
+from ray_torchsource._reading.streams import Shard
 from ray_torchsource._reading.streams.disjoint import seeded_shard
 from ray_torchsource._reading.streams.seeded import Draws, take_chunk
 from ray_torchsource._store.digests import digests_of_samples

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from ray_torchsource._columns.pickling import dumps
 from ray_torchsource._core.errors import InWorker
-from ray_torchsource._core.overlaps import Beginning
 from ray_torchsource._core.storage import redact
+from ray_torchsource._reading.sameness.overlaps import Beginning
 
 
 class FirstLook(NamedTuple):

@@ -6,7 +6,6 @@ from collections.abc import Generator, Iterator
 from typing import Any
 
 from ray_torchsource._core.held import held
-from ray_torchsource._core.overlaps import Overlaps, repeated_rows
 from ray_torchsource._jobs.local.fetching import FIRST_LOOK, NOWHERE, Indexed, Reached, Shared, Streamed
 from ray_torchsource._jobs.local.messages import FirstLook
 from ray_torchsource._jobs.local.shared_memory import SharedMemory
@@ -16,6 +15,7 @@ from ray_torchsource._jobs.segments import Segment
 from ray_torchsource._jobs.settings import Job
 from ray_torchsource._jobs.sizing import rounded_up
 from ray_torchsource._reading.factory import Factory
+from ray_torchsource._reading.sameness.overlaps import Overlaps, repeated_rows
 from ray_torchsource._reading.streams.seeded import Draws
 
 logger = logging.getLogger(__name__)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from ray_torchsource._core.held import is_users_file
-from ray_torchsource._loader.digests import digest
+from ray_torchsource._reading.sameness.sample_digests import digest
 
 # What a slot holds. The names are stored.
 GENERATOR = "generator"

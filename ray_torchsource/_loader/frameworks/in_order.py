@@ -9,12 +9,12 @@ from typing import Any
 
 import torch.distributed as dist
 
-from ray_torchsource._loader.digests import digest
 from ray_torchsource._loader.lockstep import cloned
 from ray_torchsource._loader.meeting import failed_elsewhere
 from ray_torchsource._loader.passes import Progress, Step
 from ray_torchsource._loader.ranks import Ranks
 from ray_torchsource._loader.source import Piece
+from ray_torchsource._reading.sameness.sample_digests import digest
 
 
 def dealt_by_rank_0(steps: Iterator[Step], progress: Progress, ranks: Ranks) -> Iterator[Step]:

@@ -11,8 +11,8 @@ from ray_torchsource._core.permutation import mix
 from ray_torchsource._datasets.kinds import pass_on_epoch
 from ray_torchsource._loader import epochs
 from ray_torchsource._loader.agreement import Proof
-from ray_torchsource._loader.digests import field_digests
 from ray_torchsource._loader.state import Place
+from ray_torchsource._reading.sameness.sample_digests import field_digests
 
 
 class Form(IntEnum):

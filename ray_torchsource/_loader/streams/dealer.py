@@ -10,8 +10,8 @@ import numpy as np
 from ray_torchsource._core.permutation import mix, permute
 from ray_torchsource._core.seeding import SwappedGenerators, seed_all
 from ray_torchsource._loader.agreement import Proof
-from ray_torchsource._loader.digests import digest
 from ray_torchsource._loader.streams.base import Task, even_groups
+from ray_torchsource._reading.sameness.sample_digests import digest
 
 T = TypeVar("T")
 

@@ -7,10 +7,10 @@ from torch.utils.data import get_worker_info
 
 from ray_torchsource._core.torch_compat.hugging_face import reshuffles_safely
 from ray_torchsource._core.torch_compat.workers import Replaced, worker_info_as
-from ray_torchsource._loader.digests import digest
 from ray_torchsource._loader.streams.base import Form, Opening, Setting, Stream, Task, within_rank
 from ray_torchsource._loader.streams.plain import WorkerView
 from ray_torchsource._loader.streams.unsplit import may_split_by_rank
+from ray_torchsource._reading.sameness.sample_digests import digest
 
 
 class _Unheard(list[Any]):

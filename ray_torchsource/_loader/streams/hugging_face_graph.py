@@ -15,8 +15,8 @@ from datasets.iterable_dataset import DataSourcesShufflingDisallowed, shift_ex_e
 from datasets.utils.sharding import _merge_gen_kwargs, _split_gen_kwargs
 
 from ray_torchsource._core.permutation import mix
-from ray_torchsource._loader.digests import digest
 from ray_torchsource._loader.streams.unsplit import without_root
+from ray_torchsource._reading.sameness.sample_digests import digest
 
 SOURCES = frozenset({"ExamplesIterable", "ArrowExamplesIterable"})
 REBATCH = "RebatchedArrowExamplesIterable"

@@ -10,8 +10,8 @@ import numpy as np
 import pyarrow as pa
 from datasets.iterable_dataset import _BaseExamplesIterable
 
-from ray_torchsource._loader.digests import digest
 from ray_torchsource._loader.streams.dealer import Dealer, Prover
+from ray_torchsource._reading.sameness.sample_digests import digest
 
 
 class _Step(_BaseExamplesIterable):

@@ -21,14 +21,14 @@ from ray_torchsource._core.seeding import (
 from ray_torchsource._loader import state
 from ray_torchsource._loader.agreement import Proof
 from ray_torchsource._loader.carried import Carried, Turn, plain
-from ray_torchsource._loader.contents import is_opaque
-from ray_torchsource._loader.digests import MASK, digest, field_digests, total_digest
 from ray_torchsource._loader.log import say_once
 from ray_torchsource._loader.own_state import has_state
 from ray_torchsource._loader.skipping import GoodSamples
 from ray_torchsource._loader.state import HEAD
 from ray_torchsource._loader.streams.base import Setting, Start, Stream, Task
 from ray_torchsource._loader.streams.marks import Check, Drawn, Mark, Resume, Tap
+from ray_torchsource._reading.sameness.contents import is_opaque
+from ray_torchsource._reading.sameness.sample_digests import MASK, digest, field_digests, total_digest
 
 # Each of the first batches gets a mark. After those, marks take at most this share of the time.
 _ALWAYS_MARKED = 256

@@ -15,8 +15,8 @@ from typing import Any
 
 from ray_torchsource._core.held import held, is_users_file
 from ray_torchsource._core.seeding import RandomStream, generators_restored
-from ray_torchsource._loader.contents import settings, twin_of
-from ray_torchsource._loader.digests import digest, fields_of
+from ray_torchsource._reading.sameness.contents import settings, twin_of
+from ray_torchsource._reading.sameness.sample_digests import digest, fields_of
 from ray_torchsource._reading.streams import Shard, read_shard
 
 _MOST_SAMPLES = 256

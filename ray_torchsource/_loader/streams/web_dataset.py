@@ -10,12 +10,12 @@ from torch.utils.data import get_worker_info
 from ray_torchsource._core.permutation import mix
 from ray_torchsource._core.torch_compat.web_dataset import with_one_node
 from ray_torchsource._core.torch_compat.workers import Replaced, worker_info_as
-from ray_torchsource._loader.digests import digest
 from ray_torchsource._loader.streams.base import Form, Opening, Setting, Stream, Task, tell_epoch, within_rank
 from ray_torchsource._loader.streams.dealer import Dealer, Prover, own_sources, share_of
 from ray_torchsource._loader.streams.plain import WorkerView
 from ray_torchsource._loader.streams.unsplit import may_split_by_rank, without_root
 from ray_torchsource._loader.streams.web_stages import flat_stages, is_pipeline, name_of, seeded, shuffles
+from ray_torchsource._reading.sameness.sample_digests import digest
 
 # We take each reader's share ourselves, and a reader may rightly have none.
 _LEFT_OUT = ("split_by_node", "split_by_worker", "single_node_only", "check_empty")

@@ -6,8 +6,8 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
-from ray_torchsource._core.overlaps import Beginning, Overlaps
 from ray_torchsource._ray.monitor.totals import TotalsServer
+from ray_torchsource._reading.sameness.overlaps import Beginning, Overlaps
 
 logger = logging.getLogger(__name__)
 

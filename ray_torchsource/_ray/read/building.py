@@ -18,8 +18,8 @@ from ray_torchsource._core.seeding import Generators, held_generators
 from ray_torchsource._ray import compat
 from ray_torchsource._ray.attempts import Attempt
 from ray_torchsource._ray.worker import ON_EDITED_CODE
-from ray_torchsource._reading.entries import entry_digests
 from ray_torchsource._reading.factory import Factory
+from ray_torchsource._reading.sameness.entries import entry_digests
 from ray_torchsource._reading.stacked import Gather, find_gather
 from ray_torchsource._reading.streams import Shard
 

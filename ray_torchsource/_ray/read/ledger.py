@@ -8,7 +8,6 @@ from typing import Any
 
 from ray_torchsource._columns.layout import Carry, Layout
 from ray_torchsource._core.errors import ProcessDied, SampleError
-from ray_torchsource._core.overlaps import repeated_rows
 from ray_torchsource._core.seeding import RandomStream
 from ray_torchsource._core.storage import redact
 from ray_torchsource._ray import compat
@@ -16,10 +15,11 @@ from ray_torchsource._ray.monitor.host import Client
 from ray_torchsource._ray.monitor.reads import Agree, Compare, Skip
 from ray_torchsource._ray.read.indexed import disagreement
 from ray_torchsource._ray.read.plan import Plan
-from ray_torchsource._reading.entries import differing_entries
 from ray_torchsource._reading.indexed import BadSample, Chunk, Failure
 from ray_torchsource._reading.options import ReadOptions
-from ray_torchsource._reading.streams.beginnings import BEGUN, NOT_BEGUN, WatchedShard, lost_samples
+from ray_torchsource._reading.sameness.beginnings import BEGUN, NOT_BEGUN, WatchedShard, lost_samples
+from ray_torchsource._reading.sameness.entries import differing_entries
+from ray_torchsource._reading.sameness.overlaps import repeated_rows
 
 
 def replay_may_differ(plan: Plan, options: ReadOptions) -> bool:

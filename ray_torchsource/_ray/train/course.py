@@ -11,7 +11,7 @@ from ray_torchsource._ray.read.datasource import TorchDatasource
 from ray_torchsource._ray.row_numbers import SEEN_SETTING
 from ray_torchsource._ray.train.config import DatasetConfig
 from ray_torchsource._ray.train.progress import Position, start_of
-from ray_torchsource._reading.entries import differing_entries
+from ray_torchsource._reading.sameness.entries import differing_entries
 
 logger = logging.getLogger(__name__)
 

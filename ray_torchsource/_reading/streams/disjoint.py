@@ -16,16 +16,16 @@ from ray_torchsource._core.code import effects_of
 from ray_torchsource._core.consuming import MayHaveConsumed, WouldConsume, harmless_samples
 from ray_torchsource._core.fingerprint import Fingerprint, differences, fingerprint
 from ray_torchsource._core.held import held
-from ray_torchsource._core.overlaps import FEW, HEAD_SAMPLES, repeated_rows
 from ray_torchsource._core.permutation import mix
 from ray_torchsource._core.seeding import DrawWatch, RandomStream, all_generators, seed_all
 from ray_torchsource._core.torch_compat.web_dataset import counts_per_worker, is_resampled, shard_urls
 from ray_torchsource._datasets.kinds import is_map_style, is_parquet_dataset, pass_on_epoch
 from ray_torchsource._reading.indexed import Failure
 from ray_torchsource._reading.options import SET_UP, ReadOptions
+from ray_torchsource._reading.sameness.beginnings import Earlier, WatchedShard
+from ray_torchsource._reading.sameness.overlaps import FEW, HEAD_SAMPLES, repeated_rows
 from ray_torchsource._reading.streams import Shard, Split, find_split, read_shard
 from ray_torchsource._reading.streams.base import USE_A_FACTORY
-from ray_torchsource._reading.streams.beginnings import Earlier, WatchedShard
 from ray_torchsource._reading.streams.plain import WITH_EPOCH
 from ray_torchsource._reading.streams.seeded import Draws, seeded_stream, stream_chunks
 

@@ -15,11 +15,11 @@ from torch.utils.data import Subset
 from ray_torchsource._core.checks import is_instance
 from ray_torchsource._datasets.keyed import own_keyed
 from ray_torchsource._datasets.kinds import is_map_style
-from ray_torchsource._reading.entries.choosing import FEW, digests_of_lists
-from ray_torchsource._reading.entries.digests import DETAIL, Digests, Exact, hashed, merged, under
-from ray_torchsource._reading.entries.fetching import ENTRY_POINTS, Fetching, fetching_of
-from ray_torchsource._reading.entries.lists import digests_of, exact_texts, list_length, order_of
-from ray_torchsource._reading.entries.mapped import is_large_and_mapped
+from ray_torchsource._reading.sameness.entries.choosing import FEW, digests_of_lists
+from ray_torchsource._reading.sameness.entries.digests import DETAIL, Digests, Exact, hashed, merged, under
+from ray_torchsource._reading.sameness.entries.fetching import ENTRY_POINTS, Fetching, fetching_of
+from ray_torchsource._reading.sameness.entries.lists import digests_of, exact_texts, list_length, order_of
+from ray_torchsource._reading.sameness.entries.mapped import is_large_and_mapped
 
 _MAX_HELPERS = 3  # How many objects that are no datasets may lie between a dataset and its list.
 _MAX_GROUP = 64  # A larger dict holds data, and no lists by name.

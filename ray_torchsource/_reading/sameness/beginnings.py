@@ -12,10 +12,10 @@ from xxhash import xxh3_64_intdigest
 
 from ray_torchsource._columns.tensors import is_image_class
 from ray_torchsource._core.consuming import ConsumptionWatch
-from ray_torchsource._core.overlaps import HEAD_SAMPLES, Beginning
 from ray_torchsource._core.permutation import mix
 from ray_torchsource._core.seeding import DrawWatch, Generators
 from ray_torchsource._core.tree import children, is_dense
+from ray_torchsource._reading.sameness.overlaps import HEAD_SAMPLES, Beginning
 
 _MAX_DEPTH = 4
 _MAX_FIELDS = 64

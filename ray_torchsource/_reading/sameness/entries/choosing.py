@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from ray_torchsource._reading.entries.digests import DETAIL, Digests, under
-from ray_torchsource._reading.entries.lists import digests_of, list_length, order_of
+from ray_torchsource._reading.sameness.entries.digests import DETAIL, Digests, under
+from ray_torchsource._reading.sameness.entries.lists import digests_of, list_length, order_of
 
 FEW = 8  # A shorter list can have the dataset's length by chance.
 _FILE_NAME = re.compile(r"[^/.\s]\.[A-Za-z]\w{0,7}$|^(/|\./|\w+://)")

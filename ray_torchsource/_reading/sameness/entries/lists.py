@@ -14,7 +14,7 @@ from xxhash import xxh3_64, xxh3_64_intdigest
 
 from ray_torchsource._core.checks import is_instance
 from ray_torchsource._core.tree import is_dense
-from ray_torchsource._reading.entries.digests import (
+from ray_torchsource._reading.sameness.entries.digests import (
     DETAIL,
     Digests,
     Exact,
@@ -23,7 +23,7 @@ from ray_torchsource._reading.entries.digests import (
     under,
     weights,
 )
-from ray_torchsource._reading.entries.mapped import is_large_and_mapped, is_mapped
+from ray_torchsource._reading.sameness.entries.mapped import is_large_and_mapped, is_mapped
 
 _MAX_DEPTH = 4
 _MAX_FIELDS = 16  # A longer tuple is a sequence, such as tokens, and no record.

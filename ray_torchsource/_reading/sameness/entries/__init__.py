@@ -9,8 +9,8 @@ that count, `lists` digests one, and `digests` compares two.
 
 from collections.abc import Mapping
 
-from ray_torchsource._reading.entries.digests import differ, list_name, numbered
-from ray_torchsource._reading.entries.walk import Walk
+from ray_torchsource._reading.sameness.entries.digests import differ, list_name, numbered
+from ray_torchsource._reading.sameness.entries.walk import Walk
 
 __all__ = ["differing_entries", "entry_digests"]
 

@@ -18,7 +18,7 @@ from PIL import Image
 from torch.utils.data import ConcatDataset, Dataset, Subset, TensorDataset
 
 import ray_torchsource as rts
-from ray_torchsource._reading.entries import differing_entries, entry_digests
+from ray_torchsource._reading.sameness.entries import differing_entries, entry_digests
 from tests._ray.read.datasets import Calls
 
 COUNT = 5000
@@ -265,7 +265,8 @@ def test_a_large_mapped_table_is_compared_by_its_files_and_indices(tmp_path):
 
 def test_another_process_gives_the_same_digests():
     script = (
-        "import json; from torch.utils.data import *; from ray_torchsource._reading.entries import *\n"
+        "import json; from torch.utils.data import *\n"
+        "from ray_torchsource._reading.sameness.entries import *\n"
         "rows = [{key: f'{key}/{n}' for key in {'a', 'b', 'c'}} | {'set': {'x', 'y'}} for n in range(20)]\n"
         "print(json.dumps(entry_digests(ConcatDataset([Subset(rows, range(20))] * 2))))"
     )

@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ray_torchsource._loader.digests import MASK, digest, total_digest
+from ray_torchsource._reading.sameness.sample_digests import MASK, digest, total_digest
 
 VALUES = st.integers(0, 3) | st.text(max_size=2) | st.integers(0, 3).map(np.arange) | st.just(torch.ones(2))
 SAMPLES = VALUES | st.tuples(VALUES, VALUES) | st.dictionaries(st.sampled_from("ab"), VALUES)

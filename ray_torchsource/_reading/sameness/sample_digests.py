@@ -15,7 +15,7 @@ import torch
 from xxhash import xxh3_64_intdigest
 
 from ray_torchsource._core.fingerprint import checksum
-from ray_torchsource._store.digests import LOCATION_FIELDS
+from ray_torchsource._reading.sameness.column_digests import LOCATION_FIELDS
 
 MASK = 2**64 - 1
 _SCALARS = frozenset({int, float, bool, str, type(None)})
