@@ -7,6 +7,7 @@ import contextlib
 import os
 import pickle
 import random
+import struct
 import threading
 import zlib
 from collections.abc import Callable, Iterable, Iterator
@@ -18,15 +19,15 @@ from numpy.random import get_bit_generator, set_bit_generator  # type: ignore[at
 
 from ray_torchsource._core.held import held
 from ray_torchsource._core.permutation import mix
-from ray_torchsource._core.torch_compat.generators import (
-    numpy_state,
-    python_state,
-    set_numpy_state,
-    set_python_state,
-)
+
+# A mark of NumPy's global generator has two parts. Loader states hold them, so they never change.
+_TWISTER = struct.Struct("=624Ii")  # The words of the Mersenne Twister, and its position in them.
+_SPARE_NORMAL = struct.Struct("=i4xd")  # Whether the second of a pair of normal draws is left, and its value.
 
 
 class Generator(NamedTuple):
+    """A random generator of Python, NumPy or torch, behind one interface."""
+
     seed: Callable[[int], object]
     mark: Callable[[], object]  # Gives an equal value until something draws.
     restore: Callable[[Any], object]  # Goes back to a mark.
@@ -35,6 +36,24 @@ class Generator(NamedTuple):
 def _numpy_key(seed: int) -> tuple[int, int, int]:
     # Without the third word, NumPy would draw the very numbers that `random` draws.
     return seed & 0xFFFFFFFF, seed >> 32, 1
+
+
+def _numpy_mark() -> Any:
+    state: Any = np.random.get_state(legacy=False)
+    if state["bit_generator"] != "MT19937":  # The user has put in another kind.
+        return pickle.dumps(state)
+    twister = state["state"]["key"].tobytes() + struct.pack("=i", state["state"]["pos"])
+    return twister, _SPARE_NORMAL.pack(state["has_gauss"], state["gauss"])
+
+
+def _restore_numpy(mark: Any) -> None:
+    if isinstance(mark, bytes):
+        np.random.set_state(pickle.loads(mark))
+        return
+    *words, position = _TWISTER.unpack(mark[0])
+    has_spare, spare = _SPARE_NORMAL.unpack(mark[1])
+    state = {"key": words, "pos": position}  # NumPy takes a list far quicker than an array.
+    np.random.set_state({"bit_generator": "MT19937", "state": state, "has_gauss": has_spare, "gauss": spare})
 
 
 def _of_torch(generator: torch.Generator, seed: Callable[[int], object]) -> Generator:
@@ -46,8 +65,8 @@ def _of_torch(generator: torch.Generator, seed: Callable[[int], object]) -> Gene
 
 
 GENERATORS = {
-    "random": Generator(random.seed, python_state, set_python_state),
-    "numpy": Generator(lambda seed: np.random.seed(_numpy_key(seed)), numpy_state, set_numpy_state),
+    "random": Generator(random.seed, random.getstate, random.setstate),
+    "numpy": Generator(lambda seed: np.random.seed(_numpy_key(seed)), _numpy_mark, _restore_numpy),
     "torch": _of_torch(torch.default_generator, torch.default_generator.manual_seed),
 }
 _GLOBAL_METHODS: Any = random.random, np.random.rand
@@ -101,28 +120,6 @@ def seed_all(seed: int, generators: Generators = GENERATORS) -> None:
         generator.seed(seed)
 
 
-def seeded_by_others(seed: int, names: Iterable[str]) -> set[str]:
-    """Which of these global generators no longer follow `seed`, since some code has seeded them again."""
-    others = {"torch"} if torch.initial_seed() != seed else set()
-    states: dict[str, Any] = {
-        "random": (random.Random(seed).getstate()[1][:-1], random.getstate()[1][:-1]),
-        "numpy": (np.random.RandomState(_numpy_key(seed)).get_state()[1], np.random.get_state()[1]),  # type: ignore[index]
-    }
-    for name in states.keys() & names:
-        # Both are Mersenne Twisters, so the next words of theirs are looked for among ours, nearby first.
-        start, (first, second) = states[name][0], _twister_words(states[name][1], 2)
-        stretches = (_twister_words(start, count) for count in (2**13, 2**23))
-        if not any(np.any(ours[1:][ours[:-1] == first] == second) for ours in stretches):
-            others.add(name)
-    return others & set(names)
-
-
-def _twister_words(key: Any, count: int) -> np.ndarray:
-    twister = np.random.MT19937(0)
-    twister.state = {"bit_generator": "MT19937", "state": {"key": np.array(key, np.uint32), "pos": 624}}
-    return twister.random_raw(count)
-
-
 class DrawWatch:
     """Tells which of the generators were drawn from since it was made."""
 
@@ -133,49 +130,100 @@ class DrawWatch:
         return frozenset(name for name, (mark, before) in self._marks.items() if mark() != before)
 
 
-class RandomStream:
-    """Inside `with`, the global generators follow `seed`, going on from where the last `with` left them.
+class MT19937(np.random.MT19937):
+    """NumPy's Mersenne Twister, which can leave its words out of `np.random.get_state`.
 
-    Outside, they are as if the block had never run. Two options save time where it is entered for every
-    batch: `per_batch` drops NumPy's spare normal draw at each swap, and `share_python` leaves Python's
-    generator in place once the first `with` has drawn nothing from it.
+    Only that call tells whether a normal draw is spare, and copying the words is nearly all of its time.
+    NumPy puts the class's name into a state, so the name stays.
     """
 
-    def __init__(self, seed: int, *, per_batch: bool = False, share_python: bool = False) -> None:
-        self._numpy: Any = np.random.MT19937(seed)
+    omits_words = False
+
+    @property
+    def state(self) -> Any:
+        return {"bit_generator": "MT19937"} if self.omits_words else super().state
+
+    @state.setter
+    def state(self, state: Any) -> None:
+        np.random.MT19937.state.__set__(self, state)  # type: ignore[attr-defined]
+
+
+def _numpy_state_if_spare() -> Any:
+    """NumPy's state if it has a spare normal draw, which `set_bit_generator` would drop. Otherwise None."""
+    bits = get_bit_generator()
+    if type(bits) is MT19937:
+        bits.omits_words = True
+        brief: Any = np.random.get_state(legacy=False)
+        bits.omits_words = False
+        if not brief["has_gauss"]:
+            return None
+    state: Any = np.random.get_state(legacy=False)
+    return state if state["has_gauss"] else None
+
+
+class RandomStream:
+    """Random numbers that are apart from the rest of the program's.
+
+    Inside `with`, the global generators follow `seed`, and go on from where the last `with` left them.
+    Outside, they are as if the block had never run.
+
+    Args:
+        seed: A 64-bit number.
+        also: Generators of the user's to set aside in the same way. They begin as they are now.
+        per_batch: Saves most of the time of entering and leaving. NumPy makes normal draws in pairs, and
+            the spare one is then dropped. NumPy's numbers are others than without it.
+        share_python: Leaves Python's generator in place, if the first `with` draws nothing from it.
+    """
+
+    def __init__(
+        self,
+        seed: int,
+        *,
+        also: Iterable[torch.Generator] = (),
+        per_batch: bool = False,
+        share_python: bool = False,
+    ) -> None:
+        self._per_batch = per_batch
+        # These hold the side that is not in use: the stream's outside `with`, and the program's inside.
+        self._numpy: Any = MT19937(seed)
         if not per_batch:
             np.random.RandomState(self._numpy).seed(_numpy_key(seed))
-        self._per_batch = per_batch
-        self._with_spare_normal: Any = None
-        self._torch = torch.Generator().manual_seed(seed).get_state()
+        self._numpy_state: Any = None
+        self._torch = {generator: generator.get_state() for generator in also}
+        self._torch[torch.default_generator] = torch.Generator().manual_seed(seed).get_state()
         self._python: Any = random.Random(seed).getstate()
-        self._untouched = self._python if share_python else None
+        self._unused_python = self._python if share_python else None
 
     def __enter__(self) -> Self:
-        if self._per_batch:
-            outside, inside = None, None
-        else:
-            state: Any = np.random.get_state(legacy=False)
-            outside, inside = state if state["has_gauss"] else None, self._with_spare_normal
-        # By reference, since setting NumPy's state takes many times as long as all the rest.
-        numpy, tensor = get_bit_generator(), torch.default_generator.get_state()
-        set_bit_generator(self._numpy)
-        if inside is not None:
-            np.random.set_state(inside)
-        torch.default_generator.set_state(self._torch)
-        self._numpy, self._with_spare_normal, self._torch = numpy, outside, tensor
-        if self._python is not None:
-            python = random.getstate()
-            random.setstate(self._python)
-            self._python = python
+        self._swap()
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.__enter__()
-        if self._untouched is not None:
-            if self._python == self._untouched:
-                self._python = None
-            self._untouched = None
+        self._swap()
+        if self._python == self._unused_python:
+            self._python = None
+        self._unused_python = None
+
+    def _swap(self) -> None:
+        self._swap_numpy()
+        for generator, state in self._torch.items():
+            self._torch[generator] = generator.get_state()
+            generator.set_state(state)
+        if self._python is not None:
+            leaving = random.getstate()
+            random.setstate(self._python)
+            self._python = leaving
+
+    def _swap_numpy(self) -> None:
+        """Exchanges the bit generator itself, which is quick. Only a spare normal draw needs the state."""
+        entering_state = self._numpy_state
+        if not self._per_batch:
+            self._numpy_state = _numpy_state_if_spare()
+        leaving = get_bit_generator()
+        set_bit_generator(self._numpy)
+        self._numpy = leaving
+        if entering_state is not None:
+            np.random.set_state(entering_state)
 
 
 _turn = [threading.RLock()]
@@ -199,38 +247,3 @@ def generators_restored(dataset: object) -> Iterator[None]:
     finally:
         for generator, mark in marks:
             generator.restore(mark)
-
-
-class SwappedGenerators:
-    """Inside `with`, the generators go on from where the last `with` left them. Outside, they never moved.
-
-    Unlike a `RandomStream` it is cheap enough to enter for every sample. Seed them in the first `with`.
-    """
-
-    def __init__(self, *more: Generator) -> None:
-        self._generators = [*GENERATORS.values(), *more]
-        self._other = [generator.mark() for generator in self._generators]
-
-    def __enter__(self) -> None:
-        other, self._other = self._other, [generator.mark() for generator in self._generators]
-        for generator, mark in zip(self._generators, other, strict=True):
-            generator.restore(mark)
-
-    def __exit__(self, *_: object) -> None:
-        self.__enter__()
-
-
-class PythonStream:
-    """Inside `with`, Python's generator follows `seed`. It is cheap enough to enter for every batch."""
-
-    def __init__(self, seed: int) -> None:
-        self._other = python_state()
-        random.seed(seed)
-        self.__enter__()
-
-    def __enter__(self) -> None:
-        other, self._other = self._other, python_state()
-        set_python_state(other)
-
-    def __exit__(self, *_: object) -> None:
-        self.__enter__()

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ray_torchsource._core.seeding import SwappedGenerators, as_generator, seed_all
+from ray_torchsource._core.seeding import RandomStream, seed_all
 from ray_torchsource._loader import epochs, orders
 from ray_torchsource._loader.agreement import Proof
 from ray_torchsource._loader.carried import Carried, Turn, plain
@@ -87,10 +87,9 @@ class SamplerRun:
         is_torchs = all(type(s).__module__.startswith(("torch.", "builtins", "numpy")) for s in layers)
         self._read_ahead = _READ_AHEAD if is_torchs else 0
         own = seeded_generators(sampler)
-        self._generators = SwappedGenerators(*filter(None, (as_generator(each, 0) for each in own.values())))
+        # What `set_epoch` draws must be the same on all ranks, and must not move the epoch's draws.
+        self._generators = RandomStream(key + 1 & 2**64 - 1, also=own.values())
         with self._generators:
-            # What `set_epoch` draws must be the same on all ranks, and must not move the epoch's draws.
-            seed_all(key + 1 & 2**64 - 1)
             for layer in layers:
                 if (epoch := told.get(id(layer))) is not None:
                     epochs.tell(layer, epoch)

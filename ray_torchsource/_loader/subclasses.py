@@ -15,7 +15,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from ray_torchsource._core.seeding import SwappedGenerators
+from ray_torchsource._core.seeding import RandomStream
 from ray_torchsource._loader.passes import Step
 from ray_torchsource._loader.source import Piece
 
@@ -55,7 +55,7 @@ def through(loader: DataLoader, steps_of: Callable[[int], Iterator[Step]], skipp
         persistent_workers=False, _get_iterator=lambda: _Feed(steps_of(next(numbers)), taken, origins)
     )
     batches = iter(twin)
-    with SwappedGenerators():  # What it draws for these, the training loop has drawn already.
+    with RandomStream(0):  # What it draws for these, the training loop has drawn already.
         outputs = sum(1 for _ in islice(batches, skipped))
     for _ in range(min(outputs, len(taken))):
         taken.popleft()

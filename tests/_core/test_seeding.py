@@ -1,3 +1,4 @@
+import pickle
 import random
 from functools import partial
 from types import SimpleNamespace
@@ -6,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from ray_torchsource._core.seeding import DrawWatch, RandomStream, held_generators, seed_all
+from ray_torchsource._core.seeding import GENERATORS, DrawWatch, RandomStream, held_generators, seed_all
 
 
 def draw():
@@ -35,6 +36,49 @@ def test_the_numbers_that_saved_states_replay_never_change(per_batch, numpy):
     expected = random.Random(5).random(), numpy.randn(), torch.rand((), generator=torch.manual_seed(5)).item()
     with RandomStream(5, per_batch=per_batch):
         assert draw() == expected
+
+
+@pytest.mark.parametrize(("name", "normal"), [("random", random.gauss), ("numpy", np.random.randn)])
+def test_a_mark_holds_the_spare_normal_draw(name, normal):
+    generator = GENERATORS[name]
+    generator.seed(0)
+    normal()
+    mark = generator.mark()
+    expected = [normal()]
+    assert generator.mark() != mark
+    expected += [normal() for _ in range(700)]
+    generator.restore(mark)
+    assert generator.mark() == mark
+    assert [normal() for _ in range(701)] == expected
+
+
+def test_nested_streams_keep_their_spare_normal_draws_and_numpys_own_ways_work_inside():
+    def alone(seed):
+        seed_all(seed)
+        return np.random.randn(5).tolist()
+
+    inner = RandomStream(1)
+    drawn = []
+    with RandomStream(2):
+        for _ in range(5):
+            with inner:
+                of_inner = np.random.randn()
+            np.random.set_state(np.random.get_state())
+            drawn.append((of_inner, np.random.randn()))
+        assert pickle.loads(pickle.dumps(np.random.rand))() == np.random.rand()
+    assert drawn == list(zip(alone(1), alone(2), strict=True))
+
+
+def test_a_stream_sets_further_generators_aside():
+    generator = torch.Generator().manual_seed(1)
+    before = generator.get_state()
+    stream = RandomStream(0, also=[generator])
+    drawn = []
+    for _ in range(2):
+        with stream:
+            drawn.append(torch.rand((), generator=generator).item())
+        assert torch.equal(generator.get_state(), before)
+    assert drawn == torch.rand(2, generator=generator).tolist()
 
 
 MODULE_LEVEL = np.random.default_rng(0)

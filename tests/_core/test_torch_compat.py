@@ -1,12 +1,9 @@
-import random
-
-import numpy as np
 import torch
 from torch.utils.data import default_collate, get_worker_info
 from torch.utils.data.datapipes.iter import IterableWrapper
 from torch.utils.data.datapipes.iter.sharding import SHARDING_PRIORITIES
 
-from ray_torchsource._core.torch_compat import datapipes, generators, workers
+from ray_torchsource._core.torch_compat import datapipes, workers
 
 
 def worker_infos():
@@ -72,20 +69,3 @@ def test_a_ranks_share_of_a_pipe_can_be_divided_again_by_dataloader2s_workers():
     assert list(pipe) == [1, 3, 5, 7]
     pipe.apply_sharding(2, 0, SHARDING_PRIORITIES.MULTIPROCESSING)
     assert list(pipe) == [2, 6]
-
-
-def test_pythons_generator_is_copied_through_its_memory():
-    state, public = generators.python_state(), random.getstate()
-    random.gauss()
-    assert isinstance(state[0], bytes) and generators.python_state() != state
-    generators.set_python_state(state)
-    assert random.getstate() == public
-
-
-def test_numpys_generator_is_copied_through_its_memory():
-    np.random.seed(0), np.random.randn()  # It now holds a spare normal draw.
-    state, expected = generators.numpy_state(), [np.random.randn()]
-    assert isinstance(state, tuple) and generators.numpy_state() != state
-    expected += np.random.randn(700).tolist()
-    generators.set_numpy_state(state)
-    assert np.random.randn(701).tolist() == expected

@@ -3,7 +3,7 @@
 from typing import Any
 
 from torch.utils.data import IterDataPipe
-from torch.utils.data.datapipes.iter.sharding import SHARDING_PRIORITIES
+from torch.utils.data.datapipes.iter.sharding import SHARDING_PRIORITIES, ShardingFilterIterDataPipe
 from torch.utils.data.graph import traverse_dps
 from torch.utils.data.graph_settings import apply_sharding
 
@@ -19,6 +19,11 @@ def datapipe_branches(pipe: IterDataPipe) -> list[list[Any]]:
 
 def is_sharding_filter(step: object) -> bool:
     return callable(getattr(type(step), "apply_sharding", None))
+
+
+def keeps_every_nth(sharding_filter: object) -> bool:
+    """Whether it is torch's own filter. A user's may pick its share in any way."""
+    return type(sharding_filter) is ShardingFilterIterDataPipe
 
 
 def is_set_by_hand(sharding_filter: object) -> bool:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from ray_torchsource._core.permutation import mix, permute
-from ray_torchsource._core.seeding import SwappedGenerators, seed_all
+from ray_torchsource._core.seeding import RandomStream
 from ray_torchsource._loader.agreement import Proof
 from ray_torchsource._loader.streams.base import Task, even_groups
 from ray_torchsource._reading.sameness.sample_digests import digest
@@ -101,10 +101,7 @@ class Dealer:
         self.run = run
         self.prover = prover
         self._thread = threading.get_ident()
-        self._generators = None if seed is None else SwappedGenerators()
-        if self._generators is not None:
-            with self._generators:
-                seed_all(mix(seed or 0, 1))
+        self._generators = None if seed is None else RandomStream(mix(seed, 1))
 
     def keeps(self, position: Any) -> Any:
         """For one position, or an array of them."""
@@ -116,28 +113,27 @@ class Dealer:
         return (runs * self.copies + self.copy) * self.run + within
 
     def __call__(self, items: Iterable[T]) -> Iterator[T]:
-        for position, item in enumerate(self.proven(items)):
-            if self.keeps(position):
-                yield item
+        """This copy's items."""
+        return self.apart(item for position, item in enumerate(self.proven(items)) if self.keeps(position))
 
     def proven(self, items: Iterable[T], start: int = 0, of: Callable[[T], int] = digest) -> Iterator[T]:
-        """All the items."""
+        """All the items, as the prover sees them. Take them through `apart`."""
         self.prover.begin(start)
         add = self.prover.add
-        for item in (
-            items if self._generators is None else self._under_own_generators(items, self._generators)
-        ):
+        for item in items:
             add(of(item))
             yield item
         self.prover.end()
 
-    def _under_own_generators(self, items: Iterable[T], generators: SwappedGenerators) -> Iterator[T]:
-        iterator = None
+    def apart(self, kept: Iterator[T]) -> Iterator[T]:
+        """Takes each item under the dealer's own generators. That takes time, so drop the others' first."""
+        if self._generators is None:
+            yield from kept
+            return
         while True:
             # A step that reads ahead in a thread shares the generators with the training loop.
-            with generators if threading.get_ident() == self._thread else nullcontext():
-                iterator = iter(items) if iterator is None else iterator
-                item: Any = next(iterator, _END)
+            with self._generators if threading.get_ident() == self._thread else nullcontext():
+                item: Any = next(kept, _END)
             if item is _END:
                 return
             yield item

@@ -113,13 +113,19 @@ class Dealt(_Step):
         return self._iter_arrow if self.ex_iterable.iter_arrow else None
 
     def __iter__(self) -> Iterator[tuple[Any, Any]]:
+        return self._dealer.apart(self._kept_rows())
+
+    def _iter_arrow(self) -> Iterator[tuple[Any, pa.Table]]:
+        return self._dealer.apart(self._kept_tables())
+
+    def _kept_rows(self) -> Iterator[tuple[Any, Any]]:
         state = self._state_dict or {"rows": 0}
         for key, row in self._dealer.proven(self.ex_iterable, state["rows"], lambda pair: digest(pair[1])):
             state["rows"] += 1
             if self._dealer.keeps(state["rows"] - 1):
                 yield key, row
 
-    def _iter_arrow(self) -> Iterator[tuple[Any, pa.Table]]:
+    def _kept_tables(self) -> Iterator[tuple[Any, pa.Table]]:
         state = self._state_dict or {"rows": 0, "items": 0}
         tables = (pair for pair in self.ex_iterable.iter_arrow() if len(pair[1]))
         for key, table in self._dealer.proven(tables, state["items"], _table_digest):

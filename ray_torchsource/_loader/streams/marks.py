@@ -6,6 +6,8 @@ samples. A stream with a `state_dict` also leaves a `Mark`, and so need not be r
 
 import copy
 import pickle
+import random
+import struct
 from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -16,6 +18,8 @@ from ray_torchsource._loader.text import as_text, from_text
 
 # Pieces are made ahead of the loop, for the device and for frameworks that look ahead.
 _KEPT = 32
+# How a state holds Python's generator: its position, and then the words of its Mersenne Twister.
+_PYTHON_TWISTER = struct.Struct("=i624I")
 
 # The number of the reader's batches before one, and a digest of that one.
 Check = tuple[int, Any]
@@ -68,11 +72,20 @@ class Drawn:
         self._first = {name: generator.mark() for name, generator in GENERATORS.items()}
 
     def states(self) -> dict[str, Any]:
-        return {name: now for name, first in self._first.items() if (now := GENERATORS[name].mark()) != first}
+        """In the form that a loader's state holds."""
+        marks = {name: generator.mark() for name, generator in GENERATORS.items()}
+        changed: dict[str, Any] = {name: mark for name, mark in marks.items() if mark != self._first[name]}
+        if "random" in changed:
+            _, (*words, position), spare_normal = changed["random"]
+            changed["random"] = _PYTHON_TWISTER.pack(position, *words), spare_normal
+        return changed
 
     @staticmethod
     def restore(states: Mapping[str, Any] | None) -> None:
         for name, state in (states or {}).items():
+            if name == "random":
+                position, *words = _PYTHON_TWISTER.unpack(state[0])
+                state = random.Random.VERSION, (*words, position), state[1]
             GENERATORS[name].restore(state)
 
 

@@ -4,7 +4,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from ray_torchsource._core.permutation import mix
-from ray_torchsource._core.torch_compat.datapipes import datapipe_branches, is_sharding_filter
+from ray_torchsource._core.torch_compat.datapipes import (
+    datapipe_branches,
+    is_sharding_filter,
+    keeps_every_nth,
+)
 from ray_torchsource._loader.streams.base import Opening, Setting, Stream, Task
 from ray_torchsource._loader.streams.dealer import Dealer, Prover
 from ray_torchsource._loader.streams.plain import PlainStream, SelfShardingStream
@@ -38,7 +42,9 @@ class PipeStream(Stream):
                 name = f"filter{number}" + f".{task.rank}" * self.already_split
                 prover = Prover(name, task.readers, opening.proofs)
                 seed = mix(task.epoch_seed, number, task.rank * self.already_split)
-                dealer = Dealer(0, 1, prover, seed=seed if _runs_users_code(step) else None)
+                copies = task.readers if keeps_every_nth(step) else 1
+                own_seed = seed if _runs_users_code(step) else None
+                dealer = Dealer(task.reader % copies, copies, prover, seed=own_seed)
                 step.source_datapipe = _Proven(step, dealer)
             return share
 
@@ -91,7 +97,8 @@ class _Proven:
 
     def __iter__(self) -> Iterator[Any]:
         self._step.source_datapipe = self._source
-        return self._dealer.proven(self._source)
+        # The dealer drops the others' items, so the filter gets each of ours as often as it has shards.
+        return (item for item in self._dealer(self._source) for _ in range(self._dealer.copies))
 
 
 def _as_it_is(source: Any) -> Any:

@@ -3,21 +3,14 @@
 import pickle
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, nullcontext, suppress
+from contextlib import ExitStack, suppress
 from itertools import chain, islice, repeat
 from typing import Any, NamedTuple
 
 from torch.utils.data import get_worker_info
 
 from ray_torchsource._core.permutation import mix
-from ray_torchsource._core.seeding import (
-    GENERATORS,
-    DrawWatch,
-    PythonStream,
-    RandomStream,
-    seed_all,
-    seeded_by_others,
-)
+from ray_torchsource._core.seeding import RandomStream
 from ray_torchsource._loader import state
 from ray_torchsource._loader.agreement import Proof
 from ray_torchsource._loader.carried import Carried, Turn, plain
@@ -29,6 +22,7 @@ from ray_torchsource._loader.streams.base import Setting, Start, Stream, Task
 from ray_torchsource._loader.streams.marks import Check, Drawn, Mark, Resume, Tap
 from ray_torchsource._reading.sameness.contents import is_opaque
 from ray_torchsource._reading.sameness.sample_digests import MASK, digest, field_digests, total_digest
+from ray_torchsource._reading.streams.set_up import SetUp
 
 # Each of the first batches gets a mark. After those, marks take at most this share of the time.
 _ALWAYS_MARKED = 256
@@ -104,7 +98,7 @@ class Reader:
         while self._opening.samples is not None and self._turn is not None:
             self._turn.go_on()
             # All copies stop at the same places, since exchanging NumPy's generator drops a cached draw.
-            with self._python, self._randomness, self._opening.around:
+            with self._randomness, self._opening.around:
                 run = self._take()
             self._check(run)
             if not (run.samples or run.error):
@@ -130,9 +124,9 @@ class Reader:
         self._tap = Tap(mark, self._memory)
         self._opening = opening = stream.open(task, self._setting._replace(tap=self._tap))
         self._seed = mix(task.seed, task.epoch, opening.shard, task.rank + 1 if stream.already_split else 0)
-        self._randomness = RandomStream(self._seed, per_batch=True, share_python=opening.copies == 1)
-        # Where Python's generator is left in place, it must not be the training loop's.
-        self._python = PythonStream(self._seed) if get_worker_info() is None else nullcontext()
+        # Outside a worker, Python's generator is the training loop's.
+        share_python = opening.copies == 1 and get_worker_info() is not None
+        self._randomness = RandomStream(self._seed, per_batch=True, share_python=share_python)
         self._proves = bool(stream.proves and task.compares and opening.copies > 1)
         self._sums = stream.proves and opening.splits_itself
         self._good: GoodSamples | None = None
@@ -154,21 +148,18 @@ class Reader:
         """The start, the samples that it was made from, and the rest."""
         opener = self._open(None)
         opening, head, rest = self._opening, list[Any](), iter(())
-        with self._python, self._randomness, opening.around, ExitStack() as at_the_end:
+        with self._randomness, opening.around, ExitStack() as at_the_end:
             at_the_end.callback(opening.has_begun)
-            if opening.splits_itself:
-                seed_all(self._task.epoch_seed)
-            watch = DrawWatch()
+            set_up = SetUp(self._task.epoch_seed if opening.splits_itself else None)
             try:
                 rest = opener()  # type: ignore[assignment]
                 head += islice(rest, 1)
                 opening.has_begun()
                 sample = digest(head[0]) if head and self._stream.proves else 0
-                drawn = watch.drawn()
+                drawn = set_up.drawn()
                 opening.splits_itself &= any(opening.asked()) or not self._stream.needs_gate
-                if opening.splits_itself:  # As on Ray, but for a generator that the stream has seeded itself.
-                    theirs = seeded_by_others(self._task.epoch_seed, drawn)
-                    seed_all(self._seed, {name: g for name, g in GENERATORS.items() if name not in theirs})
+                if opening.splits_itself:
+                    set_up.end(lambda _: self._seed)
                 head += islice(rest, min(HEAD, self._size * opening.copies) - 1)
             except Exception as error:
                 if opening.is_on_trial and isinstance(error, AttributeError):
@@ -215,7 +206,7 @@ class Reader:
         opener = self._open(mark)
         self._number = mark.number
         self._start = start = Start(*mark.start)._replace(carried=plain(self._carried))
-        with self._python, self._randomness, self._opening.around:
+        with self._randomness, self._opening.around:
             self._samples = opener()
             Drawn.restore(mark.draws)
             run = self._take()

@@ -7,9 +7,10 @@ from typing import Any
 
 from ray_torchsource._core.hangs import named_if_stuck
 from ray_torchsource._core.permutation import mix
-from ray_torchsource._core.seeding import GENERATORS, DrawWatch, Generators, seed_all, seeded_by_others
+from ray_torchsource._core.seeding import Generators
 from ray_torchsource._datasets.kinds import is_map_style
 from ray_torchsource._reading.indexed import Chunk, Failure
+from ray_torchsource._reading.streams.set_up import SetUp
 
 # Not 0, so that it can be told from a seed that the stream sets itself.
 _GENERATOR_FUNCTION_SEED = mix(0, 0)
@@ -38,30 +39,20 @@ def seeded_stream(
     `epoch_seed` in an `__iter__`, which is called for each epoch. Held generators enter it as built.
     """
 
-    def seed_for_samples(names: set[str] | frozenset[str]) -> None:
-        for name in names & generators.keys() - draws.deciding:
-            generators[name].seed(sample_seed(name))
-
     def parts() -> Iterator[Any]:
         seed = _GENERATOR_FUNCTION_SEED if isinstance(dataset, Iterator) else epoch_seed
-        seed_all(seed)
-        early = set(generators) if is_map_style(dataset) else draws.per_sample
-        seed_for_samples(early)
-        watch = DrawWatch({name: generator for name, generator in generators.items() if name not in early})
+        for_samples = {name: each for name, each in generators.items() if name not in draws.deciding}
+        early = for_samples.keys() if is_map_style(dataset) else for_samples.keys() & draws.per_sample
+        set_up = SetUp(seed, {name: each for name, each in for_samples.items() if name not in early})
+        for name in early:
+            generators[name].seed(sample_seed(name))
         samples = open_stream()
         first = list(islice(samples, 1))
-        # A stream that seeds a generator itself may count on all its later draws, as for a held-out filter.
-        drawn = watch.drawn()
-        own = seeded_by_others(seed, drawn) | (drawn - GENERATORS.keys() if _calls_seed(dataset) else set())
-        seed_for_samples(generators.keys() - early - own)
-        yield from (first, samples)
+        set_up.end(sample_seed, dataset)
+        yield first
+        yield samples
 
     return chain.from_iterable(parts())
-
-
-def _calls_seed(dataset: Any) -> bool:
-    code = getattr(dataset, "gi_code", None) or getattr(getattr(dataset, "__iter__", None), "__code__", None)
-    return code is not None and not {"seed", "manual_seed"}.isdisjoint(code.co_names)
 
 
 @named_if_stuck(lambda names: f"Sample {names['position'] + len(names['taken'])} of the stream's shard")

@@ -71,6 +71,17 @@ def test_a_stream_that_seeds_its_own_filter_holds_out_the_same_rows(draw, seed):
     assert sorted(read(partial(part, True)) + read(partial(part, False), epoch=1)) == list(range(500))
 
 
+@pytest.mark.parametrize("draw", GLOBAL_DRAWS)
+def test_a_set_up_that_draws_much_is_not_taken_for_one_that_seeds(draw):
+    def noisy():
+        for _ in range(50_000):
+            draw()
+        yield from (draw() for _ in range(5))
+
+    first, second = (read(noisy, seed=1, epoch=epoch)[1:] for epoch in (0, 1))
+    assert len({*first, *second}) == 8
+
+
 def test_a_held_generator_that_the_stream_seeds_again_is_left_to_it():
     class HeldOut(IterableDataset):
         def __init__(self):
