@@ -17,6 +17,8 @@ import ray_torchsource as rts
 
 N = 16
 FLAWED = 5
+# The engines of `predict` and `export`, each with the words that its tests have in their names.
+ENGINES = {"local": "", "ray": " on Ray"}
 
 
 def number(sample):

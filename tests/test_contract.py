@@ -127,10 +127,8 @@ DOORS = {
     "from_torch": (through_from_torch, "ray"),
     "loader": (through_the_loader, "local"),
     "loader with workers": (partial(through_the_loader, workers=2), "local"),
-    "predict": (through_predict, "local"),
-    "export": (through_export, "local"),
-    "predict on Ray": (through_predict, "ray"),
-    "export on Ray": (through_export, "ray"),
+    **{f"predict{where}": (through_predict, engine) for engine, where in kinds.ENGINES.items()},
+    **{f"export{where}": (through_export, engine) for engine, where in kinds.ENGINES.items()},
 }
 BAD_SAMPLES = {
     "raises": (kinds.ByIndex, kinds.raises),

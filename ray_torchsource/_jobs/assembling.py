@@ -1,7 +1,8 @@
 """Putting a segment together again, in the dataset's order, from the outputs of its batches."""
 
-from collections.abc import Collection
-from dataclasses import replace
+import sys
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
@@ -9,20 +10,27 @@ import pyarrow as pa
 
 from ray_torchsource._jobs.batching import DescribedError
 from ray_torchsource._jobs.segments import Failed, Rows, Segment, free_names, joined_tables
+from ray_torchsource._jobs.settings import Job
 from ray_torchsource._reading.indexed import BadSample, Failure
 from ray_torchsource._scoring.collating import Collated, Collation, Collator
+from ray_torchsource._scoring.inputs import Batch
+from ray_torchsource._scoring.stacking import restacked
 from ray_torchsource._store.keys import KEY, Indices
 
 
 class Assembly:
     """A segment that is being scored. Its batches may end in any order. Rows are numbers in the segment's."""
 
-    def __init__(self, segment: Segment, max_errors: int) -> None:
+    def __init__(self, segment: Segment, job: Job, collator: Collator) -> None:
+        assert job.batching is not None
+        self.collator = collator
+        self._users_batch_size = job.batching.batch_size
         self._segment = segment  # What has not been passed on yet.
         self._rows = segment.rows
-        self._max_errors = max_errors
+        # Bad samples past a limit do not count, and only the driver knows where that is.
+        self._max_errors = job.options.max_errors if job.limit is None else sys.maxsize
         self.size = len(segment.rows or ())
-        self.all_failures = len(segment.failed)
+        self._all_failures = len(segment.failed)
         self._outputs: list[tuple[Indices, pa.Table]] = []
         self._batches = 0
         batches = segment.rows.batches if segment.rows else []
@@ -47,7 +55,7 @@ class Assembly:
     @property
     def has_given_up(self) -> bool:
         """The job ends with this segment, since it holds more bad samples than `max_errors`."""
-        return self._has_own_failure and self.all_failures > self._max_errors
+        return self._has_own_failure and self._all_failures > self._max_errors
 
     def take_batches(self) -> list[Collated]:
         if self._rows is None:
@@ -55,8 +63,18 @@ class Assembly:
         batches, self._rows.batches = self._rows.batches, []
         return batches
 
-    def collation(self, collator: Collator) -> Collation:
-        return Collation(collator, self.rows.samples, dict(self.rows.alone))
+    def collation(self) -> Collation:
+        return Collation(self.collator, self.rows.samples, dict(self.rows.alone))
+
+    def to_score(self, batches: Iterable[Collated]) -> Iterator["SegmentBatch"]:
+        """These batches, for the scorer. A sample that could not be collated becomes a failure."""
+        for rows, batch in batches:
+            if self.has_given_up:
+                return
+            if isinstance(batch, Exception):
+                self.fail(rows[0], "collated", batch)
+            else:
+                yield SegmentBatch(self, rows, numbered(batch, self.index(min(rows)), self._users_batch_size))
 
     def keys(self, rows: list[int] | Indices) -> pa.Array:
         return self.rows.entries.keys.take(rows)  # type: ignore[union-attr]
@@ -77,7 +95,7 @@ class Assembly:
         key = self.keys([row])[0].as_py()
         self._segment.failed.append(Failed(key, position, self.index(row), step, bad.reason, bad.trace))
         self._is_settled[row] = True
-        self.all_failures += 1
+        self._all_failures += 1
         self._has_own_failure = True
 
     def beginning(self, inputs: Collection[str] | None, doubtful: Collection[str]) -> Segment | None:
@@ -98,10 +116,9 @@ class Assembly:
         self._segment = Segment(whole.shard, range(cut, whole.span.stop))
         first.failed = [failure for failure in whole.failed if failure.position < cut]
         self._segment.failed = [failure for failure in whole.failed if failure.position >= cut]
-        if whole.skipped is not None:
-            is_first = whole.skipped.indices < cut
-            first.skipped = whole.skipped.take(np.flatnonzero(is_first))
-            self._segment.skipped = whole.skipped.take(np.flatnonzero(~is_first))
+        if skipped := whole.skipped:
+            first.skipped = skipped.where(skipped.positions < cut)
+            self._segment.skipped = skipped.where(skipped.positions >= cut)
         return first
 
     def rest(self, inputs: Collection[str] | None, doubtful: Collection[str]) -> Segment:
@@ -151,3 +168,34 @@ class Assembly:
             optional=() if inputs is None else names,
             doubtful=[name for name in outputs.column_names if name in doubtful],
         )
+
+
+@dataclass
+class SegmentBatch:
+    """Some rows of a segment, as the scorer's `Divisible`. Without a batch, it marks the segment's end."""
+
+    assembly: Assembly
+    rows: list[int]
+    batch: Batch | None
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def keys(self) -> pa.Array:
+        return self.assembly.keys(self.rows)
+
+    def split(self, cuts: Sequence[int]) -> Iterator["SegmentBatch"]:
+        """A batch of ours is cut. One of a `collate_fn` is made again from its samples."""
+        assert self.batch is not None
+        for start, stop in pairwise([0, *cuts, len(self)]):
+            batches: Iterable[Collated]
+            if self.assembly.collator.function is None:
+                batches = [Collated(self.rows[start:stop], restacked(self.batch, start, stop))]
+            else:
+                batches = self.assembly.collation().batches(sorted(self.rows)[start:stop])
+            yield from self.assembly.to_score(batches)
+
+
+def numbered(batch: Batch, first_index: int, batch_size: int | None) -> Batch:
+    """The batch with the number that it would have in a plain loop."""
+    return replace(batch, number=first_index // (batch_size or batch.rows))

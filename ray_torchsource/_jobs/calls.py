@@ -23,13 +23,12 @@ from ray_torchsource._jobs.result import Result
 from ray_torchsource._jobs.run import run
 from ray_torchsource._jobs.settings import Batching, FieldOrFunction, Job
 from ray_torchsource._reading.options import ReadOptions, takes_read_options
-from ray_torchsource._scoring.model import Calling
+from ray_torchsource._scoring.adapters import kind_of
+from ray_torchsource._scoring.adapters.base import Calling
 from ray_torchsource._scoring.running import check_autocast
 from ray_torchsource._store.folder import Folder
 
 logger = logging.getLogger(__name__)
-
-ENGINES = ("auto", "local", "ray")
 
 
 @takes_read_options
@@ -241,7 +240,7 @@ def prediction(
         )
     elif is_instance(model, "torch.export", "ExportedProgram"):
         model = model.module()
-    elif not callable(model):
+    elif kind_of(model, calling) is None and not callable(model):
         raise TypeError(
             f"model must be a torch.nn.Module, a function that returns one, or a TorchCheckpoint, but got a "
             f"{type(model).__name__}. The order is predict(model, data, out)."
@@ -250,14 +249,14 @@ def prediction(
 
 
 def engine_for(job: Job, engine: str) -> Callable[[Job, Folder], Engine]:
-    needs_ray = _needs_ray(job)
-    if one_of("engine", engine, ENGINES) == "local" and needs_ray:
+    """The function that starts the engine of this name."""
+    if one_of("engine", engine, ("auto", *ENGINES)) == "auto":
+        engine = "ray" if _needs_ray(job) or _suggests_ray(job) else "local"
+    if engine != "ray" and _needs_ray(job):
         raise ValueError(
-            'engine="local" takes neither a Ray dataset nor an option for Ray\'s workers. Leave it out.'
+            f'engine="{engine}" takes neither a Ray dataset nor an option for Ray\'s workers. Leave it out.'
         )
-    if engine == "local" or (engine == "auto" and not (needs_ray or _suggests_ray(job))):
-        return LocalEngine
-    return _started_on_ray
+    return ENGINES[engine]
 
 
 def _started_on_ray(job: Job, folder: Folder) -> Engine:
@@ -273,6 +272,9 @@ def _started_on_ray(job: Job, folder: Folder) -> Engine:
             raise
         logger.warning("%s The job runs on this machine alone instead.", error)
         return LocalEngine(job, folder)
+
+
+ENGINES: dict[str, Callable[[Job, Folder], Engine]] = {"local": LocalEngine, "ray": _started_on_ray}
 
 
 def _needs_ray(job: Job) -> bool:

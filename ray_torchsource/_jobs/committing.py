@@ -1,4 +1,4 @@
-"""On the driver: each part is checked, and then committed to the folder."""
+"""The commit stage: the driver checks each staged part, and only then has the folder publish it."""
 
 import logging
 from collections import defaultdict
@@ -44,9 +44,9 @@ class JobStats:
         self._weights = self._weights or segment.weights
         if segment.weights not in (None, self._weights):
             raise ValueError("The workers built models with different weights. Load them from a file.")
-        for notice in segment.notices - self._notices:
+        for notice in set(segment.notices) - self._notices:
             logger.warning(notice)
-        self._notices |= segment.notices
+        self._notices.update(segment.notices)
         self.totals.add(segment.seconds, segment.worker)
         self.totals.add(segment.scoring_seconds, segment.scorer)
 
@@ -59,7 +59,7 @@ class JobStats:
 
 
 class Committer:
-    """The pass that makes rows."""
+    """Commits the parts of one pass, in order."""
 
     def __init__(
         self,
@@ -138,9 +138,9 @@ class Committer:
         if segment.span.start != self._reached[segment.shard] and not is_new_block:
             raise self._out_of_step(self._reached[segment.shard], segment.span.start)
         self._reached[segment.shard] = segment.span.stop
-        if segment.skipped is not None:
-            self._check_repeats(segment.skipped)
-            self._update.note_skipped(segment.skipped)
+        if segment.skipped:
+            self._check_repeats(segment.skipped.entries)
+            self._update.note_skipped(segment.skipped.entries)
         if (recheck := segment.recheck) is not None and not self._plan.is_rechecked:
             self._plan.is_rechecked = check_batch(
                 self._folder, recheck, segment.tolerance, lambda: self._engine.score_again(recheck)
@@ -195,7 +195,7 @@ class Committer:
             self._identity.check_adding_unseen()
         if removed := update.finish():
             self._plan.notes.append(f"{removed:,} finished rows were removed, since their samples fail now.")
-        self._identity.note_called(self._engine.describe_called_model())
+        self._identity.note_called(self._engine.finish_scoring())
         last = replace(self._folder.record, failed=self._listed_failures(), unchecked_from=None)
         if (
             self._plan.work.keys is not None

@@ -1,18 +1,27 @@
-"""What a job asks of the engine that runs it."""
+"""What a job asks of the engine that runs it: only where each stage runs. `stages.py` has their order."""
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future
 from typing import Any, NamedTuple, Protocol
 
 from ray_torchsource._jobs.identifying import ModelFacts
+from ray_torchsource._jobs.preparing import Preparer
 from ray_torchsource._jobs.segments import Recheck, Segment
 from ray_torchsource._jobs.staging import StagedPart, Staging
 from ray_torchsource._jobs.survey import Inventory, Survey
-from ray_torchsource._jobs.work import Work
+from ray_torchsource._scoring.scorer import Scorer
+
+Pipeline = Any  # The engine's own form of a pass that has not run yet, such as a generator or a Ray dataset.
 
 
 class SegmentRef(NamedTuple):
-    """Segments, or a reference to them. An `urgent` one may end the job, so its commit is awaited."""
+    """Stands for some consecutive segments, wherever they are.
+
+    Args:
+        value: The engine's own, such as the segment itself or a reference to a block.
+        samples, nbytes: How much they hold.
+        urgent: They may end the job, so the pass waits until they are committed.
+    """
 
     value: Any
     samples: int
@@ -21,34 +30,45 @@ class SegmentRef(NamedTuple):
 
 
 class Engine(Protocol):
-    """A job calls `describe_model` if it has a model, then `survey`, and then makes its passes."""
+    """Made as `Engine(job, folder)`. A job calls `describe_model` if it has a model, then `survey`, and
+    then makes its passes. To add an engine, write one of these and list it in `ENGINES` of `calls.py`.
+    """
 
     on_ray: bool
     writers: int  # How many parts are staged at once.
 
-    def describe_model(self) -> ModelFacts:
-        """Builds the model, and calls nothing else of the user's."""
-
-    def describe_called_model(self) -> ModelFacts | None:
-        """The same again at the job's end, if the user's own model object was called, for a folder."""
+    def describe_model(self, describe: Callable[[Scorer], ModelFacts]) -> ModelFacts:
+        """Runs `describe` where the model can be built."""
 
     def survey(self, survey: Survey) -> Inventory:
         """Runs `survey` where the dataset can be built."""
 
-    def refs(self, work: Work) -> Generator[SegmentRef, None, None]:
-        """One pass, in the order of the work."""
+    def start_scoring(self) -> bool:
+        """Called before each pass that scores. Returns whether the model is on a GPU."""
 
-    def segments(self, work: Work) -> Generator[Segment, None, None]:
-        """The same, for a pass whose segments are looked at in this process."""
+    def read(self, preparer: Preparer) -> Pipeline:
+        """Reads the samples of `preparer.work`, and has `preparer` collate them in the same workers."""
 
-    def score_again(self, recheck: Recheck) -> Recheck:
-        """Scores a batch that a pass has scored already, while that pass goes on."""
+    def score(self, pipeline: Pipeline) -> Pipeline:
+        """Puts the segments through a `SegmentScorer`."""
+
+    def run(self, pipeline: Pipeline) -> Generator[SegmentRef, None, None]:
+        """Yields all segments in the order of the work. Closing it ends the pass."""
+
+    def fetch(self, ref: SegmentRef) -> Iterable[Segment]:
+        """The segments themselves, in this process."""
+
+    def stage(self, staging: Staging, values: list[Any], nbytes: int) -> Future[StagedPart]:
+        """Runs `staging` on the values of some `SegmentRef`s."""
 
     def submit(self, function: Any, *arguments: Any) -> Future[Any]:
         """Runs a function that reads or rewrites a part."""
 
-    def stage(self, staging: Staging, values: list[Any], nbytes: int) -> Future[StagedPart]:
-        """Runs `staging` on the segments that these refs' values stand for."""
+    def score_again(self, recheck: Recheck) -> Recheck:
+        """Scores a batch that a pass has scored already, while that pass goes on."""
+
+    def finish_scoring(self) -> Scorer | None:
+        """After the last pass. Returns the scorer if it has called the user's own model object."""
 
     def close(self) -> None:
         """Leaves the user's objects as they were."""

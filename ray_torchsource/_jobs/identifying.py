@@ -1,15 +1,18 @@
 """A folder never mixes two models: the job's identity, set against the one that the folder has."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 from torch import nn
 
 from ray_torchsource._core.seeding import RandomStream, in_turn
 from ray_torchsource._jobs.settings import Job
 from ray_torchsource._scoring.adapters import adapter_for
-from ray_torchsource._scoring.weights import built_model, weights_digest
+from ray_torchsource._scoring.scorer import Scorer
+from ray_torchsource._scoring.weights import weights_digest
 from ray_torchsource._store.folder import Folder
 from ray_torchsource._store.identity import Identity, of_function, of_model, of_settings
+from ray_torchsource._store.identity.value import WEIGHTS
 
 CALL = "call"
 CALLED = "called"
@@ -23,36 +26,50 @@ class ModelFacts:
     Args:
         identity: Of the model and of how it is called. Empty if the rows stay in memory.
         weights: Their digest, which every worker's model must have too.
-        takes_mask: Whether the model gets a batch's attention mask.
+        version_1_weights: Their digest as a folder of version 1 has it. Taken only for such a folder.
+        takes_mask, collates: As for `Adapter`.
     """
 
     identity: Identity = field(default_factory=Identity)
     weights: str | None = None
+    version_1_weights: str | None = None
     takes_mask: bool = False
+    collates: bool = False
 
 
-def module_of(job: Job) -> nn.Module:
-    with in_turn(), RandomStream(0):  # Every worker gets the same weights from a factory that draws them.
-        return built_model(job.model)
-
-
-def facts_of(job: Job, module: nn.Module, *, is_stored: bool) -> ModelFacts:
+def scorer_of(job: Job) -> Scorer:
+    """Builds the model if a function was given, and calls nothing else of the user's."""
     assert job.batching is not None
-    calling = job.calling
-    takes_mask = adapter_for(module, calling.inputs).takes_mask()
+    with in_turn(), RandomStream(0):  # Every worker gets the same weights from a factory that draws them.
+        adapter = adapter_for(job.model, job.calling)
+    # A batch of ours is split by cutting it, and one of the user's by collating its samples again.
+    return Scorer(adapter, spares_batches=job.batching.collate_fn is None, settles_doubts=True)
+
+
+def weights_in(identity: Identity) -> str:
+    """The digest of the weights, which is a part of a model's identity."""
+    return next(part.by_bytecode for part in identity.parts if part.name == WEIGHTS)
+
+
+def facts_of(job: Job, scorer: Scorer, *, is_stored: bool, is_version_1: bool) -> ModelFacts:
+    assert job.batching is not None
+    facts = ModelFacts(takes_mask=scorer.adapter.takes_mask(), collates=scorer.adapter.collates)
     if not is_stored:
-        return ModelFacts(takes_mask=takes_mask)
+        return facts
+    calling = job.calling
+    model = scorer.identity()
     precision = [calling.autocast or None, calling.dtype]
     identity = (
-        of_model(module)
+        of_model(model)
         | of_settings(
             **{"the precision (autocast)": precision}, inputs=calling.inputs, keep=job.batching.keep
         )
-        | of_function("collate_fn", job.batching.collate_fn, model=module)
-        | of_function("postprocess", calling.postprocess, model=module)
+        | of_function("collate_fn", job.batching.collate_fn, model=model)
+        | of_function("postprocess", calling.postprocess, model=model)
         | of_function("the checkpoint's preprocessor", job.preprocessor)
     )
-    return ModelFacts(identity, weights_digest(module), takes_mask)
+    old_digest = weights_digest(model) if is_version_1 and isinstance(model, nn.Module) else None
+    return replace(facts, identity=identity, weights=weights_in(identity), version_1_weights=old_digest)
 
 
 class IdentityCheck:
@@ -65,6 +82,13 @@ class IdentityCheck:
         self._has_rows = len(folder.finished) > 0
         self._had_identity = bool(folder.record.identity)
         self._unseen: list[str] = []
+        # From a scorer to its `ModelFacts`. It may go to another process, so it holds no data and no model.
+        self.describe = partial(
+            facts_of,
+            replace(job, data=None, model=None),
+            is_stored=folder.place is not None,
+            is_version_1=folder.record.weights is not None,
+        )
 
     def check_version(self) -> None:
         old, new = self._record.model_version, self._job.version
@@ -76,16 +100,17 @@ class IdentityCheck:
 
     def check_call(self, facts: ModelFacts) -> None:
         """The model, the user's functions and the options that shape a row."""
-        if self._has_rows and self._job.version is None and self._record.weights not in (None, facts.weights):
+        has_other_weights = self._record.weights not in (None, facts.version_1_weights)
+        if self._has_rows and self._job.version is None and has_other_weights:
             raise self._folder.refusal("was scored with other weights than this model has", self._fix())
         self._record.weights = None
         self._check(CALL, self._with_options(facts), is_binding=True)
 
-    def note_called(self, facts: ModelFacts | None) -> None:
+    def note_called(self, scorer: Scorer | None) -> None:
         """A call may change the model, as it fills a lazy layer. The same object is still the same model."""
-        if facts is None:
+        if scorer is None:
             return
-        identity = self._with_options(facts)
+        identity = self._with_options(self.describe(scorer))
         if not (self._agrees(CALL, identity) or self._agrees(CALLED, identity)):
             self._record.identity[CALLED] = identity.to_json()
 

@@ -11,16 +11,15 @@ A stream can be read only from its start, so its workers compare the samples as 
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import islice
 
 import numpy as np
 import pyarrow as pa
 
-from ray_torchsource._jobs.engine import Engine
 from ray_torchsource._jobs.rechecking import check_batch
-from ray_torchsource._jobs.segments import Recheck
+from ray_torchsource._jobs.segments import Recheck, Segment
 from ray_torchsource._jobs.settings import Job
 from ray_torchsource._jobs.skipping import by_stamp
 from ray_torchsource._jobs.survey import Inventory
@@ -30,6 +29,7 @@ from ray_torchsource._store.folder import Folder
 from ray_torchsource._store.keys import Indices, SeenKeys, digests_of, repeated_key
 from ray_torchsource._store.stamps import StampKind, Stamps, Verdict, judge, kinds_of, no_stamps
 
+Look = Callable[[Work], Generator[Segment, None, None]]  # Makes a pass that stores nothing.
 _FEW = 3
 _WORTH_A_FIRST_LOOK = 20_000  # With more samples to fetch, a refusal should not have to wait for all.
 _PARTS_TO_RECHECK = 16
@@ -81,11 +81,11 @@ class Planner:
     _digests: Stamps | None  # Only where rows that have digests are about to take another kind of stamp.
     _is_noise: np.ndarray  # The sample is another each time that it is fetched.
 
-    def __init__(self, job: Job, inventory: Inventory, folder: Folder, engine: Engine) -> None:
+    def __init__(self, job: Job, inventory: Inventory, folder: Folder, look: Look) -> None:
         self._job = job
         self._inventory = inventory
         self._folder = folder
-        self._engine = engine
+        self._look = look
         self._finished = folder.finished
         self._update = Update(job, folder, inventory.source)
         self._kind = stamp_kind(job, inventory)
@@ -238,14 +238,12 @@ class Planner:
             self._stamps[chosen] = 0
         if self._digests is not None:
             self._digests[chosen] = 0
-        with contextlib.closing(self._engine.segments(work)) as segments:
+        with contextlib.closing(self._look(work)) as segments:
             for segment in segments:
-                if (entries := segment.skipped) is None:
+                if not segment.skipped:
                     continue
-                failed = [failure.position for failure in segment.failed]
-                good = np.delete(
-                    chosen[segment.span.start : segment.span.stop], np.array(failed, int) - segment.span.start
-                )
+                entries = segment.skipped.entries
+                good = chosen[segment.skipped.positions]
                 self._stamps[good] = entries.stamps
                 if self._digests is not None and entries.digests is not None:
                     self._digests[good] = entries.digests
@@ -294,7 +292,7 @@ class Planner:
 
         def made_again() -> Recheck | None:
             nonlocal tolerance
-            segments = [segment for segment in self._engine.segments(work) if segment.recheck is not None]
+            segments = [segment for segment in self._look(work) if segment.recheck is not None]
             tolerance = max([tolerance, *(segment.tolerance for segment in segments)])
             return segments[0].recheck if segments else None
 

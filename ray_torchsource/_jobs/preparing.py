@@ -1,4 +1,4 @@
-"""In a worker: fetched samples become segments, with their keys, their stamps, their fields and batches."""
+"""The collate stage: fetched samples become segments, with their keys, stamps, fields and batches."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -18,13 +18,13 @@ from ray_torchsource._jobs import sizing
 from ray_torchsource._jobs.batching import add_batches, can_be_sent
 from ray_torchsource._jobs.fields import Fields, fields_of, misfits, table_of, without_a_value
 from ray_torchsource._jobs.segments import Failed, Recheck, Rows, Segment, free_names
-from ray_torchsource._jobs.settings import Job
+from ray_torchsource._jobs.settings import Batching, Job
 from ray_torchsource._jobs.skipping import Skipper
 from ray_torchsource._jobs.stamping import Stamper
 from ray_torchsource._jobs.work import Purpose, Work
 from ray_torchsource._reading.indexed import BadSample, Failure
 from ray_torchsource._reading.stacked import Gather, find_gather
-from ray_torchsource._scoring.collating import ONE_AT_A_TIME, Collator
+from ray_torchsource._scoring.collating import ONE_AT_A_TIME
 from ray_torchsource._store.digests import digests_of_samples, digests_of_stacked
 from ray_torchsource._store.entries import Entries
 from ray_torchsource._store.keys import KEY, Indices, key_array
@@ -64,10 +64,7 @@ class Preparer:
         if self.batching is not None and work.batch_size:
             self.batching = replace(self.batching, batch_size=work.batch_size)
         self._stages = self.batching.stages if self.batching else ()
-        collate_fn = self.batching.collate_fn if self.batching else None
-        self._collator = Collator(
-            collate_fn, job.options.column_names, bool(job.batching and job.batching.like_torch)
-        )
+        self._collator = (self.batching or Batching()).collator(job.options.column_names)
         self._skipper = None if work.finished is None else Skipper(work, verify=job.options.verify)
         # Whether a None is a bad sample. Among an export's single values, it is one of them.
         self._none_is_bad: bool | None = True if self._is_prediction else None
@@ -108,7 +105,7 @@ class Preparer:
         positions = np.arange(start, segment.span.stop)
         entries = self._stamper.entries(0, positions, None, lambda: digests_of_stacked(fields))
         if self.work.purpose is Purpose.LIST:
-            segment.skipped = entries
+            segment.skipped = Rows(entries, positions)
             return segment
         options = self.options
         builder = BlockBuilder(
@@ -143,7 +140,7 @@ class Preparer:
         else:
             good = self._identified(segment, positions, samples)
         if self.work.purpose is Purpose.LIST:
-            segment.skipped = good.entries
+            segment.skipped = Rows(good.entries, good.positions)
         elif self.work.purpose is Purpose.RECHECK:
             if len(samples) == len(segment):
                 segment.recheck = self._recheck(self.work.batches[0], good)
@@ -164,7 +161,7 @@ class Preparer:
         with watch.phase("preprocessing" if self._collator.function else "conversion"):
             add_batches(rows, good.samples, self._collator, self.batching, row_bytes)
         if self._collator.has_split_a_batch:
-            segment.notices.add(ONE_AT_A_TIME)
+            segment.notices = [ONE_AT_A_TIME]
         segment.rows = rows
 
     def _with_misfits_marked(self, samples: list[Any]) -> list[Any]:
@@ -230,7 +227,7 @@ class Preparer:
             segment.recheck = self._recheck(batch.numbers, _Good(positions, batch.samples, batch.entries))
         if not is_skipped.any():
             return good
-        segment.skipped = good.entries.take(np.flatnonzero(is_skipped))
+        segment.skipped = Rows(good.entries, good.positions).where(is_skipped)
         return good.take(np.flatnonzero(~is_skipped))
 
     def _recheck(self, numbers: Indices, good: _Good) -> Recheck:

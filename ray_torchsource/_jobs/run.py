@@ -1,4 +1,4 @@
-"""One job from its start to `_SUCCESS`, on either engine."""
+"""One job from its start to `_SUCCESS`, on any engine."""
 
 import contextlib
 import os
@@ -8,7 +8,6 @@ from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
-from tqdm.auto import tqdm
 
 from ray_torchsource._core.storage import StrPath, redact
 from ray_torchsource._jobs.committing import Committer, JobStats
@@ -18,17 +17,13 @@ from ray_torchsource._jobs.identifying import IdentityCheck, ModelFacts
 from ray_torchsource._jobs.planning import Plan, Planner, spread, stamp_kind, work_on
 from ray_torchsource._jobs.result import Result
 from ray_torchsource._jobs.settings import Job
+from ray_torchsource._jobs.stages import Stages
 from ray_torchsource._jobs.survey import Survey
 from ray_torchsource._jobs.updating import DataMoved
 from ray_torchsource._jobs.work import Work
-from ray_torchsource._jobs.writing import Writer
 from ray_torchsource._store.folder import Folder, opened
 from ray_torchsource._store.lock import FolderError
 from ray_torchsource._store.stamps import StampKind, no_stamps
-
-
-class _Bar(tqdm):
-    monitor_interval = 0  # Its thread would be in the process when the workers are forked.
 
 
 def run(
@@ -77,7 +72,7 @@ class _Run:
 
         self._identity = IdentityCheck(job, folder)
         self._identity.check_version()
-        facts = ModelFacts() if job.model is None else engine.describe_model()
+        facts = ModelFacts() if job.model is None else engine.describe_model(self._identity.describe)
         self._identity.check_call(facts)
 
         self._inventory = inventory = engine.survey(Survey.of(job, folder))
@@ -88,6 +83,7 @@ class _Run:
         if inventory.identity is not None:
             has_digests = stamp_kind(job, inventory) == StampKind.DIGEST
             self._identity.check_data(inventory.identity, has_digests=has_digests)
+        self._stages = Stages(job, engine, facts)
         self.stats = JobStats(inventory.seconds, facts.weights)
 
     def _agree(self, field: str, new: object, difference: str) -> None:
@@ -116,7 +112,7 @@ class _Run:
         may_be_the_call = True
         missed = no_stamps(0)
         while True:
-            plan = Planner(job, self._inventory, folder, engine).plan(missed)
+            plan = Planner(job, self._inventory, folder, self._stages.look).plan(missed)
             if plan.work.total and not (plan.is_rechecked or plan.work.batches) and plan.update.staying:
                 self._identity.check_adding_unseen()
             # A killed update has to compare again, since it may not have replaced all that has changed.
@@ -124,7 +120,7 @@ class _Run:
             failures = Failures(plan.work.source, job.options.max_errors, may_be_the_call=may_be_the_call)
             committer = Committer(job, plan, folder, engine, self._identity, self.stats, failures)
             try:
-                self._pump(plan.work, Writer(committer, engine))
+                self._stages.store(plan.work, committer)
             except AllFailing:
                 self._try_across_the_data(plan.work, failures)
                 may_be_the_call = False
@@ -141,41 +137,11 @@ class _Run:
             committer.finish()
             return plan, failures
 
-    def _pump(self, work: Work, writer: Writer) -> None:
-        limit = self._job.limit
-        total = limit if work.total is None else work.total
-        is_shown = sys.stderr.isatty() or "ipykernel" in sys.modules
-        # A log file gets a line now and then, and none from a short job.
-        pace = {"mininterval": 0.2} if is_shown else {"mininterval": 30, "delay": 30}
-        try:
-            with (
-                _Bar(
-                    total=total,
-                    unit="row",
-                    desc=self._job.call,
-                    smoothing=0.05,
-                    leave=False,
-                    miniters=1,
-                    **pace,
-                ) as bar,
-                contextlib.closing(self._engine.refs(work)) as refs,
-            ):
-                samples = 0
-                for ref in refs:
-                    writer.add(ref)
-                    bar.update(ref.samples if total is None else min(ref.samples, total - bar.n))
-                    samples += ref.samples
-                    del ref  # Its rows would be held while the next are made.
-                    if work.total is None and limit and samples >= limit:
-                        break
-        finally:
-            writer.close()
-
     def _try_across_the_data(self, work: Work, failures: Failures) -> None:
         """Ends the job if samples from all through the data fail as the first did. Nothing is stored."""
         untried = np.arange(failures.all[-1].position + 1, len(work.indices))
         trial = replace(work_on(self._inventory, work, spread(untried, ALIKE_ROWS)), batch_size=1)
-        with contextlib.closing(self._engine.segments(trial)) as segments:
+        with contextlib.closing(self._stages.look(trial)) as segments:
             for segment in segments:
                 if segment.rows or not are_alike([failures.all[0], *segment.failed]):
                     return

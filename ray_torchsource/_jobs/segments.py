@@ -1,17 +1,17 @@
-"""Segments: consecutive samples on their way through a job, from the worker that fetched them to the folder.
+"""What goes from one stage of a job to the next: segments of consecutive samples.
 
 A *position* counts through the samples that one pass reads, or through one shard of a stream. Each sample
 of a segment ends as one of three things: a row, a skipped sample, or a failure.
 """
 
 import contextlib
-import pickle
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from ray_torchsource._columns.schema import SchemaError, common_schema, conformed
 from ray_torchsource._core.timing import Stopwatch, this_process
@@ -21,7 +21,6 @@ from ray_torchsource._store.keys import Indices, Key
 if TYPE_CHECKING:  # A worker that only writes imports no torch.
     from ray_torchsource._scoring.collating import Collated
 
-SEGMENT = "segment"  # The column that holds pickled segments, on Ray.
 _SHOWN_KEYS = 64
 
 
@@ -49,7 +48,7 @@ class Failed(NamedTuple):
 
 @dataclass
 class Rows:
-    """The samples of a segment that become rows.
+    """Some of a segment's samples: those that become rows, or those that are skipped.
 
     Args:
         entries: Their keys and stamps.
@@ -65,7 +64,7 @@ class Rows:
 
     entries: Entries
     positions: Indices
-    table: pa.Table
+    table: pa.Table = field(default_factory=lambda: pa.table({}))
     batches: "list[Collated]" = field(default_factory=list)
     batch_size: int = 1
     samples: list[Any] | None = None
@@ -85,6 +84,9 @@ class Rows:
             optional=self.optional,
             doubtful=self.doubtful,
         )
+
+    def where(self, is_taken: NDArray[np.bool_]) -> "Rows":
+        return self.take(np.flatnonzero(is_taken))
 
 
 @dataclass
@@ -108,20 +110,35 @@ class Recheck:
 
 @dataclass
 class Segment:
-    """`span` are its positions. `skipped` are samples that were fetched only for their keys and stamps."""
+    """Consecutive samples on their way through a job.
+
+    Args:
+        shard: Of a stream, or else 0.
+        span: Their positions.
+        rows: Those that become rows.
+        skipped: Those that were fetched only for their keys and stamps.
+        failed: The bad ones.
+        recheck: A finished batch that they complete.
+        has_changes: A skipped sample's stamp differs, and so the job is about to be refused.
+        notices: Warnings that a job gives once.
+        seconds, worker: The time per phase that reading and collating took, and in which process.
+        scoring_seconds, scorer: The same for scoring.
+        weights: The digest of the scoring worker's weights, if it has built the model itself.
+        tolerance: The scorer's.
+    """
 
     shard: int
     span: range
     rows: Rows | None = None
-    skipped: Entries | None = None
+    skipped: Rows | None = None
     failed: list[Failed] = field(default_factory=list)
     recheck: Recheck | None = None
-    has_changes: bool = False  # A skipped sample's stamp differs, and so the job is about to be refused.
-    notices: set[str] = field(default_factory=set)  # Warnings that a job gives once.
+    has_changes: bool = False
+    notices: Sequence[str] = ()
     seconds: dict[str, float] = field(default_factory=dict)
-    worker: Hashable = None
+    worker: str | None = None
     scoring_seconds: dict[str, float] = field(default_factory=dict)
-    scorer: Hashable = None
+    scorer: str | None = None
     weights: str | None = None
     tolerance: float = 0.0
 
@@ -132,10 +149,11 @@ class Segment:
     def nbytes(self) -> int:
         return self.rows.table.nbytes if self.rows else 0
 
-    def take_seconds(self, watch: Stopwatch) -> None:
+    def with_seconds(self, watch: Stopwatch) -> "Segment":
         """Carries to the job's report what this worker has timed since its last segment."""
         self.seconds = watch.take()
-        self.worker = this_process()
+        self.worker = str(this_process())
+        return self
 
 
 def in_words(keys: pa.Array) -> str:
@@ -166,25 +184,6 @@ def joined_tables(tables: Sequence[pa.Table], keys: Sequence[pa.Array], schema: 
         with naming_keys(own_keys):
             fitting.append(conformed(table, schema))
     return pa.concat_tables(fitting)
-
-
-def as_cells(pickled: bytes, rows: int) -> pa.Array:
-    """A pickled segment and then nulls, so that Ray counts a row for each sample."""
-    valid = b"\1" + bytes(rows // 8)
-    offsets = np.full(rows + 1, len(pickled), np.int64)
-    offsets[0] = 0
-    return pa.Array.from_buffers(pa.large_binary(), rows, list(map(pa.py_buffer, (valid, offsets, pickled))))
-
-
-def segments_in(column: pa.ChunkedArray) -> Iterator[tuple[int, Segment]]:
-    """Each with its row. Taking a cell as a scalar would copy it."""
-    first = 0
-    for chunk in column.cast(pa.large_binary()).chunks:
-        for row in np.flatnonzero(np.asarray(chunk.is_valid())).tolist():
-            _, offsets, content = chunk.buffers()
-            start, stop = np.frombuffer(offsets, np.int64, 2, 8 * (chunk.offset + row)).tolist()
-            yield first + row, pickle.loads(content[start:stop])
-        first += len(chunk)
 
 
 def free_names(names: Sequence[str], taken: Iterable[str]) -> list[str]:

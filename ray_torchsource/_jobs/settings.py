@@ -4,10 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import nn
-
 from ray_torchsource._reading.options import ReadOptions
-from ray_torchsource._scoring.model import Calling
+from ray_torchsource._scoring.adapters.base import Calling
+from ray_torchsource._scoring.collating import Collator
 
 # A field's name, or a function of (dataset, index).
 FieldOrFunction = str | Callable[[Any, int], Any] | None
@@ -24,6 +23,10 @@ class Batching:
     like_torch: bool = False  # The data came as a `DataLoader`, so lists are collated as by its default.
     on_gpu: bool = False
     takes_mask: bool = False  # The model gets the attention mask, so samples may be regrouped by length.
+    model_collates: bool = False  # The model takes a list of samples.
+
+    def collator(self, column_names: Sequence[str] | None) -> Collator:
+        return Collator(self.collate_fn, column_names, self.like_torch, self.model_collates)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,11 +42,13 @@ class Job:
     prune: bool = False
     num_workers: int | None = None
     worker_init_fn: Callable[[int], None] | None = None
-    model: nn.Module | Callable[[], nn.Module] | None = None
+    model: Any = None  # Of a kind that has an adapter, or a function that builds one.
     preprocessor: Any = None  # A checkpoint's.
     calling: Calling = field(default_factory=Calling)
     batching: Batching | None = None
     # Only the commands set these.
     limit: int | None = None
     read_tasks: int | None = None
-    pool: Mapping[str, Any] = field(default_factory=dict)  # Arguments of BatchPredictor.predict.
+    pool: Mapping[str, Any] = field(
+        default_factory=dict
+    )  # Ray's scoring workers, as `BatchPredictor` names them.

@@ -2,7 +2,7 @@
 
 import pickle
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,11 +11,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ray_torchsource._columns.types import LOSS
-from ray_torchsource._jobs.segments import SEGMENT, Rows, Segment, joined_tables, segments_in
+from ray_torchsource._jobs.blocks import segments_in
+from ray_torchsource._jobs.segments import Rows, Segment, joined_tables
 from ray_torchsource._store.entries import Entries
 from ray_torchsource._store.keys import KEY
 from ray_torchsource._store.place import Place
-from ray_torchsource._store.stamps import Stamps, Verdict, judge, no_stamps
+from ray_torchsource._store.stamps import Stamps, Verdict, judge
 
 SHORT_TEXT = 256
 
@@ -61,9 +62,14 @@ class Staging:
     counted: Stamps | None
     verify: bool
 
-    def __call__(self, *refs: Segment | bytes | pa.Table) -> StagedPart:
+    def __call__(self, *values: Segment | bytes | pa.Table) -> StagedPart:
+        """`values` are segments, pickled segments or blocks of them."""
         started = time.perf_counter()
-        segments = [self._placed(first, segment) for first, segment in _numbered(refs, self.first)]
+        segments = [segment for value in values for segment in _segments_in(value)]
+        first = self.first
+        for segment in segments:
+            self._place(segment, first)
+            first += len(segment)
         part = StagedPart([replace(segment, rows=None) for segment in segments], self.long_text)
         if every := [segment.rows for segment in segments if segment.rows]:
             if part.long_text is None:
@@ -101,64 +107,46 @@ class Staging:
                 per_batch.add(name)
         return per_batch
 
-    def _placed(self, first: int, segment: Segment) -> Segment:
-        """The segment, now that it is known how many samples came before it."""
+    def _place(self, segment: Segment, first: int) -> None:
+        """Does what has to wait until it is known that `first` samples came before the segment."""
         if self.limit is not None and first + len(segment) > self.limit:
             _cut(segment, segment.span.start + self.limit - first)
         if self.counted is not None:
             _count(segment, first - segment.span.start)
             self._skip_finished(segment, self.counted)
-        return segment
 
     def _skip_finished(self, segment: Segment, stored: Stamps) -> None:
         if not segment.rows or not stored.any():
             return
         entries = segment.rows.entries
-        # Where Ray has cut a segment from its cells, it reaches past `stored`. Those rows replace their own.
-        at = np.minimum(entries.indices - self.first, len(stored))
-        verdicts = judge(np.append(stored, no_stamps(1))[at], entries.stamps, entries.digests, verify=True)
+        verdicts = judge(stored[entries.indices - self.first], entries.stamps, entries.digests, verify=True)
         is_finished = (verdicts == Verdict.SAME) | ((verdicts == Verdict.CHANGED) & self.verify)
-        if is_finished.any():
-            finished = entries.take(np.flatnonzero(is_finished))
-            segment.skipped = (
-                finished if segment.skipped is None else Entries.joined([segment.skipped, finished])
-            )
-            segment.rows = segment.rows.take(np.flatnonzero(~is_finished))
+        skipped = [rows for rows in (segment.skipped, segment.rows.where(is_finished)) if rows]
+        if skipped:
+            positions = np.concatenate([rows.positions for rows in skipped])
+            segment.skipped = Rows(Entries.joined([rows.entries for rows in skipped]), positions)
+            segment.rows = segment.rows.where(~is_finished)
 
 
 def _cut(segment: Segment, end: int) -> None:
     """Leaves only the samples before this position."""
     segment.failed = [failure for failure in segment.failed if failure.position < end]
-    if segment.rows:
-        segment.rows = segment.rows.take(np.flatnonzero(segment.rows.positions < end))
-    if segment.skipped is not None:
-        segment.skipped = segment.skipped.take(np.flatnonzero(segment.skipped.indices < end))
+    segment.rows = segment.rows and segment.rows.where(segment.rows.positions < end)
+    segment.skipped = segment.skipped and segment.skipped.where(segment.skipped.positions < end)
 
 
 def _count(segment: Segment, offset: int) -> None:
     """Gives each sample its position in the whole dataset, as its index and its key."""
-
-    def counted(entries: Entries) -> Entries:
-        return replace(entries, keys=pa.array(entries.indices + offset), indices=entries.indices + offset)
-
     segment.failed = [f._replace(key=f.position + offset, sample=f.position + offset) for f in segment.failed]
-    if segment.rows:
-        segment.rows.entries = counted(segment.rows.entries)
-    if segment.skipped is not None:
-        segment.skipped = counted(segment.skipped)
+    for rows in filter(None, [segment.rows, segment.skipped]):
+        indices = rows.entries.indices + offset
+        rows.entries = replace(rows.entries, keys=pa.array(indices), indices=indices)
 
 
-def _numbered(refs: Iterable[Segment | bytes | pa.Table], first: int) -> Iterator[tuple[int, Segment]]:
-    """Each segment, with how many samples came before it."""
-    for ref in refs:
-        if isinstance(ref, pa.Table):
-            if ref.num_rows:
-                yield from ((first + row, segment) for row, segment in segments_in(ref[SEGMENT]))
-            first += ref.num_rows
-        else:
-            segment = pickle.loads(ref) if isinstance(ref, bytes) else ref
-            yield first, segment
-            first += len(segment)
+def _segments_in(value: Segment | bytes | pa.Table) -> Iterable[Segment]:
+    if isinstance(value, pa.Table):
+        return segments_in(value)
+    return [pickle.loads(value) if isinstance(value, bytes) else value]
 
 
 def _long_text(rows: Rows) -> list[str]:

@@ -42,7 +42,7 @@ def in_a_thread(function: Callable[..., Any], arguments: Iterable[Any]) -> Futur
 
 @dataclass
 class _Group:
-    """The refs that will make one part."""
+    """The segments that will make one part."""
 
     values: list[Any] = field(default_factory=list)
     samples: int = 0
@@ -51,7 +51,7 @@ class _Group:
 
 
 class Writer:
-    """Takes refs in order, has the engine stage them as parts, and commits those in order."""
+    """Takes segments in order, has the engine stage them as parts, and commits those in order."""
 
     def __init__(self, committer: Committer, engine: Engine) -> None:
         self._committer = committer

@@ -1,4 +1,4 @@
-"""What a whole job asks of Ray: a read with a step of its own, blocks by reference, and plain tasks."""
+"""What a whole job asks of Ray: a read that collates, a stage that scores, their blocks, and tasks."""
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
@@ -12,6 +12,9 @@ from ray.data import Dataset, TaskPoolStrategy
 from ray.exceptions import RayTaskError
 
 from ray_torchsource._ray import compat
+from ray_torchsource._ray.pools import Pool
+from ray_torchsource._ray.predict.mapping import map_with_model
+from ray_torchsource._ray.predict.workers import BlockFunction
 from ray_torchsource._ray.read.datasource import TorchDatasource
 from ray_torchsource._ray.read.from_torch import read_source
 from ray_torchsource._ray.read.task import CollateStage
@@ -81,7 +84,14 @@ def mapped(data: Dataset, step: Callable[[pa.Table], Iterator[pa.Table]], *, at_
         with compat.blaming_the_data():
             yield from step(block)
 
+    prepare.__name__ = f"{compat.AS_YIELDED} collate"
     return compat.map_tables(data, prepare, batch_size=None)
+
+
+def scored(data: Dataset, build: Callable[[], BlockFunction], pool: Pool, *, on_actors: bool) -> Dataset:
+    """Each block goes whole to a worker that holds the model."""
+    name = f"{compat.AS_YIELDED} score"
+    return map_with_model(data, build, name, pool, {"batch_size": None}, on_actors=on_actors)
 
 
 def _quiet(data: Dataset) -> Dataset:

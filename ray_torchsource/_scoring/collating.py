@@ -10,11 +10,10 @@ import torch
 from ray_torchsource._columns.layout import Layout
 from ray_torchsource._columns.tensors import as_tensor
 from ray_torchsource._core.tree import copied, map_leaves, map_values
-from ray_torchsource._scoring.adapters import ATTENTION_MASK
-from ray_torchsource._scoring.inputs import Batch
+from ray_torchsource._scoring.inputs import ATTENTION_MASK, Batch
 from ray_torchsource._scoring.padding import is_padded_in_front
 from ray_torchsource._scoring.row_order import cannot_be_undone, is_in_order, likely_order
-from ray_torchsource._scoring.stacking import has_fields, stack_samples
+from ray_torchsource._scoring.stacking import Unstacked, has_fields, stack_samples
 
 ONE_AT_A_TIME = (
     "The rows that collate_fn makes cannot be matched to its samples, so each sample is scored in a batch "
@@ -43,10 +42,13 @@ class Collator:
     function: Callable[[list[Any]], Any] | None
     column_names: Sequence[str] | None = None
     like_torch: bool = False  # Without a function: a list in a sample holds fields, as for a `DataLoader`.
+    model_collates: bool = False  # Without a function: a batch is the list of its samples.
     has_split_a_batch: bool = False  # The order of its rows could not be established.
     _list_is_fields: bool | None = None
 
     def __call__(self, samples: list[Any]) -> Batch:
+        if self.function is None and self.model_collates:
+            return Batch(Unstacked(samples), len(samples))
         if self.function is None:
             value = stack_samples(samples, like_torch=self.like_torch)
         else:

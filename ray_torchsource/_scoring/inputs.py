@@ -9,7 +9,8 @@ import torch
 
 from ray_torchsource._core.torch_compat.models import uncompiled
 from ray_torchsource._core.tree import summary
-from ray_torchsource._scoring.running import argument_names
+
+ATTENTION_MASK = "attention_mask"
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,12 @@ class Batch:
             return dict(zip(self.names, self.value, strict=True))
         return self.value if isinstance(self.value, Mapping) else None
 
+    def check_has(self, inputs: Sequence[str]) -> None:
+        """Refuses the user's `inputs` if one is no field."""
+        fields = self.fields() or {}
+        if missing := [name for name in inputs if name not in fields]:
+            raise ValueError(f"inputs names {missing}, but the batch has the fields {list(fields)}.")
+
 
 class Arguments(NamedTuple):
     """Which fields go into the model, and how. No `names` means the batch itself."""
@@ -51,16 +58,17 @@ class Arguments(NamedTuple):
 
 
 def choose_arguments(model: torch.nn.Module, batch: Batch, inputs: Sequence[str] | None) -> Arguments:
-    fields, named = batch.fields(), argument_names(model)
+    fields = batch.fields()
+    named = argument_names(model)
     if fields is None:
         return Arguments((), "position")
     if inputs is not None:
-        if missing := [name for name in inputs if name not in fields]:
-            raise ValueError(f"inputs names {missing}, but the batch has the fields {list(fields)}.")
+        batch.check_has(inputs)
         if named.issuperset(inputs):
             return Arguments(tuple(inputs), "keyword")
-        fits = len(inputs) == 1 or len(_required(model)) >= len(inputs)
-        return Arguments(tuple(inputs), "position" if fits else "mapping" if named else "keyword")
+        if len(inputs) == 1 or len(_required(model)) >= len(inputs):
+            return Arguments(tuple(inputs), "position")
+        return Arguments(tuple(inputs), "mapping" if named else "keyword")
     if batch.names is not None:
         return Arguments(batch.names[:1], "position")
     known = tuple(name for name in fields if name in named)
@@ -80,6 +88,16 @@ def _has_tensor_rows(field: Any) -> bool:
     if isinstance(field, list | tuple):
         return any(isinstance(row, torch.Tensor) and row.ndim > 0 for row in field)
     return isinstance(field, torch.Tensor) and field.ndim > 1
+
+
+def argument_names(model: torch.nn.Module) -> frozenset[str]:
+    """The names under which the model's `forward` takes keyword arguments."""
+    # torch.compile's wrapper takes (*args, **kwargs), and passes them on.
+    forward = uncompiled(model).forward
+    if hasattr(forward, "schema"):  # TorchScript
+        return frozenset(argument.name for argument in forward.schema.arguments[1:])
+    parameters = inspect.signature(forward).parameters.values()
+    return frozenset(p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY))
 
 
 def _required(model: torch.nn.Module) -> list[str]:

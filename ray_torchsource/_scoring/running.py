@@ -1,9 +1,8 @@
 """Running a model over batches on one device."""
 
 import contextlib
-import inspect
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,17 +10,9 @@ import torch
 from ray_torchsource._core.device import one_ahead, prefetch_to_device, side_stream
 from ray_torchsource._core.hangs import named_if_stuck
 from ray_torchsource._core.timing import Stopwatch
-from ray_torchsource._core.torch_compat.models import uncompiled
 from ray_torchsource._core.tree import map_leaves, summary
 from ray_torchsource._scoring.outputs import Outputs
 from ray_torchsource._scoring.process import bound_kept_memory
-
-
-class Scorer(Protocol):
-    """A model with all that calling it takes."""
-
-    def __call__(self, batches: Iterable[Any], watch: Stopwatch, /) -> Iterator[Any]:
-        """Yields one output for each batch, in order, and books its time. It may read ahead."""
 
 
 def run_batches(
@@ -109,13 +100,3 @@ class _Download:
             return leaf.numpy().copy() if self._devices else leaf.numpy()
 
         return map_leaves(to_numpy, self._outputs)
-
-
-def argument_names(model: torch.nn.Module) -> frozenset[str]:
-    """The names under which the model's `forward` takes keyword arguments."""
-    # torch.compile's wrapper takes (*args, **kwargs), and passes them on.
-    forward = uncompiled(model).forward
-    if hasattr(forward, "schema"):  # TorchScript
-        return frozenset(argument.name for argument in forward.schema.arguments[1:])
-    parameters = inspect.signature(forward).parameters.values()
-    return frozenset(p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY))

@@ -24,6 +24,10 @@ class _Fields(list[Any]):
     """A list with a field in each entry, where an ordinary one has a row."""
 
 
+class Unstacked(list[Any]):
+    """A batch's samples as they are, for a model that collates them itself."""
+
+
 def stack_samples(samples: Sequence[Any], *, like_torch: bool) -> Any:
     """As torch's default, but what cannot be stacked stays a list.
 
@@ -72,6 +76,8 @@ def restacked(batch: Batch, start: int, stop: int) -> Batch:
     def cut(field: Any) -> Any:
         if isinstance(field, dict):
             return {name: cut(inner) for name, inner in field.items()}
+        if isinstance(field, Unstacked):
+            return Unstacked(field[start:stop])
         if isinstance(field, _Fields):
             return _Fields(map(cut, field))
         return _stacked(field[start:stop]) if isinstance(field, list) else field[start:stop]

@@ -114,7 +114,7 @@ def predict(checkpoint: str, factory: str, out: str, engine: str, overwrite: boo
 
     from ray_torchsource._jobs.calls import prediction
     from ray_torchsource._jobs.settings import Batching
-    from ray_torchsource._scoring.model import Calling
+    from ray_torchsource._scoring.adapters.base import Calling
     from ray_torchsource.cli.models import open_model
 
     model = open_model(checkpoint, build, trust=flags.pop("trust"))

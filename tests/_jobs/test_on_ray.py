@@ -104,3 +104,11 @@ def test_a_job_prints_its_summary_and_none_of_ray_datas_notices(cluster, tmp_pat
     assert "50 new" in printed
     assert "INFO" not in printed
     assert "Progress bars disabled" not in printed
+
+
+def test_ray_never_joins_blocks_whose_outputs_differ_in_type(cluster):
+    def ever_wider(output, batch):
+        return output.repeat(1, 1 + int(output[0, 0]) // 24)
+
+    result = rts.predict(linear(), Numbers(400), postprocess=ever_wider, batch_size=1, device="cpu")
+    assert column(result) == {n: [3.0 * n] * (1 + n // 8) for n in range(400)}

@@ -10,8 +10,8 @@ from ray_torchsource._core import timing
 from ray_torchsource._core.device import resolve_device
 from ray_torchsource._core.timing import Stopwatch
 from ray_torchsource._scoring import running
+from ray_torchsource._scoring.inputs import argument_names
 from ray_torchsource._scoring.outputs import name_outputs
-from ray_torchsource._scoring.running import argument_names
 
 X = torch.ones(2, 3)
 

@@ -3,7 +3,7 @@
 import contextlib
 import multiprocessing
 import threading
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future
 from contextlib import closing
 from dataclasses import replace
@@ -12,7 +12,7 @@ from typing import Any
 from ray_torchsource._core.seeding import generators_restored, in_turn
 from ray_torchsource._datasets.kinds import is_factory
 from ray_torchsource._jobs.engine import SegmentRef
-from ray_torchsource._jobs.identifying import ModelFacts, facts_of, module_of
+from ray_torchsource._jobs.identifying import ModelFacts, scorer_of
 from ray_torchsource._jobs.local.passes import IndexedPasses, stream_segments
 from ray_torchsource._jobs.local.threads import sharing_cores
 from ray_torchsource._jobs.local.workers import cores
@@ -22,7 +22,6 @@ from ray_torchsource._jobs.segments import Recheck, Segment
 from ray_torchsource._jobs.settings import Job
 from ray_torchsource._jobs.staging import StagedPart, Staging
 from ray_torchsource._jobs.survey import Inventory, Survey
-from ray_torchsource._jobs.work import Purpose, Work
 from ray_torchsource._jobs.writing import in_a_thread
 from ray_torchsource._reading.factory import Factory
 from ray_torchsource._reading.streams import Shard
@@ -34,6 +33,7 @@ from ray_torchsource._reading.streams.disjoint import (
 )
 from ray_torchsource._reading.streams.seeded import Draws
 from ray_torchsource._scoring.process import keep_freed_memory
+from ray_torchsource._scoring.scorer import Scorer
 from ray_torchsource._store.folder import Folder
 
 _MOST_WORKERS = 32
@@ -50,27 +50,15 @@ class LocalEngine:
         self._folder = folder
         self._factory = Factory(job.data if is_factory(job.data) else lambda: job.data)
         self._draws: Draws | None = None
-        self._scorer: SegmentScorer | None = None
+        self._segment_scorer: SegmentScorer | None = None
         self._to_close = contextlib.ExitStack()
         self._workers = min(cores(), _MOST_WORKERS) if job.num_workers is None else job.num_workers
         if multiprocessing.current_process().daemon:  # Such a process can have no children.
             self._workers = 0
 
-    def describe_model(self) -> ModelFacts:
-        self._module = module_of(self._job)
-        facts = facts_of(self._job, self._module, is_stored=self._folder.place is not None)
-        self._set_batching(takes_mask=facts.takes_mask)
-        return facts
-
-    def describe_called_model(self) -> ModelFacts | None:
-        if self._scorer is None or self._folder.place is None or self._module is not self._job.model:
-            return None
-        self._scorer.close()
-        return facts_of(self._job, self._module, is_stored=True)
-
-    def _set_batching(self, **facts: Any) -> None:
-        assert self._job.batching is not None
-        self._job = replace(self._job, batching=replace(self._job.batching, **facts))
+    def describe_model(self, describe: Callable[[Scorer], ModelFacts]) -> ModelFacts:
+        self._scorer = scorer_of(self._job)
+        return describe(self._scorer)
 
     def survey(self, survey: Survey) -> Inventory:
         with in_turn():
@@ -98,53 +86,55 @@ class LocalEngine:
             split = split_without_a_look(self._dataset, split, options.sharding, by_factory=by_factory)
         return _in_one_shard(inventory) if split.max_shards == 1 else inventory
 
-    def refs(self, work: Work) -> Generator[SegmentRef, None, None]:
+    def start_scoring(self) -> bool:
+        if self._segment_scorer is None:
+            self._segment_scorer = self._to_close.enter_context(
+                closing(SegmentScorer(self._job, self._scorer))
+            )
+        return self._scorer.adapter.device.type != "cpu"
+
+    def read(self, preparer: Preparer) -> Generator[Segment, None, None]:
+        pinned = preparer.batching is not None and self._scorer.adapter.device.type == "cuda"
+        if preparer.work.source.length is not None:
+            return self._indexed.segments(preparer, pinned=pinned)
+        parts = self._dataset, self._factory, self._draws
+        return stream_segments(*parts, self._job, preparer, self._workers, pinned=pinned)
+
+    def score(self, pipeline: Generator[Segment, None, None]) -> Generator[Segment, None, None]:
+        assert self._segment_scorer is not None
+        fed = sharing_cores(pipeline) if self._workers and _may_tune_the_process() else pipeline
+        with closing(pipeline), closing(fed):
+            yield from self._segment_scorer.score(fed, by_the_clock=True)
+
+    def run(self, pipeline: Generator[Segment, None, None]) -> Generator[SegmentRef, None, None]:
         failures = 0
-        with closing(self.segments(work)) as segments:
-            for segment in segments:
+        with closing(pipeline), contextlib.ExitStack() as stack:
+            if _may_tune_the_process():
+                keep_freed_memory()
+                stack.callback(keep_freed_memory, False)
+            for segment in pipeline:
                 failures += len(segment.failed)
-                is_fatal = failures > self._job.options.max_errors or any(
-                    f.ends_stream for f in segment.failed
-                )
-                is_in_doubt = bool(segment.failed) and not self._folder.rows
-                is_urgent = is_fatal or is_in_doubt or segment.has_changes or segment.recheck is not None
-                refs = [SegmentRef(segment, len(segment), segment.nbytes, is_urgent)]
+                refs = [SegmentRef(segment, len(segment), segment.nbytes, self._is_urgent(segment, failures))]
                 del segment  # Its rows would be held while the next are made.
                 yield refs.pop()
 
-    def segments(self, work: Work) -> Generator[Segment, None, None]:
-        if work.total == 0:
-            return
-        scorer = (
-            None if self._job.batching is None or work.purpose is Purpose.LIST else self._started_scorer()
-        )
-        pinned = scorer is not None and scorer.device.type == "cuda"
-        preparer = Preparer(self._job, work)
-        with contextlib.ExitStack() as stack:
-            segments: Iterator[Segment]
-            if work.source.length is None:
-                parts = self._dataset, self._factory, self._draws
-                segments = stream_segments(*parts, self._job, preparer, self._workers, pinned=pinned)
-            else:
-                segments = self._indexed.segments(preparer, pinned=pinned)
-            stack.enter_context(closing(segments))
-            # These settings are the whole process's, so only one thread may change them.
-            if threading.current_thread() is threading.main_thread():
-                keep_freed_memory()
-                stack.callback(keep_freed_memory, False)
-                if scorer is not None and self._workers:
-                    segments = stack.enter_context(closing(sharing_cores(segments)))
-            yield from segments if scorer is None else scorer.score(segments, by_the_clock=True)
+    def _is_urgent(self, segment: Segment, failures: int) -> bool:
+        is_fatal = failures > self._job.options.max_errors or any(f.ends_stream for f in segment.failed)
+        is_in_doubt = bool(segment.failed) and not self._folder.rows
+        return is_fatal or is_in_doubt or segment.has_changes or segment.recheck is not None
 
-    def _started_scorer(self) -> SegmentScorer:
-        if self._scorer is None:
-            self._scorer = self._to_close.enter_context(closing(SegmentScorer(self._job, self._module)))
-            self._set_batching(on_gpu=self._scorer.device.type != "cpu")
-        return self._scorer
+    def fetch(self, ref: SegmentRef) -> list[Segment]:
+        return [ref.value]
 
     def score_again(self, recheck: Recheck) -> Recheck:
         """The pass is not scoring just now, since a segment with a recheck is urgent."""
-        return recheck if self._scorer is None else self._scorer.rechecked(recheck)
+        return recheck if self._segment_scorer is None else self._segment_scorer.rechecked(recheck)
+
+    def finish_scoring(self) -> Scorer | None:
+        if self._segment_scorer is None:
+            return None
+        self._segment_scorer.close()
+        return self._scorer if self._scorer.adapter.model is self._job.model else None
 
     def submit(self, function: Any, *arguments: Any) -> Future[Any]:
         return in_a_thread(function, arguments)
@@ -154,6 +144,11 @@ class LocalEngine:
 
     def close(self) -> None:
         self._to_close.close()
+
+
+def _may_tune_the_process() -> bool:
+    """Torch's threads and the allocator's settings are the whole process's, so only one thread sets them."""
+    return threading.current_thread() is threading.main_thread()
 
 
 def _in_one_shard(inventory: Inventory) -> Inventory:

@@ -163,7 +163,7 @@ class _Source:
 def _with_seconds(pieces: Iterable[Segment], watch: Stopwatch) -> Iterator[Segment]:
     every = list(pieces)
     if every:
-        every[0].take_seconds(watch)
+        every[0].with_seconds(watch)
     yield from every
 
 

@@ -2,6 +2,7 @@
 
 from ray_torchsource._ray.compat.errors import blaming_the_data, made_brief
 from ray_torchsource._ray.compat.executor import (
+    AS_YIELDED,
     current_pass,
     deliver_at_once,
     delivering_at_once,

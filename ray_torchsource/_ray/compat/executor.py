@@ -28,6 +28,9 @@ from ray_torchsource._ray.compat.plans import has_a_stage_of_ours
 from ray_torchsource._ray.compat.processes import in_worker, note, take_notes, task_attempt
 from ray_torchsource._ray.compat.replays import forget_replays, replays_checked
 
+# A dataset's last `map_batches` stages may have names that begin so. Ray then neither joins nor cuts the
+# tables that they yield. Joining would cast their columns to common types, by its own rules.
+AS_YIELDED = "Whole job:"
 _SPLIT_BY_POSITION = "ray_torchsource_split_by_position"
 _AT_ONCE = "ray_torchsource_at_once"
 _PASS = "ray_torchsource_pass"
@@ -73,17 +76,19 @@ def stop_execution(data: Dataset) -> None:
         data._current_executor.shutdown(force=True)
 
 
-def _apply_transform(self: MapTransformer, blocks: Iterable[Any], *args: Any, **kwargs: Any) -> Any:
+def _apply_transform(self: MapTransformer, blocks: Iterable[Any], ctx: Any, *args: Any, **kwargs: Any) -> Any:
     """Stands around all that one task of a watched dataset does, whichever stages are fused into it."""
     if _RaiseLostErrors not in DataContext.get_current().custom_execution_callback_classes:
-        return _rays_apply_transform(self, blocks, *args, **kwargs)
+        return _rays_apply_transform(self, blocks, ctx, *args, **kwargs)
     first = list(islice(blocks := iter(blocks), 1))
     steps, if_fused = self.get_transform_fns(), getattr(first and first[0], "delivers_at_once_if_fused", None)
     is_bare_read = if_fused is not None and len(steps) == 1
     if if_fused or is_bare_read or DataContext.get_current().get_config(_AT_ONCE, False):
         for step in steps:
             step._disable_block_shaping = True
-    outputs = replays_checked(_rays_apply_transform(self, chain(first, blocks), *args, **kwargs))
+    for step in steps[len(steps) - ctx.op_name.count(AS_YIELDED) :]:
+        step._post_process = iter
+    outputs = replays_checked(_rays_apply_transform(self, chain(first, blocks), ctx, *args, **kwargs))
     task, attempt = task_attempt()
     return _errors_kept(outputs, task) if attempt else outputs
 

@@ -4,26 +4,8 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ray_torchsource._core.checks import amount, whole_number
-from ray_torchsource._ray.pools import Pool
 from ray_torchsource._ray.predict.predictor import FunctionPredictor, Predictor
 from ray_torchsource._ray.predict.torch_predictor import TorchPredictor, check_options
-
-
-def asked_pool(least: Any, most: Any, cpus: Any, gpus: Any) -> Pool:
-    least = 1 if least is None else whole_number("min_scoring_workers", least)
-    if most is not None and whole_number("max_scoring_workers", most) < least:
-        raise ValueError(f"max_scoring_workers={most} is below min_scoring_workers={least}.")
-    gpus = _amount("num_gpus_per_worker", gpus, default=0)
-    cpus = _amount("num_cpus_per_worker", cpus, default=0 if gpus else 1)
-    return Pool(least, None if most is None else int(most), cpus, gpus)
-
-
-def _amount(argument: str, value: Any, *, default: float) -> float:
-    given = amount(argument, default if value is None else value) or 0.0
-    if given > 1 and not given.is_integer():
-        raise ValueError(f"{argument} must be from 0 to 1, or a whole number, but got {value!r}.")
-    return int(given) if given.is_integer() else given
 
 
 def check_predictor(cls: Any, kwargs: Mapping[str, Any]) -> None:

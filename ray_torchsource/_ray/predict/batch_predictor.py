@@ -2,36 +2,30 @@
 
 import inspect
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import pyarrow as pa
 import ray
 import ray.data
 from ray.data.preprocessor import Preprocessor
 from ray.train import Checkpoint
 
 from ray_torchsource._core.checks import column_list, whole_number
-from ray_torchsource._ray import compat
 from ray_torchsource._ray.checkpoint.torch_checkpoint import TorchCheckpoint
 from ray_torchsource._ray.monitor.monitor import Monitor
-from ray_torchsource._ray.pools import Pool, check_possible, current_cluster, size_pool
 from ray_torchsource._ray.predict import arguments
+from ray_torchsource._ray.predict.blocks import PredictorRecipe, Scoring
+from ray_torchsource._ray.predict.mapping import GPU_BATCHES_PER_CALL, asked_pool, map_with_model
 from ray_torchsource._ray.predict.predictor import FunctionPredictor, Predictor
-from ray_torchsource._ray.predict.scorer import Scoring, ScoringJob
 from ray_torchsource._ray.predict.torch_predictor import TorchPredictor, as_torch_checkpoint
-from ray_torchsource._ray.predict.workers import Job, Predict, score_in_task
 from ray_torchsource._ray.preprocess.options import DEFAULT_BATCH_SIZE, BatchSize
 from ray_torchsource._ray.preprocess.stages import Stage, plan_stages, rows_to_join
 
 logger = logging.getLogger(__name__)
 
-# A GPU actor gets several batches in one call, so that it can copy one while it computes another.
-GPU_BATCHES_PER_CALL = 4
 _SMALL_MODEL_BYTES = 128 * 2**20
-_ACTOR_OPTIONS = {"max_restarts", "max_task_retries", "max_concurrency", "max_pending_calls", "lifetime"}
 _FROM_CHECKPOINT: Any = object()
 
 
@@ -140,9 +134,7 @@ class BatchPredictor:
         if monitor is not None and not isinstance(monitor, Monitor):
             raise TypeError(f"monitor must be a Monitor, but got {monitor!r}.")
         arguments.check_predict_kwargs(self._predictor_cls, predict_kwargs)
-        pool = arguments.asked_pool(
-            min_scoring_workers, max_scoring_workers, num_cpus_per_worker, num_gpus_per_worker
-        )
+        pool = asked_pool(min_scoring_workers, max_scoring_workers, num_cpus_per_worker, num_gpus_per_worker)
         scoring = Scoring(
             batch_size=DEFAULT_BATCH_SIZE if batch_size is None else whole_number("batch_size", batch_size),
             feature_columns=column_list("feature_columns", feature_columns),
@@ -165,12 +157,7 @@ class BatchPredictor:
         scoring = replace(scoring, stages=stages[apart:])
         plan_own = plan if self._preprocessor is _FROM_CHECKPOINT else None
         parts = self._predictor_parts(use_gpu=pool.gpus > 0)
-        job = Job(
-            ray.put(ScoringJob(*parts, scoring, plan_own, apart > 0)),
-            _stage_name(scoring),
-            pool.cpus,
-            reporter,
-        )
+        recipe = PredictorRecipe(*parts, scoring, plan_own, apart > 0)
         options = _without_resources(ray_remote_args or {})
         # Whole blocks let a read fuse with the scoring. With a number, Ray joins blocks to reach it.
         options["batch_size"] = (
@@ -178,18 +165,10 @@ class BatchPredictor:
         )
         # Any worker may take a task, and then holds the model for a while.
         is_bounded_for_memory = pool.most is not None and not _is_small(parts[0], parts[1])
-        needs_actors = pool.gpus or not pool.cpus or options.keys() & _ACTOR_OPTIONS
-        if min_scoring_workers is not None or is_bounded_for_memory or needs_actors:
-            return _on_actors(data, job, pool, options)
-        check_possible(pool, current_cluster(settled=False), {})
-
-        def run(block: pa.Table) -> Iterator[pa.Table]:
-            yield from score_in_task(job, block)
-
-        run.__name__ = job.name
-        compat.may_enlarge_rows(run)
-        compute = ray.data.TaskPoolStrategy(size=pool.most)
-        return compat.map_tables(data, run, compute=compute, num_cpus=pool.cpus, **options)
+        on_actors = min_scoring_workers is not None or is_bounded_for_memory
+        return map_with_model(
+            data, recipe.build, _stage_name(scoring), pool, options, on_actors=on_actors, reporter=reporter
+        )
 
     def _predictor_parts(self, *, use_gpu: bool) -> tuple[type[Predictor], Any, dict[str, Any]]:
         """What a worker on any node needs to build the predictor."""
@@ -207,26 +186,6 @@ def _is_small(predictor_cls: type[Predictor], checkpoint: Any) -> bool:
     if not (issubclass(predictor_cls, TorchPredictor) and arguments.builds_plainly(predictor_cls)):
         return predictor_cls is FunctionPredictor
     return checkpoint._weights_bytes() <= _SMALL_MODEL_BYTES
-
-
-def _on_actors(data: ray.data.Dataset, job: Job, asked: Pool, options: dict[str, Any]) -> ray.data.Dataset:
-    cluster = current_cluster()
-    if asked.most is not None and asked.most * asked.cpus < cluster.total("CPU"):
-        # A read that fused with so few actors would leave CPUs idle. Unlike resources keep them apart.
-        options.setdefault("memory", 1)
-
-    def score_on(pool: Pool) -> ray.data.Dataset:
-        return compat.map_tables(
-            data,
-            type(job.name, (Predict,), {}),
-            fn_constructor_args=(job,),
-            compute=_strategy(pool, options),
-            num_cpus=pool.cpus,
-            num_gpus=pool.gpus,
-            **options,
-        )
-
-    return score_on(size_pool(asked, cluster, _room(score_on(asked))))
 
 
 def _count_apart(stages: Sequence[Stage]) -> int:
@@ -253,24 +212,3 @@ def _without_resources(remote_args: Mapping[str, Any]) -> dict[str, Any]:
     for name in {"num_cpus", "num_gpus"} & remote_args.keys():
         logger.warning("ray_remote_args[%r] is ignored. Pass %s_per_worker instead.", name, name)
     return {name: value for name, value in remote_args.items() if name not in ("num_cpus", "num_gpus")}
-
-
-def _strategy(pool: Pool, remote_args: Mapping[str, Any]) -> ray.data.ActorPoolStrategy:
-    return ray.data.ActorPoolStrategy(
-        min_size=pool.least,
-        max_size=pool.most,
-        initial_size=max(pool.first, pool.least),
-        # With one call at a time this only keeps Ray from moving the model off the main thread, whose
-        # heap is the one that `keep_freed_memory` tunes.
-        enable_true_multi_threading="max_concurrency" not in remote_args,
-    )
-
-
-def _room(scores: ray.data.Dataset) -> Mapping[str, float]:
-    """What the stages around the scoring actors need at the least."""
-    held, per_task = compat.upstream_needs(scores)
-    if scores.context.checkpoint_config is not None:
-        # Progress is saved only by a write that can run, and a resumed job adds an actor after the read.
-        held["CPU"] += 1
-        per_task["CPU"] = max(per_task["CPU"], 1)
-    return {name: held[name] + per_task[name] for name in ("CPU", "GPU")}

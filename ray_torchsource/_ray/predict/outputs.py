@@ -17,9 +17,8 @@ from ray_torchsource._ray.blocks.ray_types import plain_column, to_ray
 from ray_torchsource._scoring.outputs import check_rows
 
 
-def to_table(outputs: Sequence[Any], rows: Sequence[int]) -> pa.Table:
-    """`outputs[i]` is the answer to a batch of `rows[i]` rows."""
-    batches = [checked(output, count) for output, count in zip(outputs, rows, strict=True)]
+def to_table(batches: Sequence[Any]) -> pa.Table:
+    """One table of the outputs of several batches, each of which has named columns."""
     names = [list(_columns(batch)) for batch in batches]
     if other := next((each for each in names if set(each) != set(names[0])), None):
         raise ValueError(

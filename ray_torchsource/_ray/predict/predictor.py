@@ -14,6 +14,7 @@ from ray_torchsource._core.timing import Stopwatch
 from ray_torchsource._core.tree import map_leaves
 from ray_torchsource._ray.blocks.exporting import to_batch
 from ray_torchsource._ray.blocks.importing import ARRAY_COLUMN, from_batch
+from ray_torchsource._ray.predict.outputs import checked
 from ray_torchsource._ray.preprocess.base import Preprocessor as OurPreprocessor
 
 
@@ -95,11 +96,12 @@ class Predictor:
         raise NotImplementedError
 
     def _score(self, tables: Iterable[pa.Table], watch: Stopwatch, **kwargs: Any) -> Iterator[Any]:
-        """Yields one output per table, in order. It may read ahead."""
+        """Yields the outputs of the tables' rows, in order and with named columns. It may read ahead."""
         for table in tables:
             batch = to_batch(table, self._batch_format())
             with watch.phase("model"):
                 output = self.predict(batch, **kwargs)
+            output = checked(output, table.num_rows)
             # A predictor may fill the same buffers again for its next batch.
             yield map_leaves(_copied, dict(output) if isinstance(output, Mapping) else output)
 

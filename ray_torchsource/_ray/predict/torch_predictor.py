@@ -1,8 +1,10 @@
 """The predictor for PyTorch models."""
 
 import logging
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import pyarrow as pa
@@ -20,9 +22,12 @@ from ray_torchsource._ray.checkpoint.models import ModelOrFactory
 from ray_torchsource._ray.checkpoint.torch_checkpoint import TorchCheckpoint
 from ray_torchsource._ray.predict.outputs import to_table
 from ray_torchsource._ray.predict.predictor import Predictor
+from ray_torchsource._scoring.adapters.base import Adapter, Calling
 from ray_torchsource._scoring.channels_last import with_channels_last
-from ray_torchsource._scoring.outputs import OutputKinds, Outputs, name_outputs
-from ray_torchsource._scoring.running import argument_names, check_autocast, run_batches
+from ray_torchsource._scoring.inputs import Batch, argument_names
+from ray_torchsource._scoring.outputs import Outputs
+from ray_torchsource._scoring.running import check_autocast
+from ray_torchsource._scoring.scorer import Raised, Scorer
 
 logger = logging.getLogger(__name__)
 
@@ -61,8 +66,8 @@ class TorchPredictor(Predictor):
         self.model = model.to(self.device).eval()
         self._argument_names = argument_names(model)
         self._collate_fn = collate_fn
-        self._autocast = autocast
-        self._output_kinds = OutputKinds()
+        # Without a cycle, a worker frees the model as soon as it lets go of the predictor.
+        self._scorer = Scorer(_CallModel(weakref.proxy(self), Calling(autocast=autocast)))
         self._is_sped_up = False
 
     @classmethod
@@ -109,42 +114,29 @@ class TorchPredictor(Predictor):
 
     def _predict_numpy(self, data: Any, dtype: Dtypes = None) -> Any:  # type: ignore[override]
         table = from_batch(data if isinstance(data, Mapping) else {ARRAY_COLUMN: data})
-        (outputs,) = self._run([table], Stopwatch(), dtype)
-        return to_batch(to_table([outputs], [table.num_rows]), "numpy")
+        return to_batch(to_table(list(self._run([table], Stopwatch(), dtype))), "numpy")
 
     def _score(self, tables: Iterable[pa.Table], watch: Stopwatch, **kwargs: Any) -> Iterator[Any]:
         steps = ("predict", "_predict_numpy", "_predict_pandas")
         if self._preprocessor is not None or any(self._overrides(step, TorchPredictor) for step in steps):
             return super()._score(tables, watch, **kwargs)
         if not self._is_sped_up:  # Only here, on a worker, can nobody train the model afterwards.
-            self.model = with_channels_last(self.model, autocast=bool(self._autocast))
+            self.model = with_channels_last(self.model, autocast=bool(self._scorer.adapter.calling.autocast))
             self._is_sped_up = True
         return self._run(tables, watch, **kwargs)
 
     def _run(self, tables: Iterable[pa.Table], watch: Stopwatch, dtype: Dtypes = None) -> Iterator[Outputs]:
         check_options(dtype=dtype)
-        rows: deque[int] = deque()
 
-        def inputs() -> Iterator[Any]:
-            for table in tables:
-                rows.append(table.num_rows)
-                yield self._inputs(table, dtype)
+        def collate(table: pa.Table) -> Batch:
+            with watch.phase("conversion"):
+                return Batch(self._inputs(table, dtype), table.num_rows)
 
-        def call(batch: Any) -> Outputs:
-            is_one_row = rows.popleft() == 1
-            return name_outputs(self._call(batch), kinds=self._output_kinds, one_row=is_one_row)
-
-        batches = watch.timed("conversion", inputs())
-        return run_batches(call, batches, self.device, autocast=self._autocast, watch=watch)
-
-    def _call(self, inputs: Any) -> Any:
-        try:
-            return self.call_model(inputs)
-        except Exception as error:
-            error.add_note(
-                f"The model's input was {summary(inputs)}. feature_columns, dtype and collate_fn shape it."
-            )
-            raise
+        batches = (_TableBatch(table, collate) for table in watch.timed("conversion", tables))
+        for _, answer in self._scorer.score(batches, watch):
+            if isinstance(answer, Raised):
+                raise answer.error
+            yield answer
 
     def _inputs(self, table: pa.Table, dtype: Dtypes) -> Any:
         if self._collate_fn is None:
@@ -158,6 +150,38 @@ class TorchPredictor(Predictor):
             if self._collate_fn is None or name not in self._argument_names:
                 return column
         return inputs
+
+
+class _CallModel(Adapter):
+    """The adapter whose model is a `TorchPredictor`, so that a subclass's `call_model` is what runs."""
+
+    input_arguments = "feature_columns, dtype and collate_fn"
+
+    @property
+    def device(self) -> torch.device:  # type: ignore[override]
+        return self.model.device
+
+    def __call__(self, batch: Batch) -> Any:
+        return self.model.call_model(batch.value)
+
+
+@dataclass
+class _TableBatch:
+    """Rows of a table as the scorer's `Divisible`. They are collated only once it is known that they fit."""
+
+    table: pa.Table
+    collate: Callable[[pa.Table], Batch]
+
+    @property
+    def batch(self) -> Batch:
+        return self.collate(self.table)
+
+    def __len__(self) -> int:
+        return self.table.num_rows
+
+    def split(self, cuts: Sequence[int]) -> Iterator["_TableBatch"]:
+        for start, stop in pairwise([0, *cuts, len(self)]):
+            yield _TableBatch(self.table[start:stop], self.collate)
 
 
 def as_torch_checkpoint(checkpoint: Checkpoint | None) -> TorchCheckpoint:

@@ -5,86 +5,93 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 import pyarrow as pa
 import ray
 
 from ray_torchsource._core.collecting import collecting_rarely
 from ray_torchsource._core.freshness import note_modules
+from ray_torchsource._core.timing import Stopwatch
 from ray_torchsource._ray import compat
 from ray_torchsource._ray.monitor.totals import Reporter
 from ray_torchsource._ray.worker import ON_EDITED_CODE, load_job, prepare_worker
 from ray_torchsource._scoring import process
 
-if TYPE_CHECKING:
-    from ray_torchsource._ray.predict.scorer import BlockScorer
-
 IDLE_SECONDS = 30
 
 
+# A model that is loaded. It turns one block into its output blocks, and books its time.
+BlockFunction = Callable[[pa.Table, Stopwatch], Iterator[pa.Table]]
+
+
 @dataclass(frozen=True)
-class Job:
-    """`stored` refers to a `ScoringJob`, so that a node fetches the model once."""
+class ModelStage:
+    """A stage that holds a model.
+
+    Args:
+        stored: Refers to the function that builds its `BlockFunction`, so a node fetches the model once.
+        name: For Ray's logs and errors.
+        cpus: Each worker's.
+        reporter: A monitor's, which gets the rows and the times.
+    """
 
     stored: ray.ObjectRef
     name: str
     cpus: float
     reporter: Reporter | None
 
-    def load(self) -> "BlockScorer":
+    def load(self) -> BlockFunction:
         with collecting_rarely():
-            scorer = load_job(self.stored, self.cpus).scorer()
+            function = load_job(self.stored, self.cpus)()
         note_modules()
         # Last, so that what loading needed only for a moment has gone back to the system.
         process.keep_freed_memory()
-        return scorer
+        return function
 
-    def score(self, scorer: "Callable[[], BlockScorer]", block: pa.Table) -> Iterator[pa.Table]:
+    def score(self, loaded: Callable[[], BlockFunction], block: pa.Table) -> Iterator[pa.Table]:
         from ray_torchsource._ray.attempts import Attempt
 
         attempt = Attempt.current()
+        watch = Stopwatch()
         with compat.blaming_the_data(), attempt.on_block(self.name, "Lower its batch sizes.") as draws:
-            parts = scorer().parts(block)
+            tables = loaded()(block, watch)
             while True:
                 with draws:
-                    part = next(parts, None)
-                if part is None:
-                    return
-                table, seconds = part
-                if self.reporter is not None:
+                    table = next(tables, None)
+                if self.reporter is not None and watch.seconds:
                     key = (attempt.task, attempt.blocks[self.name]) if attempt.task else None
-                    self.reporter.send(0 if table is None else table.num_rows, seconds, key=key)
+                    self.reporter.send(0 if table is None else table.num_rows, watch.take(), key=key)
                     self.reporter.flush()
-                if table is not None:
-                    yield table
+                if table is None:
+                    return
+                yield table
 
 
 class Predict:
     """An actor. Importing it does not import torch."""
 
-    def __init__(self, job: Job) -> None:
-        self._job = job
-        self._scorer: BlockScorer | None = None
+    def __init__(self, stage: ModelStage) -> None:
+        self._stage = stage
+        self._function: BlockFunction | None = None
         with collecting_rarely():
-            import ray_torchsource._ray.predict.scorer  # noqa: F401
+            import ray_torchsource._ray.predict.blocks  # noqa: F401
 
             gc.freeze()  # Modules live as long as the process.
 
     def __call__(self, block: pa.Table) -> Iterator[pa.Table]:
-        yield from self._job.score(self._loaded, block)
+        yield from self._stage.score(self._loaded, block)
 
-    def _loaded(self) -> "BlockScorer":
+    def _loaded(self) -> BlockFunction:
         # In a call, since only there does a model that ends the process get noticed.
-        self._scorer = self._scorer or self._job.load()
-        return self._scorer
+        self._function = self._function or self._stage.load()
+        return self._function
 
 
 @dataclass
 class _Loaded:
     """A model that this worker keeps between the tasks of one pass. `task` is the last that used it."""
 
-    scorer: "BlockScorer"
+    function: BlockFunction
     pass_id: str
     task: str
     used: float = field(default_factory=time.monotonic)
@@ -95,11 +102,12 @@ _lock = threading.RLock()
 ON_EDITED_CODE.append(_models.clear)
 
 
-def score_in_task(job: Job, block: pa.Table) -> Iterator[pa.Table]:
-    def loaded() -> "BlockScorer":
-        key, task = job.stored.hex(), compat.task_attempt()[0]
+def score_in_task(stage: ModelStage, block: pa.Table) -> Iterator[pa.Table]:
+    def loaded() -> BlockFunction:
+        key = stage.stored.hex()
+        task, _ = compat.task_attempt()
         if key in _models and _models[key].task != task:
-            prepare_worker(job.cpus)
+            prepare_worker(stage.cpus)
         # The files that the model was loaded from may have changed since an earlier pass.
         if key in _models and _models[key].pass_id != compat.current_pass():
             del _models[key]
@@ -107,16 +115,16 @@ def score_in_task(job: Job, block: pa.Table) -> Iterator[pa.Table]:
             # Models that one fused task uses stay side by side.
             for other in [other for other, model in _models.items() if model.task != task]:
                 del _models[other]
-            _models[key] = _Loaded(job.load(), compat.current_pass(), task)
+            _models[key] = _Loaded(stage.load(), compat.current_pass(), task)
             threading.Thread(target=_free_once_idle, args=(key, _models[key].used), daemon=True).start()
         _models[key].task = task
-        return _models[key].scorer
+        return _models[key].function
 
     with _lock:
         try:
-            yield from job.score(loaded, block)
+            yield from stage.score(loaded, block)
         finally:
-            if model := _models.get(job.stored.hex()):
+            if model := _models.get(stage.stored.hex()):
                 model.used = time.monotonic()
 
 

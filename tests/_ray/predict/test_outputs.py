@@ -11,13 +11,14 @@ import torch
 from ray.data.util.data_batch_conversion import BatchFormat
 
 import ray_torchsource as rts
-from ray_torchsource._ray.predict.scorer import BlockScorer, Scoring
+from ray_torchsource._core.timing import Stopwatch
+from ray_torchsource._ray.predict.blocks import BlockPredictor, Scoring
 from tests._ray.predict.models import Calling, Witness
 
 
 def scored(model, rows, batch_size):
     table = pa.table({"x": np.arange(rows, dtype="float32")})
-    scores, _ = BlockScorer(rts.TorchPredictor(model), Scoring(batch_size)).score(table)
+    (scores,) = BlockPredictor(rts.TorchPredictor(model), Scoring(batch_size))(table, Stopwatch())
     return {name: [np.asarray(v).tolist() for v in scores[name].to_pylist()] for name in scores.column_names}
 
 

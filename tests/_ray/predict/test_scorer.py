@@ -13,8 +13,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ray_torchsource as rts
+from ray_torchsource._core.timing import Stopwatch
 from ray_torchsource._ray.blocks.exporting import to_batch
-from ray_torchsource._ray.predict.scorer import BlockScorer, Scoring
+from ray_torchsource._ray.predict.blocks import BlockPredictor, Scoring
 from ray_torchsource._ray.preprocess.stages import plan_stages
 from tests._ray.predict.models import Calling, Witness, add_feature
 
@@ -26,7 +27,8 @@ def ids(rows):
 def score(model, block, batch_size=8, *, preprocessor=None, size=None, **options):
     predictor = model if isinstance(model, rts.Predictor) else rts.TorchPredictor(model)
     stages = plan_stages(preprocessor, caller_size=size, fallback_size=batch_size)
-    return BlockScorer(predictor, Scoring(batch_size, stages=stages, **options)).score(block)[0]
+    predict = BlockPredictor(predictor, Scoring(batch_size, stages=stages, **options))
+    return next(predict(block, Stopwatch()), None)
 
 
 def batch_sizes(rows, size):
@@ -110,8 +112,9 @@ def test_other_predictors_may_answer_with_a_frame_or_a_reused_array():
 
 
 def test_every_phase_is_timed():
-    _, seconds = BlockScorer(rts.TorchPredictor(Witness()), Scoring(2)).score(ids(3))
-    assert set(seconds) == {"preprocessing", "conversion", "copies", "model"}
+    watch = Stopwatch()
+    list(BlockPredictor(rts.TorchPredictor(Witness()), Scoring(2))(ids(3), watch))
+    assert set(watch.seconds) == {"preprocessing", "conversion", "copies", "model"}
 
 
 @pytest.mark.parametrize(
@@ -137,7 +140,26 @@ def too_much(library, _):
 @pytest.mark.parametrize("library", [np, torch])
 def test_running_out_of_memory_names_the_stage_and_the_argument(library):
     with pytest.raises(MemoryError, match=r"Scoring ran out of memory\. Lower batch_size \(now 8\)"):
+        score(rts.Predictor.from_pandas_udf(partial(too_much, library)), ids(3))
+    with pytest.raises(MemoryError, match=r"Scoring ran out of memory\. Even a single row"):
         score(Calling(partial(too_much, library)), ids(3))
     with pytest.raises(MemoryError, match="preprocess_batch_size") as caught:
         score(Witness(), ids(3), preprocessor=rts.BatchMapper(partial(too_much, library)))
     assert "Scoring" not in str(caught.value)
+
+
+def test_a_batch_that_runs_out_of_memory_is_halved_and_that_is_said_once(caplog):
+    sizes = []
+
+    def fits_three(x):
+        sizes.append(len(x))
+        if len(x) > 3:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return x * 2
+
+    scores = score(Calling(fits_three), ids(36), 12, keep_columns=["id"])
+    assert scores.to_pydict() == {"predictions": list(range(0, 72, 2)), "id": list(range(36))}
+    assert sizes == [12, 6] + [3] * 12
+    assert caplog.text.count("ran out of memory") == 1
+    answer = rts.TorchPredictor(Calling(fits_three)).predict(np.arange(7))
+    assert answer["predictions"].tolist() == list(range(0, 14, 2))

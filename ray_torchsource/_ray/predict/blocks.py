@@ -1,9 +1,8 @@
-"""One block in, one block of predictions out. Nothing here needs a cluster."""
+"""What `BatchPredictor` does with one block: it preprocesses, cuts batches, and joins their outputs."""
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -14,10 +13,10 @@ from ray_torchsource._core.errors import is_out_of_memory
 from ray_torchsource._core.timing import Stopwatch
 from ray_torchsource._ray import compat
 from ray_torchsource._ray.blocks.joining import concat, rebatch
-from ray_torchsource._ray.predict.outputs import checked, to_table
+from ray_torchsource._ray.predict.outputs import to_table
 from ray_torchsource._ray.predict.predictor import Predictor
 from ray_torchsource._ray.preprocess.stages import Stage
-from ray_torchsource._scoring.running import Scorer
+from ray_torchsource._scoring.scorer import ONE_ROW_IS_TOO_LARGE
 
 
 @dataclass(frozen=True)
@@ -39,8 +38,8 @@ class Scoring:
 
 
 @dataclass(frozen=True)
-class ScoringJob:
-    """What a worker on any node needs to build its scorer."""
+class PredictorRecipe:
+    """What a worker on any node needs to build its predictor."""
 
     predictor_cls: type[Predictor]
     checkpoint: Any
@@ -50,14 +49,14 @@ class ScoringJob:
     plan_own: Callable[[Any], list[Stage]] | None
     has_stages_apart: bool
 
-    def scorer(self) -> "BlockScorer":
-        predictor, scoring = self.predictor_cls.from_checkpoint(self.checkpoint, **self.kwargs), self.scoring
+    def build(self) -> "BlockPredictor":
+        predictor = self.predictor_cls.from_checkpoint(self.checkpoint, **self.kwargs)
         own = predictor.get_preprocessor()
         # The job runs the preprocessor itself, at its own batch size.
         predictor.set_preprocessor(None)
         stored = getattr(self.checkpoint, "get_preprocessor", lambda: None)
         if own is None or self.plan_own is None or own is stored():
-            return BlockScorer(predictor, scoring)
+            return BlockPredictor(predictor, self.scoring)
         if self.has_stages_apart:
             raise ValueError(
                 f"{self.predictor_cls.__name__} sets a preprocessor of its own, but the checkpoint's has run "
@@ -65,35 +64,25 @@ class ScoringJob:
             )
         if not isinstance(own, Preprocessor):  # It has only `transform_batch`, which the predictor calls.
             predictor.set_preprocessor(own)
-            return BlockScorer(predictor, replace(scoring, stages=()))
-        return BlockScorer(predictor, replace(scoring, stages=self.plan_own(own)))
+            return BlockPredictor(predictor, replace(self.scoring, stages=()))
+        return BlockPredictor(predictor, replace(self.scoring, stages=self.plan_own(own)))
 
 
-class BlockScorer:
+class BlockPredictor:
+    """A predictor, as a function of a block. It needs no cluster."""
+
     def __init__(self, predictor: Predictor, scoring: Scoring) -> None:
-        self._score_block = getattr(predictor, "_score_block", None)
-        self._model: Scorer = partial(predictor._score, **scoring.predict_kwargs)
+        self._predictor = predictor
         self._scoring = scoring
         self._transforms = [stage.start() for stage in scoring.stages]
 
-    def parts(self, block: pa.Table) -> Iterator[tuple[pa.Table | None, Mapping[str, float]]]:
-        """Ray splices a retried task by block number, so a block's predictions come as one part.
+    def __call__(self, block: pa.Table, watch: Stopwatch) -> Iterator[pa.Table]:
+        """Yields the predictions as one table, since Ray splices a retried task's output by block number.
 
-        Only a whole job's predictor gives several, since a job checks the position of each row that arrives.
+        It yields nothing if the preprocessor leaves no row.
         """
-        if self._score_block is None:
-            table, seconds = self.score(block)
-            if table is not None:
-                compat.count_output(table)
-            yield table, seconds
-        else:
-            yield from ((table, {}) for table in self._score_block(block))
-
-    def score(self, block: pa.Table) -> tuple[pa.Table | None, Mapping[str, float]]:
-        """Returns the predictions, or None where no row is left to score, and the seconds per phase."""
-        scoring, watch = self._scoring, Stopwatch()
+        scoring = self._scoring
         kept: list[pa.Table] = []
-        rows: list[int] = []
 
         def features() -> Iterator[pa.Table]:
             for table in watch.timed("preprocessing", self._preprocess(block)):
@@ -102,17 +91,14 @@ class BlockScorer:
                     kept.append(table.select(scoring.keep_columns))
                     yield table.select(scoring.feature_columns or table.column_names)
 
-        def batches() -> Iterator[pa.Table]:
-            for table in rebatch(features(), scoring.batch_size):
-                rows.append(table.num_rows)
-                yield table
-
         with watch.phase("conversion"), _naming_memory(scoring.batch_size):
-            answers = self._model(batches(), watch)
-            # Checked as they come, so that a wrong model fails on its first batch, not after a block.
-            outputs = [checked(output, rows[number]) for number, output in enumerate(answers)]
-            scores = self._with_kept(to_table(outputs, rows), kept) if rows else None
-        return scores, watch.seconds
+            batches = rebatch(features(), scoring.batch_size)
+            outputs = list(self._predictor._score(batches, watch, **scoring.predict_kwargs))
+            if not outputs:
+                return
+            scores = self._with_kept(to_table(outputs), kept)
+        compat.count_output(scores)
+        yield scores
 
     def _preprocess(self, block: pa.Table) -> Iterable[pa.Table]:
         tables: Iterable[pa.Table] = [block]
@@ -143,6 +129,7 @@ def _naming_memory(batch_size: int) -> Iterator[None]:
         # The preprocessing stage names its own argument.
         if not is_out_of_memory(error) or "preprocess_batch_size" in str(error):
             raise
-        raise MemoryError(
-            f"Scoring ran out of memory. Lower batch_size (now {batch_size}). The cause: {error!r}"
-        ) from error
+        advice = f"Lower batch_size (now {batch_size})."
+        if ONE_ROW_IS_TOO_LARGE in getattr(error, "__notes__", ()):
+            advice = ONE_ROW_IS_TOO_LARGE
+        raise MemoryError(f"Scoring ran out of memory. {advice} The cause: {error!r}") from error

@@ -1,0 +1,81 @@
+"""What the scorer asks of any kind of model."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ray_torchsource._scoring.inputs import Batch
+
+
+@dataclass(frozen=True)
+class Calling:
+    """How a model is called: the arguments of `predict` with these names."""
+
+    inputs: Sequence[str] | None = None
+    postprocess: Callable[[Any, Any], Any] | None = None
+    autocast: bool | torch.dtype | None = None
+    device: str | torch.device | None = "auto"
+    dtype: torch.dtype | None = None  # For the inputs. Only the command sets it.
+
+
+class Adapter:
+    """One kind of model. The defaults suit any object that takes its batches on the CPU.
+
+    A subclass gives `takes` and `__call__`. This one is for a library that makes its own batches:
+
+        class Encode(Adapter):
+            collates = True
+
+            @staticmethod
+            def takes(model, calling):
+                return is_instance(model, "encoders", "Encoder")
+
+            def __call__(self, batch):
+                return self.model.encode(batch.value)
+
+    Attributes:
+        collates: Without a `collate_fn`, a batch's value is the list of its samples, as they are.
+        device: Where the scorer puts each batch. `opened` may change it.
+        input_arguments: The user's arguments that shape the model's input, for an error's note.
+    """
+
+    collates = False
+    device = torch.device("cpu")
+    input_arguments = "inputs and collate_fn"
+
+    def __init__(self, model: Any, calling: Calling) -> None:
+        """Leaves the model as it is, since a job may want no more than its identity."""
+        self.model = model
+        self.calling = calling
+
+    @staticmethod
+    def takes(model: Any, calling: Calling) -> bool:
+        """Whether the model is of this kind."""
+        raise NotImplementedError
+
+    def __call__(self, batch: Batch) -> Any:
+        """The model's output."""
+        raise NotImplementedError
+
+    def identity(self) -> Any:
+        """The object whose weights, settings and code decide the outputs."""
+        return self.model
+
+    def opened(self) -> AbstractContextManager[object]:
+        """Goes around all calls. It makes the model ready, and afterwards leaves it as it was."""
+        return nullcontext()
+
+    def input_names(self, batch: Batch) -> tuple[str, ...]:
+        """The fields that are the model's inputs. Empty if it gets the whole batch."""
+        return ()
+
+    def takes_mask(self) -> bool:
+        """Whether the model is sure to get a batch's attention mask, so that padding changes no row."""
+        return False
+
+    def is_half_precision(self) -> bool:
+        """Whether it has weights of 16 bits, so that two runs round differently."""
+        return False

@@ -1,0 +1,145 @@
+"""What every kind of model promises, through `predict` on each engine.
+
+A kind is a function that builds a model which multiplies its input by a factor, and calls `check` on each
+batch's values first. To add one, add its line to MODELS.
+"""
+
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+
+import ray_torchsource as rts
+from ray_torchsource._scoring import adapters
+from ray_torchsource._scoring.adapters.base import Adapter
+from tests.kinds import ENGINES
+
+N = 20
+SAMPLES = [{"x": torch.tensor([float(n)]), "label": n % 3} for n in range(N)]
+
+
+def anything(values):
+    pass
+
+
+class Scaling(nn.Module):
+    def __init__(self, factor, check=anything):
+        super().__init__()
+        self.factor = nn.Parameter(torch.tensor(float(factor)))
+        self.check = check
+
+    def forward(self, x):
+        self.check(x.flatten().tolist())
+        return x[:, 0] * self.factor
+
+
+def with_a_predict_step(factor, check=anything):
+    from lightning import LightningModule
+
+    class Stepping(LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.scaling = Scaling(factor, check)
+
+        def predict_step(self, batch):
+            return self.scaling(batch["x"])
+
+    return Stepping()
+
+
+class Encoder:
+    """Stands for a library's model that is no module, and takes a list of samples."""
+
+    def __init__(self, factor, check=anything):
+        self.factor = factor
+        self.check = check
+
+    def encode(self, samples):
+        values = [sample["x"].item() for sample in samples]
+        self.check(values)
+        return [value * self.factor for value in values]
+
+
+class Encode(Adapter):
+    collates = True
+
+    @staticmethod
+    def takes(model, calling):
+        return isinstance(model, Encoder)
+
+    def __call__(self, batch):
+        return self.model.encode(batch.value)
+
+
+MODELS = {
+    "module": Scaling,
+    "LightningModule": with_a_predict_step,
+}
+# Its adapter is listed only in this process, so it runs on the local engine alone.
+NEW_KIND = "a new kind that collates for itself"
+
+
+def test_every_adapter_has_a_kind():
+    calling = adapters.Calling()
+    assert {adapters.kind_of(build(2), calling) for build in MODELS.values()} == set(adapters.ADAPTERS)
+
+
+@pytest.fixture(params=[*MODELS, NEW_KIND])
+def build(request, engine, monkeypatch):
+    if request.param != NEW_KIND:
+        return MODELS[request.param]
+    if engine != "local":
+        pytest.skip("its workers do not have its adapter")
+    monkeypatch.setattr(adapters, "ADAPTERS", [Encode, *adapters.ADAPTERS])
+    return Encoder
+
+
+@pytest.fixture
+def predict(engine, tmp_path):
+    return partial(rts.predict, out=tmp_path / "out", engine=engine, device="cpu", batch_size=8)
+
+
+def predictions(result):
+    table = result.to_arrow()
+    return dict(zip(table["key"].to_pylist(), table["predictions"].to_pylist(), strict=True))
+
+
+# A job on Ray takes seconds to start.
+each_engine = pytest.mark.parametrize(
+    "engine",
+    [pytest.param(name, marks=[pytest.mark.release] if name == "ray" else []) for name in ENGINES],
+    indirect=True,
+)
+
+
+@each_engine
+def test_a_folder_grows_with_the_same_model_and_refuses_another(build, predict):
+    predict(build(2), SAMPLES[:16])
+    result = predict(partial(build, 2), SAMPLES)
+    assert (predictions(result), result.new_rows) == ({n: 2 * n for n in range(N)}, N - 16)
+    assert result.to_arrow()["label"].to_pylist() == [n % 3 for n in range(N)]
+    with pytest.raises(ValueError, match="made in another way"):
+        predict(build(3), SAMPLES)
+
+
+def refuses_five(values):
+    if 5 in values:
+        raise ValueError("not five")
+
+
+@each_engine
+def test_max_errors_skips_only_the_sample_that_the_model_refuses(build, predict):
+    result = predict(partial(build, 2, refuses_five), SAMPLES, max_errors=1)
+    assert predictions(result) == {n: 2 * n for n in range(N) if n != 5}
+    assert result.failed == {5: "ValueError: not five"}
+
+
+def fits_three(values):
+    if len(values) > 3:
+        raise MemoryError
+
+
+@each_engine
+def test_a_batch_that_runs_out_of_memory_is_halved(build, predict):
+    assert predictions(predict(partial(build, 2, fits_three), SAMPLES)) == {n: 2 * n for n in range(N)}
