@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ray_torchsource._core.tree import children, is_dense, leaves
+from ray_torchsource._core.tree import children, is_dense
 
 _MAX_DEPTH = 8
 _MAX_ITEMS = 64
@@ -59,24 +59,6 @@ def checksum(value: Any) -> int:
     """Of all of a value, exactly. A pickle will not do, since it holds addresses and the order of sets."""
     found = _walk(value, type(value).__name__, _MAX_DEPTH, None)
     return zlib.crc32(ascii(sorted((path, str(leaf.exact), leaf.bits) for path, leaf in found)).encode())
-
-
-def stored_checksum(samples: list[Any]) -> int:
-    """A positive checksum of the text, numbers and arrays alone. Loader states hold it, so it is fixed."""
-    total = 0
-    for leaf in leaves(samples):
-        if isinstance(leaf, bytes):
-            total = zlib.crc32(leaf, total)
-        elif isinstance(leaf, str | int | float):
-            total = zlib.crc32(f"{leaf},".encode(errors="replace"), total)
-        elif is_dense(leaf):
-            flat = torch.empty(leaf.numel(), dtype=leaf.dtype, device="cpu").copy_(leaf.detach().reshape(-1))
-            total = _crc(flat.view(torch.uint8).numpy(), total)
-        elif _is_array(leaf):
-            total = _crc(np.asarray(leaf), total)
-        elif callable(getattr(type(leaf), "items", None)):  # A tokenizer's output, or a graph.
-            total = zlib.crc32(stored_checksum(list(leaf.items())).to_bytes(8), total)
-    return total + 1
 
 
 def _close(a: Leaf, b: Leaf) -> bool:
@@ -138,7 +120,7 @@ def _leaf(value: Any) -> Leaf | None:
         value = (value.float() if narrow else value).numpy(force=True)
     if isinstance(value, np.ndarray) and value.dtype.hasobject:
         return None
-    if isinstance(value, float) or _is_array(value):
+    if isinstance(value, float) or is_array(value):
         return _array_leaf(value)
     if isinstance(value, str):
         value = value.encode(errors="surrogatepass")
@@ -147,7 +129,7 @@ def _leaf(value: Any) -> Leaf | None:
     return Leaf(str(value)) if isinstance(value, _COMPARED_AS_TEXT) else None
 
 
-def _is_array(value: object) -> bool:
+def is_array(value: object) -> bool:
     return hasattr(type(value), "__array_interface__")  # PIL's images have it too.
 
 
@@ -157,11 +139,12 @@ def _array_leaf(value: Any) -> Leaf:
     except OSError:  # An image decodes only now; the read will name it if it is damaged.
         return Leaf("undecodable", known=False)
     if array.dtype.kind not in "fc" or not array.size:
-        return Leaf((array.shape, _crc(array)))
+        return Leaf((array.shape, array_crc(array)))
     flat = np.nan_to_num(array.real.ravel().astype(np.float64), posinf=0, neginf=0)
     picked = flat[np.linspace(0, flat.size - 1, min(flat.size, _MAX_ITEMS)).astype(np.int64)]
-    return Leaf(array.shape, (*picked.tolist(), float(np.abs(flat).mean())), _crc(array))
+    return Leaf(array.shape, (*picked.tolist(), float(np.abs(flat).mean())), array_crc(array))
 
 
-def _crc(array: np.ndarray, start: int = 0) -> int:
+def array_crc(array: np.ndarray, start: int = 0) -> int:
+    """Goes on from `start`. An array of objects adds nothing, since its bytes are addresses."""
     return start if array.dtype.hasobject else zlib.crc32(array.tobytes(), start)

@@ -3,8 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ray_torchsource._reading.sameness.contents import Contents, differing
-from ray_torchsource._reading.sameness.entries import differing_entries
+from ray_torchsource._reading.sameness.builds import Description
 
 _UNCHECKED = 'To divide it unchecked, pass sharding="none" and give the DataLoader a DistributedSampler.'
 
@@ -12,10 +11,9 @@ _UNCHECKED = 'To divide it unchecked, pass sharding="none" and give the DataLoad
 class Held(NamedTuple):
     """What one rank holds."""
 
-    length: int
-    contents: Contents  # From a look at a few samples.
-    entries: dict[str, int]  # Of all its keys, or of its lists with an entry for each sample.
-    attributes: int  # Only where the samples show nothing.
+    description: Description
+    attributes: int | None  # A digest of them, where no field tells the samples apart.
+    shows_nothing: bool  # It has no list either, and its samples hold values that cannot be seen.
     first: int  # Of the first indices that its sampler gives.
 
 
@@ -23,8 +21,8 @@ def compare_datasets(dataset: str, sampler: str, held: list[Held]) -> None:
     for rank, theirs in enumerate(held):
         if how := _difference(held[0], theirs, rank, sampler):
             raise ValueError(
-                f"The ranks cannot share out one {dataset}: {how}. If each rank has its own share already, "
-                'pass sharding="none". Otherwise build it alike on all ranks, with one seed for any '
+                f"The ranks cannot share out their {dataset} datasets: {how}. If each rank has its own share "
+                'already, pass sharding="none". Otherwise build it alike on all ranks, with one seed for any '
                 f"random_split or shuffle, and with sorted file lists. {_UNCHECKED}"
             )
 
@@ -38,15 +36,11 @@ def orders_differ(sampler: str) -> Callable[[], Exception]:
 
 
 def _difference(ours: Held, theirs: Held, rank: int, sampler: str) -> str | None:
-    if theirs.length != ours.length:
-        return f"it has {ours.length} samples on rank 0 and {theirs.length} on rank {rank}"
-    if field := differing(ours.contents.digests, theirs.contents.digests):
-        return f"its {field} differs between ranks 0 and {rank}"
-    if name := differing_entries(ours.entries, theirs.entries):
-        return f"the list {name} differs between ranks 0 and {rank}"
-    if ours.contents.blind and theirs.contents.blind and ours.attributes != theirs.attributes:
+    if how := ours.description.difference(theirs.description):
+        return f"{how} (ranks 0 and {rank})"
+    if None not in (ours.attributes, theirs.attributes) and ours.attributes != theirs.attributes:
         return f"its samples cannot be compared, and its attributes differ between ranks 0 and {rank}"
-    if ours.contents.blind and ours.contents.opaque and not ours.entries:
+    if ours.shows_nothing:
         return "its samples show no value that could be compared"
     if theirs.first != ours.first:
         return f"its {sampler} begins with other indices on rank {rank}"

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler, SequentialSampler
 
-from ray_torchsource._core.fingerprint import stored_checksum
 from ray_torchsource._core.permutation import mix
 from ray_torchsource._loader import orders, state
 from ray_torchsource._loader.agreement import Agreement
@@ -24,7 +23,7 @@ from ray_torchsource._loader.source import Channels, Options, Pass, Piece, Sourc
 from ray_torchsource._loader.state import HEAD, UNKNOWN, Order, Place, Saved
 from ray_torchsource._reading.sameness.contents import Contents, differing, has_digests, outline, settings
 from ray_torchsource._reading.sameness.entries import entry_digests
-from ray_torchsource._reading.sameness.sample_digests import digest
+from ray_torchsource._reading.sameness.sample_digests import digest, stored_checksum
 
 
 class Opened(NamedTuple):
@@ -193,11 +192,12 @@ class IndexedSource(Source):
         if self._options.sharding == "none":
             return {}, None
         contents = self._contents(place, seed)
+        entries = self._entries(place, seed)
+        lists = contents.description.lists | entries
         held = Held(
-            length=length_of(self._dataset),
-            contents=contents,
-            entries=self._entries(place, seed),
-            attributes=settings(self._dataset) if contents.blind else 0,
+            description=replace(contents.description, length=length_of(self._dataset), lists=lists),
+            attributes=settings(self._dataset) if contents.blind else None,
+            shows_nothing=contents.blind and contents.opaque and not entries,
             first=0 if self.already_split else self._open(place, seed, ranks, keep=True).first,
         )
         terms = {"batch_size": self._batch_size, "drop_last": self._drop_last}

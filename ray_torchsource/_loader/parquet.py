@@ -19,6 +19,7 @@ from ray_torchsource._loader.memory import Memory
 from ray_torchsource._loader.ranks import Ranks
 from ray_torchsource._loader.source import WORKER_SETTINGS, Channels, Options, Pass
 from ray_torchsource._loader.state import Order, Place, Saved
+from ray_torchsource._reading.sameness.builds import Description
 from ray_torchsource._reading.sameness.contents import Contents
 
 
@@ -145,4 +146,6 @@ class ParquetSource(IndexedSource):
 
     def _contents(self, place: Place, seed: int) -> Contents:
         """The footers stand for the rows, since a look at six of them would read six row groups."""
-        return Contents({"data:files": self._rows.users._digest()}, blind=False, opaque=False)
+        digest = self._rows.users._digest()
+        description = Description(lists={"of files": digest >> 28})  # Its lower bits are all 0.
+        return Contents(description, {"data:files": digest}, blind=False, opaque=False)

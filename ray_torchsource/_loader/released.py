@@ -18,7 +18,7 @@ from typing import Any
 from torch.utils.data import IterDataPipe
 
 from ray_torchsource._core.checks import is_instance
-from ray_torchsource._core.fingerprint import checksum, stored_checksum
+from ray_torchsource._core.fingerprint import checksum
 from ray_torchsource._core.permutation import mix
 from ray_torchsource._core.torch_compat.hugging_face import is_split_by_node, reshuffles_safely
 from ray_torchsource._datasets.kinds import pass_on_epoch
@@ -33,6 +33,7 @@ from ray_torchsource._loader.state import Place, Saved
 from ray_torchsource._loader.streams.base import Form, Opening, Setting, Start, Stream, Task, even_groups
 from ray_torchsource._loader.streams.plain import ranks_differ
 from ray_torchsource._loader.streams.source import StreamedSource
+from ray_torchsource._reading.sameness.sample_digests import stored_checksum
 from ray_torchsource._reading.streams import Shard, find_split, read_shard
 
 

@@ -85,7 +85,7 @@ def own_splitter(tars):
 
 SKIP = Skip(150, rank=1)
 REFUSED = {
-    "files": (lambda group: read(group, Listed()), "the list dataset.files differs"),
+    "files": (lambda group: read(group, Listed()), "differ in the list dataset.files (ranks 0 and 1)"),
     "a sampler's order": (
         lambda group: read(group, range(3000), sampler=list(map(number_of, files()))),
         "gives other indices on one rank",
@@ -120,7 +120,7 @@ REFUSED = {
         lambda group: read(group, in_turn(streams.rows(40, 4), dist.get_rank())),
         'pass sharding="none"',
     ),
-    "ids of groups": (lambda group: read(group, Grouped()), "the list dataset.groups differs"),
+    "ids of groups": (lambda group: read(group, Grouped()), "differ in the list dataset.groups"),
     "other sources": (
         lambda group: read(group, streams.rows(40, 4, start=dist.get_rank())),
         "digest of its data sources",

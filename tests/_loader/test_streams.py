@@ -13,8 +13,8 @@ from torch.utils.data import IterableDataset, get_worker_info
 from torch.utils.data.datapipes.iter import IterableWrapper
 
 import ray_torchsource as rts
-from ray_torchsource._core.fingerprint import stored_checksum
 from ray_torchsource._loader.lockstep import try_pack
+from ray_torchsource._reading.sameness.sample_digests import stored_checksum
 from tests._loader.data import (
     Ids,
     SelfSharding,

@@ -15,8 +15,9 @@ from ray_torchsource._core.seeding import RandomStream, held_generators
 from ray_torchsource._ray.read.building import Build
 from ray_torchsource._ray.read.crashes import without_crashes
 from ray_torchsource._ray.read.plan import PROBES, TRIAL_BYTES, TRIAL_ROWS, TRIAL_SECONDS, Plan, Trial
-from ray_torchsource._reading.indexed import Chunk, Fetcher, Probe, has_getitems, probe
+from ray_torchsource._reading.indexed import Chunk, Fetcher, has_getitems, probe
 from ray_torchsource._reading.options import ReadOptions
+from ray_torchsource._reading.sameness.builds import Description
 from ray_torchsource._reading.streams import Split
 
 _SLOW_PROBES_SECONDS = 0.5  # Past this, three probes are enough.
@@ -31,7 +32,7 @@ def look_at_indexed(plan: Plan, built: Build, rebuild: Callable[[], Build], opti
     with RandomStream(0):
         started = time.perf_counter()
         plan = take_probes(plan, built, trial)
-        probe_seconds = (time.perf_counter() - started) / max(1, 2 * len(plan.probes))
+        probe_seconds = (time.perf_counter() - started) / max(1, 2 * len(plan.probes.samples))
         plan = replace(plan, sliced=built.gather is not None, batched=_gives_lists(dataset, plan))
         size = 1 if plan.reuses_samples else np.clip(TRIAL_SECONDS / 4 / max(probe_seconds, 1e-6), 1, 128)
         size = max(1, min(int(size), TRIAL_BYTES // trial.bytes_per_row))
@@ -46,24 +47,24 @@ def look_at_indexed(plan: Plan, built: Build, rebuild: Callable[[], Build], opti
         copying = 2e-8 + plan.bytes_per_row / 2e9
         return replace(plan, seconds_per_row=copying, cpu_seconds_per_row=copying)
     if not plan.repeatable and length > 1 and _goes_by_turn(rebuild, length):
-        return replace(plan, in_turn=True, probes={}, split=Split(plan.split.kind, 1, _IN_TURN))
+        return replace(plan, in_turn=True, probes=Description(), split=Split(plan.split.kind, 1, _IN_TURN))
     advice = on_threads(plan.name, plan.seconds_per_row, plan.cpu_seconds_per_row, options.io_threads)
     return replace(plan, advice=advice)
 
 
 def take_probes(plan: Plan, built: Build, trial: Trial | None = None) -> Plan:
+    """Fetches a few samples twice each, to describe the build and to see how its samples behave."""
     dataset = without_crashes(built.dataset)
     last, deadline = len(dataset) - 1, time.perf_counter() + _SLOW_PROBES_SECONDS
     # The ends and the middle come first, since slow samples leave no time for more.
     spread = [0, last, *(last * eighths // PROBES for eighths in (4, 2, 6, 1, 3, 5))] if last >= 0 else []
-    probes: dict[int, Fingerprint] = {}
-    unstable: set[str] = set()
+    probes = Description(plan.length)
     draws, reuses, before = frozenset[str](), False, None
     for number, index in enumerate(dict.fromkeys(spread)):
         if number >= 3 and time.perf_counter() > deadline:
             break
         first = probe(dataset, index, built.own_generators)
-        own = held_generators(built.dataset) if first.fingerprint is not None and not probes else {}
+        own = held_generators(built.dataset) if first.fingerprint is not None and not probes.samples else {}
         if own.keys() - built.own_generators.keys():
             built.own_generators, plan = own, replace(plan, warm_index=index)
             first = probe(dataset, index, own)
@@ -74,12 +75,11 @@ def take_probes(plan: Plan, built: Build, trial: Trial | None = None) -> Plan:
         if trial:
             trial.add(Chunk([index], [first.sample]))
         before = probe(dataset, index, built.own_generators)
-        unstable |= differences(first.fingerprint, before.fingerprint or {})
-        probes[index], draws = first.fingerprint, draws | first.draws
-    stable = {i: {path: leaf for path, leaf in p.items() if path not in unstable} for i, p in probes.items()}
-    return replace(
-        plan, probes=stable, draws=draws, repeatable=bool(probes) and not unstable, reuses_samples=reuses
-    )
+        probes.add(index, first.fingerprint)
+        probes.add(index, before.fingerprint or {})
+        draws |= first.draws
+    repeatable = bool(probes.samples) and not probes.noisy
+    return replace(plan, probes=probes, draws=draws, repeatable=repeatable, reuses_samples=reuses)
 
 
 def _goes_by_turn(rebuild: Callable[[], Build], length: int) -> bool:
@@ -97,14 +97,23 @@ def _goes_by_turn(rebuild: Callable[[], Build], length: int) -> bool:
 
 
 def checked_build(plan: Plan, rebuild: Callable[[], Build], *, verify: bool) -> Build:
+    """A new build, which is refused if it is other data than the plan's."""
     built = rebuild()
-    if len(built.dataset) != plan.length:
-        raise disagreement(plan, f"one has {plan.length} samples and another {len(built.dataset)}")
+    found = Description(len(built.dataset))
+    if how := Description(plan.length).difference(found):
+        raise disagreement(plan, how)
     warmed(plan, built)
     if not verify:
         return built
-    steady = [_check_probe(built, plan, index, expected) for index, expected in plan.probes.items()]
-    if plan.repeatable and all(steady):
+    for index in plan.probes.samples:
+        # A rare augmentation, from a generator that we cannot reach, can have repeated by chance in planning.
+        for _ in range(1 + SECOND_LOOKS):
+            found.add(index, probe(built.dataset, index, built.own_generators).fingerprint)
+            if not plan.probes.differing_fields(found, index):
+                break
+        else:
+            raise disagreement(plan, plan.probes.difference(found))
+    if plan.repeatable and not found.noisy:
         return built
     del built  # The probes may have altered it.
     return warmed(plan, rebuild())
@@ -116,25 +125,7 @@ def warmed(plan: Plan, built: Build) -> Build:
     return built
 
 
-def _check_probe(built: Build, plan: Plan, index: int, expected: Fingerprint) -> bool:
-    """Raises if the sample is steadily another than the plan's. Returns whether it matched at once."""
-
-    def look() -> Probe:
-        return probe(built.dataset, index, built.own_generators)
-
-    first = look().fingerprint
-    if first is None or not (differing := differences(expected, first)):
-        return True  # A sample that fails here is the read's to retry or skip.
-    # A rare augmentation, from a generator that we cannot reach, can have repeated by chance in planning.
-    for _ in range(SECOND_LOOKS):
-        again = look().fingerprint or first
-        differing -= differences(first, again) | differences(again, first)
-        if not differing:
-            return False
-    raise disagreement(plan, f"they differ at index {index}, in {min(differing)}")
-
-
-def disagreement(plan: Plan, how: str) -> ValueError:
+def disagreement(plan: Plan, how: str | None) -> ValueError:
     return ValueError(
         f"The workers built different {plan.name} datasets: {how}. Samples would be lost or repeated. "
         "If its files or its code have changed since the read was planned, call from_torch again. "
@@ -146,12 +137,13 @@ def disagreement(plan: Plan, how: str) -> ValueError:
 
 def _gives_lists(dataset: Any, plan: Plan) -> bool:
     """Some `__getitems__` return a collated batch instead, which is of no use here."""
-    if not (plan.probes and has_getitems(dataset)):
+    if not (plan.probes.samples and has_getitems(dataset)):
         return False
+    index, expected = next(iter(plan.probes.samples.items()))
     try:
-        samples = dataset.__getitems__([next(iter(plan.probes))] * 3)
+        samples = dataset.__getitems__([index] * 3)
     except Exception:
         return False
-    fields = next(iter(plan.probes.values())).keys()
+    fields = expected.keys() - plan.probes.noisy
     is_list = isinstance(samples, list | tuple) and len(samples) == 3
     return is_list and all(fingerprint(sample).keys() >= fields for sample in samples)

@@ -17,6 +17,7 @@ from ray_torchsource._reading.basket import Basket
 from ray_torchsource._reading.indexed import Chunk, Failure
 from ray_torchsource._reading.options import ReadOptions
 from ray_torchsource._reading.reuse import ReuseWatch
+from ray_torchsource._reading.sameness.builds import Description
 from ray_torchsource._reading.streams import Shard, Split
 from ray_torchsource._reading.streams.seeded import Draws
 
@@ -39,7 +40,7 @@ class Plan:
     seconds_per_row: float = 0.0
     cpu_seconds_per_row: float = 0.0
     bytes_per_row: float = 1.0
-    probes: dict[int, Fingerprint] = field(default_factory=dict)
+    probes: Description = field(default_factory=Description)
     draws: frozenset[str] = frozenset()  # The generators that the probes drew from.
     repeatable: bool = False  # The same probe gave the same answer twice.
     reuses_samples: bool = True  # Fetching a sample changed an earlier one.

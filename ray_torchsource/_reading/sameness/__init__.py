@@ -5,7 +5,7 @@
 | Do two processes hold the same map-style dataset? | `builds`, with `entries/` for its lists |
 | Is it the dataset that a loader's state was saved with? | `contents` |
 | Is one shard of a stream a copy of another? | `overlaps`, of what `beginnings` notes |
-| Have two readers of a stream read the same samples? | `sample_digests` |
+| Have two readers read the same samples? | `sample_digests`, which `_loader/agreement.py` exchanges |
 | Is this the sample that a job's row was made from? | `column_digests` |
 
 There are several ways to reduce a value to a number, since no one way serves all of these:

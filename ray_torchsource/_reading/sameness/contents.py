@@ -1,4 +1,7 @@
-"""What a dataset holds, as a few integers that ranks and saved states compare."""
+"""The loader's look at a map-style dataset: a description for the ranks, and a few integers for its state.
+
+States hold the integers, so the indices that are fetched and the way that they are digested never change.
+"""
 
 import math
 import zlib
@@ -15,6 +18,7 @@ from ray_torchsource._core.held import held, is_users_file
 from ray_torchsource._core.permutation import scramble
 from ray_torchsource._core.seeding import held_generators
 from ray_torchsource._reading.indexed import probe
+from ray_torchsource._reading.sameness.builds import Description
 
 _PROBES = 6
 _TWIN_DEPTH = 4
@@ -26,8 +30,16 @@ _PREFIX = "data:"
 
 
 class Contents(NamedTuple):
-    """`digests` has 0 for a field that cannot be compared. `blind` says that no field tells samples apart."""
+    """What a look at a dataset has found.
 
+    Args:
+        description: What the ranks compare.
+        digests: What a state holds: one for each field, which is 0 if the field is noisy.
+        blind: No field tells the samples apart.
+        opaque: Some value cannot be seen.
+    """
+
+    description: Description
     digests: dict[str, int]
     blind: bool
     opaque: bool
@@ -37,13 +49,18 @@ def look_at(dataset: Any, length: int) -> Contents:
     """Fetches a few samples. It reseeds the generators that `dataset` holds."""
     own = held_generators(dataset)
     indices = sorted({(length - 1) * n // (_PROBES - 1) for n in range(_PROBES)}) if length > 0 else []
-    looks: dict[int, list[Fingerprint | None]] = {index: [] for index in indices}
+    description = Description(length)
+    looks: dict[int, list[dict[str, Fingerprint]]] = {index: [] for index in indices}
     # Each look is at a twin with caches of its own, or noise that the dataset caches would seem steady.
     for order in indices, indices[::-1], indices:
         twin = twin_of(dataset)
         for index in order:
-            looks[index].append(probe(twin, index, own).fingerprint)
-    seen = {index: good for index, all_ in looks.items() if (good := [_fields(f) for f in all_ if f])}
+            if found := probe(twin, index, own).fingerprint:
+                description.add(index, found)
+                looks[index].append(_fields(found))
+    # Three looks miss much of a sparse noise, such as masked tokens, so all of a noisy field is left out.
+    description.noisy = set(map(_field_of, description.noisy))
+    seen = {index: fields for index, fields in looks.items() if fields}
     digests, varies, opaque = {"probes": checksum(list(seen))}, length == 1, False
     goes_by_turn = False
     for name in sorted({name for fields in seen.values() for name in fields[0]}):
@@ -61,8 +78,11 @@ def look_at(dataset: Any, length: int) -> Contents:
             "make it an IterableDataset."
         )
     if not varies:
-        digests["list of samples"] = _listing(dataset, length)
-    return Contents({_PREFIX + name: digest for name, digest in digests.items()}, not varies, opaque)
+        digests["list of samples"] = listing = _listing(dataset, length)
+        if listing:
+            description.lists["of samples"] = listing // _FLOATS
+    stored = {_PREFIX + name: digest for name, digest in digests.items()}
+    return Contents(description, stored, blind=not varies, opaque=opaque)
 
 
 def twin_of(value: Any, depth: int = _TWIN_DEPTH) -> Any:
@@ -94,7 +114,7 @@ def has_digests(state: Mapping[str, Any]) -> bool:
 
 
 def differing(ours: Mapping[str, int], theirs: Mapping[str, Any]) -> str | None:
-    """Names a field that steadily differs. `theirs` may be a whole state."""
+    """Names a field in which a look's digests differ from those in a state."""
     names = {name for name in (*ours, *theirs) if name.startswith(_PREFIX)}
     probes, listing = _PREFIX + "probes", _PREFIX + "list of samples"
     # A sample that failed on one side is the read's to report.
@@ -128,11 +148,15 @@ def outline(dataset: object) -> list[Any]:
     return found
 
 
+def _field_of(path: str) -> str:
+    """The outermost field: `sample['ids']` for `sample['ids'][3]`."""
+    return "".join(path.partition("]")[:2])
+
+
 def _fields(found: Fingerprint) -> dict[str, Fingerprint]:
     fields: dict[str, Fingerprint] = {}
     for path, leaf in found.items():
-        name = "".join(path.partition("]")[:2])
-        fields.setdefault(name, {})[path] = leaf
+        fields.setdefault(_field_of(path), {})[path] = leaf
     if len(fields) <= _MOST_FIELDS:
         return fields
     folded: dict[str, Fingerprint] = {}

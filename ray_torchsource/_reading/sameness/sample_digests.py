@@ -6,6 +6,7 @@ It is taken at once, since a later step may alter the sample.
 
 import functools
 import marshal
+import zlib
 from collections.abc import Mapping, Sequence
 from itertools import repeat
 from typing import Any
@@ -14,7 +15,8 @@ import numpy as np
 import torch
 from xxhash import xxh3_64_intdigest
 
-from ray_torchsource._core.fingerprint import checksum
+from ray_torchsource._core.fingerprint import array_crc, checksum, is_array
+from ray_torchsource._core.tree import is_dense, leaves
 from ray_torchsource._reading.sameness.column_digests import LOCATION_FIELDS
 
 MASK = 2**64 - 1
@@ -99,6 +101,24 @@ def field_digests(samples: Sequence[Any]) -> tuple[int, ...]:
                 digests.append(0)
             digests[number] = digest(value, digests[number])
     return tuple(digests)
+
+
+def stored_checksum(samples: list[Any]) -> int:
+    """A positive checksum of the text, numbers and arrays alone. It stands for an order's first indices."""
+    total = 0
+    for leaf in leaves(samples):
+        if isinstance(leaf, bytes):
+            total = zlib.crc32(leaf, total)
+        elif isinstance(leaf, str | int | float):
+            total = zlib.crc32(f"{leaf},".encode(errors="replace"), total)
+        elif is_dense(leaf):
+            flat = torch.empty(leaf.numel(), dtype=leaf.dtype, device="cpu").copy_(leaf.detach().reshape(-1))
+            total = array_crc(flat.view(torch.uint8).numpy(), total)
+        elif is_array(leaf):
+            total = array_crc(np.asarray(leaf), total)
+        elif callable(getattr(type(leaf), "items", None)):  # A tokenizer's output, or a graph.
+            total = zlib.crc32(stored_checksum(list(leaf.items())).to_bytes(8), total)
+    return total + 1
 
 
 def fields_of(sample: Any) -> Sequence[Any]:
