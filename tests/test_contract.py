@@ -159,11 +159,6 @@ def read(door, engine, tmp_path):
     return lambda build, **options: sorted(through(build, tmp_path / "out", engine, **options))
 
 
-def not_yet(request, reason):
-    """Expects the test to fail. Once it passes, this call fails it, and is to be removed."""
-    request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
-
-
 ALL_BUT_THE_FLAWED = [n for n in range(N) if n != FLAWED]
 
 
@@ -180,17 +175,13 @@ def test_max_errors_skips_only_the_bad_sample(read, bad):
 
 
 @each_door
-def test_max_errors_skips_a_sample_that_ends_its_worker(read, door, request):
+def test_max_errors_skips_a_sample_that_ends_its_worker(read, door):
     if door == "loader":
         pytest.skip("it has no worker, so the sample would end the training process")
-    if door == "loader with workers":
-        not_yet(request, "the loader raises the DataLoader's error for a worker that has died")
     assert read(partial(kinds.ByIndex, kinds.ends_its_process), max_errors=1) == ALL_BUT_THE_FLAWED
 
 
 @each_door
 @pytest.mark.parametrize("holder", [kinds.ByIndex, kinds.Streamed])
-def test_a_refilled_buffer_gives_each_sample_its_own_value(read, door, holder, request):
-    if door.startswith("loader"):
-        not_yet(request, "the loader hands collate_fn the same buffer for each sample, as a DataLoader does")
+def test_a_refilled_buffer_gives_each_sample_its_own_value(read, holder):
     assert read(partial(holder, kinds.RefillsOneBuffer())) == list(range(N))

@@ -11,7 +11,7 @@ import pyarrow as pa
 from ray_torchsource._jobs.batching import DescribedError
 from ray_torchsource._jobs.segments import Failed, Rows, Segment, free_names, joined_tables
 from ray_torchsource._jobs.settings import Job
-from ray_torchsource._reading.indexed import BadSample, Failure
+from ray_torchsource._reading.samples import BadSample, Failure
 from ray_torchsource._scoring.collating import Collated, Collation, Collator
 from ray_torchsource._scoring.inputs import Batch
 from ray_torchsource._scoring.stacking import restacked

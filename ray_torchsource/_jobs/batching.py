@@ -8,7 +8,7 @@ from ray_torchsource._columns.pickling import pickle_with_buffers
 from ray_torchsource._jobs.segments import Rows
 from ray_torchsource._jobs.settings import Batching
 from ray_torchsource._jobs.sizing import batch_size
-from ray_torchsource._reading.indexed import BadSample, Failure
+from ray_torchsource._reading.samples import BadSample, Failure
 from ray_torchsource._scoring.collating import Collated, Collation, Collator
 from ray_torchsource._scoring.inputs import Batch
 from ray_torchsource._store.keys import Indices

@@ -1,14 +1,13 @@
 """The bad samples of one pass, and when they end the job."""
 
-import logging
 from collections.abc import Sequence
 
-from ray_torchsource._core.errors import InWorker, SampleError
+from ray_torchsource._core.errors import SampleError
 from ray_torchsource._jobs.segments import Failed
 from ray_torchsource._jobs.work import Source
+from ray_torchsource._reading.budget import ErrorBudget, sample_error
+from ray_torchsource._reading.samples import BadSample
 from ray_torchsource._store.keys import Key
-
-logger = logging.getLogger(__name__)
 
 ALIKE_ROWS = 100
 # A stream cannot be tried at other places, so more of its first samples have to fail.
@@ -33,7 +32,7 @@ def are_alike(failures: Sequence[Failed]) -> bool:
 
 
 class Failures:
-    """Counts bad samples against `max_errors`.
+    """A pass's bad samples. They end it once the budget is spent, or where the call itself seems wrong.
 
     Args:
         source: The data.
@@ -43,28 +42,17 @@ class Failures:
 
     def __init__(self, source: Source, max_errors: int, *, may_be_the_call: bool) -> None:
         self._source = source
-        self._max_errors = max_errors
+        self._budget = ErrorBudget(max_errors, "The job", _LOGGED)
         self._may_be_the_call = may_be_the_call
         self.all: list[Failed] = []
         self.reasons: dict[Key, str] = {}
 
     def add(self, failure: Failed, shard: int, *, has_good_row: bool) -> None:
-        if failure.ends_stream:
-            fix = "A stream cannot go on after that. Catch the error there and yield None, with max_errors=N."
-            raise self._error(failure, fix)
-        if not self._max_errors:
-            raise self._error(failure, "Pass max_errors=N to skip up to N bad samples.")
-        if len(self.all) == self._max_errors:
-            skipped = f"The job has already skipped max_errors={self._max_errors} samples."
-            raise self._error(failure, f"{skipped} Raise that, or mend the data.")
-
         name = name_of(failure, self._source, shard)
+        if not self._budget.skip(_as_bad_sample(failure), repr(name)):
+            raise self._error(failure, self._budget.fix_for(_as_bad_sample(failure)))
         self.all.append(failure)
         self.reasons[name] = failure.reason
-        if len(self.all) <= _LOGGED:
-            logger.warning(
-                "Skipped %r (%d of max_errors=%d): %s", name, len(self.all), self._max_errors, failure.reason
-            )
 
         is_stream = self._source.length is None
         is_enough = len(self.all) == (_ALIKE_ROWS_OF_A_STREAM if is_stream else ALIKE_ROWS)
@@ -77,9 +65,11 @@ class Failures:
         return self._error(self.all[0], fix)
 
     def _error(self, failure: Failed, fix: str) -> SampleError:
-        which = f"sample {failure.sample} of {self._source.name}"
+        of = self._source.name
         if failure.key is not None and (failure.key != failure.sample or failure.step != "read"):
-            which += f", with the key {failure.key!r},"
-        error = SampleError(f"{which} could not be {failure.step} ({failure.reason}).\n{fix}", failure.sample)
-        error.__cause__ = InWorker(f"\n{failure.trace}") if failure.trace else None
-        return error
+            of += f", with the key {failure.key!r},"
+        return sample_error(_as_bad_sample(failure), of, fix, failure.step)
+
+
+def _as_bad_sample(failure: Failed) -> BadSample:
+    return BadSample(failure.sample, failure.reason, failure.trace, failure.ends_stream)

@@ -14,7 +14,7 @@ from ray_torchsource._columns.column import encode_column
 from ray_torchsource._columns.layout import Layout
 from ray_torchsource._columns.stored import to_stored
 from ray_torchsource._columns.tensors import KEEP_IMAGES
-from ray_torchsource._reading.indexed import Failure
+from ray_torchsource._reading.samples import Failure
 from ray_torchsource._scoring.stacking import has_fields
 from ray_torchsource._store.keys import Indices
 

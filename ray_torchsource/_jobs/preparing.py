@@ -22,7 +22,7 @@ from ray_torchsource._jobs.settings import Batching, Job
 from ray_torchsource._jobs.skipping import Skipper
 from ray_torchsource._jobs.stamping import Stamper
 from ray_torchsource._jobs.work import Purpose, Work
-from ray_torchsource._reading.indexed import BadSample, Failure
+from ray_torchsource._reading.samples import BadSample, Failure
 from ray_torchsource._reading.stacked import Gather, find_gather
 from ray_torchsource._scoring.collating import ONE_AT_A_TIME
 from ray_torchsource._store.digests import digests_of_samples, digests_of_stacked

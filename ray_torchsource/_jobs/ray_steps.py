@@ -21,7 +21,6 @@ from ray_torchsource._jobs.settings import Job
 from ray_torchsource._ray.blocks.ray_types import plain_column
 from ray_torchsource._ray.predict.mapping import GPU_BATCHES_PER_CALL
 from ray_torchsource._reading.basket import Samples, sample_bytes
-from ray_torchsource._reading.lazy_images import all_with_images_loaded
 from ray_torchsource._store.identity import of_model
 
 # For a model on CPUs. A block has a fixed cost, so tiny batches share one.
@@ -63,7 +62,7 @@ class Collate:
                 block.values = list(zip(*fields, strict=True))
             start = block.start - len(held)
             end = block.start + block.num_rows
-            samples = held + (all_with_images_loaded(block.values) if is_stream else block.values)
+            samples = held + block.values
             ready = len(samples) - end % self.rows_together
             nbytes = block.nbytes * ready // block.num_rows
             held = samples[ready:]

@@ -4,24 +4,31 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
-from itertools import cycle, islice
+from itertools import chain, cycle, islice
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch.utils.data import DataLoader, Dataset, Subset, get_worker_info
 
 from ray_torchsource._core.checks import is_instance
 from ray_torchsource._core.permutation import mix, scramble
 from ray_torchsource._core.seeding import RandomStream
-from ray_torchsource._core.torch_compat.workers import WorkerError, show_in_worker_info
+from ray_torchsource._core.torch_compat.workers import WorkerError, show_in_worker_info, start_workers
 from ray_torchsource._loader import epochs
 from ray_torchsource._loader.dealing import Step
-from ray_torchsource._loader.draws import Draws, Seeder
 from ray_torchsource._loader.lockstep import try_pack
-from ray_torchsource._loader.skipping import Budget, are_all_good, good_samples
+from ray_torchsource._loader.seeded import call_seeded, seeder_of
+from ray_torchsource._loader.skipping import RankBudget
 from ray_torchsource._loader.source import Options, Piece, attempt, iterate, length_of, rebuild
-from ray_torchsource._reading.indexed import BadSample, has_getitems
+from ray_torchsource._reading.crashes import WorkersCrashLog
+from ray_torchsource._reading.lazy_images import with_images_loaded
+from ray_torchsource._reading.reader import SampleReader, has_getitems
+from ray_torchsource._reading.reuse import ReuseGuard
 from ray_torchsource._reading.sameness.contents import Contents, look_at
+from ray_torchsource._reading.samples import BadSample, is_good
+from ray_torchsource._reading.seeder import Seed, Seeder
+from ray_torchsource._reading.workers import RestartingWorkers
 
 
 class Epoch(NamedTuple):
@@ -58,16 +65,20 @@ class Fetcher:
             if covers_all or not is_blend(part)
         ]
         self._epoch: Epoch | None = None
-        self._draws: Draws | None = None
+        self._seeder: Seeder | None = None
+        self._guard = ReuseGuard(copies_objects=False)
+        self.crashes: WorkersCrashLog | None = None  # Only for workers that are started again if they die.
         self._calls = epochs.Calls.count
 
     def __getstate__(self) -> dict[str, Any]:
         # Without its epoch, a dataset that has none pickles alike in each.
-        return vars(self) | {"_draws": None, "_epoch": self._epoch if self.followers else None}
+        return vars(self) | {"_seeder": None, "_epoch": self._epoch if self.followers else None}
 
     def init_worker(self, number: int) -> None:
         show_in_worker_info(self.dataset.users if self._is_positions else self.dataset)
-        self._draws = None
+        self._seeder = None
+        if self.crashes is not None:
+            self.crashes.become_worker(number)
         if self._init is not None:
             self._init(number)
 
@@ -96,36 +107,33 @@ class Fetcher:
         # A pass inside this one, or another loader over the same dataset, may have been in between.
         if epoch != self._epoch or self._calls != epochs.Calls.count:
             self.enter(Epoch(*epoch))
-        if self._draws is None:
-            self._draws = Draws(self.dataset, self.collate, by_part=self.seeds_by_part)
-        return self._draws.run(partial(attempt, self._make, *request))
+        if self._seeder is None:
+            self._seeder = seeder_of(self.dataset, self.collate, by_part=self.seeds_by_part)
+        return self._seeder.run(partial(attempt, self._make, *request))
 
     def collated(self, samples: list[Any], seed: int) -> Any:
-        return Draws(self.collate).call(self.collate, samples, seed)
+        return call_seeded(seeder_of(self.collate), self.collate, samples, seed)
 
     def look(self) -> tuple[Contents | None, Exception | None]:
-        with Draws(self.dataset).aside():
+        with seeder_of(self.dataset).aside():
             return attempt(look_at, self.dataset, length_of(self.dataset))
 
     def _make(
-        self, key: int, indices: Any, tickets: range, loose: bool, skipping: Any, seed: Seeder | None
+        self, key: int, indices: Any, tickets: range, loose: bool, skipping: Any, seed: Seed | None
     ) -> Any:
-        dataset = self.dataset
         seeds = _seeds(key, indices if self._by_index else tickets) if seed else []
+        self._guard.expect(len(indices))
         if skipping is not None:
-            return self._without_bad(key, indices, seeds, loose, seed, *skipping)
-        if self._at_once or not self._grouped:
+            reader = SampleReader(self.dataset, decodes_images=True, guard=self._guard, crashes=self.crashes)
+            return self._without_bad(reader, key, indices, seeds, loose, seed, *skipping)
+        reader = SampleReader(self.dataset, raises=True, guard=self._guard)
+        if self._at_once and self._grouped:
             if seed and seeds:
                 seed(seeds[0])
-            samples = dataset.__getitems__(indices) if self._grouped else dataset[indices[0]]
-        elif seed is None:
-            samples = [dataset[index] for index in indices]
+            samples = reader.together(indices)
         else:
-            samples = []
-            for index, number in zip(indices, seeds, strict=True):
-                seed(number)
-                samples.append(dataset[index])
-        return self._batch_of(samples, indices, loose)
+            samples = reader.one_by_one(indices, seed, seeds)
+        return self._batch_of(samples if self._grouped else samples[0], indices, loose)
 
     def _batch_of(self, samples: Any, indices: Any, loose: bool) -> Any:
         is_loose = loose and type(samples) is list and len(samples) == len(indices)
@@ -135,48 +143,51 @@ class Fetcher:
 
     def _without_bad(
         self,
+        reader: SampleReader,
         key: int,
         indices: Any,
         seeds: list[int],
         loose: bool,
-        seed: Seeder | None,
+        seed: Seed | None,
         padded: int,
         spares: Any,
-    ) -> "Sifted":
+    ) -> "WithoutBad":
         """The last `padded` indices are repeats. With `spares`, the batch must not be empty."""
-
-        def fetch(place: int) -> Any:
-            if seed:
-                seed(seeds[place])
-            return self.dataset[indices[place]]
-
         with suppress(Exception):  # Or else one by one, which finds the samples at fault.
             if self._at_once and self._grouped:
                 if seed:
                     seed(seeds[0])
-                whole = self.dataset.__getitems__(indices)
-                if type(whole) is not list or are_all_good(whole):
-                    return Sifted(self._batch_of(whole, indices, loose), list(indices), padded, [])
-        bad: list[BadSample] = []
-        size, own = len(indices), len(indices) - padded
-        good = good_samples(fetch, indices, range(own), bad)
-        fresh = len(good)
-        good += good_samples(fetch, indices, range(own, size), [])
+                whole = reader.together(indices)
+                if type(whole) is not list or all(map(is_good, map(with_images_loaded, whole))):
+                    return WithoutBad(self._batch_of(whole, indices, loose), list(indices), padded, [])
+
+        fetched = list(zip(reader.one_by_one(indices, seed, seeds), indices, strict=True))
+        own = fetched[: len(indices) - padded]
+        bad = [BadSample.of(index, sample) for sample, index in own if not is_good(sample)]
+        good = [(sample, index) for sample, index in fetched if is_good(sample)]
         if spares and not (good or loose):
-            indices, seeds = spares, _seeds(key, range(len(spares)))
-            tries = (good_samples(fetch, spares, [place], []) for place in range(len(spares)))
-            if not (good := next(filter(None, tries), [])):
-                raise RuntimeError(
-                    f"A whole batch is bad ({bad[0].reason}), and so are those that could stand in."
-                )
+            good = [_first_good(reader, spares, seed, _seeds(key, range(len(spares))), bad)]
         if self.fills:  # `drop_last` asks for batches of one size.
-            good = list(islice(cycle(good), size))
+            good = list(islice(cycle(good), len(indices)))
+
         samples, kept = without_indices(good)
         batch = self._batch_of(samples if self._grouped else samples[0], kept, loose) if good else None
-        return Sifted(batch, kept, len(kept) - fresh, bad)
+        return WithoutBad(batch, kept, len(kept) - (len(own) - len(bad)), bad)
 
 
-class Sifted(NamedTuple):
+def _first_good(
+    reader: SampleReader, spares: Any, seed: Seed | None, seeds: list[int], bad: list[BadSample]
+) -> tuple[Any, Any]:
+    """A sample and its index, to stand in for a batch whose own samples are all `bad`."""
+    for index, number in zip(spares, seeds, strict=True):
+        (sample,) = reader.one_by_one([index], seed, [number])
+        if is_good(sample):
+            return sample, index
+    why = f" ({bad[0].reason})" if bad else ""
+    raise RuntimeError(f"A whole batch is bad{why}, and so are those that could stand in.")
+
+
+class WithoutBad(NamedTuple):
     """A batch without its `bad` samples. The last `repeated` stand in for others."""
 
     batch: Any
@@ -227,23 +238,20 @@ class Fetching:
     def pieces(
         self, steps: Iterator[tuple[Step, bool]], epoch: Epoch, key: int, spares: Any
     ) -> Iterator[Piece]:
-        sent: deque[Step] = deque()
-        budget = Budget(type(self._fetcher.dataset).__name__, self._max_errors)
+        sent: deque[tuple[Step, Any]] = deque()  # The steps in flight, each with its request.
+        budget = RankBudget(type(self._fetcher.dataset).__name__, self._max_errors)
 
         def requests() -> Iterator[Any]:
             for step, loose in steps:
-                sent.append(step)
-                yield (
-                    tuple(epoch),
-                    key,
-                    step.indices,
-                    step.tickets,
-                    loose,
-                    (step.repeated, spares) if self._max_errors else None,
-                )
+                skipping = (step.repeated, spares) if self._max_errors else None
+                request = tuple(epoch), key, step.indices, step.tickets, loose, skipping
+                sent.append((step, request))
+                yield request
 
         if self._remote:
             results = self._remote.results(requests(), key)
+        elif self._original.num_workers and self._max_errors:
+            results = self._from_restarting_workers(requests(), sent, key)
         elif self._original.num_workers or self._original.pin_memory:
             self._feed.requests = requests()
             results = iterate(self._loader, key)
@@ -259,12 +267,13 @@ class Fetching:
                     raise
                 yield Piece(error=failure)
                 continue
-            step = sent.popleft()
+            step, _ = sent.popleft()
             indices, size, repeated = step.indices, len(step.tickets), step.repeated
             if type(indices) is not list:  # A batch sampler's may be an array.
                 indices = indices.tolist() if hasattr(indices, "tolist") else list(indices)
-            if type(batch) is Sifted:
-                batch, indices, repeated, error = *batch[:3], budget.spend(batch.bad)
+            if type(batch) is WithoutBad:
+                batch, indices, repeated, bad = batch
+                error = budget.spend(bad)
                 size = len(indices)
             if error is not None:
                 yield Piece(error=error.unwrap() if type(error) is WorkerError else error)
@@ -272,6 +281,27 @@ class Fetching:
                 yield Piece(batch.packed, size, loose=True)
             elif size or not self._max_errors:
                 yield Piece(batch, size, step.position, repeated, indices=indices)
+
+    def _from_restarting_workers(
+        self, requests: Iterator[Any], sent: deque[tuple[Step, Any]], key: int
+    ) -> Iterator[Any]:
+        """Under `max_errors`, a sample that ends its worker is a bad sample like any other."""
+        crashes = self._fetcher.crashes
+        # Persistent workers keep their log, unless it blames an index, which may now mean another sample.
+        if crashes is None or crashes.has_deaths or not self._original.persistent_workers:
+            crashes = _crash_log(self._original.num_workers)
+            self.restart()
+
+        def loader_for_the_rest(is_restart: bool) -> DataLoader:
+            if is_restart:
+                self.restart()
+            self._fetcher.crashes = crashes
+            self._feed.requests = chain([request for _, request in sent], requests)
+            return self._loader
+
+        return RestartingWorkers(
+            loader_for_the_rest, crashes, partial(iterate, seed=key, start=start_workers)
+        )
 
     def _rebuilt(self, **changes: Any) -> DataLoader:
         return rebuild(self._original, self._fetcher, worker_init_fn=self._fetcher.init_worker, **changes)
@@ -288,6 +318,10 @@ class _Feed:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Feed, ()
+
+
+def _crash_log(workers: int) -> WorkersCrashLog:
+    return WorkersCrashLog(torch.zeros(2 * workers, dtype=torch.int64, device="cpu").share_memory_())
 
 
 def is_blend(dataset: object) -> bool:

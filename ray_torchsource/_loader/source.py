@@ -192,10 +192,12 @@ def rebuild(loader: DataLoader, dataset: Any, **changes: Any) -> DataLoader:
     return DataLoader(dataset, batch_size=None, collate_fn=unchanged, **arguments)
 
 
-def iterate(loader: DataLoader, seed: int) -> Iterator[Any]:
+def iterate(
+    loader: DataLoader, seed: int, start: Callable[[DataLoader], Iterator[Any]] = iter
+) -> Iterator[Any]:
     """Starts a rebuilt loader. torch derives its workers' seeds from `seed`."""
     loader.generator = torch.Generator().manual_seed(seed)  # It leaves the global one untouched.
     try:
-        return iter(loader)
+        return start(loader)
     finally:
         loader.generator = None  # torch cannot send one to a spawned process, as under ddp_spawn.

@@ -12,7 +12,6 @@ from ray_torchsource._ray import compat
 
 # A lost node or a killed worker rarely strikes one place this often, and what kills its process always does.
 DEATHS_IN_A_BATCH = 3
-DEATHS_IN_A_SAMPLE = 2
 _current = threading.local()
 
 

@@ -8,8 +8,7 @@ import numpy as np
 import torch
 
 from ray_torchsource._columns.tensors import is_image_class
-from ray_torchsource._core.tree import children, copied
-from ray_torchsource._reading.reuse import ReuseWatch
+from ray_torchsource._core.tree import children
 
 
 @dataclass
@@ -24,15 +23,10 @@ class Samples:
 
 
 class Basket:
-    """Stands in for a `BlockBuilder`. It holds up to `rows` samples, and copies those that `watch` doubts.
+    """Stands in for a `BlockBuilder`, and holds the samples as they are."""
 
-    Without a watch it copies all.
-    """
-
-    def __init__(self, rows: int = 0, watch: ReuseWatch | None = None) -> None:
+    def __init__(self) -> None:
         self._held = Samples()
-        self._most_rows = rows
-        self._watch = watch
 
     @property
     def rows(self) -> int:
@@ -43,10 +37,7 @@ class Basket:
         return self._held.nbytes
 
     def add(self, samples: Sequence[Any], indices: Sequence[int]) -> None:
-        if self._watch is None:
-            self._held.values += map(copied, samples)
-        else:
-            self._held.values += [self._watch.kept(sample, self._most_rows) for sample in samples]
+        self._held.values += samples
         self._count(indices, sum(map(sample_bytes, samples)))
 
     def add_stacked(self, fields: Sequence[torch.Tensor], indices: Any) -> None:

@@ -1,37 +1,43 @@
 """Samples that hold an image which Pillow has opened, and has not decoded yet."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+import torch
+
 from ray_torchsource._columns.tensors import is_image_class
-from ray_torchsource._core.tree import leaves
-from ray_torchsource._reading.indexed import Failure, is_good
+from ray_torchsource._core.tree import children
+from ray_torchsource._reading.samples import Failure
+
+_NO_IMAGES = frozenset({torch.Tensor, np.ndarray, str, bytes, int, float, bool, type(None), Failure})
 
 
-def with_images_loaded(sample: Any) -> tuple[Any, bool]:
+def with_images_loaded(sample: Any) -> Any:
     """Decodes a sample's images, which would else keep their files open and hide their damage.
 
-    Returns the sample, or a `Failure` if an image is damaged, and whether it holds any image.
+    Returns the sample, or a `Failure` if an image is damaged.
     """
-    images = [leaf for leaf in leaves(sample) if is_image_class(type(leaf))]
-    for image in images:
-        try:
+    kind = type(sample)
+    # The usual samples are flat, and this tells them in a fraction of the time of a walk.
+    if kind is tuple and _NO_IMAGES.issuperset(map(type, sample)):
+        return sample
+    if kind is dict and _NO_IMAGES.issuperset(map(type, sample.values())):
+        return sample
+    try:
+        for image in _images_in(sample):
             image.load()
-        except OSError as error:
-            return Failure(error, in_conversion=True), True
-    return sample, bool(images)
+    except OSError as error:
+        return Failure(error, in_conversion=True)
+    return sample
 
 
-def all_with_images_loaded(samples: Sequence[Any]) -> list[Any]:
-    """The samples of one batch, each as `with_images_loaded` gives it.
-
-    They have the same fields, so the search ends at the first good sample that holds no image.
-    """
-    loaded = list(samples)
-    for row, sample in enumerate(samples):
-        if not is_good(sample):
-            continue
-        loaded[row], has_images = with_images_loaded(sample)
-        if not has_images:
-            break
-    return loaded
+def _images_in(value: Any) -> Iterator[Any]:
+    kind = type(value)
+    is_list_of_numbers = kind is list and value and type(value[0]) in (int, float)
+    if kind in _NO_IMAGES or is_list_of_numbers:
+        return
+    if is_image_class(kind):
+        yield value
+    for _, child in children(value) or ():
+        yield from _images_in(child)

@@ -3,21 +3,23 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ray_torchsource._reading.reuse import ReuseWatch
+from ray_torchsource._reading.reuse import ReuseGuard
 
 
 @given(st.integers(1, 150), st.integers(1, 150))
 def test_the_samples_of_a_run_keep_their_values_whatever_the_number_of_buffers(buffers, rows):
-    watch, ring = ReuseWatch(), np.zeros((buffers, 1))
+    guard, ring = ReuseGuard(), np.zeros((buffers, 1))
+    guard.expect(rows)
     for start in range(0, 600, rows):
         run = []
         for index in range(start, start + rows):
             ring[index % buffers] = index
-            run.append(watch.kept(ring[index % buffers], rows))
+            run.append(guard.keep(ring[index % buffers]))
         assert np.concatenate(run).tolist() == list(range(start, start + rows))
 
 
 def test_a_row_of_a_table_is_copied_alone_and_only_at_first():
-    watch, rows = ReuseWatch(), list(torch.rand(100, 4))
-    kept = [watch.kept({"x": row}, 16)["x"] for row in rows]
+    guard, rows = ReuseGuard(), list(torch.rand(100, 4))
+    guard.expect(16)
+    kept = [guard.keep({"x": row})["x"] for row in rows]
     assert kept[0].untyped_storage().nbytes() == 16 and kept[-1] is rows[-1]

@@ -1,8 +1,9 @@
 """DataLoader's workers and its collate function."""
 
+import itertools
 import signal
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from types import ModuleType
@@ -10,11 +11,13 @@ from typing import Any
 
 import torch
 from torch._utils import ExceptionWrapper
-from torch.utils.data import get_worker_info
+from torch.utils.data import DataLoader, get_worker_info
 from torch.utils.data._utils import signal_handling
 from torch.utils.data._utils import worker as _worker
 from torch.utils.data._utils.collate import collate_tensor_fn, default_collate_fn_map
 from torch.utils.data._utils.pin_memory import pin_memory
+
+_DYING_SECONDS = 0.5
 
 
 class EmulatedWorker:
@@ -97,39 +100,67 @@ def show_in_worker_info(dataset: object) -> None:
     object.__setattr__(get_worker_info(), "dataset", dataset)
 
 
-@contextmanager
-def worker_deaths_deferred() -> Iterator[Callable[[Iterator[Any]], Any]]:
-    """Torch raises a worker's death from a signal handler, in whatever the main thread is doing. Inside
-    this, it is raised only by the `next` that is yielded, which gives None at a DataLoader iterator's end.
+def start_workers(loader: DataLoader[Any]) -> Iterator[Any]:
+    """As `iter(loader)`, but a worker's death is raised only while that iterator waits for a batch.
+
+    Torch raises it from a signal handler, in whatever the main thread is doing at that moment.
     """
-    is_main, is_waiting = threading.current_thread() is threading.main_thread(), False
+    try:
+        with _deaths_ignored():
+            batches: Any = iter(loader)
+            _stop_watching(batches)
+    except Exception as error:
+        if not dead_workers(loader._iterator, error):
+            raise
+        stop_workers(loader._iterator)  # A persistent worker has died since the last pass.
+        loader._iterator = None
+        return start_workers(loader)
+    if hasattr(batches, "_workers") and not isinstance(batches._data_queue, _WatchedQueue):
+        batches._data_queue = _WatchedQueue(batches._data_queue, batches._workers)
+    return batches
 
-    def take(batches: Iterator[Any]) -> Any:
-        nonlocal is_waiting
-        try:
-            is_waiting = True
-            if is_main:
-                signal_handling._error_if_any_worker_fails()
-            return next(batches, None)
-        finally:
-            is_waiting = False
 
-    if not (is_main and hasattr(signal, "SIGCHLD")):
-        yield take
+@contextmanager
+def _deaths_ignored() -> Iterator[None]:
+    if not _can_hear_of_deaths():
+        yield
         return
     signal_handling._set_SIGCHLD_handler()
-    torchs: Any = signal.getsignal(signal.SIGCHLD)
-    signal.signal(signal.SIGCHLD, lambda *given: is_waiting and callable(torchs) and torchs(*given))
+    torchs_handler = signal.signal(signal.SIGCHLD, lambda *_: None)
     try:
-        yield take
+        yield
     finally:
-        signal.signal(signal.SIGCHLD, torchs)
+        signal.signal(signal.SIGCHLD, torchs_handler)
 
 
-def keep_deaths_from_the_main_thread(batches: Any) -> None:
-    """For an iterator in another thread, which then finds a death itself, within five seconds."""
-    if threading.current_thread() is not threading.main_thread():
-        _stop_watching(batches)
+def _can_hear_of_deaths() -> bool:
+    """Elsewhere, a DataLoader looks for dead workers after each five seconds of waiting."""
+    return hasattr(signal, "SIGCHLD") and threading.current_thread() is threading.main_thread()
+
+
+class _WatchedQueue:
+    """The queue of a DataLoader's batches. Torch's signal handler knows the workers only during `get`.
+
+    Nothing but a signal ends the wait for a batch whose worker died when it had sent half of it.
+    """
+
+    _keys = itertools.count(1)
+
+    def __init__(self, queue: Any, workers: list[Any]) -> None:
+        self._queue = queue
+        self._workers = workers
+
+    def get(self, timeout: float) -> Any:
+        if not _can_hear_of_deaths():
+            return self._queue.get(timeout=timeout)
+        key = next(self._keys)
+        signal_handling._set_worker_pids(key, tuple(worker.pid for worker in self._workers))
+        try:
+            if not all(worker.is_alive() for worker in self._workers):
+                raise RuntimeError("A DataLoader worker has exited unexpectedly.")
+            return self._queue.get(timeout=timeout)
+        finally:
+            signal_handling._remove_worker_pids(key)
 
 
 def _stop_watching(batches: Any) -> None:
@@ -138,16 +169,14 @@ def _stop_watching(batches: Any) -> None:
         batches._worker_pids_set = False
 
 
-def is_worker_death(error: Exception) -> bool:
-    return isinstance(error, RuntimeError) and str(error).startswith("DataLoader worker (pid")
-
-
 def stop_workers(batches: Any) -> None:
     """Ends a DataLoader iterator's workers now. Torch would wait five seconds for each that is busy."""
     if not hasattr(batches, "_workers") or batches._shutdown:
         return
     _stop_watching(batches)
     batches._shutdown = True
+    if hasattr(batches, "_pin_memory_thread_done_event"):
+        batches._pin_memory_thread_done_event.set()
     for worker in batches._workers:
         worker.kill()
     for worker, queue in zip(batches._workers, batches._index_queues, strict=True):
@@ -156,12 +185,14 @@ def stop_workers(batches: Any) -> None:
         queue.close()
 
 
-def dead_workers(batches: Any) -> list[int]:
-    return [
-        number
-        for number, worker in enumerate(getattr(batches, "_workers", ()))
-        if worker.exitcode is not None
-    ]
+def dead_workers(batches: Any, error: Exception) -> list[int]:
+    """The numbers of the workers that have died, of a DataLoader's iterator that has raised `error`."""
+    workers = getattr(batches, "_workers", ())
+    if isinstance(error, ConnectionError | EOFError | FileNotFoundError):
+        # A batch's tensors are fetched from its worker, which fails a moment before its end can be seen.
+        for worker in workers:
+            worker.join(_DYING_SECONDS)
+    return [number for number, worker in enumerate(workers) if worker.exitcode is not None]
 
 
 def become_worker(number: int, count: int, seed: int, dataset: Any) -> None:

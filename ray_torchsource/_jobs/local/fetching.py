@@ -1,17 +1,14 @@
-"""Inside a DataLoader worker: samples become pieces, and a note says which sample is being fetched."""
+"""Inside a job's DataLoader worker: reading a chunk of samples, and handing it to the collate stage."""
 
 import contextlib
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import takewhile
 from typing import Any, NamedTuple
 
 from torch.utils.data import IterableDataset, get_worker_info
 
-from ray_torchsource._core.errors import ProcessDied
 from ray_torchsource._core.permutation import mix
 from ray_torchsource._core.seeding import RandomStream, in_turn
 from ray_torchsource._core.timing import Stopwatch
@@ -25,20 +22,22 @@ from ray_torchsource._jobs.settings import FieldOrFunction
 from ray_torchsource._jobs.sizing import chunk_rows, longer_chunk, rounded_up
 from ray_torchsource._jobs.work import SHARD_STRIDE
 from ray_torchsource._reading.basket import sample_bytes
+from ray_torchsource._reading.crashes import WorkersCrashLog
 from ray_torchsource._reading.factory import Factory
-from ray_torchsource._reading.indexed import BadSample, Failure
-from ray_torchsource._reading.lazy_images import all_with_images_loaded, with_images_loaded
 from ray_torchsource._reading.options import STREAM_SHUFFLE, TASK_DRAWS
-from ray_torchsource._reading.reuse import ReuseWatch
+from ray_torchsource._reading.reuse import ReuseGuard
 from ray_torchsource._reading.sameness.beginnings import (
     BEGUN,
     WatchedShard,
     lost_samples,
     sample_digest,
 )
+from ray_torchsource._reading.samples import BadSample, Failure, ends_stream
+from ray_torchsource._reading.stream_reader import safe_to_hold, take_chunk, with_crashes_noted
 from ray_torchsource._reading.streams import Shard
 from ray_torchsource._reading.streams.disjoint import seeded_shard
-from ray_torchsource._reading.streams.seeded import Draws, take_chunk
+from ray_torchsource._reading.streams.seeded import Draws
+from ray_torchsource._reading.threads import read_in_threads
 from ray_torchsource._store.digests import digests_of_samples
 
 NOWHERE = -1
@@ -52,94 +51,14 @@ _FETCHED_AT_ONCE = 32
 
 @dataclass
 class Shared:
-    """What the workers start from. They share `in_hand` and `memory` with the job's process."""
+    """What the workers start from. They share `crashes` and `memory` with the job's process."""
 
     preparer: Preparer
     key: FieldOrFunction
-    in_hand: Any  # For each worker, the index that it is fetching.
+    crashes: WorkersCrashLog
     memory: SharedMemory
-    fatal: set[int]  # The indices that end a process.
-    fetch_singly_until: int = 0  # Up to this position, so that `in_hand` is exact.
+    fetch_singly_until: int = 0  # Up to this position no threads are used, so that the notes are exact.
     slot: int | None = None  # This worker's number. None in the job's own process.
-
-
-class _NoRoom(Exception):
-    """The sample was not fetched, since the chunk is full."""
-
-
-def _was_refused(sample: Any) -> bool:
-    return isinstance(sample, Failure) and isinstance(sample.error, _NoRoom)
-
-
-class _Taker:
-    """Takes samples from the user's code: it notes which, decodes lazy images, and copies reused buffers."""
-
-    def __init__(self, shared: Shared) -> None:
-        self._shared = shared
-        self._watch = ReuseWatch()
-        self._has_images = True
-        self._needs_a_look = True
-        self._rows = 1
-        self._room: int | None = None
-        self.has_refused = False
-
-    @contextlib.contextmanager
-    def within(self, room: int | None) -> Iterator[None]:
-        """Once so many bytes are taken, it refuses to fetch more."""
-        self._room = room
-        self.has_refused = False
-        try:
-            yield
-        finally:
-            self._room = None
-
-    def expect(self, rows: int) -> None:
-        """So many samples are about to be held at once."""
-        self._rows = rows
-        self._needs_a_look = self._has_images or not self._watch.allows(rows)
-
-    def take(self, index: int, fetch: Callable[[int], Any]) -> Any:
-        shared = self._shared
-        if index in shared.fatal:
-            raise ProcessDied
-        if self._room is not None and self._room <= 0:
-            self.has_refused = True
-            raise _NoRoom
-        slot = shared.slot or 0
-        shared.in_hand[slot] = index
-        try:
-            sample = fetch(index)
-            if self._room is not None:
-                self._room -= sample_bytes(sample)
-            return self._own(sample) if self._needs_a_look else sample
-        finally:
-            shared.in_hand[slot] = NOWHERE
-
-    def _own(self, sample: Any) -> Any:
-        if sample is None or type(sample) is object:
-            return sample
-        sample, self._has_images = with_images_loaded(sample)
-        if not isinstance(sample, Failure):
-            sample = self._watch.kept(sample, self._rows)
-        self.expect(self._rows)
-        return sample
-
-
-class _Noted:
-    def __init__(self, dataset: Any, taker: _Taker) -> None:
-        self.dataset = dataset
-        self._take = taker.take
-
-    def __len__(self) -> int:
-        return len(self.dataset)
-
-    def __getitem__(self, index: int) -> Any:
-        return self._take(index, self.dataset.__getitem__)
-
-    def __getitems__(self, indices: list[int]) -> Any:
-        samples = self.dataset.__getitems__(indices)
-        # Anything else is a collated batch, which is fetched again sample by sample.
-        return all_with_images_loaded(samples) if isinstance(samples, list | tuple) else samples
 
 
 class _Source:
@@ -173,14 +92,21 @@ class Indexed(_Source):
     def __init__(self, dataset: Any, shared: Shared) -> None:
         super().__init__(shared)
         self._dataset = dataset
-        self._taker = _Taker(shared)
+        self._guard = ReuseGuard()
         self._early: list[Any] = []  # The first samples, if this process has fetched them already.
         self._draws = RandomStream(mix(self._options.seed or 0, TASK_DRAWS))
 
     @cached_property
     def _selected(self) -> Selected:
-        noted = _Noted(self._dataset, self._taker)
-        return Selected(self._dataset, self._preparer.work, self._options, self._shared.key, noted)
+        return Selected(
+            self._dataset,
+            self._preparer.work,
+            self._options,
+            self._shared.key,
+            retries=self._options.retries,
+            guard=self._guard,
+            crashes=self._shared.crashes,
+        )
 
     @cached_property
     def _gather(self) -> Any:
@@ -220,7 +146,7 @@ class Indexed(_Source):
                     return FirstLook(sample_bytes(sample), tuple(digests_of_samples(good).tolist()))
                 self._early += [] if is_worker else [sample]
                 failures.append(BadSample.of(position, sample))
-        return FirstLook(None, reason=failures[0].reason, has_crashed=bool(self._shared.fatal))
+        return FirstLook(None, reason=failures[0].reason, has_crashed=bool(self._shared.crashes.fatal))
 
     def forget_first_look(self) -> None:
         """Before workers are forked, each of which would take those samples for its own first."""
@@ -237,7 +163,7 @@ class Indexed(_Source):
 
     def _read(self, positions: range) -> WorkerMessage:
         watch = Stopwatch()
-        self._taker.expect(len(positions))
+        self._guard.expect(len(positions))
         with watch.phase("getitem"):
             samples, nbytes = self._fetched_within_room(positions)
             # Where they did not fit, the chunk ends once it is as long as suits these samples.
@@ -260,35 +186,17 @@ class Indexed(_Source):
         is_singly = self._options.io_threads == 1 and not self._selected.batched
         step = len(positions) if is_singly else max(_FETCHED_AT_ONCE, 2 * self._options.io_threads)
         while len(samples) < len(positions) and nbytes < _CHUNK_BYTES:
-            wanted = list(positions[len(samples) :][:step])
-            with self._taker.within(_CHUNK_BYTES - nbytes if is_singly else None):
-                more = self._fetched_once(wanted)
-            if self._taker.has_refused:
-                more = list(takewhile(lambda sample: not _was_refused(sample), more))
-            self._retry(wanted, more)
+            more = self._fetched(list(positions[len(samples) :][:step]), _CHUNK_BYTES - nbytes)
             nbytes += sum(map(sample_bytes, more))
             samples += more
         return samples, nbytes
 
-    def _fetched(self, positions: list[int]) -> list[Any]:
-        samples = self._fetched_once(positions)
-        self._retry(positions, samples)
-        return samples
-
-    def _fetched_once(self, positions: list[int]) -> list[Any]:
-        selected = self._selected
-        if positions[0] < self._shared.fetch_singly_until:
-            return [selected[position] for position in positions]
-        if self._options.io_threads == 1:
-            return selected.__getitems__(positions)
-        with ThreadPoolExecutor(self._options.io_threads, thread_name_prefix="rts-io") as threads:
-            return list(threads.map(selected.__getitem__, positions))
-
-    def _retry(self, positions: list[int], samples: list[Any]) -> None:
-        for _ in range(self._options.retries):
-            for row, sample in enumerate(samples):
-                if self._preparer.is_bad(sample):
-                    samples[row] = self._selected[positions[row]]
+    def _fetched(self, positions: list[int], room: int | None = None) -> list[Any]:
+        threads = self._options.io_threads
+        if threads == 1 or positions[0] < self._shared.fetch_singly_until:
+            return self._selected.read(positions, room)
+        (chunk,) = read_in_threads(self._selected.read, [positions], threads, turn=1)
+        return chunk.samples
 
 
 class Reached(NamedTuple):
@@ -354,13 +262,16 @@ class Streamed(_Source, IterableDataset[WorkerMessage]):
             sample_seed=sample_seed,
             earlier=earlier,
         )
-        taker = _Taker(self._shared)
-        samples = self._taken(watched, taker, index)
+        guard = ReuseGuard()
+        samples = with_crashes_noted(
+            self._with_first_noted(watched, index), self._shared.crashes, index * SHARD_STRIDE
+        )
+        samples = safe_to_hold(samples, guard)
         position = 0
         while True:
             with watch.phase("getitem"), in_turn(), draws:
-                chunk, nbytes = self._chunk(samples, taker, position, max(0, start.position - position))
-            ends = not chunk or _ends_the_stream(chunk[-1])
+                chunk, nbytes = self._chunk(samples, guard, position, max(0, start.position - position))
+            ends = not chunk or ends_stream(chunk[-1])
             reached = Reached(position + len(chunk), 0 if ends else sample_digest(chunk[-1]))
             # Samples that were delivered before are passed over, which is right only if they come again.
             is_passed_over = position < start.position and not (chunk and ends)
@@ -380,7 +291,7 @@ class Streamed(_Source, IterableDataset[WorkerMessage]):
                 return
 
     def _chunk(
-        self, samples: Iterator[Any], taker: _Taker, position: int, skipping: int
+        self, samples: Iterator[Any], guard: ReuseGuard, position: int, skipping: int
     ) -> tuple[list[Any], int]:
         """As many samples as suit the first, and their bytes. A slow stream gives fewer, to be saved soon.
 
@@ -390,10 +301,10 @@ class Streamed(_Source, IterableDataset[WorkerMessage]):
         nbytes = sum(map(sample_bytes, chunk))
         size = self.chunk_rows(nbytes or 1)
         size = min(size, skipping) if skipping else size
-        taker.expect(size)
+        guard.expect(size)
         deadline = time.monotonic() + _CHUNK_SECONDS
         together = self._preparer.rows_together
-        while chunk and len(chunk) < size and not _ends_the_stream(chunk[-1]):
+        while chunk and len(chunk) < size and not ends_stream(chunk[-1]):
             is_full = nbytes >= _CHUNK_BYTES and len(chunk) >= self._enough_rows(len(chunk), nbytes)
             if is_full or (time.monotonic() > deadline and not len(chunk) % together):
                 break
@@ -403,15 +314,8 @@ class Streamed(_Source, IterableDataset[WorkerMessage]):
             nbytes += sample_bytes(more[0])
         return chunk, nbytes
 
-    def _taken(self, watched: WatchedShard, taker: _Taker, shard: int) -> Iterator[Any]:
-        ended = object()
-        index = shard * SHARD_STRIDE
-        while (sample := taker.take(index, lambda _: next(watched.samples, ended))) is not ended:
+    def _with_first_noted(self, watched: WatchedShard, shard: int) -> Iterator[Any]:
+        for sample in watched.samples:
             self._firsts[shard] = watched.first
             yield sample
-            index += 1
         self._firsts[shard] = watched.first
-
-
-def _ends_the_stream(sample: Any) -> bool:
-    return isinstance(sample, Failure) and not sample.in_conversion

@@ -14,6 +14,7 @@ from ray_torchsource._jobs.preparing import Preparer
 from ray_torchsource._jobs.segments import Segment
 from ray_torchsource._jobs.settings import Job
 from ray_torchsource._jobs.sizing import rounded_up
+from ray_torchsource._reading.crashes import WorkersCrashLog
 from ray_torchsource._reading.factory import Factory
 from ray_torchsource._reading.sameness.overlaps import Overlaps, repeated_rows
 from ray_torchsource._reading.streams.seeded import Draws
@@ -21,9 +22,13 @@ from ray_torchsource._reading.streams.seeded import Draws
 logger = logging.getLogger(__name__)
 
 
-def _shared(preparer: Preparer, job: Job, workers: int, fatal: set[int]) -> Shared:
+def _shared(preparer: Preparer, job: Job, workers: int, crashes: WorkersCrashLog) -> Shared:
     memory = SharedMemory(workers if CONTEXT.get_start_method() == "fork" else 0, PREFETCHED + 1)
-    return Shared(preparer, job.key, CONTEXT.RawArray("q", max(1, workers)), memory, fatal)
+    return Shared(preparer, job.key, crashes, memory)
+
+
+def _crash_log(workers: int) -> WorkersCrashLog:
+    return WorkersCrashLog(CONTEXT.RawArray("q", 2 * workers))
 
 
 class Chunks(Iterator[range]):
@@ -49,12 +54,12 @@ class IndexedPasses:
         self._dataset = dataset
         self._job = job
         self._workers = workers
-        self._fatal: set[int] = set()
+        self._crashes = _crash_log(workers)
         self._row_bytes: float | None = None
         self._goes_by_turn = False
 
     def segments(self, preparer: Preparer, *, pinned: bool) -> Generator[Segment, None, None]:
-        shared = _shared(preparer, self._job, self._workers, self._fatal)
+        shared = _shared(preparer, self._job, self._workers, self._crashes)
         workers = Workers(shared, self._job.worker_init_fn)
         source = Indexed(self._dataset, shared)
         if self._row_bytes is None:
@@ -132,7 +137,7 @@ def stream_segments(
     source = preparer.work.source
     reached = dict.fromkeys(range(source.shards or 1), Reached())
     count = min(count, 1 if job.limit else len(reached))  # A limit takes the first rows.
-    shared = _shared(preparer, job, count, set())
+    shared = _shared(preparer, job, count, _crash_log(count))
     firsts = CONTEXT.RawArray("q", len(reached))
     overlaps = Overlaps()
     # One reader alone may go on with a connection that this process has opened.

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from enum import IntEnum
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from ray_torchsource._core.permutation import mix
@@ -12,6 +13,7 @@ from ray_torchsource._datasets.kinds import pass_on_epoch
 from ray_torchsource._loader import epochs
 from ray_torchsource._loader.agreement import Proof
 from ray_torchsource._loader.state import Place
+from ray_torchsource._reading.reuse import ReuseGuard
 from ray_torchsource._reading.sameness.sample_digests import field_digests
 
 
@@ -131,6 +133,11 @@ class Stream(ABC):
     # Whether readers on several ranks show digests of all that they read, where they read the same.
     proves = True
     needs_gate = False
+
+    @cached_property
+    def guard(self) -> ReuseGuard:
+        """It lasts from pass to pass, so that what it has learnt is not paid for again."""
+        return ReuseGuard(copies_objects=False)
 
     @abstractmethod
     def open(self, task: Task, setting: Setting) -> Opening:

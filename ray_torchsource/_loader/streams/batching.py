@@ -6,8 +6,8 @@ from typing import Any
 from torch.utils.data import default_collate, default_convert
 
 from ray_torchsource._core.permutation import mix
-from ray_torchsource._loader.draws import Draws
 from ray_torchsource._loader.lockstep import hold_back
+from ray_torchsource._loader.seeded import call_seeded, seeder_of
 from ray_torchsource._loader.source import unchanged
 from ray_torchsource._loader.streams.reader import Run
 
@@ -31,8 +31,8 @@ class Batching:
         """Collates in the loop's process, under a seed for each step, so that a replay need not collate."""
         if self._collate_fn in (default_collate, default_convert, unchanged):
             return lambda samples, _: self.collate(samples)
-        draws = Draws(self._collate_fn)
-        return lambda samples, step: draws.call(self.collate, samples, mix(key, step))
+        seeder = seeder_of(self._collate_fn)
+        return lambda samples, step: call_seeded(seeder, self.collate, samples, mix(key, step))
 
 
 def with_held(runs: Iterator[Run], holds_for: int) -> Iterator[tuple[Run, bool]]:

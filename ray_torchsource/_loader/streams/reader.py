@@ -16,12 +16,12 @@ from ray_torchsource._loader.agreement import Proof
 from ray_torchsource._loader.carried import Carried, Turn, plain
 from ray_torchsource._loader.log import say_once
 from ray_torchsource._loader.own_state import has_state
-from ray_torchsource._loader.skipping import GoodSamples
 from ray_torchsource._loader.state import HEAD
 from ray_torchsource._loader.streams.base import Setting, Start, Stream, Task
 from ray_torchsource._loader.streams.marks import Check, Drawn, Mark, Resume, Tap
 from ray_torchsource._reading.sameness.contents import is_opaque
 from ray_torchsource._reading.sameness.sample_digests import MASK, digest, field_digests, total_digest
+from ray_torchsource._reading.stream_reader import GoodSamples
 from ray_torchsource._reading.streams.set_up import SetUp
 
 # Each of the first batches gets a mark. After those, marks take at most this share of the time.
@@ -140,9 +140,16 @@ class Reader:
             # islice and chain call __iter__ again, which rewinds a stream that is its own iterator.
             found: Iterator[Any] = map(next, repeat(opening.samples() if opening.samples else iter(())))
             self._good = GoodSamples(found) if self._skips else None
-            return self._good or found
+            return self._guarded(self._good or found)
 
         return samples
+
+    def _guarded(self, samples: Iterator[Any]) -> Iterator[Any]:
+        """Copies samples that the stream may overwrite while they wait for their batch."""
+        guard = self._stream.guard
+        held_back = 2 * self._task.holds_for + self._size if self._task.holds_for else 0
+        guard.expect((self._size + held_back) * self._opening.copies)
+        return samples if guard.is_idle else map(guard.keep, samples)
 
     def _from_the_start(self) -> tuple[Start, list[Any], Iterator[Any]]:
         """The start, the samples that it was made from, and the rest."""

@@ -6,7 +6,7 @@ from typing import Any
 from ray_torchsource._loader.agreement import Agreement, Proof
 from ray_torchsource._loader.channel import Channel
 from ray_torchsource._loader.meeting import PATIENCE_SECONDS
-from ray_torchsource._loader.skipping import Budget
+from ray_torchsource._loader.skipping import RankBudget
 from ray_torchsource._loader.streams.plain import ranks_differ, readers_are_copies
 from ray_torchsource._loader.streams.reader import End
 
@@ -23,7 +23,7 @@ class Reports:
         self._name = name
         self._rank = rank
         self._are_copies = are_copies
-        self._budget = Budget(name, max_errors)
+        self._budget = RankBudget(name, max_errors)
         self._agreement = Agreement(board, self._difference)
         self._news: list[Any] = []
         self._totals: dict[int, tuple[int, int]] = {}

@@ -1,15 +1,14 @@
 """A read's server: its replay records, its error budget and its skipped samples."""
 
-import logging
 from collections import Counter, OrderedDict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
 from ray_torchsource._ray.monitor.totals import TotalsServer
+from ray_torchsource._reading.budget import ErrorBudget
 from ray_torchsource._reading.sameness.overlaps import Beginning, Overlaps
-
-logger = logging.getLogger(__name__)
+from ray_torchsource._reading.samples import BadSample
 
 # Nobody reports that a pass has ended, and a silent one may only be paused, as a training epoch is during
 # validation. So the pass that has been silent the longest goes only once there are this many records.
@@ -52,7 +51,7 @@ class GetSkipped:
 @dataclass
 class _Records:
     agreed: dict[Hashable, Any] = field(default_factory=dict)
-    skipped: set[Hashable] = field(default_factory=set)
+    budget: ErrorBudget | None = None
     indices: Counter[int] = field(default_factory=Counter)
     overlaps: Overlaps = field(default_factory=Overlaps)
     messages: int = 0
@@ -93,18 +92,16 @@ class ReadServer(TotalsServer):
         return self._records(message.pass_id, weight).overlaps.add(message.beginning)
 
     def _skip(self, message: Skip) -> bool:
-        records, index = self._records(message.pass_id), message.index
-        is_new = message.key not in records.skipped
-        records.skipped.add(message.key)
-        if len(records.skipped) > message.budget:
-            return False
-        if is_new:
+        records = self._records(message.pass_id)
+        index = message.index
+        budget = records.budget = records.budget or ErrorBudget(message.budget, "The read")
+        used_before = budget.used
+        may_skip = budget.skip(BadSample(index, message.cause), identity=message.key)
+        if budget.used > used_before:
             # A stream counts positions per shard, so one pass can skip two samples at one index.
             records.indices[index] += 1
             self._skipped[index] = max(self._skipped[index], records.indices[index])
-            used = f"{len(records.skipped)} of max_errors={message.budget}"
-            logger.warning("Skipped sample %d (%s): %s", index, used, message.cause)
-        return True
+        return may_skip
 
     def _get_skipped(self, _: GetSkipped) -> list[int]:
         return sorted(self._skipped.elements())

@@ -7,8 +7,9 @@ from typing import Any
 
 from ray_torchsource._core.errors import ProcessDied
 from ray_torchsource._datasets.kinds import MapStyle
-from ray_torchsource._ray.attempts import DEATHS_IN_A_BATCH, DEATHS_IN_A_SAMPLE, Attempt
-from ray_torchsource._reading.indexed import Fetcher
+from ray_torchsource._ray.attempts import DEATHS_IN_A_BATCH, Attempt
+from ray_torchsource._reading.crashes import DEATHS_IN_A_SAMPLE
+from ray_torchsource._reading.reader import SampleReader
 
 _SAMPLE, _CHUNKS, _STRETCH = "sample ", "chunks ", "stretch "
 _STRETCH_SAMPLES = 256
@@ -19,7 +20,7 @@ def _deaths(attempt: Attempt, kind: str) -> dict[Any, int]:
     return {int(place) if place.isdecimal() else place: deaths for place, deaths in places}
 
 
-def fatal_samples(attempt: Attempt, name: str, fetcher: Callable[[], Fetcher]) -> dict[int, Exception]:
+def fatal_samples(attempt: Attempt, name: str, dataset: Callable[[], MapStyle]) -> set[int]:
     """Fetches the last death's suspects one by one, and returns those that have ended enough processes."""
     died_at, alone = attempt.died_at or "", _deaths(attempt, _SAMPLE)
     suspects = [index for index, deaths in alone.items() if deaths < DEATHS_IN_A_SAMPLE]
@@ -32,12 +33,12 @@ def fatal_samples(attempt: Attempt, name: str, fetcher: Callable[[], Fetcher]) -
                 "raise num_cpus so that fewer tasks run at once."
             )
         suspects += [index for index in in_flight if index not in alone]
-    one = fetcher().one if suspects else int
+    reader = SampleReader(dataset() if suspects else None)
     for index in suspects:
         attempt.move_to(f"{_SAMPLE}{index}")
-        one(index)
+        reader.read([index])
     attempt.move_to(None)
-    return {index: ProcessDied() for index, deaths in alone.items() if deaths >= DEATHS_IN_A_SAMPLE}
+    return {index for index, deaths in alone.items() if deaths >= DEATHS_IN_A_SAMPLE}
 
 
 def noted_chunks(attempt: Attempt, chunks: Iterable[list[int]], in_flight: int) -> Iterator[list[int]]:

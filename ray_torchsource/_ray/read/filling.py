@@ -21,7 +21,7 @@ from ray_torchsource._ray.read.ledger import Ledger
 from ray_torchsource._ray.read.plan import undecodable
 from ray_torchsource._ray.read.sizing import long_chunk_rows
 from ray_torchsource._reading.basket import Basket, Samples
-from ray_torchsource._reading.indexed import Chunk, Failure
+from ray_torchsource._reading.samples import Chunk, Failure
 
 _SUSPECT = {NoneType, Failure}
 
@@ -40,14 +40,14 @@ class Filled(NamedTuple):
 
 
 class Filler:
+    """Copies one task's chunks into blocks. Bad samples go to the ledger, or along with the rest to a job."""
+
     def __init__(
-        self,
-        builder: BlockBuilder | Basket,
-        ledger: Ledger,
-        chunks: Iterator[Chunk | Stack],
-        fetch_again: Callable[[int], Any] | None = None,
+        self, builder: BlockBuilder | Basket, ledger: Ledger, chunks: Iterator[Chunk | Stack]
     ) -> None:
-        self._builder, self._ledger, self._chunks, self._fetch_again = builder, ledger, chunks, fetch_again
+        self._builder = builder
+        self._ledger = ledger
+        self._chunks = chunks
         self._structured = ledger.plan.structured
         self._early_nones: list[int] = []  # Seen before any sample showed whether None is a value.
         self._skipped = 0
@@ -86,13 +86,7 @@ class Filler:
         self.fetched += len(chunk.indices)
         if self._first_index is None:
             self._first_index = int(chunk.indices[0])
-        if isinstance(chunk, Chunk) and isinstance(self._builder, Basket):
-            # A job deals with bad samples itself.
-            if self._ledger.options.retries:
-                chunk = Chunk(chunk.indices, list(map(self._retried, *chunk)))
-        elif isinstance(chunk, Chunk) and (
-            self._structured is None or not _SUSPECT.isdisjoint(map(type, chunk.samples))
-        ):
+        if isinstance(chunk, Chunk) and isinstance(self._builder, BlockBuilder):
             chunk = self._screen(chunk)
         with watch.phase("conversion"):
             self._add(chunk)
@@ -123,13 +117,14 @@ class Filler:
                 self._skip(indices.pop(at), Failure(error.__cause__, in_conversion=True))  # type: ignore[arg-type]
 
     def _screen(self, chunk: Chunk) -> Chunk:
-        """Retries, skips or raises for each bad sample, and returns the rest."""
+        """Skips or raises for each bad sample, and returns the rest."""
+        if self._structured is not None and _SUSPECT.isdisjoint(map(type, chunk.samples)):
+            return chunk
         good = Chunk([], [])
         for index, sample in zip(*chunk, strict=True):
-            sample = self._retried(index, sample)
             if sample is None and self._structured is None:
                 self._early_nones.append(index)
-            elif self._is_bad(sample):
+            elif isinstance(sample, Failure) or (sample is None and self._structured):
                 self._skip(index, sample)
             else:
                 if self._structured is None:
@@ -138,16 +133,6 @@ class Filler:
                 good.indices.append(index)
                 good.samples.append(sample)
         return good
-
-    def _is_bad(self, sample: Any) -> bool:
-        return isinstance(sample, Failure) or (sample is None and bool(self._structured))
-
-    def _retried(self, index: int, sample: Any) -> Any:
-        for _ in range(self._ledger.options.retries):
-            if self._fetch_again is None or not self._is_bad(sample):
-                break
-            sample = self._fetch_again(index)
-        return sample
 
     def _release_nones(self) -> Chunk:
         indices, self._early_nones = self._early_nones, []

@@ -15,9 +15,11 @@ from ray_torchsource._core.seeding import RandomStream, held_generators
 from ray_torchsource._ray.read.building import Build
 from ray_torchsource._ray.read.crashes import without_crashes
 from ray_torchsource._ray.read.plan import PROBES, TRIAL_BYTES, TRIAL_ROWS, TRIAL_SECONDS, Plan, Trial
-from ray_torchsource._reading.indexed import Chunk, Fetcher, has_getitems, probe
 from ray_torchsource._reading.options import ReadOptions
+from ray_torchsource._reading.probes import probe
+from ray_torchsource._reading.reader import SampleReader, has_getitems
 from ray_torchsource._reading.sameness.builds import Description
+from ray_torchsource._reading.samples import Chunk
 from ray_torchsource._reading.streams import Split
 
 _SLOW_PROBES_SECONDS = 0.5  # Past this, three probes are enough.
@@ -39,7 +41,8 @@ def look_at_indexed(plan: Plan, built: Build, rebuild: Callable[[], Build], opti
         # The first comes alone, to be seen before a later one can overwrite it.
         cuts = pairwise(chain([0], range(1, length, size), [length]))
         chunks = (list(range(start, stop)) for start, stop in cuts if start < stop)
-        trial.time(Fetcher(dataset, batched=plan.batched).chunks(chunks))
+        reader = SampleReader(dataset, batched=plan.batched)
+        trial.time(Chunk(indices, reader.read(indices)) for indices in chunks)
     plan = trial.fill(plan)
     if options.io_threads > 1 or (plan.batched and not getattr(built.dataset, "fetches_singly", False)):
         plan = replace(plan, steady_rows=TRIAL_ROWS)  # Samples that are made side by side share no buffer.

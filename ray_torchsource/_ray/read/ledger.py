@@ -7,7 +7,7 @@ from itertools import chain
 from typing import Any
 
 from ray_torchsource._columns.layout import Carry, Layout
-from ray_torchsource._core.errors import ProcessDied, SampleError
+from ray_torchsource._core.errors import SampleError
 from ray_torchsource._core.seeding import RandomStream
 from ray_torchsource._core.storage import redact
 from ray_torchsource._ray import compat
@@ -15,11 +15,12 @@ from ray_torchsource._ray.monitor.host import Client
 from ray_torchsource._ray.monitor.reads import Agree, Compare, Skip
 from ray_torchsource._ray.read.indexed import disagreement
 from ray_torchsource._ray.read.plan import Plan
-from ray_torchsource._reading.indexed import BadSample, Chunk, Failure
+from ray_torchsource._reading.budget import ErrorBudget, sample_error
 from ray_torchsource._reading.options import ReadOptions
 from ray_torchsource._reading.sameness.beginnings import BEGUN, NOT_BEGUN, WatchedShard, lost_samples
 from ray_torchsource._reading.sameness.entries import differing_entries
 from ray_torchsource._reading.sameness.overlaps import repeated_rows
+from ray_torchsource._reading.samples import BadSample, Chunk, Failure
 
 
 def replay_may_differ(plan: Plan, options: ReadOptions) -> bool:
@@ -49,28 +50,21 @@ class Ledger:
 
     def fail(self, index: int, sample: Failure | None) -> None:
         """Skips a bad sample, if the whole read's budget allows it, or raises."""
-        error = sample.error if sample else None
-        cause = BadSample.of(index, sample).reason
-        if (file := self.file_of(index)) and file not in cause:
-            cause = f"{file}: {cause}"
-        cause = redact(cause)
-        stream, budget = self.plan.length is None, self.options.max_errors
-        if isinstance(error, ProcessDied) and stream:
-            fix = "A stream cannot go on after that. Leave the sample out in the stream itself."
-        elif stream and sample and not sample.in_conversion:
-            fix = (
-                "A stream cannot go on after an exception. Catch it there and yield None, with max_errors=N."
-            )
-        elif not (budget and self.server):
-            fix = "Pass max_errors=N to skip up to N bad samples."
-        elif self.server.ask(Skip(self.pass_id, (self.task, index), index, cause, budget)):
+        is_stream = self.plan.length is None
+        bad = BadSample.of(index, sample, in_stream=is_stream)
+        if (file := self.file_of(index)) and file not in bad.reason:
+            bad = bad._replace(reason=redact(f"{file}: {bad.reason}"))
+        max_errors = self.options.max_errors
+        # The server keeps the budget, since all tasks share it.
+        skip = Skip(self.pass_id, (self.task, index), index, bad.reason, max_errors)
+        if max_errors and self.server and not bad.ends_stream and self.server.ask(skip):
             self.skipped.add(index)
             return
-        else:
-            fix = f"The read has already skipped max_errors={budget} samples. Raise that, or mend the data."
-        where = f" (shard {self.task})" if stream and self.plan.split.max_shards != 1 else ""
-        message = f"sample {index} of {self.plan.name}{where} could not be read ({cause}).\n{fix}"
-        raise SampleError(message, index) from error
+        name = self.plan.name
+        if is_stream and self.plan.split.max_shards != 1:
+            name += f" (shard {self.task})"
+        fix = ErrorBudget(max_errors, "The read").fix_for(bad)
+        raise sample_error(bad, name, fix) from (sample.error if sample else None)
 
     def record(self, number: int, content: Hashable) -> None:
         """Ray splices a retried task's blocks by number, unchecked, so each must equal the first try's."""

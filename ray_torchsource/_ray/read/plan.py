@@ -14,10 +14,10 @@ from ray_torchsource._core.fingerprint import Fingerprint
 from ray_torchsource._core.timing import uncrowded_clock
 from ray_torchsource._ray.blocks.ray_types import to_block
 from ray_torchsource._reading.basket import Basket
-from ray_torchsource._reading.indexed import Chunk, Failure
 from ray_torchsource._reading.options import ReadOptions
-from ray_torchsource._reading.reuse import ReuseWatch
+from ray_torchsource._reading.reuse import ReuseGuard
 from ray_torchsource._reading.sameness.builds import Description
+from ray_torchsource._reading.samples import Chunk, is_good
 from ray_torchsource._reading.streams import Shard, Split
 from ray_torchsource._reading.streams.seeded import Draws
 
@@ -77,7 +77,7 @@ class Trial:
                 column_names=options.column_names, unpack=options.unpack, index_column=options.index_column
             )
         self._structured: bool | None = None
-        self._watch = ReuseWatch()
+        self._guard = ReuseGuard()
         self._costs: list[tuple[float, float]] = []
 
     @property
@@ -85,7 +85,7 @@ class Trial:
         return max(1, self._builder.nbytes // max(1, self._builder.rows))
 
     def add(self, chunk: Chunk) -> None:
-        good = [(i, s) for i, s in zip(*chunk, strict=True) if s is not None and not isinstance(s, Failure)]
+        good = [(i, s) for i, s in zip(*chunk, strict=True) if is_good(s)]
         if good:
             self._structured = is_structured(good[0][1])
             try:
@@ -98,7 +98,7 @@ class Trial:
         deadline, fetched = time.perf_counter() + TRIAL_SECONDS, 0
         wall, cpu = uncrowded_clock(), time.process_time()
         for chunk in chunks:
-            self._watch.look(chunk.good())
+            self._guard.look(chunk.good())
             self.add(chunk)
             rows, now = len(chunk.indices), uncrowded_clock()
             self._costs.append(((now - wall) / rows, (time.process_time() - cpu) / rows))
@@ -109,8 +109,8 @@ class Trial:
                 return
 
     def fill(self, plan: Plan) -> Plan:
-        reuses = plan.reuses_samples or self._watch.reuses
-        plan = replace(plan, reuses_samples=reuses, steady_rows=self._watch.steady)
+        reuses = plan.reuses_samples or self._guard.reuses
+        plan = replace(plan, reuses_samples=reuses, steady_rows=self._guard.steady)
         if self._costs:
             wall, cpu = np.median(self._costs[1:] or self._costs, axis=0).tolist()
             plan = replace(plan, seconds_per_row=wall, cpu_seconds_per_row=cpu)

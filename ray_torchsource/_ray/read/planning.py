@@ -6,11 +6,12 @@ from typing import Any
 
 from ray_torchsource._core.consuming import WouldConsume
 from ray_torchsource._datasets.kinds import AnyDataset, advice_on_decoding
-from ray_torchsource._ray.attempts import DEATHS_IN_A_SAMPLE, Attempt
+from ray_torchsource._ray.attempts import Attempt
 from ray_torchsource._ray.read.building import Build, build
 from ray_torchsource._ray.read.indexed import look_at_indexed
 from ray_torchsource._ray.read.plan import Plan
 from ray_torchsource._ray.read.streams import check_shards, harmless_rows, look_at_stream
+from ray_torchsource._reading.crashes import DEATHS_IN_A_SAMPLE
 from ray_torchsource._reading.factory import Factory
 from ray_torchsource._reading.options import ReadOptions
 from ray_torchsource._reading.streams import Shard, Split

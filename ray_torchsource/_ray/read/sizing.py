@@ -8,9 +8,9 @@ from itertools import repeat
 from ray_torchsource._columns.builder import BlockBuilder
 from ray_torchsource._ray.read.plan import TRIAL_SECONDS, Plan
 from ray_torchsource._reading.basket import Basket
-from ray_torchsource._reading.indexed import Chunk
 from ray_torchsource._reading.options import ReadOptions
-from ray_torchsource._reading.reuse import ReuseWatch
+from ray_torchsource._reading.reuse import ReuseGuard
+from ray_torchsource._reading.samples import Chunk
 
 # Each task boundary idles a core for up to 0.1 s.
 TASK_SECONDS = 5.0
@@ -119,7 +119,7 @@ class LiveSizes:
     """
 
     def __init__(self, builder: BlockBuilder | Basket, limit: int | None) -> None:
-        self._watch = ReuseWatch()
+        self._guard = ReuseGuard()
         self._builder, self._limit = builder, limit or math.inf
         self._asked = self._size = 0
         self._row_bytes = 1.0
@@ -130,8 +130,8 @@ class LiveSizes:
         self._end, self._deadline = end, time.monotonic() + (BLOCK_SECONDS if self._asked else TRIAL_SECONDS)
 
     def watched(self, chunk: Chunk) -> Chunk:
-        if self._watch.steady < _CHUNK_ROWS:
-            self._watch.look(chunk.good())
+        if self._guard.steady < _CHUNK_ROWS:
+            self._guard.look(chunk.good())
         return chunk
 
     def next_chunk(self) -> int:
@@ -139,7 +139,7 @@ class LiveSizes:
         self._row_bytes = max(1.0, builder.nbytes / builder.rows) if builder.rows else self._row_bytes
         by_time = self._size * min(2.0, _LIVE_CHUNK_SECONDS / max(now - self._chunk_began, 1e-6))
         most = min(_CHUNK_ROWS, _CHUNK_BYTES / self._row_bytes, by_time, self._limit - self._asked)
-        most = 1 if self._watch.is_starting else min(most, self._watch.steady)
+        most = 1 if self._guard.is_starting else min(most, self._guard.steady)
         self._size = max(1, int(min(most, math.inf if self._end is None else self._end - self._asked)))
         self._asked, self._chunk_began = self._asked + self._size, now
         return self._size

@@ -15,8 +15,9 @@ from ray_torchsource._ray.read.building import build
 from ray_torchsource._ray.read.indexed import SECOND_LOOKS, disagreement
 from ray_torchsource._ray.read.plan import TRIAL_ROWS, TRIAL_SECONDS, Plan, Trial
 from ray_torchsource._reading.factory import Factory
-from ray_torchsource._reading.indexed import Failure
 from ray_torchsource._reading.options import ReadOptions
+from ray_torchsource._reading.samples import Failure
+from ray_torchsource._reading.stream_reader import stream_chunks
 from ray_torchsource._reading.streams import Shard
 from ray_torchsource._reading.streams.disjoint import (
     Heads,
@@ -26,7 +27,6 @@ from ray_torchsource._reading.streams.disjoint import (
     open_shard,
     used_up,
 )
-from ray_torchsource._reading.streams.seeded import stream_chunks
 
 _LEAST_TRIED = 2  # The first sample pays for opening files.
 _checked: set[str] = set()

@@ -1,6 +1,6 @@
 """One read task: its share of the samples, as blocks."""
 
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
@@ -31,13 +31,18 @@ from ray_torchsource._ray.read.plan import Plan
 from ray_torchsource._ray.read.streams import check_worker
 from ray_torchsource._ray.read.unseen import UnseenRows
 from ray_torchsource._reading.basket import Basket, Samples
+from ray_torchsource._reading.crashes import CrashLog
 from ray_torchsource._reading.factory import Factory
-from ray_torchsource._reading.indexed import Chunk, Failure, Fetcher, SeededFetcher, ThreadedFetcher, file_of
+from ray_torchsource._reading.file_names import file_of
 from ray_torchsource._reading.options import ORDER, SAMPLE_DRAWS, STREAM_SHUFFLE, TASK_DRAWS, ReadOptions
-from ray_torchsource._reading.reuse import ReuseWatch
+from ray_torchsource._reading.reader import SampleReader
+from ray_torchsource._reading.reuse import ReuseGuard
+from ray_torchsource._reading.samples import Chunk, Failure
+from ray_torchsource._reading.seeder import Seeder
+from ray_torchsource._reading.stream_reader import safe_to_hold, stream_chunks
 from ray_torchsource._reading.streams import Shard
 from ray_torchsource._reading.streams.disjoint import seeded_shard
-from ray_torchsource._reading.streams.seeded import stream_chunks
+from ray_torchsource._reading.threads import chunks_in_flight, read_in_threads
 from ray_torchsource._store.digests import digests_of_samples
 
 _LATER_STAGE = "Lower its batch size, or run its function alone on those rows."
@@ -132,12 +137,17 @@ class ReadPass:
                 select=self.columns,
                 layout=plan.layout,
             )
-        if plan.length is None or plan.reuses_samples:
-            return Basket()
-        held = (
-            sizing.block_rows(plan, options) + sizing.chunk_rows(plan, options) + self.collate.rows_together
-        )
-        return Basket(held, ReuseWatch(plan.steady_rows))
+        return Basket()
+
+    def _guard(self) -> ReuseGuard | None:
+        """For a job, which holds a whole block of samples. A read copies each chunk into its columns."""
+        if self.collate is None:
+            return None
+        plan = self.plan
+        guard = ReuseGuard(plan.steady_rows, reuses=plan.length is None or plan.reuses_samples)
+        block_and_chunk = sizing.block_rows(plan, self.options) + sizing.chunk_rows(plan, self.options)
+        guard.expect(block_and_chunk + self.collate.rows_together)
+        return guard
 
     def _filled(self, task: int, ledger: Ledger) -> Iterator[Filled]:
         options, plan, builder = self.options, self.plan, self._builder()
@@ -203,6 +213,8 @@ class ReadPass:
             earlier=earlier,
         )
         samples = noted_stream(attempt, watched.samples) if attempt.number else watched.samples
+        if guard := self._guard():
+            samples = safe_to_hold(samples, guard)
         return ledger.checked_chunks(stream_chunks(samples, size), watched)
 
     def _open_indexed(self, task: int, size: int, builder: BlockBuilder | Basket, ledger: Ledger) -> Filler:
@@ -212,15 +224,22 @@ class ReadPass:
         if plan.sliced and (gather := built.gather):
             return Filler(builder, ledger, (Stack(at, gather(at)) for at in self._indices(task, size)))
         ledger.file_of = partial(file_of, built.dataset)
-        fetcher = self._fetcher(built, task)
-        chunks = (at.tolist() for at in self._indices(task, size))
-        if not attempt.number:
-            return Filler(builder, ledger, fetcher.chunks(chunks), fetch_again=fetcher.one)
-        spare = (lambda: built) if plan.repeatable else partial(build, self.factory, self._shard())
-        fetcher.fatal = fatal_samples(attempt, plan.name, lambda: Fetcher(spare().dataset))
-        seed_all(self._key(TASK_DRAWS, task), GENERATORS | built.own_generators)  # As in the first attempt.
-        noted = noted_chunks(attempt, chunks, fetcher.chunks_in_flight(size))
-        return Filler(builder, ledger, fetcher.chunks(noted), fetch_again=fetcher.one)
+        chunks: Iterable[list[int]] = (at.tolist() for at in self._indices(task, size))
+        threads = 1 if plan.in_turn else self.options.io_threads
+        turn = sizing.turn_rows(plan, self.options)
+        crashes = None
+        if attempt.number:
+            crashes = CrashLog(fatal_samples(attempt, plan.name, partial(self._unread, built)))
+            chunks = noted_chunks(
+                attempt, chunks, chunks_in_flight(size, threads, turn) if threads > 1 else 1
+            )
+
+        seed_all(self._key(TASK_DRAWS, task), GENERATORS | built.own_generators)
+        reader = self._reader(built, crashes)
+        if threads > 1:
+            return Filler(builder, ledger, read_in_threads(reader.read, chunks, threads, turn))
+        seeded = (Chunk(indices, reader.read(indices, partial(self._seeds, indices))) for indices in chunks)
+        return Filler(builder, ledger, seeded)
 
     def _build(self) -> Build:
         """This worker's dataset for the pass, checked against the plan."""
@@ -239,24 +258,34 @@ class ReadPass:
 
         return cached(self.factory, self.pass_id, make)
 
-    def _fetcher(self, built: Build, task: int) -> Fetcher:
-        plan, dataset, generators = self.plan, built.dataset, GENERATORS | built.own_generators
-        seed_all(self._key(TASK_DRAWS, task), generators)
-        if plan.in_turn:
-            return Fetcher(dataset, batched=plan.batched)
-        if self.options.io_threads > 1:
-            threads, turn = self.options.io_threads, sizing.turn_rows(plan, self.options)
-            return ThreadedFetcher(dataset, batched=plan.batched, threads=threads, turn=turn)
-        if self.options.seed is None:
-            return Fetcher(dataset, batched=plan.batched)
-        return SeededFetcher(
-            dataset,
-            batched=plan.batched,
-            key=self._key(SAMPLE_DRAWS),
-            draws=plan.draws,
-            unread=lambda: dataset if plan.repeatable else build(self.factory, self._shard()).dataset,
-            generators=generators,
+    def _reader(self, built: Build, crashes: CrashLog | None) -> SampleReader:
+        options = self.options
+
+        def begin_again() -> Any:
+            reader.dataset = self._unread(built)
+            return reader.dataset
+
+        seeder = None
+        # Threads share the generators, and a dataset that goes by turn must not be asked for a sample twice.
+        if options.seed is not None and options.io_threads == 1 and not self.plan.in_turn:
+            seeder = Seeder(built.dataset, self.plan.draws, before_again=begin_again)
+        reader = SampleReader(
+            built.dataset,
+            batched=self.plan.batched,
+            seeder=seeder,
+            retries=options.retries,
+            guard=self._guard(),
+            crashes=crashes,
         )
+        return reader
+
+    def _seeds(self, indices: list[int]) -> list[int]:
+        key = self._key(SAMPLE_DRAWS)
+        return [mix(key, index) for index in indices]
+
+    def _unread(self, built: Build) -> Any:
+        """The dataset as if nothing had been fetched from it. Most are not changed by a fetch."""
+        return built.dataset if self.plan.repeatable else build(self.factory, self._shard()).dataset
 
     def _indices(self, task: int, size: int) -> Iterator[NDArray[np.int64]]:
         share, step = self.share(task), size * max(1, _PERMUTED_AT_ONCE // size)

@@ -17,7 +17,7 @@ from ray_torchsource._core.fingerprint import Fingerprint, checksum, fingerprint
 from ray_torchsource._core.held import held, is_users_file
 from ray_torchsource._core.permutation import scramble
 from ray_torchsource._core.seeding import held_generators
-from ray_torchsource._reading.indexed import probe
+from ray_torchsource._reading.probes import probe
 from ray_torchsource._reading.sameness.builds import Description
 
 _PROBES = 6

@@ -20,14 +20,15 @@ from ray_torchsource._core.permutation import mix
 from ray_torchsource._core.seeding import DrawWatch, RandomStream, all_generators, seed_all
 from ray_torchsource._core.torch_compat.web_dataset import counts_per_worker, is_resampled, shard_urls
 from ray_torchsource._datasets.kinds import is_map_style, is_parquet_dataset, pass_on_epoch
-from ray_torchsource._reading.indexed import Failure
 from ray_torchsource._reading.options import SET_UP, ReadOptions
 from ray_torchsource._reading.sameness.beginnings import Earlier, WatchedShard
 from ray_torchsource._reading.sameness.overlaps import FEW, HEAD_SAMPLES, repeated_rows
+from ray_torchsource._reading.samples import Failure
+from ray_torchsource._reading.stream_reader import stream_chunks
 from ray_torchsource._reading.streams import Shard, Split, find_split, read_shard
 from ray_torchsource._reading.streams.base import USE_A_FACTORY
 from ray_torchsource._reading.streams.plain import WITH_EPOCH
-from ray_torchsource._reading.streams.seeded import Draws, seeded_stream, stream_chunks
+from ray_torchsource._reading.streams.seeded import Draws, seeded_stream
 
 _SHARDS_COMPARED = 4
 _HEAD_SECONDS = 0.1

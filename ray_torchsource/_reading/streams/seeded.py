@@ -5,11 +5,9 @@ from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
 
-from ray_torchsource._core.hangs import named_if_stuck
 from ray_torchsource._core.permutation import mix
 from ray_torchsource._core.seeding import Generators
 from ray_torchsource._datasets.kinds import is_map_style
-from ray_torchsource._reading.indexed import Chunk, Failure
 from ray_torchsource._reading.streams.set_up import SetUp
 
 # Not 0, so that it can be told from a seed that the stream sets itself.
@@ -53,23 +51,3 @@ def seeded_stream(
         yield samples
 
     return chain.from_iterable(parts())
-
-
-@named_if_stuck(lambda names: f"Sample {names['position'] + len(names['taken'])} of the stream's shard")
-def take_chunk(samples: Iterator[Any], position: int, size: int) -> Chunk:
-    """The next `size` samples, numbered from `position`. A stream that raises ends in a `Failure`."""
-    taken: list[Any] = []
-    try:
-        taken.extend(islice(samples, size))
-    except Exception as error:
-        taken.append(Failure(error))
-    return Chunk(list(range(position, position + len(taken))), taken)
-
-
-def stream_chunks(samples: Iterator[Any], size: Callable[[], int]) -> Iterator[Chunk]:
-    position = 0
-    while (chunk := take_chunk(samples, position, asked := size())).indices:
-        yield chunk
-        if len(chunk.indices) < asked or isinstance(chunk.samples[-1], Failure):
-            return
-        position += asked
