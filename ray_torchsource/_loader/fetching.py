@@ -116,7 +116,7 @@ class Fetcher:
 
     def look(self) -> tuple[Contents | None, Exception | None]:
         with seeder_of(self.dataset).aside():
-            return attempt(look_at, self.dataset, length_of(self.dataset))
+            return attempt(look_at, self.dataset, length_of(self.dataset), self.crashes)
 
     def _make(
         self, key: int, indices: Any, tickets: range, loose: bool, skipping: Any, seed: Seed | None
@@ -229,11 +229,26 @@ class Fetching:
             contents, error = self._fetcher.look()
         else:
             # Here, the dataset would open files that its workers then share, and miss its worker_init_fn.
-            options = {"num_workers": 1, "persistent_workers": False, "pin_memory": False, "timeout": 0}
-            [(contents, error)] = iterate(self._rebuilt(sampler=[()], **options), 0)
+            contents, error = self._look_in_a_worker()
         if contents is None:
             raise error.unwrap() if isinstance(error, WorkerError) else error  # type: ignore[misc]
         return contents
+
+    def _look_in_a_worker(self) -> tuple[Contents | None, Any]:
+        options = {"num_workers": 1, "persistent_workers": False, "pin_memory": False, "timeout": 0}
+        loader = self._rebuilt(sampler=[()], **options)
+        if not self._max_errors:
+            (answer,) = iterate(loader, 0)
+            return answer
+        log_of_the_pass = self._fetcher.crashes
+        self._fetcher.crashes = crashes = _crash_log(1)
+        try:
+            answers = RestartingWorkers(
+                lambda _: loader, crashes, partial(iterate, seed=0, start=start_workers)
+            )
+            return next(answers)
+        finally:
+            self._fetcher.crashes = log_of_the_pass
 
     def pieces(
         self, steps: Iterator[tuple[Step, bool]], epoch: Epoch, key: int, spares: Any

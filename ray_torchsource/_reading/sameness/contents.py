@@ -17,6 +17,7 @@ from ray_torchsource._core.fingerprint import Fingerprint, checksum, fingerprint
 from ray_torchsource._core.held import held, is_users_file
 from ray_torchsource._core.permutation import scramble
 from ray_torchsource._core.seeding import held_generators
+from ray_torchsource._reading.crashes import CrashLog
 from ray_torchsource._reading.probes import probe
 from ray_torchsource._reading.sameness.builds import Description
 
@@ -45,7 +46,7 @@ class Contents(NamedTuple):
     opaque: bool
 
 
-def look_at(dataset: Any, length: int) -> Contents:
+def look_at(dataset: Any, length: int, crashes: CrashLog | None = None) -> Contents:
     """Fetches a few samples. It reseeds the generators that `dataset` holds."""
     own = held_generators(dataset)
     indices = sorted({(length - 1) * n // (_PROBES - 1) for n in range(_PROBES)}) if length > 0 else []
@@ -55,7 +56,7 @@ def look_at(dataset: Any, length: int) -> Contents:
     for order in indices, indices[::-1], indices:
         twin = twin_of(dataset)
         for index in order:
-            if found := probe(twin, index, own).fingerprint:
+            if found := probe(twin, index, own, crashes).fingerprint:
                 description.add(index, found)
                 looks[index].append(_fields(found))
     # Three looks miss much of a sparse noise, such as masked tokens, so all of a noisy field is left out.
