@@ -1,11 +1,13 @@
 """DataLoader's workers and its collate function."""
 
 import itertools
+import math
 import signal
 import threading
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
+from queue import Empty
 from types import ModuleType
 from typing import Any
 
@@ -18,6 +20,7 @@ from torch.utils.data._utils.collate import collate_tensor_fn, default_collate_f
 from torch.utils.data._utils.pin_memory import pin_memory
 
 _DYING_SECONDS = 0.5
+_STRETCH_SECONDS = 0.2
 
 
 class EmulatedWorker:
@@ -134,7 +137,6 @@ def _deaths_ignored() -> Iterator[None]:
 
 
 def _can_hear_of_deaths() -> bool:
-    """Elsewhere, a DataLoader looks for dead workers after each five seconds of waiting."""
     return hasattr(signal, "SIGCHLD") and threading.current_thread() is threading.main_thread()
 
 
@@ -152,15 +154,23 @@ class _WatchedQueue:
 
     def get(self, timeout: float) -> Any:
         if not _can_hear_of_deaths():
-            return self._queue.get(timeout=timeout)
+            return self._wait(timeout)
         key = next(self._keys)
         signal_handling._set_worker_pids(key, tuple(worker.pid for worker in self._workers))
         try:
-            if not all(worker.is_alive() for worker in self._workers):
-                raise RuntimeError("A DataLoader worker has exited unexpectedly.")
-            return self._queue.get(timeout=timeout)
+            return self._wait(timeout)
         finally:
             signal_handling._remove_worker_pids(key)
+
+    def _wait(self, timeout: float) -> Any:
+        """In short stretches, since the signal may go to another thread, and then wakes nobody."""
+        stretches = math.ceil(timeout / _STRETCH_SECONDS)
+        for _ in range(stretches):
+            if not all(worker.is_alive() for worker in self._workers):
+                raise RuntimeError("A DataLoader worker has exited unexpectedly.")
+            with suppress(Empty):
+                return self._queue.get(timeout=timeout / stretches)
+        raise Empty
 
 
 def _stop_watching(batches: Any) -> None:
