@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -23,6 +24,18 @@ def pytest_configure():
         suppress_health_check=list(HealthCheck),
     )
     settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Hides the imported modules from the garbage collector, which would take half a second for each pass."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.collect()
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_runtest_setup(item):
@@ -71,8 +84,6 @@ def _ray():
 @pytest.fixture
 def cluster(_ray):
     """The one Ray that all tests share: 4 logical CPUs and 2 logical GPUs."""
-    import gc
-
     yield _ray
     # Actors that only a reference cycle keeps alive would hold CPUs that the next test needs.
     gc.collect()
