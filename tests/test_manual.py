@@ -1,5 +1,7 @@
 """Runs each page's `python` blocks in order, as one script. Blocks fenced as `py` are fragments."""
 
+import contextlib
+import io
 import os
 import re
 import shutil
@@ -16,11 +18,17 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 GUIDE = ROOT / "docs" / "scoring.md"
 # Its libraries keep global state, so it runs in a process of its own.
 FRAMEWORKS = ROOT / "docs" / "frameworks.md"
+# tests/_loader/test_guide.py runs it.
+LOADER = ROOT / "docs" / "loader.md"
 
 
 def blocks_of(page):
     """The README's first runs as a script of its own, since it needs no Ray."""
     return BLOCK.findall(page.read_text())[page.name == "README.md" :]
+
+
+def shown_in(page):
+    return "".join(re.findall(r"(?ms)^```text\n(.*?)^```", page.read_text()))
 
 
 def printed_by(script, folder):
@@ -64,26 +72,33 @@ def test_the_scoring_guide_prints_what_it_shows(tmp_path):
         text = re.sub(r"; [\d.]+ s\.", "", text.replace(str(tmp_path), "/home/you"))
         return [line for line in text.splitlines() if not line.startswith("Bottleneck: ")]
 
-    shown = "".join(re.findall(r"(?ms)^```text\n(.*?)^```", GUIDE.read_text()))
+    shown = shown_in(GUIDE)
     assert steady_lines(printed_by("\n".join(blocks_of(GUIDE)), tmp_path)) == steady_lines(shown)
 
 
+def assert_prints_what_it_shows(page, printed):
+    """Among the lines that the libraries print."""
+    shown = shown_in(page).splitlines()
+    assert [line for line in printed.splitlines() if line in shown] == shown, printed
+
+
 def test_the_frameworks_guide_prints_what_it_shows(tmp_path):
-    shown = "".join(re.findall(r"(?ms)^```text\n(.*?)^```", FRAMEWORKS.read_text())).splitlines()
-    printed = printed_by("\n".join(blocks_of(FRAMEWORKS)), tmp_path).splitlines()
-    assert shown
-    assert [line for line in printed if line in shown] == shown, printed  # The libraries print a lot too.
+    assert shown_in(FRAMEWORKS)
+    assert_prints_what_it_shows(FRAMEWORKS, printed_by("\n".join(blocks_of(FRAMEWORKS)), tmp_path))
 
 
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if p not in (GUIDE, FRAMEWORKS) and blocks_of(p)], ids=lambda p: p.stem
+    "page", [p for p in PAGES if p not in (GUIDE, FRAMEWORKS, LOADER) and blocks_of(p)], ids=lambda p: p.stem
 )
 def test_examples_run(page, cluster, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    printed = io.StringIO()
     namespace = {"__name__": "__main__"}
-    for block in blocks_of(page):
-        exec(compile(block, page.name, "exec"), namespace)
+    with contextlib.redirect_stdout(printed):
+        for block in blocks_of(page):
+            exec(compile(block, page.name, "exec"), namespace)
     namespace.clear()
+    assert_prints_what_it_shows(page, printed.getvalue())
 
 
 def prose_of(page):
