@@ -3,11 +3,14 @@ import os
 
 import pytest
 
-from devtools.loopback import confine
+from devtools.loopback import ROOT, confine
 
 # The tests kill workers and count CPUs, so they never join a cluster that is already running.
 os.environ["RAY_ADDRESS"] = "local"
 confine()
+os.environ["PYTHONPATH"] += os.pathsep + str(ROOT / "tests" / "startup")
+# By default torch's idle threads spin, and take the core from the other tests' processes.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 
 def pytest_configure():
@@ -58,6 +61,8 @@ def pytest_collection_modifyitems(config, items):
         parameters = item.callspec.params if hasattr(item, "callspec") else {}
         if on_ray := "_ray" in item.fixturenames or parameters.get("engine") == "ray":
             item.add_marker("cluster")
+            if item.get_closest_marker("release_on_ray"):
+                item.add_marker("release")
         if config.pluginmanager.hasplugin("xdist"):
             item.add_marker(pytest.mark.xdist_group("ray" if on_ray else "no_ray"))
 
@@ -87,6 +92,20 @@ def cluster(_ray):
     yield _ray
     # Actors that only a reference cycle keeps alive would hold CPUs that the next test needs.
     gc.collect()
+
+
+@pytest.fixture
+def freeze_again():
+    """For a test that unfreezes what `pytest_collection` has frozen."""
+    yield
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture
+def no_workers(monkeypatch):
+    """A local job then fetches in this process by default. Its forks are most of a small job's time."""
+    monkeypatch.setattr("ray_torchsource._jobs.local.engine._MOST_WORKERS", 0)
 
 
 @pytest.fixture(scope="session")

@@ -20,6 +20,8 @@ GUIDE = ROOT / "docs" / "scoring.md"
 FRAMEWORKS = ROOT / "docs" / "frameworks.md"
 # tests/_loader/test_guide.py runs it.
 LOADER = ROOT / "docs" / "loader.md"
+# It starts Ray Train and replaces a killed worker, which takes most of a minute.
+TRAINING = ROOT / "docs" / "training.md"
 
 
 def blocks_of(page):
@@ -88,7 +90,12 @@ def test_the_frameworks_guide_prints_what_it_shows(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if p not in (GUIDE, FRAMEWORKS, LOADER) and blocks_of(p)], ids=lambda p: p.stem
+    "page",
+    [
+        *(page for page in PAGES if page not in (GUIDE, FRAMEWORKS, LOADER, TRAINING) and blocks_of(page)),
+        pytest.param(TRAINING, marks=pytest.mark.release),
+    ],
+    ids=lambda page: page.stem,
 )
 def test_examples_run(page, cluster, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -29,9 +29,10 @@ def test_a_pace_that_the_users_code_sets_is_kept():
     assert gc.get_threshold()[0] == 0
 
 
+@pytest.mark.usefixtures("freeze_again")
 @pytest.mark.parametrize("user_froze", [False, True])
 def test_many_new_objects_come_out_old_and_what_the_user_froze_stays_frozen(user_froze, request):
-    request.addfinalizer(gc.freeze)  # As tests/conftest.py left it.
+    request.addfinalizer(gc.unfreeze)
     (gc.freeze if user_froze else gc.unfreeze)()
     with collecting_rarely():
         made = [[] for _ in range(30_000)]

@@ -24,6 +24,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 import ray_torchsource as rts
 from ray_torchsource._jobs import sizing, writing
 from ray_torchsource._store.place import Place
+from tests import examples
 from tests._jobs.data import column, contents, in_a_fork, predict
 
 # A sample's number says where it fails.
@@ -262,7 +263,7 @@ FAR_EDITS = [("edit", at, 99) for at in (10, 11, 12, 31, 37, 43)]  # None is at 
     numbers=[103, *range(50, 61)],
 )
 @history_of({"num_workers": 2}, {}, kind="file", numbers=range(50, 90))
-@settings(max_examples=100)
+@settings(max_examples=examples(20, release=100))
 @given(
     kind=st.sampled_from(["memory", "file", "parquet", "stream"]),
     naming=st.sampled_from(list(NAMINGS)),

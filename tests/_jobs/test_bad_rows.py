@@ -139,6 +139,7 @@ def test_a_missing_text_that_is_added_later_or_first_is_a_null_but_a_number_is_n
 
 
 @pytest.mark.parametrize("kind", ["parquet", "hugging face"])
+@pytest.mark.release_on_ray
 def test_a_transform_that_raises_on_a_tables_row_has_that_rows_key_named(kind, engine, tmp_path):
     def transform(row):
         if row["n"] in (2, [2]) or (isinstance(row["n"], list) and 2 in row["n"]):
@@ -159,6 +160,7 @@ def test_a_transform_that_raises_on_a_tables_row_has_that_rows_key_named(kind, e
     assert (list(result.failed), column(result)) == (["r2"], {f"r{n}": [3.0 * n] for n in range(9) if n != 2})
 
 
+@pytest.mark.release_on_ray
 def test_photos_of_several_sizes_each_get_their_own_output(engine):
     model = nn.Sequential(nn.Conv2d(3, 2, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten())
     photos = [{"image": torch.rand(3, side, side), "label": side} for side in (8, 8, 12, 10, 8)]
@@ -178,6 +180,7 @@ class Broken(Logged, nn.Module):
         return x[:, :1] * 3
 
 
+@pytest.mark.release_on_ray
 def test_a_call_that_fails_on_rows_from_across_the_data_ends_early(engine, tmp_path):
     model = Broken(tmp_path / "log", below=10**9)
     with pytest.raises(rts.SampleError, match=r"(?s)cannot be multiplied.*from across the data"):
@@ -199,6 +202,7 @@ def test_a_bad_beginning_is_no_error_of_the_call(engine, tmp_path):
     assert list(result.failed) == list(range(150))
 
 
+@pytest.mark.release_on_ray
 def test_a_job_that_would_leave_only_failures_is_an_error(engine, tmp_path):
     with pytest.raises(rts.SampleError, match=r"(?s)cannot open 0.jpg.*all 5 samples have failed"):
         predict(linear(), Numbers(5, bad=range(5)), tmp_path / "out", max_errors=9, engine=engine)

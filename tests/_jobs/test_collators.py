@@ -201,6 +201,7 @@ def test_getitems_that_gives_a_collated_batch_is_not_taken_for_samples(engine):
 
 
 @pytest.mark.parametrize("name", ["per_sample_loss", "gloss", "loss"])
+@pytest.mark.release_on_ray
 def test_a_squeezed_output_keeps_its_last_row_whatever_its_name(name, engine):
     def squeezed(output, batch):
         return {name: output[:, None].squeeze(), "y": output, "mean": output.mean()}

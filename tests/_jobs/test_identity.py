@@ -59,6 +59,7 @@ CHANGES = {
 @pytest.mark.filterwarnings("ignore:.*quantiz")
 @pytest.mark.parametrize("ids", [range(30), range(300, 330)], ids=["more keys", "only new keys"])
 @pytest.mark.parametrize("part", CHANGES)
+@pytest.mark.usefixtures("no_workers")
 def test_another_identity_is_refused_and_the_part_is_named(part, ids, tmp_path):
     def run(ids, old):
         options = CHANGES[part](old)
@@ -87,6 +88,7 @@ def test_a_factorys_model_has_the_same_identity_on_either_engine(cluster, tmp_pa
         )
 
 
+@pytest.mark.usefixtures("no_workers")
 def test_a_folder_takes_the_first_version_that_it_is_given_and_refuses_another(tmp_path):
     def run(length, postprocess, **options):
         return predict(linear(), Numbers(length), tmp_path / "out", postprocess=postprocess, **options)
@@ -140,6 +142,7 @@ def test_outputs_that_depend_on_more_than_their_sample_are_no_reason_to_refuse(n
 
 
 @pytest.mark.parametrize("kind", [list, Stream])
+@pytest.mark.usefixtures("no_workers")
 def test_where_nothing_can_be_scored_again_and_a_part_is_unseen_adding_needs_a_version(kind, tmp_path):
     prices = pd.DataFrame({"price": [2.0]})
 
@@ -209,6 +212,7 @@ def test_rows_that_a_stopped_run_added_unchecked_never_vouch_for_a_later_one(tmp
 
 
 @pytest.mark.parametrize("build", [lambda: nn.LazyLinear(1), lambda: nn.Embedding(50, 2, max_norm=0.1)])
+@pytest.mark.usefixtures("no_workers")
 def test_a_model_whose_calls_change_its_weights_is_still_the_same_model(build, tmp_path):
     model = build()
     data = torch.arange(50)[:, None] if isinstance(model, nn.Embedding) else torch.rand(50, 2)

@@ -141,6 +141,7 @@ def test_a_job_that_is_killed_at_random_steps_ends_with_each_key_once(seed, tmp_
     ],
 )
 @pytest.mark.parametrize("probes_gone", [False, True])
+@pytest.mark.usefixtures("no_workers")
 def test_a_changed_transform_postprocess_keep_or_key_is_refused(change, probes_gone, tmp_path):
     root, out, change = tmp_path / "photos", tmp_path / "out", dict(change)
     keys = sorted(write_photo(root, n) for n in range(1, 12))

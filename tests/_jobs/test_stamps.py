@@ -92,6 +92,7 @@ def job(call, data, out, **options):
 
 @pytest.mark.parametrize("call", ["predict", "export"])
 @pytest.mark.parametrize(("kind", "engine"), ON_EITHER, indirect=["engine"])
+@pytest.mark.usefixtures("no_workers")
 def test_edited_rows_are_replaced_by_their_keys_and_refused_by_their_indices(kind, engine, call, tmp_path):
     for key in "id", None:
         job(call, KINDS[kind](values(()), tmp_path), tmp_path / str(key), key=key)
@@ -107,6 +108,7 @@ def test_edited_rows_are_replaced_by_their_keys_and_refused_by_their_indices(kin
 
 
 @pytest.mark.parametrize("edited", [0, 100, 199])
+@pytest.mark.usefixtures("no_workers")
 def test_one_edited_row_is_replaced_wherever_it_is(edited, tmp_path):
     predict(linear(), frame(values(()), tmp_path), tmp_path / "out", key="id")
     result = predict(linear(), frame(values([edited]), tmp_path), tmp_path / "out", key="id")
@@ -187,6 +189,7 @@ def test_a_stamp_says_which_rows_to_replace(options, engine, tmp_path, capsys):
 
 
 @pytest.mark.parametrize("options", [BY_FUNCTIONS, {"key": "id", "stamp": "v"}], ids=["functions", "fields"])
+@pytest.mark.usefixtures("no_workers")
 def test_the_summary_names_stamp_and_changing_over_to_it_costs_no_scoring(options, tmp_path, capsys):
     out, data = tmp_path / "out", Versioned([0] * 40, tmp_path / "log")
     for _ in range(2):
@@ -243,6 +246,7 @@ def test_prune_removes_the_rows_whose_key_has_gone(kind, engine, tmp_path):
     assert (result.new_rows, result.gone_rows, result.pruned_rows) == (0, 0, 7)
 
 
+@pytest.mark.usefixtures("no_workers")
 def test_with_indices_as_keys_rows_can_be_appended_and_the_last_ones_pruned(tmp_path):
     assert [predict(linear(), Numbers(n), tmp_path / "out").new_rows for n in (10, 15, 12)] == [10, 5, 0]
     assert list(column(predict(linear(), Numbers(12), tmp_path / "out", prune=True))) == list(range(12))
@@ -260,6 +264,7 @@ def test_augmented_samples_keep_their_digests_under_the_recorded_seed(engine, tm
 
 
 @pytest.mark.parametrize("way_out", [{"verify": False}, {"stamp": lambda data, index: 0}])
+@pytest.mark.release_on_ray
 def test_data_that_cannot_be_seeded_is_scored_once_and_then_needs_a_stamp(way_out, engine, tmp_path):
     class Noisy(Numbers):
         def __getitem__(self, index):

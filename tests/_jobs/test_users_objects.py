@@ -71,6 +71,7 @@ MODELS = {
 
 @pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.usefixtures("no_workers")
 def test_each_kind_of_module_gives_the_loops_values_and_stays_as_it_was(name, engine, tmp_path):
     model, twin = MODELS[name](), MODELS[name]()
     state = copy.deepcopy(model.state_dict())
@@ -130,6 +131,7 @@ def test_hooks_and_state_see_each_batch_once_as_in_the_loop(tmp_path):
     assert predict(model, TensorDataset(IMAGES), tmp_path / "out", **options).new_rows == 0
 
 
+@pytest.mark.release_on_ray
 def test_a_lightning_modules_predict_step_gives_what_its_trainer_does(engine):
     import lightning
 

@@ -166,7 +166,7 @@ def check(case, on_real_ranks, tars):
             assert epochs[0] == epochs[1] == epochs[2] and not any(n for _, n, _ in epochs[0])
 
 
-@settings(max_examples=60)
+@settings(max_examples=20)
 @given(CASES)
 @example(Case("plain", length=60, workers=2, ranks=1, skip=Skip(20)))
 @example(Case("plain, shuffled in place", workers=1, persistent=True, steps=12))

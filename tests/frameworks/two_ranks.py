@@ -5,6 +5,7 @@
 The `first` launch ends by killing itself in the middle of a training, which the `second` resumes.
 """
 
+import gc
 import json
 import sys
 import traceback
@@ -29,6 +30,7 @@ def main(folder, launch):
         scenarios |= import_module(f"tests.frameworks.{module}").SCENARIOS
     if launch == "second":
         scenarios |= import_module("tests.frameworks.trainer_scenarios").AFTER_THE_KILL
+    gc.freeze()  # The frameworks collect often, and each pass would go through all their modules.
     results = {}
     for name, scenario in scenarios.items():
         try:

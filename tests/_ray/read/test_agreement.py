@@ -21,6 +21,7 @@ from torch.utils.data import Subset, TensorDataset, get_worker_info
 
 from ray_torchsource import SampleError
 from ray_torchsource._ray.read import streams
+from tests import examples
 from tests._ray.read.datasets import Calls, Stream
 from tests._ray.read.local import column, read_pass, rows_in_new_workers
 
@@ -236,7 +237,7 @@ NOISES = {
 }
 
 
-@settings(max_examples=40)
+@settings(max_examples=examples(20, release=40))
 @given(
     kind=st.sampled_from(["map-style", "generator function", "sharded factory", "worker_info"]),
     noise=st.sampled_from(list(NOISES)),
