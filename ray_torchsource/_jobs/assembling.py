@@ -15,7 +15,9 @@ from ray_torchsource._reading.samples import BadSample, Failure
 from ray_torchsource._scoring.collating import Collated, Collation, Collator
 from ray_torchsource._scoring.inputs import Batch
 from ray_torchsource._scoring.stacking import restacked
+from ray_torchsource._store.entries import Entries
 from ray_torchsource._store.keys import KEY, Indices
+from ray_torchsource._store.stamps import no_stamps
 
 
 class Assembly:
@@ -26,22 +28,17 @@ class Assembly:
         self.collator = collator
         self._users_batch_size = job.batching.batch_size
         self._segment = segment  # What has not been passed on yet.
-        self._rows = segment.rows
+        no_rows = np.empty(0, np.int64)
+        self.rows = segment.rows or Rows(Entries.unbatched(None, no_stamps(0), no_rows), no_rows)
         # Bad samples past a limit do not count, and only the driver knows where that is.
         self._max_errors = job.options.max_errors if job.limit is None else sys.maxsize
-        self.size = len(segment.rows or ())
         self._all_failures = len(segment.failed)
         self._outputs: list[tuple[Indices, pa.Table]] = []
         self._batches = 0
-        batches = segment.rows.batches if segment.rows else []
-        self.is_regrouped = any(min(after.rows) < max(before.rows) for before, after in pairwise(batches))
+        pairs = pairwise(self.rows.batches)
+        self.is_regrouped = any(min(after.rows) < max(before.rows) for before, after in pairs)
         self._has_own_failure = False
-        self._is_settled = np.zeros(self.size, bool)
-
-    @property
-    def rows(self) -> Rows:
-        assert self._rows is not None
-        return self._rows
+        self._is_settled = np.zeros(len(self.rows), bool)
 
     @property
     def nbytes(self) -> int:
@@ -57,14 +54,8 @@ class Assembly:
         """The job ends with this segment, since it holds more bad samples than `max_errors`."""
         return self._has_own_failure and self._all_failures > self._max_errors
 
-    def take_batches(self) -> list[Collated]:
-        if self._rows is None:
-            return []
-        batches, self._rows.batches = self._rows.batches, []
-        return batches
-
     def collation(self) -> Collation:
-        return Collation(self.collator, self.rows.samples, dict(self.rows.alone))
+        return Collation(self.collator, self.rows.samples or None, dict(self.rows.alone))
 
     def to_score(self, batches: Iterable[Collated]) -> Iterator["SegmentBatch"]:
         """These batches, for the scorer. A sample that could not be collated becomes a failure."""
@@ -123,7 +114,7 @@ class Assembly:
 
     def rest(self, inputs: Collection[str] | None, doubtful: Collection[str]) -> Segment:
         """All that `beginning` has not given."""
-        return replace(self._segment, rows=self._scored(self.size, inputs, doubtful))
+        return replace(self._segment, rows=self._scored(len(self.rows), inputs, doubtful))
 
     def _scored(self, end: int, inputs: Collection[str] | None, doubtful: Collection[str]) -> Rows | None:
         """Takes out the scored rows before `end`."""
@@ -140,17 +131,12 @@ class Assembly:
         self._outputs = waiting
         if not ready:
             return None
-        numbers, outputs = self._joined(ready)
-        return self._beside_the_fields(numbers, outputs, inputs, doubtful)
-
-    def _joined(self, batches: list[tuple[Indices, pa.Table]]) -> tuple[Indices, pa.Table]:
-        tables = [table for _, table in batches]
-        outputs = joined_tables(tables, [self.keys(numbers) for numbers, _ in batches], tables[0].schema)
-        numbers = np.concatenate([numbers for numbers, _ in batches])
+        tables = [table for _, table in ready]
+        outputs = joined_tables(tables, [self.keys(numbers) for numbers, _ in ready], tables[0].schema)
+        numbers = np.concatenate([numbers for numbers, _ in ready])
         if np.any(np.diff(numbers) < 0):
-            order = np.argsort(numbers)
-            return numbers[order], outputs.take(order)
-        return numbers, outputs
+            outputs = outputs.take(np.argsort(numbers))
+        return self._beside_the_fields(np.sort(numbers), outputs, inputs, doubtful)
 
     def _beside_the_fields(
         self, numbers: Indices, outputs: pa.Table, inputs: Collection[str] | None, doubtful: Collection[str]
@@ -160,7 +146,9 @@ class Assembly:
         names = free_names(fields.column_names, [KEY, *outputs.column_names])
         table = outputs
         for name, column in zip(names, fields.columns, strict=True):
-            table = table.append_column(name, column if len(numbers) == self.size else column.take(numbers))
+            table = table.append_column(
+                name, column if len(numbers) == len(self.rows) else column.take(numbers)
+            )
         return Rows(
             rows.entries.take(numbers),
             rows.positions[numbers],

@@ -22,17 +22,13 @@ import pyarrow.compute as pc
 from ray_torchsource._jobs.segments import Failed, Rows, Segment
 from ray_torchsource._store.entries import Entries
 
-_SECONDS = pa.map_(pa.string(), pa.float64())
 _TEXTS = pa.list_(pa.string())
 # The attributes of `Segment` that go into the report, and those of its `Rows`.
 _OF_THE_SEGMENT = {
     "shard": pa.int64(),
     "has_changes": pa.bool_(),
     "notices": _TEXTS,
-    "seconds": _SECONDS,
-    "worker": pa.string(),
-    "scoring_seconds": _SECONDS,
-    "scorer": pa.string(),
+    "timings": pa.map_(pa.string(), pa.map_(pa.string(), pa.float64())),
     "weights": pa.string(),
     "tolerance": pa.float64(),
 }

@@ -134,11 +134,11 @@ def write_parquet(ds: Any, out: StrPath, *, overwrite: bool = False) -> Result:
         out: A folder, or a URI such as s3://bucket/rows.
         overwrite: Replace the rows that an earlier job left in `out`.
     """
-    if not _is_rays(ds):
+    job = Job(call="write_parquet", data=ds)
+    if not job.is_ray_dataset:
         raise TypeError(
             f"ds must be a ray.data.Dataset, but got a {type(ds).__name__}. Use export for any other."
         )
-    job = Job(call="write_parquet", data=ds)
     return run(job, out, engine_for(job, "ray"), overwrite=overwrite)
 
 
@@ -175,7 +175,7 @@ def new_job(
         num_workers=None if num_workers is None else whole_number("num_workers", num_workers, minimum=0),
         limit=limit,
     )
-    if _is_rays(data):
+    if job.is_ray_dataset:
         allowed = ReadOptions(max_errors=options.max_errors, verify=options.verify)
         if callable(key) or callable(stamp) or options != allowed:
             raise ValueError(
@@ -278,11 +278,7 @@ ENGINES: dict[str, Callable[[Job, Folder], Engine]] = {"local": LocalEngine, "ra
 
 
 def _needs_ray(job: Job) -> bool:
-    return bool(_is_rays(job.data) or job.pool or job.read_tasks)
-
-
-def _is_rays(data: object) -> bool:
-    return is_instance(data, "ray.data", "Dataset")
+    return bool(job.is_ray_dataset or job.pool or job.read_tasks)
 
 
 def _suggests_ray(job: Job) -> bool:

@@ -47,8 +47,8 @@ class JobStats:
         for notice in set(segment.notices) - self._notices:
             logger.warning(notice)
         self._notices.update(segment.notices)
-        self.totals.add(segment.seconds, segment.worker)
-        self.totals.add(segment.scoring_seconds, segment.scorer)
+        for worker, seconds in segment.timings.items():
+            self.totals.add(seconds, worker)
 
     def report(self, job: Job, plan: Plan, failures: Failures, *, on_ray: bool) -> Report:
         predicted = Totals(self.totals.rows if job.model is not None else 0)

@@ -35,7 +35,8 @@ class BatchCutter:
 
     def batches(self, assembly: Assembly) -> Iterator[SegmentBatch]:
         """The batches of a segment. Each is cut only when its turn comes."""
-        calls = deque(assembly.take_batches())
+        calls = deque(assembly.rows.batches)
+        assembly.rows.batches = []  # So that each is freed once it is scored.
         while calls and not assembly.has_given_up:
             if assembly.is_regrouped and self._scorer.shows_padding is None:
                 calls = deque(self._with_a_plain_batch_first(assembly, calls))
@@ -76,7 +77,7 @@ class BatchCutter:
 
     def _may_regroup(self, assembly: Assembly) -> bool:
         """Not where padding shows in the outputs, or where they are too large to hold until the last."""
-        held_bytes = (self._output_row_bytes or 0) * assembly.size
+        held_bytes = (self._output_row_bytes or 0) * len(assembly.rows)
         return not self._scorer.shows_padding and held_bytes <= _REGROUPED_BYTES
 
     def _plain_groups(self, assembly: Assembly, calls: Iterable[Collated]) -> list[list[int]]:

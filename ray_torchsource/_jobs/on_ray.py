@@ -53,7 +53,7 @@ class RayEngine:
         self._folder = folder
         self._users_job = job
         self._job = replace(job, data=None)  # What goes to the workers.
-        if not whole.is_dataset(job.data):
+        if not job.is_ray_dataset:
             self._factory = Factory(job.data if is_factory(job.data) else ShippedDataset(job.data))
         if job.model is not None:
             self._pool = _pool_for(job)
@@ -71,7 +71,7 @@ class RayEngine:
 
     def survey(self, survey: Survey) -> Inventory:
         job = self._users_job
-        if whole.is_dataset(job.data):
+        if job.is_ray_dataset:
             kind = by_column(job.key) if job.key else BY_POSITION
             return Inventory(source=Source(name="Ray dataset", key_kind=kind, is_counted=not job.key))
         if is_factory(job.data):  # Its files may be where the workers are, and not here.
@@ -86,7 +86,7 @@ class RayEngine:
         work = preparer.work
         source = self._users_job.data
         collate = Collate(preparer)
-        if whole.is_dataset(source):
+        if self._users_job.is_ray_dataset:
             return whole.mapped(source, collate.of_block, at_once=collate.is_scored)
         options = replace(job.options, unpack=Carry.AS_THEY_ARE, shuffle=False)  # type: ignore[arg-type]
         options = replace(options, column_names=None, index_column=None)

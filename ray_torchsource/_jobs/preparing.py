@@ -1,7 +1,7 @@
 """The collate stage: fetched samples become segments, with their keys, stamps, fields and batches."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -26,27 +26,12 @@ from ray_torchsource._reading.samples import BadSample, Failure
 from ray_torchsource._reading.stacked import Gather, find_gather
 from ray_torchsource._scoring.collating import ONE_AT_A_TIME
 from ray_torchsource._store.digests import digests_of_samples, digests_of_stacked
-from ray_torchsource._store.entries import Entries
 from ray_torchsource._store.keys import KEY, Indices, key_array
 
 if TYPE_CHECKING:
     from ray_torchsource._jobs.preprocessing import Preprocessing
 
 _EXPORTED_TOGETHER = 8  # An export has no batches, so the first rows of each segment stand for one.
-
-
-@dataclass
-class _Good:
-    """The samples of a segment that have not failed so far, and are not skipped."""
-
-    positions: Indices
-    samples: list[Any]
-    entries: Entries
-    fields: Fields | None = None
-
-    def take(self, rows: Indices) -> "_Good":
-        samples = [self.samples[row] for row in rows.tolist()]
-        return _Good(self.positions[rows], samples, self.entries.take(rows))
 
 
 class Preparer:
@@ -122,10 +107,11 @@ class Preparer:
         if not samples:
             return segment
         good = self._identified(segment, positions, samples)
-        table = _stored(columns)
         good = self._without_finished(segment, good)
-        if len(good.positions):
-            self._export(segment, Rows(good.entries, good.positions, table.take(good.positions - start)))
+        if good:
+            self._export(
+                segment, Rows(good.entries, good.positions, _stored(columns).take(good.positions - start))
+            )
         return segment
 
     def _fill(self, segment: Segment, samples: list[Any], row_bytes: float, watch: Stopwatch) -> None:
@@ -147,14 +133,14 @@ class Preparer:
         else:
             self._make_rows(segment, self._without_finished(segment, good), row_bytes, watch)
 
-    def _make_rows(self, segment: Segment, good: _Good, row_bytes: float, watch: Stopwatch) -> None:
+    def _make_rows(self, segment: Segment, good: Rows, row_bytes: float, watch: Stopwatch) -> None:
         if self._stages and not self._key_field:
             with watch.phase("preprocessing"):
                 good = self._preprocessed(segment, good)
-        good, table = self._stored_fields(segment, good)
-        if not good.samples:
+        good = self._with_stored_fields(segment, good)
+        if not good:
             return
-        rows = Rows(good.entries, good.positions, table)
+        rows = replace(good, samples=[])
         if self.batching is None:
             self._export(segment, rows)
             return
@@ -200,12 +186,12 @@ class Preparer:
         bad = BadSample.of(int(self.work.indices_at(positions)[0]), failure, in_stream=in_stream)
         segment.failed.append(Failed(key, position, bad.at, step, bad.reason, bad.trace, bad.ends_stream))
 
-    def _identified(self, segment: Segment, positions: Indices, samples: list[Any]) -> _Good:
+    def _identified(self, segment: Segment, positions: Indices, samples: list[Any]) -> Rows:
         fields = None
         if self._stamper.needs_fields:
             fields = self._fields(samples, positions, is_preprocessed=False)
         entries = self._stamper.entries(segment.shard, positions, fields, lambda: digests_of_samples(samples))
-        return _Good(positions, samples, entries, fields)
+        return Rows(entries, positions, samples=samples)
 
     def _fields(self, samples: list[Any], positions: Indices, *, is_preprocessed: bool) -> Fields:
         options = self.options
@@ -218,23 +204,22 @@ class Preparer:
             lists_are_values=self._is_prediction,
         )
 
-    def _without_finished(self, segment: Segment, good: _Good) -> _Good:
+    def _without_finished(self, segment: Segment, good: Rows) -> Rows:
         if self._skipper is None:
             return good
         is_skipped, segment.has_changes, batch = self._skipper.look(good.entries, good.samples)
         if batch is not None:
-            positions = batch.entries.indices  # Only a stream's are used, and there they are the same.
-            segment.recheck = self._recheck(batch.numbers, _Good(positions, batch.samples, batch.entries))
+            segment.recheck = self._recheck(*batch)
         if not is_skipped.any():
             return good
         segment.skipped = Rows(good.entries, good.positions).where(is_skipped)
-        return good.take(np.flatnonzero(~is_skipped))
+        return good.where(~is_skipped)
 
-    def _recheck(self, numbers: Indices, good: _Good) -> Recheck:
+    def _recheck(self, numbers: Indices, good: Rows) -> Recheck:
         ignored = Segment(0, range(0))  # A sample that fails now leaves nothing to compare.
         recheck = Recheck(numbers, good.entries)
         if self.batching is None:
-            _, table = self._stored_fields(ignored, good)
+            table = self._with_stored_fields(ignored, good).table
             recheck.made = None if ignored.failed else self._named(table)
             return recheck
         if self._stages and not self._key_field:
@@ -248,9 +233,7 @@ class Preparer:
                 digests_of_samples(alone) != digests_of_samples([[s] for s in good.samples])
             ):
                 return recheck
-        elif (
-            self._stages
-        ):  # The samples were preprocessed as they went by, perhaps beside others than before.
+        elif self._stages:  # They were preprocessed as they went by, perhaps beside others than before.
             recheck.may_differ = True
         if not ignored.failed and can_be_sent(good.samples[0]):
             recheck.samples = good.samples
@@ -262,7 +245,7 @@ class Preparer:
 
         return Preprocessing(self._stages, self.options, keeps_rows=not self._key_field)
 
-    def _preprocessed(self, segment: Segment, good: _Good) -> _Good:
+    def _preprocessed(self, segment: Segment, good: Rows) -> Rows:
         """For a preprocessor that leaves each row where it is."""
         kept: list[int] = []
         samples: list[Any] = []
@@ -274,7 +257,7 @@ class Preparer:
                 samples += made
         return replace(good.take(np.array(kept, np.int64)), samples=samples)
 
-    def _with_moved_rows(self, segment: Segment, positions: Indices, samples: list[Any]) -> _Good | None:
+    def _with_moved_rows(self, segment: Segment, positions: Indices, samples: list[Any]) -> Rows | None:
         """For a preprocessor that may drop, move or add rows. None if it leaves none."""
         own = self._fields(samples, positions, is_preprocessed=False)
         own_keys = own.values.get(self._key_field or "")
@@ -295,21 +278,19 @@ class Preparer:
             entries = self._stamper.entries(
                 segment.shard, guessed, fields, lambda: digests_of_samples(made_rows), has_positions=False
             )
-            return _Good(guessed, made_rows, entries, fields)
+            return Rows(entries, guessed, samples=made_rows)
         order = np.argsort(origins).tolist()
         good = self._identified(segment, positions, samples).take(origins[order])
         return replace(good, samples=[made_rows[row] for row in order])
 
-    def _stored_fields(self, segment: Segment, good: _Good) -> tuple[_Good, pa.Table]:
-        """The samples whose fields can be stored, and those fields."""
+    def _with_stored_fields(self, segment: Segment, good: Rows) -> Rows:
+        """The samples whose fields can be stored, with those fields as their table."""
         while good.samples:
-            fields = good.fields or self._fields(
-                good.samples, good.positions, is_preprocessed=bool(self._stages)
-            )
+            fields = self._fields(good.samples, good.positions, is_preprocessed=bool(self._stages))
             chosen = {name: fields.values[name] for name in self._stored_names(fields)}
             keeps_images = not (self._is_prediction or self.options.unpack)
             try:
-                return good, table_of(chosen, good.entries.indices, keeps_images=keeps_images)
+                return replace(good, table=table_of(chosen, good.entries.indices, keeps_images=keeps_images))
             except SampleError as error:
                 row = int(np.argmax(good.entries.indices == error.index))
                 key = good.entries.keys[row].as_py()  # type: ignore[index]
@@ -317,7 +298,7 @@ class Preparer:
                     raise SampleError(f"{error} Its key is {key!r}.", error.index) from None
                 self._fail(segment, int(good.positions[row]), "stored", Failure(error), key)
                 good = good.take(np.delete(np.arange(len(good.samples)), row))
-        return good, pa.table({})
+        return good
 
     def _stored_names(self, fields: Fields) -> list[str]:
         if self.batching is None:

@@ -1,7 +1,6 @@
 """A checkpoint's preprocessor inside a job. It brings Ray's types with it, but needs no cluster."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -11,7 +10,7 @@ from ray_torchsource._core.seeding import RandomStream
 from ray_torchsource._ray.blocks.exporting import to_batch
 from ray_torchsource._ray.blocks.joining import concat
 from ray_torchsource._ray.blocks.ray_types import to_block
-from ray_torchsource._ray.preprocess.stages import Stage
+from ray_torchsource._ray.preprocess.stages import Stage, start_all
 from ray_torchsource._ray.preprocess.tracing import stayed_in_place
 from ray_torchsource._reading.options import ReadOptions
 from ray_torchsource._store.digests import digests_of_samples
@@ -29,7 +28,7 @@ class Preprocessing:
     """With `keeps_rows`, the keys go by position, so each row has to stay where it was."""
 
     def __init__(self, stages: Sequence[Stage], options: ReadOptions, *, keeps_rows: bool) -> None:
-        self._transforms = [stage.start() for stage in stages]
+        self._transform = start_all(stages)
         self._options = options
         self._keeps_rows = keeps_rows
         self._trials_left = _TRIALS
@@ -70,10 +69,7 @@ class Preprocessing:
         return as_samples(table)
 
     def _transformed(self, block: pa.Table) -> pa.Table:
-        tables: Iterable[pa.Table] = [block]
-        for transform in self._transforms:
-            tables = chain.from_iterable(map(transform, tables))
-        return concat(tables)
+        return concat(self._transform(block))
 
     def _has_moved_rows(self, before: pa.Table, after: pa.Table) -> bool:
         if after.num_rows != before.num_rows:

@@ -20,7 +20,7 @@ from ray_torchsource._columns.stored import to_stored
 from ray_torchsource._columns.tensors import is_numeric
 from ray_torchsource._core.errors import SampleError, UnstorableError, breaks_the_device
 from ray_torchsource._core.seeding import DrawWatch
-from ray_torchsource._core.timing import Stopwatch, this_process
+from ray_torchsource._core.timing import Stopwatch
 from ray_torchsource._jobs.assembling import Assembly, SegmentBatch, numbered
 from ray_torchsource._jobs.cutting import OUTPUT_BYTES, BatchCutter
 from ray_torchsource._jobs.segments import Recheck, Segment, in_words
@@ -63,7 +63,7 @@ class SegmentScorer:
             for batch, answer in self._scorer.score(self._batches(segments, watch), watch, self._name_keys):
                 if batch.batch is None:
                     assembly = None
-                    yield self._signed(batch.assembly.rest(*self._naming()), watch)
+                    yield self._passed_on(batch.assembly.rest(*self._naming()), watch)
                     continue
                 assembly = batch.assembly
                 settling = self._settle(batch, answer, watch)
@@ -96,7 +96,7 @@ class SegmentScorer:
 
     def _beginning(self, assembly: Assembly, watch: Stopwatch) -> Iterator[Segment]:
         if (part := assembly.beginning(*self._naming())) is not None:
-            yield self._signed(part, watch)
+            yield self._passed_on(part, watch)
 
     def rechecked(self, recheck: Recheck) -> Recheck:
         """With today's outputs, unless the batch fails."""
@@ -190,12 +190,10 @@ class SegmentScorer:
         inputs = self._scorer.input_names if self._batching.keep is None else None
         return inputs, self._scorer.output_kinds.doubtful
 
-    def _signed(self, segment: Segment, watch: Stopwatch) -> Segment:
+    def _passed_on(self, segment: Segment, watch: Stopwatch) -> Segment:
         self._last_passed_on = time.monotonic()
-        segment.scoring_seconds = watch.take()
         segment.tolerance = self._tolerance
-        segment.scorer = str(this_process())
-        return segment
+        return segment.with_seconds(watch)
 
 
 def _stored(name: str, column: Any) -> pa.Array:

@@ -56,7 +56,7 @@ class Rows:
         table: The fields to store. Once they are scored, the outputs stand before those.
         batches: Until they are scored, what the model gets.
         batch_size: The most rows in one.
-        samples: With a `collate_fn`, what the batches were made of, so that a batch can be split.
+        samples: Until they are collated. With a `collate_fn` until they are scored, to split a batch.
         alone: For samples that cannot leave their worker, a batch of each in their place.
         optional: The columns that are kept by default, unless they are long text.
         doubtful: The outputs that may be one value for a whole batch. Only batches of one row gave them.
@@ -67,7 +67,7 @@ class Rows:
     table: pa.Table = field(default_factory=lambda: pa.table({}))
     batches: "list[Collated]" = field(default_factory=list)
     batch_size: int = 1
-    samples: list[Any] | None = None
+    samples: list[Any] = field(default_factory=list)
     alone: dict[int, Any] = field(default_factory=dict)
     optional: Sequence[str] = ()
     doubtful: Sequence[str] = ()
@@ -76,11 +76,12 @@ class Rows:
         return len(self.positions)
 
     def take(self, rows: Indices) -> "Rows":
-        """Some rows, of those that need no more scoring."""
+        """Only these, without any batches."""
         return Rows(
             self.entries.take(rows),
             self.positions[rows],
             self.table.take(rows),
+            samples=[self.samples[row] for row in rows.tolist()] if self.samples else [],
             optional=self.optional,
             doubtful=self.doubtful,
         )
@@ -121,8 +122,7 @@ class Segment:
         recheck: A finished batch that they complete.
         has_changes: A skipped sample's stamp differs, and so the job is about to be refused.
         notices: Warnings that a job gives once.
-        seconds, worker: The time per phase that reading and collating took, and in which process.
-        scoring_seconds, scorer: The same for scoring.
+        timings: For each worker that has had it, the seconds per phase since that worker's last segment.
         weights: The digest of the scoring worker's weights, if it has built the model itself.
         tolerance: The scorer's.
     """
@@ -135,10 +135,7 @@ class Segment:
     recheck: Recheck | None = None
     has_changes: bool = False
     notices: Sequence[str] = ()
-    seconds: dict[str, float] = field(default_factory=dict)
-    worker: str | None = None
-    scoring_seconds: dict[str, float] = field(default_factory=dict)
-    scorer: str | None = None
+    timings: dict[str, dict[str, float]] = field(default_factory=dict)
     weights: str | None = None
     tolerance: float = 0.0
 
@@ -151,8 +148,9 @@ class Segment:
 
     def with_seconds(self, watch: Stopwatch) -> "Segment":
         """Carries to the job's report what this worker has timed since its last segment."""
-        self.seconds = watch.take()
-        self.worker = str(this_process())
+        worker = str(this_process())
+        watch.add(self.timings.get(worker, {}))
+        self.timings[worker] = watch.take()
         return self
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from ray_torchsource._core.checks import is_instance
 from ray_torchsource._reading.options import ReadOptions
 from ray_torchsource._scoring.adapters.base import Calling
 from ray_torchsource._scoring.collating import Collator
@@ -52,3 +53,7 @@ class Job:
     pool: Mapping[str, Any] = field(
         default_factory=dict
     )  # Ray's scoring workers, as `BatchPredictor` names them.
+
+    @property
+    def is_ray_dataset(self) -> bool:
+        return is_instance(self.data, "ray.data", "Dataset")

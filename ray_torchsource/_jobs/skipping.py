@@ -1,11 +1,12 @@
 """In a worker, for data that cannot be read selectively: telling which samples are finished as they go by."""
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ray_torchsource._jobs.segments import Rows
 from ray_torchsource._jobs.work import Work
 from ray_torchsource._store.entries import Entries
 from ray_torchsource._store.finished import StampedKeys
@@ -16,12 +17,7 @@ _MOST_OPEN_BATCHES = 4
 _PATIENCE_ROWS = 8192  # A batch whose samples are further apart is given up.
 
 
-class FinishedBatch(NamedTuple):
-    """All samples of a batch that the folder holds, in the order of its rows."""
-
-    numbers: Indices
-    entries: Entries
-    samples: list[Any]
+FinishedBatch = tuple[Indices, Rows]  # The row numbers of a batch that the folder holds, and its samples.
 
 
 def by_stamp(finished: StampedKeys, left_out: Stamps) -> StampedKeys:
@@ -84,5 +80,7 @@ class Skipper:
                 self._batch_of, self._open = {}, {}
                 in_order = [found[number] for number in sorted(found)]
                 joined = Entries.joined([one for one, _ in in_order])
-                return FinishedBatch(self._batches[batch], joined, [sample for _, sample in in_order])
+                samples = [sample for _, sample in in_order]
+                # Only a stream's positions are used, and those are its indices.
+                return self._batches[batch], Rows(joined, joined.indices, samples=samples)
         return None

@@ -25,10 +25,6 @@ from ray_torchsource._reading.options import ReadOptions
 T = TypeVar("T")
 
 
-def is_dataset(data: object) -> bool:
-    return isinstance(data, Dataset)
-
-
 def has_gpus() -> bool:
     return ray.cluster_resources().get("GPU", 0) > 0
 

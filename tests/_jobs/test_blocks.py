@@ -37,7 +37,7 @@ def segment_of(start, fates):
         rows=rows or None,
         skipped=rows_at(having("skipped")) or None,
         failed=[Failed(None, n, 10 * n, "read", "OSError: gone") for n in having("failed")],
-        seconds={"getitem": 0.5},
+        timings={"reader": {"getitem": 0.5}},
     )
 
 
@@ -50,7 +50,7 @@ def in_plain(segment):
         return entries.keys, [array.tolist() for array in numbers], rows.table, list(rows.optional)
 
     rows = listed(segment.rows), listed(segment.skipped)
-    return segment.shard, segment.span, rows, segment.failed, segment.seconds
+    return segment.shard, segment.span, rows, segment.failed, segment.timings
 
 
 @given(st.lists(st.lists(FATES, min_size=1, max_size=5), max_size=5), st.sampled_from([0, 0.5, 1]))

@@ -1,9 +1,8 @@
 """What `BatchPredictor` does with one block: it preprocesses, cuts batches, and joins their outputs."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import chain
 from typing import Any
 
 import pyarrow as pa
@@ -15,7 +14,7 @@ from ray_torchsource._ray import compat
 from ray_torchsource._ray.blocks.joining import concat, rebatch
 from ray_torchsource._ray.predict.outputs import to_table
 from ray_torchsource._ray.predict.predictor import Predictor
-from ray_torchsource._ray.preprocess.stages import Stage
+from ray_torchsource._ray.preprocess.stages import Stage, start_all
 from ray_torchsource._scoring.scorer import ONE_ROW_IS_TOO_LARGE
 
 
@@ -74,7 +73,7 @@ class BlockPredictor:
     def __init__(self, predictor: Predictor, scoring: Scoring) -> None:
         self._predictor = predictor
         self._scoring = scoring
-        self._transforms = [stage.start() for stage in scoring.stages]
+        self._preprocess = start_all(scoring.stages)
 
     def __call__(self, block: pa.Table, watch: Stopwatch) -> Iterator[pa.Table]:
         """Yields the predictions as one table, since Ray splices a retried task's output by block number.
@@ -99,12 +98,6 @@ class BlockPredictor:
             scores = self._with_kept(to_table(outputs), kept)
         compat.count_output(scores)
         yield scores
-
-    def _preprocess(self, block: pa.Table) -> Iterable[pa.Table]:
-        tables: Iterable[pa.Table] = [block]
-        for transform in self._transforms:
-            tables = chain.from_iterable(map(transform, tables))
-        return tables
 
     def _with_kept(self, table: pa.Table, kept: list[pa.Table]) -> pa.Table:
         names = self._scoring.keep_columns

@@ -40,7 +40,7 @@ def checked(output: Any, rows: int) -> Any:
             f"A predictor must return an array, a dict of arrays or a DataFrame, but got {summary(output)}."
         )
     check_rows(_columns(output), rows)
-    return output
+    return dict(output) if isinstance(output, Mapping) else output
 
 
 def _columns(batch: Any) -> Mapping[str, Any]:

@@ -11,7 +11,7 @@ from ray.data.preprocessor import Preprocessor
 
 from ray_torchsource._core.checks import one_of
 from ray_torchsource._core.timing import Stopwatch
-from ray_torchsource._core.tree import map_leaves
+from ray_torchsource._core.tree import copied
 from ray_torchsource._ray.blocks.exporting import to_batch
 from ray_torchsource._ray.blocks.importing import ARRAY_COLUMN, from_batch
 from ray_torchsource._ray.predict.outputs import checked
@@ -103,7 +103,7 @@ class Predictor:
                 output = self.predict(batch, **kwargs)
             output = checked(output, table.num_rows)
             # A predictor may fill the same buffers again for its next batch.
-            yield map_leaves(_copied, dict(output) if isinstance(output, Mapping) else output)
+            yield output if isinstance(output, pa.Table) else copied(output)
 
     @classmethod
     def _batch_format(cls) -> str:
@@ -150,12 +150,6 @@ def _as_pandas(batch: Any) -> pd.DataFrame:
     if isinstance(batch, pd.DataFrame):
         return batch
     return to_batch(from_batch({ARRAY_COLUMN: batch} if _is_array(batch) else batch), "pandas")
-
-
-def _copied(leaf: Any) -> Any:
-    if isinstance(leaf, torch.Tensor):
-        return leaf.clone()
-    return leaf.copy() if isinstance(leaf, np.ndarray | pd.DataFrame) else leaf
 
 
 def _preprocess(preprocessor: Preprocessor, data: Any, batch_format: str) -> Any:

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any
 
 import pyarrow as pa
@@ -255,3 +255,16 @@ def _grouped(
         for s in steps
     ]
     return [Stage(tuple(group), argument) for _, group in groupby(sized, key=lambda step: step.owner)]
+
+
+def start_all(stages: Sequence[Stage]) -> Callable[[pa.Table], Iterable[pa.Table]]:
+    """Starts the stages in this process, and returns the function that puts a block through them all."""
+    transforms = [stage.start() for stage in stages]
+
+    def run(block: pa.Table) -> Iterable[pa.Table]:
+        tables: Iterable[pa.Table] = [block]
+        for transform in transforms:
+            tables = chain.from_iterable(map(transform, tables))
+        return tables
+
+    return run
