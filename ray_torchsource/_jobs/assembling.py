@@ -8,10 +8,9 @@ from itertools import pairwise
 import numpy as np
 import pyarrow as pa
 
-from ray_torchsource._jobs.batching import DescribedError
 from ray_torchsource._jobs.segments import Failed, Rows, Segment, free_names, joined_tables
 from ray_torchsource._jobs.settings import Job
-from ray_torchsource._reading.samples import BadSample, Failure
+from ray_torchsource._reading.samples import BadSample
 from ray_torchsource._scoring.collating import Collated, Collation, Collator
 from ray_torchsource._scoring.inputs import Batch
 from ray_torchsource._scoring.stacking import restacked
@@ -62,7 +61,7 @@ class Assembly:
         for rows, batch in batches:
             if self.has_given_up:
                 return
-            if isinstance(batch, Exception):
+            if isinstance(batch, BadSample):
                 self.fail(rows[0], "collated", batch)
             else:
                 yield SegmentBatch(self, rows, numbered(batch, self.index(min(rows)), self._users_batch_size))
@@ -80,8 +79,7 @@ class Assembly:
         self._outputs.append((numbers, outputs))
         self._is_settled[numbers] = True
 
-    def fail(self, row: int, step: str, error: Exception) -> None:
-        bad = error.args[0] if isinstance(error, DescribedError) else BadSample.of(0, Failure(error))
+    def fail(self, row: int, step: str, bad: BadSample) -> None:
         position = int(self.rows.positions[row])
         key = self.keys([row])[0].as_py()
         self._segment.failed.append(Failed(key, position, self.index(row), step, bad.reason, bad.trace))

@@ -8,16 +8,10 @@ from ray_torchsource._columns.pickling import pickle_with_buffers
 from ray_torchsource._jobs.segments import Rows
 from ray_torchsource._jobs.settings import Batching
 from ray_torchsource._jobs.sizing import batch_size
-from ray_torchsource._reading.samples import BadSample, Failure
-from ray_torchsource._scoring.collating import Collated, Collation, Collator
-from ray_torchsource._scoring.inputs import Batch
+from ray_torchsource._scoring.collating import Collation, Collator
 from ray_torchsource._store.keys import Indices
 
 _WORTH_SORTING = 0.9  # Of the tokens that consecutive batches hold, with their padding.
-
-
-class DescribedError(Exception):
-    """Another process's error, as text. Its one argument is a `BadSample`."""
 
 
 def add_batches(
@@ -27,13 +21,13 @@ def add_batches(
     collation = Collation(collator, samples)
     rows.batch_size = batch_size(batching, row_bytes)
     for group in _groups(batching, collation, rows.positions, rows.batch_size):
-        rows.batches += [Collated(own, _sendable(batch)) for own, batch in collation.batches(group)]
+        rows.batches += collation.batches(group)
     if collator.function is None:
         return
     if can_be_sent(samples[0]):
         rows.samples = samples
     else:
-        rows.alone = {row: _sendable(collation.single(row)) for row in range(len(samples))}
+        rows.alone = {row: collation.single(row) for row in range(len(samples))}
 
 
 def can_be_sent(sample: Any) -> bool:
@@ -42,11 +36,6 @@ def can_be_sent(sample: Any) -> bool:
     except Exception:
         return False
     return True
-
-
-def _sendable(batch: Batch | Exception) -> Batch | Exception:
-    """An error loses its traceback in a pickle, if it survives one at all."""
-    return DescribedError(BadSample.of(0, Failure(batch))) if isinstance(batch, Exception) else batch
 
 
 def consecutive_groups(positions: Indices, size: int) -> list[list[int]]:

@@ -25,6 +25,7 @@ from ray_torchsource._jobs.assembling import Assembly, SegmentBatch, numbered
 from ray_torchsource._jobs.cutting import OUTPUT_BYTES, BatchCutter
 from ray_torchsource._jobs.segments import Recheck, Segment, in_words
 from ray_torchsource._jobs.settings import Job
+from ray_torchsource._reading.samples import BadSample, Failure
 from ray_torchsource._scoring.collating import Collation
 from ray_torchsource._scoring.outputs import Outputs
 from ray_torchsource._scoring.scorer import Raised, Scorer
@@ -107,7 +108,7 @@ class SegmentScorer:
         calls = list(Collation(self._collator, recheck.samples).batches(list(range(len(recheck.samples)))))
         tables = []
         for rows, batch in calls:
-            if isinstance(batch, Exception):
+            if isinstance(batch, BadSample):
                 return replace(recheck, made=None)
             first_index = int(recheck.entries.indices[min(rows)])
             answer = self._scorer(numbered(batch, first_index, self._batching.batch_size))
@@ -152,7 +153,7 @@ class SegmentScorer:
         if breaks_the_device(answer.error):
             self._name_keys(answer.error, [batch])
         if len(batch) == 1:
-            batch.assembly.fail(batch.rows[0], step, answer.error)
+            batch.assembly.fail(batch.rows[0], step, BadSample.of(0, Failure(answer.error)))
             yield
             return
         answer.error.__traceback__ = None  # Its frames hold the batch's activations.

@@ -10,6 +10,7 @@ import torch
 from ray_torchsource._columns.layout import Layout
 from ray_torchsource._columns.tensors import as_tensor
 from ray_torchsource._core.tree import copied, map_leaves, map_values
+from ray_torchsource._reading.samples import BadSample, Failure
 from ray_torchsource._scoring.inputs import ATTENTION_MASK, Batch
 from ray_torchsource._scoring.padding import is_padded_in_front
 from ray_torchsource._scoring.row_order import cannot_be_undone, is_in_order, likely_order
@@ -29,10 +30,10 @@ def _own(leaf: Any) -> Any:
 
 
 class Collated(NamedTuple):
-    """A batch and the sample of each of its rows, or the error of one sample that cannot be collated."""
+    """A batch and the sample of each of its rows, or one sample that cannot be collated."""
 
     rows: list[int]
-    batch: Batch | Exception
+    batch: Batch | BadSample
 
 
 @dataclass
@@ -82,7 +83,7 @@ class Collation:
 
     collator: Collator
     samples: Sequence[Any] | None
-    alone: dict[int, Batch | Exception] = field(default_factory=dict)
+    alone: dict[int, Batch | BadSample] = field(default_factory=dict)
 
     def tokens(self, count: int) -> np.ndarray | None:
         """How many tokens each of the `count` samples has, if the batches have an attention mask."""
@@ -124,16 +125,16 @@ class Collation:
         assert self.samples is not None
         return self.collator([self.samples[row] for row in rows])
 
-    def single(self, row: int) -> Batch | Exception:
+    def single(self, row: int) -> Batch | BadSample:
         if row not in self.alone:
             try:
                 self.alone[row] = self._of([row])
             except Exception as error:
-                self.alone[row] = error
+                self.alone[row] = BadSample.of(row, Failure(error))
         return self.alone[row]
 
     def _around_the_error(self, rows: list[int]) -> Iterator[Collated]:
-        bad = [row for row in rows if isinstance(self.single(row), Exception)]
+        bad = [row for row in rows if isinstance(self.single(row), BadSample)]
         if bad:
             yield from (Collated([row], self.single(row)) for row in bad)
             yield from self.batches([row for row in rows if row not in bad])

@@ -112,3 +112,12 @@ def test_ray_never_joins_blocks_whose_outputs_differ_in_type(cluster):
 
     result = rts.predict(linear(), Numbers(400), postprocess=ever_wider, batch_size=1, device="cpu")
     assert column(result) == {n: [3.0 * n] * (1 + n // 8) for n in range(400)}
+
+
+def test_ray_never_cuts_the_blocks_of_a_stream_with_one_shard(cluster):
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return (torch.full((2,), float(n)) for n in range(50))
+
+    result = rts.predict(linear(), Stream, sharding="none", device="cpu")
+    assert column(result) == {n: [3.0 * n] for n in range(50)}

@@ -106,9 +106,12 @@ def read_source(
     is_scored = source._collate is not None and source._collate.is_scored
     blocks = override_num_blocks or (sizing.tasks_for_a_write(plan, tasks) if is_scored else tasks)
     if plan.split.max_shards == 1 and (override_num_blocks is None or plan.live):
-        blocks = max(
-            blocks, 2
-        )  # More blocks than tasks stops fusion, so later stages are not tied to the one task.
+        # More blocks than tasks stops fusion, so later stages are not tied to the one task.
+        blocks = max(blocks, 2)
+    if source._collate is not None and blocks > sizing.limit_tasks(plan, options, blocks):
+        # Ray would also cut each block, and a job's must stay whole. Unlike resources stop fusion as well.
+        blocks = sizing.limit_tasks(plan, options, blocks)
+        resources["memory"] = 2
     data = ray.data.read_datasource(source, override_num_blocks=blocks, compute=compute, **resources)
     context = data.context
     context.execution_options.preserve_order = preserve_order
