@@ -96,7 +96,8 @@ def _from_table(table: pa.Table) -> Segment:
         return pa.table({column.partition(".")[2]: pc.list_flatten(table[column]) for column in columns})
 
     own = group("segment")
-    report = own["report"][0].as_py(maps_as_pydicts="strict")
+    report = own["report"][0].as_py()
+    report["timings"] = {worker: dict(seconds) for worker, seconds in report["timings"]}
     if report["samples"] != table.num_rows:
         raise RuntimeError("Ray has cut a job's block in two, so this version of Ray cannot run a job.")
     start = table["position"][0].as_py()
