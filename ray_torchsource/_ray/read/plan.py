@@ -10,7 +10,6 @@ import pyarrow as pa
 from ray_torchsource._columns.builder import BlockBuilder
 from ray_torchsource._columns.layout import Carry, Layout, is_structured
 from ray_torchsource._core.errors import SampleError
-from ray_torchsource._core.fingerprint import Fingerprint
 from ray_torchsource._core.timing import uncrowded_clock
 from ray_torchsource._ray.blocks.ray_types import to_block
 from ray_torchsource._reading.basket import Basket
@@ -53,7 +52,7 @@ class Plan:
     live: bool = False  # A stream that nobody has taken a sample from.
     is_endless: bool = False  # A stream that could be split, and whose code shows that it never ends.
     stream_draws: Draws | None = None  # None if no look has shown them.
-    heads: dict[Shard, dict[int, Fingerprint]] = field(default_factory=dict)  # How some shards begin.
+    heads: dict[Shard, Description] = field(default_factory=dict)  # How some shards begin.
     process: object = None  # Workers that share it with the planner list a set in its order.
     advice: tuple[str, ...] = ()
 

@@ -9,13 +9,13 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from ray_torchsource._core.fingerprint import Fingerprint, differences
 from ray_torchsource._core.seeding import RandomStream
 from ray_torchsource._ray.read.building import build
 from ray_torchsource._ray.read.indexed import SECOND_LOOKS, disagreement
 from ray_torchsource._ray.read.plan import TRIAL_ROWS, TRIAL_SECONDS, Plan, Trial
 from ray_torchsource._reading.factory import Factory
 from ray_torchsource._reading.options import ReadOptions
+from ray_torchsource._reading.sameness.builds import Description
 from ray_torchsource._reading.samples import Failure
 from ray_torchsource._reading.stream_reader import stream_chunks
 from ray_torchsource._reading.streams import Shard
@@ -97,19 +97,14 @@ def check_worker(plan: Plan, factory: Factory, sharding: str) -> None:
 
 def _compare_heads(plan: Plan, factory: Factory, sharding: str) -> None:
     for shard, expected in plan.heads.items():
-        take = partial(_heads(factory, sharding).take, shard, max(expected, default=0) + 1)
-        head = dict(enumerate(take()))
-        differing = _differing(expected, head)
-        # Noise can have repeated by chance in planning. Unlike another order, it shows in few samples.
-        is_rare = 2 * len({position for position, _ in differing}) < len(expected)
-        for _ in range(SECOND_LOOKS if is_rare else 0):
-            if differing:
-                differing -= _differing(head, dict(enumerate(take())))
-        if differing:
-            position, path = min(differing)
-            raise disagreement(plan, f"they differ at sample {position} of shard {shard.index}, in {path}")
-
-
-def _differing(expected: dict[int, Fingerprint], found: dict[int, Fingerprint]) -> set[tuple[int, str]]:
-    """By position and field. A shorter head has met a failure, which is the read's to report."""
-    return {(at, path) for at in expected.keys() & found for path in differences(expected[at], found[at])}
+        found = Description()
+        for _ in range(1 + SECOND_LOOKS):
+            head = _heads(factory, sharding).take(shard, max(expected.samples, default=0) + 1)
+            for position, sample in enumerate(head):
+                found.add(position, sample)
+            differing = [at for at in expected.samples if expected.differing_fields(found, at)]
+            # Noise can have repeated by chance in planning. Unlike another order, it shows in few samples.
+            if not differing or 2 * len(differing) >= len(expected.samples):
+                break
+        if how := expected.difference(found):
+            raise disagreement(plan, f"in shard {shard.index}, {how}")

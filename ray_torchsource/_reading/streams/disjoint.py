@@ -1,5 +1,6 @@
 """Opening a stream's shard, and checking that the shards are disjoint."""
 
+import math
 import operator
 import time
 from collections.abc import Callable, Iterator
@@ -22,6 +23,7 @@ from ray_torchsource._core.torch_compat.web_dataset import counts_per_worker, is
 from ray_torchsource._datasets.kinds import is_map_style, is_parquet_dataset, pass_on_epoch
 from ray_torchsource._reading.options import SET_UP, ReadOptions
 from ray_torchsource._reading.sameness.beginnings import Earlier, WatchedShard
+from ray_torchsource._reading.sameness.builds import Description
 from ray_torchsource._reading.sameness.overlaps import FEW, HEAD_SAMPLES, repeated_rows
 from ray_torchsource._reading.samples import Failure
 from ray_torchsource._reading.stream_reader import stream_chunks
@@ -48,7 +50,7 @@ Head = list[Fingerprint]
 
 class Compared(NamedTuple):
     split: Split
-    heads: dict[Shard, dict[int, Fingerprint]]  # How some shards begin, by position.
+    heads: dict[Shard, Description]  # How some shards begin, by position.
     draws: Draws
 
 
@@ -234,11 +236,14 @@ def compare_shards(heads: Heads, name: str, split: Split, first: Shard) -> Compa
     if heads.drawn and not heads.are_urls:
         deciding = [n for n in heads.drawn if _moved(head, heads.take(first, len(head), varied=n))]
         draws = Draws(heads.per_sample(first), frozenset(deciding))
-    kept = {
-        shard: dict(list(enumerate(samples))[:: -(-len(samples) // _KEPT_SAMPLES) or 1])
-        for shard, samples in found.items()
-    }
+    kept = {shard: Description(samples=_a_few(samples), noisy=unstable) for shard, samples in found.items()}
     return Compared(split, kept, draws)
+
+
+def _a_few(head: Head) -> dict[int, Fingerprint]:
+    """Samples from all through a head, by position."""
+    step = math.ceil(len(head) / _KEPT_SAMPLES) or 1
+    return dict(list(enumerate(head))[::step])
 
 
 def _key(sample: Fingerprint) -> str:
