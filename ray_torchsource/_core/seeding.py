@@ -23,6 +23,7 @@ from ray_torchsource._core.permutation import mix
 # A mark of NumPy's global generator has two parts. Loader states hold them, so they never change.
 _TWISTER = struct.Struct("=624Ii")  # The words of the Mersenne Twister, and its position in them.
 _SPARE_NORMAL = struct.Struct("=i4xd")  # Whether the second of a pair of normal draws is left, and its value.
+_DECOY_SEED = mix(0, 1)  # No dataset's own seed.
 
 
 class Generator(NamedTuple):
@@ -159,6 +160,40 @@ def _numpy_state_if_spare() -> Any:
             return None
     state: Any = np.random.get_state(legacy=False)
     return state if state["has_gauss"] else None
+
+
+class DrawTrap:
+    """Undoes whatever a `with` block draws from `generators`, and gives their names in `drawn`.
+
+    Args:
+        generators: Those that the block is not expected to draw from.
+        with_decoy: Put a decoy in the place of NumPy's global generator, whose state is slow to copy. That
+            drops a spare normal draw, and no other thread may be using the generator.
+    """
+
+    def __init__(self, generators: Generators, *, with_decoy: bool) -> None:
+        self.drawn: set[str] = set()
+        self._marked = dict(generators)
+        self._decoy = None
+        if with_decoy and "numpy" in generators:
+            del self._marked["numpy"]
+            self._decoy = np.random.MT19937(_DECOY_SEED)
+            self._twin = np.random.MT19937(_DECOY_SEED)  # It gives the decoy's numbers, until that is used.
+
+    def __enter__(self) -> None:
+        self._marks = {name: generator.mark() for name, generator in self._marked.items()}
+        if self._decoy is not None:
+            self._numpy = get_bit_generator()
+            set_bit_generator(self._decoy)
+
+    def __exit__(self, *_: object) -> None:
+        self.drawn = {name for name, mark in self._marks.items() if self._marked[name].mark() != mark}
+        for name in self.drawn:
+            self._marked[name].restore(self._marks[name])
+        if self._decoy is not None:
+            if get_bit_generator().random_raw(2).tolist() != self._twin.random_raw(2).tolist():
+                self.drawn.add("numpy")
+            set_bit_generator(self._numpy)
 
 
 class RandomStream:

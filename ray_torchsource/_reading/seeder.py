@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from ray_torchsource._core.seeding import GENERATORS, Generator, Generators, held_generators
+from ray_torchsource._core.seeding import GENERATORS, DrawTrap, Generator, Generators, held_generators
 from ray_torchsource._reading.part_draws import PartDraws
 
 T = TypeVar("T")
@@ -49,7 +49,8 @@ class Seeder:
     def _seed_only(self, names: Collection[str]) -> None:
         self._drawn = frozenset(names)
         self._seeded = [generator for name, generator in self._all.items() if name in names]
-        self._watched = {name: generator for name, generator in self._all.items() if name not in names}
+        watched = {name: generator for name, generator in self._all.items() if name not in names}
+        self._trap = DrawTrap(watched, with_decoy=not self._puts_back)
         seeds = [generator.seed for generator in self._seeded]
 
         def seed_each(number: int) -> None:
@@ -81,24 +82,16 @@ class Seeder:
         if not self._has_learnt:
             return self._learn(make)
         while True:
-            watched = self._watched.values()
-            before = [generator.mark() for generator in watched]
             outside = [(generator, generator.mark()) for generator in self._seeded] if self._puts_back else ()
-            result = make(self._seed)
+            with self._trap:
+                result = make(self._seed)
             for generator, mark in outside:
                 generator.restore(mark)
-            after = [generator.mark() for generator in watched]
-            if after == before:
+            if not self._trap.drawn:
                 return result
-
-            drawn = set(self._drawn)
-            for (name, generator), old, new in zip(self._watched.items(), before, after, strict=True):
-                if old != new:
-                    generator.restore(old)
-                    drawn.add(name)
             if self._before_again:
                 self._all = self._generators_of(self._before_again())
-            self._seed_only(drawn)
+            self._seed_only(self._drawn | self._trap.drawn)
 
     def _learn(self, make: Callable[[Seed | None], T]) -> T:
         drawn: set[str] = set()

@@ -7,7 +7,14 @@ import numpy as np
 import pytest
 import torch
 
-from ray_torchsource._core.seeding import GENERATORS, DrawWatch, RandomStream, held_generators, seed_all
+from ray_torchsource._core.seeding import (
+    GENERATORS,
+    DrawTrap,
+    DrawWatch,
+    RandomStream,
+    held_generators,
+    seed_all,
+)
 
 
 def draw():
@@ -67,6 +74,34 @@ def test_nested_streams_keep_their_spare_normal_draws_and_numpys_own_ways_work_i
             drawn.append((of_inner, np.random.randn()))
         assert pickle.loads(pickle.dumps(np.random.rand))() == np.random.rand()
     assert drawn == list(zip(alone(1), alone(2), strict=True))
+
+
+@pytest.mark.parametrize(
+    ("block", "names"),
+    [
+        (lambda: None, set()),
+        (lambda: np.random.set_state(np.random.get_state()), set()),
+        (np.random.randn, {"numpy"}),
+        (partial(np.random.seed, 0), {"numpy"}),
+        (draw, {"random", "numpy", "torch"}),
+    ],
+)
+@pytest.mark.parametrize("with_decoy", [False, True])
+def test_a_trap_names_and_undoes_the_draws_of_a_block(block, names, with_decoy):
+    def draw():
+        return random.random(), np.random.rand(), torch.rand(()).item()
+
+    seed_all(3)
+    expected = [draw() for _ in range(4)]
+    seed_all(3)
+    trap = DrawTrap(GENERATORS, with_decoy=with_decoy)
+    found = []
+    for inside in (int, int, block):
+        found.append(draw())
+        with trap:
+            inside()
+    assert trap.drawn == names
+    assert [*found, draw()] == expected
 
 
 def test_a_stream_sets_further_generators_aside():

@@ -16,9 +16,9 @@ from ray_torchsource._ray.read.building import Build
 from ray_torchsource._ray.read.crashes import without_crashes
 from ray_torchsource._ray.read.plan import PROBES, TRIAL_BYTES, TRIAL_ROWS, TRIAL_SECONDS, Plan, Trial
 from ray_torchsource._reading.options import ReadOptions
-from ray_torchsource._reading.probes import probe
 from ray_torchsource._reading.reader import SampleReader, has_getitems
 from ray_torchsource._reading.sameness.builds import Description
+from ray_torchsource._reading.sameness.probes import probe
 from ray_torchsource._reading.samples import Chunk
 from ray_torchsource._reading.streams import Split
 

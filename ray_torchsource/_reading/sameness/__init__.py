@@ -2,7 +2,7 @@
 
 | question | module |
 |---|---|
-| Do two processes hold the same map-style dataset? | `builds`, with `entries/` for its lists |
+| Do two processes hold the same map-style dataset? | `builds`, of `probes` and of its lists' `entries/` |
 | Is it the dataset that a loader's state was saved with? | `contents` |
 | Is one shard of a stream a copy of another? | `overlaps`, of what `beginnings` notes |
 | Have two readers read the same samples? | `sample_digests`, which `_loader/agreement.py` exchanges |

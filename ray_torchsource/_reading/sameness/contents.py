@@ -18,8 +18,8 @@ from ray_torchsource._core.held import held, is_users_file
 from ray_torchsource._core.permutation import scramble
 from ray_torchsource._core.seeding import held_generators
 from ray_torchsource._reading.crashes import CrashLog
-from ray_torchsource._reading.probes import probe
 from ray_torchsource._reading.sameness.builds import Description
+from ray_torchsource._reading.sameness.probes import probe
 
 _PROBES = 6
 _TWIN_DEPTH = 4
