@@ -22,7 +22,6 @@ from ray_torchsource._loader.seeded import call_seeded, seeder_of
 from ray_torchsource._loader.skipping import RankBudget
 from ray_torchsource._loader.source import Options, Piece, attempt, iterate, length_of, rebuild
 from ray_torchsource._reading.crashes import WorkersCrashLog
-from ray_torchsource._reading.lazy_images import with_images_loaded
 from ray_torchsource._reading.reader import SampleReader, has_getitems
 from ray_torchsource._reading.reuse import ReuseGuard
 from ray_torchsource._reading.sameness.contents import Contents, look_at
@@ -158,7 +157,7 @@ class Fetcher:
                 if seed:
                     seed(seeds[0])
                 whole = reader.together(indices)
-                if type(whole) is not list or all(map(is_good, map(with_images_loaded, whole))):
+                if type(whole) is not list or all(map(is_good, whole)):
                     return WithoutBad(self._batch_of(whole, indices, loose), list(indices), padded, [])
 
         fetched = list(zip(reader.one_by_one(indices, seed, seeds), indices, strict=True))
@@ -241,7 +240,7 @@ class Fetching:
             (answer,) = iterate(loader, 0)
             return answer
         log_of_the_pass = self._fetcher.crashes
-        self._fetcher.crashes = crashes = _crash_log(1)
+        self._fetcher.crashes = crashes = WorkersCrashLog(_shared_cells(1))
         try:
             answers = RestartingWorkers(
                 lambda _: loader, crashes, partial(iterate, seed=0, start=start_workers)
@@ -304,7 +303,7 @@ class Fetching:
         crashes = self._fetcher.crashes
         # Persistent workers keep their log, unless it blames an index, which may now mean another sample.
         if crashes is None or crashes.has_deaths or not self._original.persistent_workers:
-            crashes = _crash_log(self._original.num_workers)
+            crashes = WorkersCrashLog(_shared_cells(self._original.num_workers))
             self.restart()
 
         def loader_for_the_rest(is_restart: bool) -> DataLoader:
@@ -335,8 +334,9 @@ class _Feed:
         return _Feed, ()
 
 
-def _crash_log(workers: int) -> WorkersCrashLog:
-    return WorkersCrashLog(torch.zeros(2 * workers, dtype=torch.int64, device="cpu").share_memory_())
+def _shared_cells(workers: int) -> torch.Tensor:
+    """A tensor, since that can be pickled with the loader, and reaches workers however they are started."""
+    return torch.zeros(2 * workers, dtype=torch.int64, device="cpu").share_memory_()
 
 
 def is_blend(dataset: object) -> bool:

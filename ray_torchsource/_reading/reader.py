@@ -132,8 +132,6 @@ class SampleReader:
         with suppress(Exception):
             samples = self.together(indices)
             if isinstance(samples, list | tuple) and len(samples) == len(indices):
-                if self._decodes_images:
-                    samples = list(map(with_images_loaded, samples))
                 if self._guard is not None and not self._guard.is_idle:
                     samples = list(map(self._guard.keep, samples))
                 return list(samples)
@@ -142,13 +140,14 @@ class SampleReader:
     @named_if_stuck(_sample_in_hand)
     def together(self, indices: Sequence[Any]) -> Any:
         """Whatever `__getitems__` gives, which may be a collated batch. Its errors go through."""
-        if self._crashes is None:
-            return self.dataset.__getitems__(indices)
-        self._crashes.enter_batch(indices)
-        try:
-            return self.dataset.__getitems__(indices)
-        finally:
+        if self._crashes:
+            self._crashes.enter_batch(indices)
+        samples = self.dataset.__getitems__(indices)
+        if self._decodes_images and type(samples) in (list, tuple):
+            samples = type(samples)(map(with_images_loaded, samples))
+        if self._crashes:
             self._crashes.leave()
+        return samples
 
     @named_if_stuck(_sample_in_hand)
     def one_by_one(

@@ -75,12 +75,13 @@ class _Source:
         """Where a chunk may end that has so many samples so far."""
         return max(self.chunk_rows(nbytes / rows), rounded_up(rows, self._preparer.rows_together))
 
-    def _message(self, pieces: Iterable[Segment], watch: Stopwatch, **fields: Any) -> WorkerMessage:
-        return self._shared.memory.write(self._shared.slot, _with_seconds(pieces, watch), **fields)
+    def _message(self, segments: Iterable[Segment], watch: Stopwatch, **fields: Any) -> WorkerMessage:
+        return self._shared.memory.write(self._shared.slot, _with_seconds(segments, watch), **fields)
 
 
-def _with_seconds(pieces: Iterable[Segment], watch: Stopwatch) -> Iterator[Segment]:
-    every = list(pieces)
+def _with_seconds(segments: Iterable[Segment], watch: Stopwatch) -> Iterator[Segment]:
+    """It is lazy, since `SharedMemory.write` decides in what setting the segments are collated."""
+    every = list(segments)
     if every:
         every[0].with_seconds(watch)
     yield from every
@@ -156,10 +157,10 @@ class Indexed(_Source):
         watch = Stopwatch()
         with watch.phase("conversion"):
             fields = self._gather(self._preparer.work.indices[positions.start : positions.stop])
-            piece = self._preparer.from_stacked(positions.start, fields)
+            segment = self._preparer.from_stacked(positions.start, fields)
         row_bytes = max(1, sum(field.nbytes for field in fields) / len(positions))
         rows = chunk_rows(None, 1, row_bytes, sliced=True)
-        return self._message([piece], watch, asked=positions, end=positions.stop, rows=rows)
+        return self._message([segment], watch, asked=positions, end=positions.stop, rows=rows)
 
     def _read(self, positions: range) -> WorkerMessage:
         watch = Stopwatch()
@@ -174,8 +175,8 @@ class Indexed(_Source):
                 samples += more
         row_bytes = nbytes / len(samples)
         rows = longer_chunk(self.chunk_rows(row_bytes), row_bytes, watch.seconds["getitem"] / len(samples))
-        pieces = self._preparer.from_samples(0, positions.start, samples, nbytes, watch)
-        return self._message(pieces, watch, asked=positions, end=positions.start + len(samples), rows=rows)
+        segments = self._preparer.from_samples(0, positions.start, samples, nbytes, watch)
+        return self._message(segments, watch, asked=positions, end=positions.start + len(samples), rows=rows)
 
     def _fetched_within_room(self, positions: range) -> tuple[list[Any], int]:
         """The first samples, up to `_CHUNK_BYTES`, and their bytes."""
@@ -263,10 +264,8 @@ class Streamed(_Source, IterableDataset[WorkerMessage]):
             earlier=earlier,
         )
         guard = ReuseGuard()
-        samples = with_crashes_noted(
-            self._with_first_noted(watched, index), self._shared.crashes, index * SHARD_STRIDE
-        )
-        samples = safe_to_hold(samples, guard)
+        samples = safe_to_hold(self._with_first_noted(watched, index), guard)
+        samples = with_crashes_noted(samples, self._shared.crashes, index * SHARD_STRIDE)
         position = 0
         while True:
             with watch.phase("getitem"), in_turn(), draws:
@@ -279,11 +278,11 @@ class Streamed(_Source, IterableDataset[WorkerMessage]):
             if watched.has_lost_samples or (is_passed_over and is_other):
                 raise lost_samples(self._preparer.work.source.name, index)
             if not is_passed_over:
-                pieces = self._preparer.from_samples(index, position, chunk, nbytes, watch) if chunk else ()
+                segments = self._preparer.from_samples(index, position, chunk, nbytes, watch) if chunk else ()
                 end = NOWHERE if ends else reached.position
                 beginning = watched.take_beginning()
                 yield self._message(
-                    pieces, watch, shard=index, end=end, last=reached.last, beginning=beginning
+                    segments, watch, shard=index, end=end, last=reached.last, beginning=beginning
                 )
                 watch = Stopwatch()
             position = reached.position

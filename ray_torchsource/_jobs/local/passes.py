@@ -81,10 +81,8 @@ class IndexedPasses:
             count = min(self._workers, rounded_up(end - reached, chunks.rows) // chunks.rows)
             for message in workers.messages(count, rest):
                 segments = shared.memory.read(message, pinned=pinned)
-                if (
-                    message.asked.start != reached
-                ):  # It was asked for before an earlier chunk came back short.
-                    continue
+                if message.asked.start != reached:
+                    continue  # It was asked for before an earlier chunk came back short.
                 reached = message.end
                 chunks.rows = message.rows
                 if reached < message.asked.stop:

@@ -212,9 +212,11 @@ class ReadPass:
             sample_seed=self._key(TASK_DRAWS, task),
             earlier=earlier,
         )
-        samples = noted_stream(attempt, watched.samples) if attempt.number else watched.samples
+        samples: Iterator[Any] = watched.samples
         if guard := self._guard():
             samples = safe_to_hold(samples, guard)
+        if attempt.number:
+            samples = noted_stream(attempt, samples)
         return ledger.checked_chunks(stream_chunks(samples, size), watched)
 
     def _open_indexed(self, task: int, size: int, builder: BlockBuilder | Basket, ledger: Ledger) -> Filler:
