@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import pickle
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future
 from dataclasses import replace
@@ -12,6 +13,7 @@ import torch
 from torch import nn
 
 from ray_torchsource._columns.layout import Carry
+from ray_torchsource._columns.pickling import dumps
 from ray_torchsource._datasets.kinds import is_factory
 from ray_torchsource._jobs.blocks import segments_in
 from ray_torchsource._jobs.engine import Pipeline, SegmentRef
@@ -60,7 +62,7 @@ class RayEngine:
             self._is_built_by_workers = kind_of(job.model, job.calling) is None
             self._job = replace(
                 self._job,
-                model=_as_factory(job.model) if isinstance(job.model, nn.Module) else job.model,
+                model=job.model if self._is_built_by_workers else _as_factory(job.model),
                 calling=replace(job.calling, device="auto" if self._pool.gpus else "cpu"),
             )
 
@@ -104,8 +106,12 @@ class RayEngine:
         return data
 
     def score(self, pipeline: Pipeline) -> Pipeline:
-        # Copies of one model object need no check of their weights.
-        build = partial(Score, replace(self._job, key=None, stamp=None), self._is_built_by_workers)
+        build = partial(
+            Score,
+            replace(self._job, key=None, stamp=None),
+            checks_weights=self._is_built_by_workers,  # Copies of one model object need no check.
+            checks_replays=self._users_job.is_ray_dataset,
+        )
         # Any worker may take a task, and then holds the model for a while. So a count asks for actors.
         on_actors = not self._job.pool.keys().isdisjoint(["min_scoring_workers", "max_scoring_workers"])
         return whole.scored(pipeline, build, self._pool, on_actors=on_actors)
@@ -158,20 +164,22 @@ def _pool_for(job: Job) -> Pool:
     )
 
 
-def _as_factory(module: nn.Module) -> Callable[[], nn.Module]:
+def _as_factory(model: Any) -> Callable[[], Any]:
     """It gives a copy, since the user's model may be on a device that the workers lack."""
     file = io.BytesIO()
     try:
-        if isinstance(module, torch.jit.ScriptModule):
-            torch.jit.save(module, file)
+        if not isinstance(model, nn.Module):
+            return partial(pickle.loads, dumps(model))
+        if isinstance(model, torch.jit.ScriptModule):
+            torch.jit.save(model, file)
             return partial(_load_script, file.getvalue())
-        factory = TorchCheckpoint.from_model(module).get_model
-        if any(isinstance(layer, torch.fx.GraphModule) for layer in module.modules()):
+        factory = TorchCheckpoint.from_model(model).get_model
+        if any(isinstance(layer, torch.fx.GraphModule) for layer in model.modules()):
             factory()  # A graph is traced anew as it is loaded, and that is what may fail.
         return factory
     except Exception as error:
         raise UnpicklableError(
-            f"This {type(module).__name__} cannot be sent to Ray's workers ({error.__cause__ or error}). "
+            f"This {type(model).__name__} cannot be sent to Ray's workers ({error.__cause__ or error}). "
             "To score there, pass a function that builds it."
         ) from error
 

@@ -18,6 +18,7 @@ from ray_torchsource._jobs.preprocessing import as_samples
 from ray_torchsource._jobs.scoring import SegmentScorer, share_of_the_most
 from ray_torchsource._jobs.segments import Segment
 from ray_torchsource._jobs.settings import Job
+from ray_torchsource._ray import compat
 from ray_torchsource._ray.blocks.ray_types import plain_column
 from ray_torchsource._ray.predict.mapping import GPU_BATCHES_PER_CALL
 from ray_torchsource._reading.basket import Samples, sample_bytes
@@ -79,11 +80,12 @@ class Collate:
         watch = Stopwatch()
         if self.is_scored:
             segments = self.preparer.from_samples(0, 0, as_samples(block), block.nbytes, watch)
-            yield from self._to_blocks(segments, watch)
+            yield from _replays_checked(self._to_blocks(segments, watch))
             return
         rows = max(1, OUTPUT_BYTES * block.num_rows // max(1, block.nbytes))  # So that no part is too large.
         for start in range(0, block.num_rows, rows):
-            yield from self._to_blocks([self._exported(start, block.slice(start, rows))], watch)
+            segment = self._exported(start, block.slice(start, rows))
+            yield from _replays_checked(self._to_blocks([segment], watch))
 
     def _exported(self, start: int, table: pa.Table) -> Segment:
         columns = {name: plain_column(table[name]) for name in table.column_names}
@@ -105,20 +107,34 @@ class Collate:
 class Score:
     """From blocks with batches to blocks with outputs. Each scoring worker makes one.
 
-    With `checks_weights`, each segment says which weights this worker has built.
+    Args:
+        job: Without its data.
+        checks_weights: Each segment says which weights this worker has built.
+        checks_replays: The data is a Ray dataset. See `_replays_checked`.
     """
 
-    def __init__(self, job: Job, checks_weights: bool) -> None:
+    def __init__(self, job: Job, *, checks_weights: bool, checks_replays: bool) -> None:
+        self._checks_replays = checks_replays
         scorer = scorer_of(job)
         self._weights = weights_in(of_model(scorer.identity())) if checks_weights else None
         self._scorer = SegmentScorer(job, scorer)
 
     def __call__(self, block: pa.Table, _watch: Stopwatch) -> Iterator[pa.Table]:
         scored = self._scorer.score(segments_in(block), by_the_clock=False)
-        return to_blocks(
-            map(self._with_weights, scored), lambda s: share_of_the_most(s.nbytes, len(s.failed))
-        )
+        segments = map(self._with_weights, scored)
+        blocks = to_blocks(segments, lambda segment: share_of_the_most(segment.nbytes, len(segment.failed)))
+        return _replays_checked(blocks) if self._checks_replays else blocks
 
     def _with_weights(self, segment: Segment) -> Segment:
         segment.weights = self._weights
         return segment
+
+
+def _replays_checked(blocks: Iterable[pa.Table]) -> Iterator[pa.Table]:
+    """Has a retried task fail unless its blocks have as many samples as before.
+
+    For other data, the commit stage sees that by the positions. A Ray dataset's start at 0 in each block.
+    """
+    for block in blocks:
+        compat.count_output(block.select(["position"]))
+        yield block
