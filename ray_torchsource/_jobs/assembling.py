@@ -1,39 +1,43 @@
-"""Putting a piece together again, in the dataset's order, from the outputs of its batches."""
+"""Putting a segment together again, in the dataset's order, from the outputs of its batches."""
 
-from collections.abc import Collection
-from dataclasses import replace
+import sys
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
 
-from ray_torchsource._jobs.batching import DescribedError
-from ray_torchsource._jobs.pieces import Failed, Piece, Rows, free_names, joined_tables
-from ray_torchsource._reading.indexed import BadSample, Failure
+from ray_torchsource._jobs.segments import Failed, Rows, Segment, free_names, joined_tables
+from ray_torchsource._jobs.settings import Job
+from ray_torchsource._reading.samples import BadSample
 from ray_torchsource._scoring.collating import Collated, Collation, Collator
+from ray_torchsource._scoring.inputs import Batch
+from ray_torchsource._scoring.stacking import restacked
+from ray_torchsource._store.entries import Entries
 from ray_torchsource._store.keys import KEY, Indices
+from ray_torchsource._store.stamps import no_stamps
 
 
 class Assembly:
-    """A piece that is being scored. Its batches may end in any order. Rows are numbers in the piece's."""
+    """A segment that is being scored. Its batches may end in any order. Rows are numbers in the segment's."""
 
-    def __init__(self, piece: Piece, max_errors: int) -> None:
-        self._piece = piece  # What has not been passed on yet.
-        self._rows = piece.rows
-        self._max_errors = max_errors
-        self.size = len(piece.rows or ())
-        self.all_failures = len(piece.failed)
+    def __init__(self, segment: Segment, job: Job, collator: Collator) -> None:
+        assert job.batching is not None
+        self.collator = collator
+        self._users_batch_size = job.batching.batch_size
+        self._segment = segment  # What has not been passed on yet.
+        no_rows = np.empty(0, np.int64)
+        self.rows = segment.rows or Rows(Entries.unbatched(None, no_stamps(0), no_rows), no_rows)
+        # Bad samples past a limit do not count, and only the driver knows where that is.
+        self._max_errors = job.options.max_errors if job.limit is None else sys.maxsize
+        self._all_failures = len(segment.failed)
         self._outputs: list[tuple[Indices, pa.Table]] = []
         self._batches = 0
-        batches = piece.rows.batches if piece.rows else []
-        self.is_regrouped = any(min(after.rows) < max(before.rows) for before, after in pairwise(batches))
+        pairs = pairwise(self.rows.batches)
+        self.is_regrouped = any(min(after.rows) < max(before.rows) for before, after in pairs)
         self._has_own_failure = False
-        self._is_settled = np.zeros(self.size, bool)
-
-    @property
-    def rows(self) -> Rows:
-        assert self._rows is not None
-        return self._rows
+        self._is_settled = np.zeros(len(self.rows), bool)
 
     @property
     def nbytes(self) -> int:
@@ -42,21 +46,25 @@ class Assembly:
     @property
     def failures(self) -> int:
         """Those that have not been passed on yet."""
-        return len(self._piece.failed)
+        return len(self._segment.failed)
 
     @property
     def has_given_up(self) -> bool:
-        """The job ends with this piece, since it holds more bad samples than `max_errors`."""
-        return self._has_own_failure and self.all_failures > self._max_errors
+        """The job ends with this segment, since it holds more bad samples than `max_errors`."""
+        return self._has_own_failure and self._all_failures > self._max_errors
 
-    def take_batches(self) -> list[Collated]:
-        if self._rows is None:
-            return []
-        batches, self._rows.batches = self._rows.batches, []
-        return batches
+    def collation(self) -> Collation:
+        return Collation(self.collator, self.rows.samples or None, dict(self.rows.alone))
 
-    def collation(self, collator: Collator) -> Collation:
-        return Collation(collator, self.rows.samples, dict(self.rows.alone))
+    def to_score(self, batches: Iterable[Collated]) -> Iterator["SegmentBatch"]:
+        """These batches, for the scorer. A sample that could not be collated becomes a failure."""
+        for rows, batch in batches:
+            if self.has_given_up:
+                return
+            if isinstance(batch, BadSample):
+                self.fail(rows[0], "collated", batch)
+            else:
+                yield SegmentBatch(self, rows, numbered(batch, self.index(min(rows)), self._users_batch_size))
 
     def keys(self, rows: list[int] | Indices) -> pa.Array:
         return self.rows.entries.keys.take(rows)  # type: ignore[union-attr]
@@ -71,17 +79,16 @@ class Assembly:
         self._outputs.append((numbers, outputs))
         self._is_settled[numbers] = True
 
-    def fail(self, row: int, step: str, error: Exception) -> None:
-        bad = error.args[0] if isinstance(error, DescribedError) else BadSample.of(0, Failure(error))
+    def fail(self, row: int, step: str, bad: BadSample) -> None:
         position = int(self.rows.positions[row])
         key = self.keys([row])[0].as_py()
-        self._piece.failed.append(Failed(key, position, self.index(row), step, bad.reason, bad.trace))
+        self._segment.failed.append(Failed(key, position, self.index(row), step, bad.reason, bad.trace))
         self._is_settled[row] = True
-        self.all_failures += 1
+        self._all_failures += 1
         self._has_own_failure = True
 
-    def beginning(self, inputs: Collection[str] | None, doubtful: Collection[str]) -> Piece | None:
-        """The first samples that are all settled, as a piece of their own. None if there are none.
+    def beginning(self, inputs: Collection[str] | None, doubtful: Collection[str]) -> Segment | None:
+        """The first samples that are all settled, as a segment of their own. None if there are none.
 
         Args:
             inputs: The fields that the default `keep` leaves out. None if the user has chosen the fields.
@@ -91,22 +98,21 @@ class Assembly:
             return None
         end = int(np.argmin(self._is_settled))
         cut = int(self.rows.positions[end])
-        whole = self._piece
+        whole = self._segment
         if cut <= whole.span.start:
             return None
         first = replace(whole, span=range(whole.span.start, cut), rows=self._scored(end, inputs, doubtful))
-        self._piece = Piece(whole.shard, range(cut, whole.span.stop))
+        self._segment = Segment(whole.shard, range(cut, whole.span.stop))
         first.failed = [failure for failure in whole.failed if failure.position < cut]
-        self._piece.failed = [failure for failure in whole.failed if failure.position >= cut]
-        if whole.skipped is not None:
-            is_first = whole.skipped.indices < cut
-            first.skipped = whole.skipped.take(np.flatnonzero(is_first))
-            self._piece.skipped = whole.skipped.take(np.flatnonzero(~is_first))
+        self._segment.failed = [failure for failure in whole.failed if failure.position >= cut]
+        if skipped := whole.skipped:
+            first.skipped = skipped.where(skipped.positions < cut)
+            self._segment.skipped = skipped.where(skipped.positions >= cut)
         return first
 
-    def rest(self, inputs: Collection[str] | None, doubtful: Collection[str]) -> Piece:
+    def rest(self, inputs: Collection[str] | None, doubtful: Collection[str]) -> Segment:
         """All that `beginning` has not given."""
-        return replace(self._piece, rows=self._scored(self.size, inputs, doubtful))
+        return replace(self._segment, rows=self._scored(len(self.rows), inputs, doubtful))
 
     def _scored(self, end: int, inputs: Collection[str] | None, doubtful: Collection[str]) -> Rows | None:
         """Takes out the scored rows before `end`."""
@@ -123,17 +129,12 @@ class Assembly:
         self._outputs = waiting
         if not ready:
             return None
-        numbers, outputs = self._joined(ready)
-        return self._beside_the_fields(numbers, outputs, inputs, doubtful)
-
-    def _joined(self, batches: list[tuple[Indices, pa.Table]]) -> tuple[Indices, pa.Table]:
-        tables = [table for _, table in batches]
-        outputs = joined_tables(tables, [self.keys(numbers) for numbers, _ in batches], tables[0].schema)
-        numbers = np.concatenate([numbers for numbers, _ in batches])
+        tables = [table for _, table in ready]
+        outputs = joined_tables(tables, [self.keys(numbers) for numbers, _ in ready], tables[0].schema)
+        numbers = np.concatenate([numbers for numbers, _ in ready])
         if np.any(np.diff(numbers) < 0):
-            order = np.argsort(numbers)
-            return numbers[order], outputs.take(order)
-        return numbers, outputs
+            outputs = outputs.take(np.argsort(numbers))
+        return self._beside_the_fields(np.sort(numbers), outputs, inputs, doubtful)
 
     def _beside_the_fields(
         self, numbers: Indices, outputs: pa.Table, inputs: Collection[str] | None, doubtful: Collection[str]
@@ -143,7 +144,9 @@ class Assembly:
         names = free_names(fields.column_names, [KEY, *outputs.column_names])
         table = outputs
         for name, column in zip(names, fields.columns, strict=True):
-            table = table.append_column(name, column if len(numbers) == self.size else column.take(numbers))
+            table = table.append_column(
+                name, column if len(numbers) == len(self.rows) else column.take(numbers)
+            )
         return Rows(
             rows.entries.take(numbers),
             rows.positions[numbers],
@@ -151,3 +154,34 @@ class Assembly:
             optional=() if inputs is None else names,
             doubtful=[name for name in outputs.column_names if name in doubtful],
         )
+
+
+@dataclass
+class SegmentBatch:
+    """Some rows of a segment, as the scorer's `Divisible`. Without a batch, it marks the segment's end."""
+
+    assembly: Assembly
+    rows: list[int]
+    batch: Batch | None
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def keys(self) -> pa.Array:
+        return self.assembly.keys(self.rows)
+
+    def split(self, cuts: Sequence[int]) -> Iterator["SegmentBatch"]:
+        """A batch of ours is cut. One of a `collate_fn` is made again from its samples."""
+        assert self.batch is not None
+        for start, stop in pairwise([0, *cuts, len(self)]):
+            batches: Iterable[Collated]
+            if self.assembly.collator.function is None:
+                batches = [Collated(self.rows[start:stop], restacked(self.batch, start, stop))]
+            else:
+                batches = self.assembly.collation().batches(sorted(self.rows)[start:stop])
+            yield from self.assembly.to_score(batches)
+
+
+def numbered(batch: Batch, first_index: int, batch_size: int | None) -> Batch:
+    """The batch with the number that it would have in a plain loop."""
+    return replace(batch, number=first_index // (batch_size or batch.rows))

@@ -24,13 +24,12 @@ from ray_torchsource._jobs.run import run
 from ray_torchsource._jobs.settings import Batching, FieldOrFunction, Job
 from ray_torchsource._jobs.tables import table_as_dataset
 from ray_torchsource._reading.options import ReadOptions, takes_read_options
-from ray_torchsource._scoring.model import Calling
+from ray_torchsource._scoring.adapters import kind_of
+from ray_torchsource._scoring.adapters.base import Calling
 from ray_torchsource._scoring.running import check_autocast
 from ray_torchsource._store.folder import Folder
 
 logger = logging.getLogger(__name__)
-
-ENGINES = ("auto", "local", "ray")
 
 
 @takes_read_options
@@ -137,11 +136,11 @@ def write_parquet(ds: Any, out: StrPath, *, overwrite: bool = False) -> Result:
         out: A folder, or a URI such as s3://bucket/rows.
         overwrite: Replace the rows that an earlier job left in `out`.
     """
-    if not _is_rays(ds):
+    job = Job(call="write_parquet", data=ds)
+    if not job.is_ray_dataset:
         raise TypeError(
             f"ds must be a ray.data.Dataset, but got a {type(ds).__name__}. Use export for any other."
         )
-    job = Job(call="write_parquet", data=ds)
     return run(job, out, engine_for(job, "ray"), overwrite=overwrite)
 
 
@@ -179,7 +178,7 @@ def new_job(
         num_workers=None if num_workers is None else whole_number("num_workers", num_workers, minimum=0),
         limit=limit,
     )
-    if _is_rays(data):
+    if job.is_ray_dataset:
         allowed = ReadOptions(max_errors=options.max_errors, verify=options.verify)
         if callable(key) or callable(stamp) or options != allowed:
             raise ValueError(
@@ -244,7 +243,7 @@ def prediction(
         )
     elif is_instance(model, "torch.export", "ExportedProgram"):
         model = model.module()
-    elif not callable(model):
+    elif kind_of(model, calling) is None and not callable(model):
         raise TypeError(
             f"model must be a torch.nn.Module, a function that returns one, or a TorchCheckpoint, but got a "
             f"{type(model).__name__}. The order is predict(model, data, out)."
@@ -253,14 +252,14 @@ def prediction(
 
 
 def engine_for(job: Job, engine: str) -> Callable[[Job, Folder], Engine]:
-    needs_ray = _needs_ray(job)
-    if one_of("engine", engine, ENGINES) == "local" and needs_ray:
+    """The function that starts the engine of this name."""
+    if one_of("engine", engine, ("auto", *ENGINES)) == "auto":
+        engine = "ray" if _needs_ray(job) or _suggests_ray(job) else "local"
+    if engine != "ray" and _needs_ray(job):
         raise ValueError(
-            'engine="local" takes neither a Ray dataset nor an option for Ray\'s workers. Leave it out.'
+            f'engine="{engine}" takes neither a Ray dataset nor an option for Ray\'s workers. Leave it out.'
         )
-    if engine == "local" or (engine == "auto" and not (needs_ray or _suggests_ray(job))):
-        return LocalEngine
-    return _started_on_ray
+    return ENGINES[engine]
 
 
 def _started_on_ray(job: Job, folder: Folder) -> Engine:
@@ -278,12 +277,11 @@ def _started_on_ray(job: Job, folder: Folder) -> Engine:
         return LocalEngine(job, folder)
 
 
+ENGINES: dict[str, Callable[[Job, Folder], Engine]] = {"local": LocalEngine, "ray": _started_on_ray}
+
+
 def _needs_ray(job: Job) -> bool:
-    return bool(_is_rays(job.data) or job.pool or job.read_tasks)
-
-
-def _is_rays(data: object) -> bool:
-    return is_instance(data, "ray.data", "Dataset")
+    return bool(job.is_ray_dataset or job.pool or job.read_tasks)
 
 
 def _suggests_ray(job: Job) -> bool:

@@ -1,8 +1,9 @@
-"""The Ray engine's side of a job: a read, a `BatchPredictor`, and tasks that write."""
+"""The Ray engine: a `TorchDatasource` reads and collates, `map_batches` scores, and tasks stage."""
 
 import contextlib
 import io
-from collections.abc import Callable, Generator
+import pickle
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
@@ -12,27 +13,32 @@ import torch
 from torch import nn
 
 from ray_torchsource._columns.layout import Carry
+from ray_torchsource._columns.pickling import dumps
 from ray_torchsource._datasets.kinds import is_factory
-from ray_torchsource._jobs.engine import Payload
+from ray_torchsource._jobs.blocks import segments_in
+from ray_torchsource._jobs.engine import Pipeline, SegmentRef
 from ray_torchsource._jobs.failures import ALIKE_ROWS
-from ray_torchsource._jobs.identifying import ModelFacts, facts_of, module_of
+from ray_torchsource._jobs.identifying import ModelFacts, scorer_of
 from ray_torchsource._jobs.listing import BY_POSITION, by_column
-from ray_torchsource._jobs.pieces import PIECE, Piece, Recheck, pieces_in
 from ray_torchsource._jobs.preparing import Preparer
-from ray_torchsource._jobs.ray_steps import PreparingStep, ScoringStep
-from ray_torchsource._jobs.scoring import PieceScorer
+from ray_torchsource._jobs.ray_steps import Collate, Score
+from ray_torchsource._jobs.scoring import SegmentScorer
+from ray_torchsource._jobs.segments import Recheck, Segment
 from ray_torchsource._jobs.selected import selecting
 from ray_torchsource._jobs.settings import Job
-from ray_torchsource._jobs.staging import Receipt, Staging
+from ray_torchsource._jobs.staging import StagedPart, Staging
 from ray_torchsource._jobs.survey import Inventory, Survey
-from ray_torchsource._jobs.work import Purpose, Source, Work
+from ray_torchsource._jobs.work import Purpose, Source
 from ray_torchsource._jobs.writing import in_a_thread
 from ray_torchsource._ray import whole
 from ray_torchsource._ray.checkpoint.torch_checkpoint import TorchCheckpoint
-from ray_torchsource._ray.predict.batch_predictor import BatchPredictor
+from ray_torchsource._ray.pools import Pool
+from ray_torchsource._ray.predict.mapping import asked_pool
 from ray_torchsource._ray.read.shipping import ShippedDataset, UnpicklableError
 from ray_torchsource._ray.session import cluster_cpus
 from ray_torchsource._reading.factory import Factory
+from ray_torchsource._scoring.adapters import kind_of
+from ray_torchsource._scoring.scorer import Scorer
 from ray_torchsource._store.folder import Folder
 
 _CPUS_PER_WRITER = 8
@@ -48,88 +54,77 @@ class RayEngine:
         self.writers = 2 + cluster_cpus() // _CPUS_PER_WRITER
         self._folder = folder
         self._users_job = job
-        self._pool = dict(job.pool)
         self._job = replace(job, data=None)  # What goes to the workers.
-        if not whole.is_dataset(job.data):
+        if not job.is_ray_dataset:
             self._factory = Factory(job.data if is_factory(job.data) else ShippedDataset(job.data))
-        if job.batching is not None:
-            device = torch.device("cuda" if job.calling.device == "auto" else job.calling.device or "cpu")
-            wants_gpu = device.type == "cuda" and (job.calling.device != "auto" or whole.has_gpus())
-            on_gpu = bool(self._pool.setdefault("num_gpus_per_worker", int(wants_gpu)))
+        if job.model is not None:
+            self._pool = _pool_for(job)
+            self._is_built_by_workers = kind_of(job.model, job.calling) is None
             self._job = replace(
                 self._job,
-                model=_as_factory(job.model) if isinstance(job.model, nn.Module) else job.model,
-                calling=replace(job.calling, device="auto" if on_gpu else "cpu"),
-                batching=replace(job.batching, on_gpu=on_gpu),
+                model=job.model if self._is_built_by_workers else _as_factory(job.model),
+                calling=replace(job.calling, device="auto" if self._pool.gpus else "cpu"),
             )
 
-    def describe_model(self) -> ModelFacts:
-        job, is_stored = self._users_job, self._folder.place is not None
-        assert self._job.batching is not None
-        if isinstance(job.model, nn.Module):  # Its copies need no check of their weights.
-            facts = facts_of(job, job.model, is_stored=is_stored)
-        elif is_stored or self._job.batching.collate_fn:  # Its files may be where the workers are.
-            gpus = self._pool["num_gpus_per_worker"]
-            facts = whole.call(partial(_built_and_described, self._job, is_stored), num_gpus=gpus)
-        else:
-            facts = ModelFacts()
-        self._job = replace(self._job, batching=replace(self._job.batching, takes_mask=facts.takes_mask))
-        return facts
-
-    def describe_called_model(self) -> None:
-        """The workers had only copies."""
+    def describe_model(self, describe: Callable[[Scorer], ModelFacts]) -> ModelFacts:
+        if self._is_built_by_workers:  # Its files may be where the workers are, and not here.
+            return whole.call(partial(_described, describe, self._job), num_gpus=self._pool.gpus)
+        return describe(scorer_of(self._users_job))
 
     def survey(self, survey: Survey) -> Inventory:
         job = self._users_job
-        if whole.is_dataset(job.data):
+        if job.is_ray_dataset:
             kind = by_column(job.key) if job.key else BY_POSITION
             return Inventory(source=Source(name="Ray dataset", key_kind=kind, is_counted=not job.key))
         if is_factory(job.data):  # Its files may be where the workers are, and not here.
             return whole.call(partial(_inventory_of, survey, self._factory))
         return _inventory_of(survey, Factory(lambda: job.data))
 
-    def payloads(self, work: Work) -> Generator[Payload, None, None]:
-        if work.total == 0:
-            return
-        job, given = self._job, self._users_job.data
-        step = PreparingStep(Preparer(job, work))
-        if whole.is_dataset(given):
-            data = whole.mapped(given, step.of_block, at_once=step.is_scored)
-        else:
-            data = self._read(work, step)
-        if job.batching is not None and step.is_scored:
-            checks_weights = not isinstance(self._users_job.model, nn.Module)
-            scoring = replace(job, key=None, stamp=None)
-            predictor = BatchPredictor(None, ScoringStep, job=scoring, checks_weights=checks_weights)
-            data = predictor.predict(data, batch_size=job.batching.batch_size, **self._pool)
-        for reference, rows, nbytes in whole.blocks(data):
-            # Until a row is good, the call itself may be wrong, and then the pass should end at once.
-            is_in_doubt = job.options.max_errors >= ALIKE_ROWS and not self._folder.rows
-            yield Payload(reference, rows, nbytes, urgent=is_in_doubt)
+    def start_scoring(self) -> bool:
+        return self._pool.gpus > 0
 
-    def _read(self, work: Work, step: PreparingStep) -> Any:
+    def read(self, preparer: Preparer) -> Pipeline:
         job = self._job
+        work = preparer.work
+        source = self._users_job.data
+        collate = Collate(preparer)
+        if self._users_job.is_ray_dataset:
+            return whole.mapped(source, collate.of_block, at_once=collate.is_scored)
         options = replace(job.options, unpack=Carry.AS_THEY_ARE, shuffle=False)  # type: ignore[arg-type]
         options = replace(options, column_names=None, index_column=None)
         if work.source.length is None:
-            source = self._users_job.data
             options = replace(options, seed=options.seed or 0, num_shards=work.source.shards)
         else:
-            source = selecting(self._factory, work, job.options, job.key, step.preparer.gather_for)
+            source = selecting(self._factory, work, job.options, job.key, preparer.gather_for)
             options = replace(options, seed=None)
         if work.source.is_parquet:  # It is no longer a stream.
             options = replace(options, num_shards=None, sharding="auto")
         tasks = 1 if work.purpose is Purpose.RECHECK else job.read_tasks
-        data, goes_by_turn = whole.read(source, options, step, tasks=tasks, at_once=job.num_workers)
+        data, goes_by_turn = whole.read(source, options, collate, tasks=tasks, at_once=job.num_workers)
         if goes_by_turn and job.options.verify:
             work.check_begins_at_the_start()
         return data
 
-    def pieces(self, work: Work) -> Generator[Piece, None, None]:
-        with contextlib.closing(self.payloads(work)) as payloads:
-            for payload in payloads:
-                for block in whole.fetched([payload.value]) if payload.samples else ():
-                    yield from (piece for _, piece in pieces_in(block[PIECE]))
+    def score(self, pipeline: Pipeline) -> Pipeline:
+        build = partial(
+            Score,
+            replace(self._job, key=None, stamp=None),
+            checks_weights=self._is_built_by_workers,  # Copies of one model object need no check.
+            checks_replays=self._users_job.is_ray_dataset,
+        )
+        # Any worker may take a task, and then holds the model for a while. So a count asks for actors.
+        on_actors = not self._job.pool.keys().isdisjoint(["min_scoring_workers", "max_scoring_workers"])
+        return whole.scored(pipeline, build, self._pool, on_actors=on_actors)
+
+    def run(self, pipeline: Pipeline) -> Generator[SegmentRef, None, None]:
+        for reference, rows, nbytes in whole.blocks(pipeline):
+            # Until a row is good, the call itself may be wrong, and then the pass should end at once.
+            is_in_doubt = self._job.options.max_errors >= ALIKE_ROWS and not self._folder.rows
+            yield SegmentRef(reference, rows, nbytes, urgent=is_in_doubt)
+
+    def fetch(self, ref: SegmentRef) -> Iterator[Segment]:
+        (block,) = whole.fetched([ref.value])
+        return segments_in(block)
 
     def score_again(self, recheck: Recheck) -> Recheck:
         if recheck.samples is None:
@@ -143,29 +138,48 @@ class RayEngine:
         is_here = self._folder.place is None or self._folder.place.is_local
         return whole.submit(function, *arguments, here=is_here)
 
-    def stage(self, staging: Staging, values: list[Any], nbytes: int) -> Future[Receipt]:
+    def stage(self, staging: Staging, values: list[Any], nbytes: int) -> Future[StagedPart]:
         if nbytes <= _DRIVERS_BYTES:
             return in_a_thread(staging, whole.fetched(values))
         return self.submit(staging, *values)
+
+    def finish_scoring(self) -> None:
+        """The workers had only copies."""
 
     def close(self) -> None:
         """The workers had only copies."""
 
 
-def _as_factory(module: nn.Module) -> Callable[[], nn.Module]:
+def _pool_for(job: Job) -> Pool:
+    """The scoring workers. Each has a GPU if the job's device asks for one, unless the user has chosen."""
+    if job.calling.device == "auto":
+        wants_gpu = whole.has_gpus()
+    else:
+        wants_gpu = torch.device(job.calling.device or "cpu").type == "cuda"
+    return asked_pool(
+        job.pool.get("min_scoring_workers"),
+        job.pool.get("max_scoring_workers"),
+        job.pool.get("num_cpus_per_worker"),
+        job.pool.get("num_gpus_per_worker", int(wants_gpu)),
+    )
+
+
+def _as_factory(model: Any) -> Callable[[], Any]:
     """It gives a copy, since the user's model may be on a device that the workers lack."""
     file = io.BytesIO()
     try:
-        if isinstance(module, torch.jit.ScriptModule):
-            torch.jit.save(module, file)
+        if not isinstance(model, nn.Module):
+            return partial(pickle.loads, dumps(model))
+        if isinstance(model, torch.jit.ScriptModule):
+            torch.jit.save(model, file)
             return partial(_load_script, file.getvalue())
-        factory = TorchCheckpoint.from_model(module).get_model
-        if any(isinstance(layer, torch.fx.GraphModule) for layer in module.modules()):
+        factory = TorchCheckpoint.from_model(model).get_model
+        if any(isinstance(layer, torch.fx.GraphModule) for layer in model.modules()):
             factory()  # A graph is traced anew as it is loaded, and that is what may fail.
         return factory
     except Exception as error:
         raise UnpicklableError(
-            f"This {type(module).__name__} cannot be sent to Ray's workers ({error.__cause__ or error}). "
+            f"This {type(model).__name__} cannot be sent to Ray's workers ({error.__cause__ or error}). "
             "To score there, pass a function that builds it."
         ) from error
 
@@ -174,8 +188,8 @@ def _load_script(content: bytes) -> nn.Module:
     return torch.jit.load(io.BytesIO(content), map_location="cpu")
 
 
-def _built_and_described(job: Job, is_stored: bool) -> ModelFacts:
-    return facts_of(job, module_of(job), is_stored=is_stored)
+def _described(describe: Callable[[Scorer], ModelFacts], job: Job) -> ModelFacts:
+    return describe(scorer_of(job))
 
 
 def _inventory_of(survey: Survey, factory: Factory) -> Inventory:
@@ -184,5 +198,5 @@ def _inventory_of(survey: Survey, factory: Factory) -> Inventory:
 
 
 def _scored_again(job: Job, recheck: Recheck) -> Recheck:
-    with contextlib.closing(PieceScorer(job, module_of(job))) as scorer:
+    with contextlib.closing(SegmentScorer(job, scorer_of(job))) as scorer:
         return scorer.rechecked(recheck)

@@ -1,7 +1,7 @@
-"""In a worker: fetched samples become pieces, with their keys, their stamps, their fields and batches."""
+"""The collate stage: fetched samples become segments, with their keys, stamps, fields and batches."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -17,36 +17,21 @@ from ray_torchsource._core.timing import Stopwatch
 from ray_torchsource._jobs import sizing
 from ray_torchsource._jobs.batching import add_batches, can_be_sent
 from ray_torchsource._jobs.fields import Fields, fields_of, misfits, table_of, without_a_value
-from ray_torchsource._jobs.pieces import Failed, Piece, Recheck, Rows, free_names
-from ray_torchsource._jobs.settings import Job
+from ray_torchsource._jobs.segments import Failed, Recheck, Rows, Segment, free_names
+from ray_torchsource._jobs.settings import Batching, Job
 from ray_torchsource._jobs.skipping import Skipper
 from ray_torchsource._jobs.stamping import Stamper
 from ray_torchsource._jobs.work import Purpose, Work
-from ray_torchsource._reading.indexed import BadSample, Failure
+from ray_torchsource._reading.samples import BadSample, Failure
 from ray_torchsource._reading.stacked import Gather, find_gather
-from ray_torchsource._scoring.collating import ONE_AT_A_TIME, Collator
+from ray_torchsource._scoring.collating import ONE_AT_A_TIME
 from ray_torchsource._store.digests import digests_of_samples, digests_of_stacked
-from ray_torchsource._store.entries import Entries
 from ray_torchsource._store.keys import KEY, Indices, key_array
 
 if TYPE_CHECKING:
     from ray_torchsource._jobs.preprocessing import Preprocessing
 
-_EXPORTED_TOGETHER = 8  # An export has no batches, so the first rows of each piece stand for one.
-
-
-@dataclass
-class _Good:
-    """The samples of a piece that have not failed so far, and are not skipped."""
-
-    positions: Indices
-    samples: list[Any]
-    entries: Entries
-    fields: Fields | None = None
-
-    def take(self, rows: Indices) -> "_Good":
-        samples = [self.samples[row] for row in rows.tolist()]
-        return _Good(self.positions[rows], samples, self.entries.take(rows))
+_EXPORTED_TOGETHER = 8  # An export has no batches, so the first rows of each segment stand for one.
 
 
 class Preparer:
@@ -64,10 +49,7 @@ class Preparer:
         if self.batching is not None and work.batch_size:
             self.batching = replace(self.batching, batch_size=work.batch_size)
         self._stages = self.batching.stages if self.batching else ()
-        collate_fn = self.batching.collate_fn if self.batching else None
-        self._collator = Collator(
-            collate_fn, job.options.column_names, bool(job.batching and job.batching.like_torch)
-        )
+        self._collator = (self.batching or Batching()).collator(job.options.column_names)
         self._skipper = None if work.finished is None else Skipper(work, verify=job.options.verify)
         # Whether a None is a bad sample. Among an export's single values, it is one of them.
         self._none_is_bad: bool | None = True if self._is_prediction else None
@@ -89,83 +71,84 @@ class Preparer:
 
     def from_samples(
         self, shard: int, start: int, samples: list[Any], nbytes: int, watch: Stopwatch
-    ) -> Iterator[Piece]:
+    ) -> Iterator[Segment]:
         """`start` is the first sample's position, and `nbytes` the size of all."""
         row_bytes = max(1.0, nbytes / len(samples))
         rows = len(samples)
         if self.batching is not None and not self._stages and self.work.purpose is Purpose.STORE:
-            rows = sizing.piece_rows(self.batching, row_bytes)
+            rows = sizing.segment_rows(self.batching, row_bytes)
         for at in range(0, len(samples), rows):
             some = samples[at : at + rows]
-            piece = Piece(shard, range(start + at, start + at + len(some)))
+            segment = Segment(shard, range(start + at, start + at + len(some)))
             with watch.phase("conversion"):
-                self._fill(piece, some, row_bytes, watch)
-            yield piece
+                self._fill(segment, some, row_bytes, watch)
+            yield segment
 
-    def from_stacked(self, start: int, fields: Sequence[torch.Tensor]) -> Piece:
+    def from_stacked(self, start: int, fields: Sequence[torch.Tensor]) -> Segment:
         """For the tuples `(field[row] for field in fields)`, which need no model."""
-        piece = Piece(0, range(start, start + len(fields[0])))
-        positions = np.arange(start, piece.span.stop)
+        segment = Segment(0, range(start, start + len(fields[0])))
+        positions = np.arange(start, segment.span.stop)
         entries = self._stamper.entries(0, positions, None, lambda: digests_of_stacked(fields))
         if self.work.purpose is Purpose.LIST:
-            piece.skipped = entries
-            return piece
+            segment.skipped = Rows(entries, positions)
+            return segment
         options = self.options
         builder = BlockBuilder(
             column_names=options.column_names, unpack=options.unpack, index_column=options.index_column
         )
         builder.add_stacked(fields, entries.indices)
-        self._export(piece, Rows(entries, positions, _stored(builder.finish())))
-        return piece
+        self._export(segment, Rows(entries, positions, _stored(builder.finish())))
+        return segment
 
-    def from_columns(self, start: int, columns: Columns, samples: list[Any]) -> Piece:
+    def from_columns(self, start: int, columns: Columns, samples: list[Any]) -> Segment:
         """For the export of a Ray dataset's rows, whose columns keep their types. `samples` are the same."""
-        piece = Piece(0, range(start, start + len(samples)))
-        positions, samples = self._without_bad(piece, self._with_misfits_marked(samples))
+        segment = Segment(0, range(start, start + len(samples)))
+        positions, samples = self._without_bad(segment, self._with_misfits_marked(samples))
         if not samples:
-            return piece
-        good = self._identified(piece, positions, samples)
-        table = _stored(columns)
-        good = self._without_finished(piece, good)
-        if len(good.positions):
-            self._export(piece, Rows(good.entries, good.positions, table.take(good.positions - start)))
-        return piece
+            return segment
+        good = self._identified(segment, positions, samples)
+        good = self._without_finished(segment, good)
+        if good:
+            self._export(
+                segment, Rows(good.entries, good.positions, _stored(columns).take(good.positions - start))
+            )
+        return segment
 
-    def _fill(self, piece: Piece, samples: list[Any], row_bytes: float, watch: Stopwatch) -> None:
-        positions, samples = self._without_bad(piece, self._with_misfits_marked(samples))
+    def _fill(self, segment: Segment, samples: list[Any], row_bytes: float, watch: Stopwatch) -> None:
+        positions, samples = self._without_bad(segment, self._with_misfits_marked(samples))
         if not samples:
             return
         if self._stages and self._key_field:  # The preprocessor may drop or move rows, and make the key.
             with watch.phase("preprocessing"):
-                good = self._with_moved_rows(piece, positions, samples)
+                good = self._with_moved_rows(segment, positions, samples)
             if good is None:
                 return
         else:
-            good = self._identified(piece, positions, samples)
+            good = self._identified(segment, positions, samples)
         if self.work.purpose is Purpose.LIST:
-            piece.skipped = good.entries
+            segment.skipped = Rows(good.entries, good.positions)
         elif self.work.purpose is Purpose.RECHECK:
-            if len(samples) == len(piece):
-                piece.recheck = self._recheck(self.work.batches[0], good)
+            if len(samples) == len(segment):
+                segment.recheck = self._recheck(self.work.batches[0], good)
         else:
-            self._make_rows(piece, self._without_finished(piece, good), row_bytes, watch)
+            self._make_rows(segment, self._without_finished(segment, good), row_bytes, watch)
 
-    def _make_rows(self, piece: Piece, good: _Good, row_bytes: float, watch: Stopwatch) -> None:
+    def _make_rows(self, segment: Segment, good: Rows, row_bytes: float, watch: Stopwatch) -> None:
         if self._stages and not self._key_field:
             with watch.phase("preprocessing"):
-                good = self._preprocessed(piece, good)
-        good, table = self._stored_fields(piece, good)
-        if not good.samples:
+                good = self._preprocessed(segment, good)
+        good = self._with_stored_fields(segment, good)
+        if not good:
             return
-        rows = Rows(good.entries, good.positions, table)
+        rows = replace(good, samples=[])
         if self.batching is None:
-            self._export(piece, rows)
+            self._export(segment, rows)
             return
         with watch.phase("preprocessing" if self._collator.function else "conversion"):
             add_batches(rows, good.samples, self._collator, self.batching, row_bytes)
         if self._collator.has_split_a_batch:
-            piece.notices.add(ONE_AT_A_TIME)
-        piece.rows = rows
+            segment.notices = [ONE_AT_A_TIME]
+        segment.rows = rows
 
     def _with_misfits_marked(self, samples: list[Any]) -> list[Any]:
         """A sample without a key is bad, and so is one that a model would get in another form."""
@@ -179,8 +162,8 @@ class Preparer:
             for row, sample in enumerate(samples)
         ]
 
-    def _without_bad(self, piece: Piece, samples: list[Any]) -> tuple[Indices, list[Any]]:
-        positions = np.arange(piece.span.start, piece.span.stop)
+    def _without_bad(self, segment: Segment, samples: list[Any]) -> tuple[Indices, list[Any]]:
+        positions = np.arange(segment.span.start, segment.span.stop)
         if self._none_is_bad is None:
             first = next((s for s in samples if s is not None and not isinstance(s, Failure)), None)
             self._none_is_bad = None if first is None else is_structured(first)
@@ -188,25 +171,27 @@ class Preparer:
             return positions, samples
         is_bad = np.array([self.is_bad(sample) for sample in samples])
         for row in np.flatnonzero(is_bad).tolist():
-            self._fail(piece, int(positions[row]), "read", samples[row])
+            self._fail(segment, int(positions[row]), "read", samples[row])
         return positions[~is_bad], [sample for sample in samples if not self.is_bad(sample)]
 
-    def _fail(self, piece: Piece, position: int, step: str, failure: Failure | None, key: Any = None) -> None:
+    def _fail(
+        self, segment: Segment, position: int, step: str, failure: Failure | None, key: Any = None
+    ) -> None:
         positions = np.array([position])
         if self._key_field is None:
-            key = self._stamper.known_keys(piece.shard, positions)[0].as_py()
+            key = self._stamper.known_keys(segment.shard, positions)[0].as_py()
         elif failure is not None and failure.key is not None:
             key = key_array([failure.key])[0].as_py()
         in_stream = self.work.source.length is None and step == "read"
         bad = BadSample.of(int(self.work.indices_at(positions)[0]), failure, in_stream=in_stream)
-        piece.failed.append(Failed(key, position, bad.at, step, bad.reason, bad.trace, bad.ends_stream))
+        segment.failed.append(Failed(key, position, bad.at, step, bad.reason, bad.trace, bad.ends_stream))
 
-    def _identified(self, piece: Piece, positions: Indices, samples: list[Any]) -> _Good:
+    def _identified(self, segment: Segment, positions: Indices, samples: list[Any]) -> Rows:
         fields = None
         if self._stamper.needs_fields:
             fields = self._fields(samples, positions, is_preprocessed=False)
-        entries = self._stamper.entries(piece.shard, positions, fields, lambda: digests_of_samples(samples))
-        return _Good(positions, samples, entries, fields)
+        entries = self._stamper.entries(segment.shard, positions, fields, lambda: digests_of_samples(samples))
+        return Rows(entries, positions, samples=samples)
 
     def _fields(self, samples: list[Any], positions: Indices, *, is_preprocessed: bool) -> Fields:
         options = self.options
@@ -219,23 +204,22 @@ class Preparer:
             lists_are_values=self._is_prediction,
         )
 
-    def _without_finished(self, piece: Piece, good: _Good) -> _Good:
+    def _without_finished(self, segment: Segment, good: Rows) -> Rows:
         if self._skipper is None:
             return good
-        is_skipped, piece.has_changes, batch = self._skipper.look(good.entries, good.samples)
+        is_skipped, segment.has_changes, batch = self._skipper.look(good.entries, good.samples)
         if batch is not None:
-            positions = batch.entries.indices  # Only a stream's are used, and there they are the same.
-            piece.recheck = self._recheck(batch.numbers, _Good(positions, batch.samples, batch.entries))
+            segment.recheck = self._recheck(*batch)
         if not is_skipped.any():
             return good
-        piece.skipped = good.entries.take(np.flatnonzero(is_skipped))
-        return good.take(np.flatnonzero(~is_skipped))
+        segment.skipped = Rows(good.entries, good.positions).where(is_skipped)
+        return good.where(~is_skipped)
 
-    def _recheck(self, numbers: Indices, good: _Good) -> Recheck:
-        ignored = Piece(0, range(0))  # A sample that fails now leaves nothing to compare.
+    def _recheck(self, numbers: Indices, good: Rows) -> Recheck:
+        ignored = Segment(0, range(0))  # A sample that fails now leaves nothing to compare.
         recheck = Recheck(numbers, good.entries)
         if self.batching is None:
-            _, table = self._stored_fields(ignored, good)
+            table = self._with_stored_fields(ignored, good).table
             recheck.made = None if ignored.failed else self._named(table)
             return recheck
         if self._stages and not self._key_field:
@@ -249,9 +233,7 @@ class Preparer:
                 digests_of_samples(alone) != digests_of_samples([[s] for s in good.samples])
             ):
                 return recheck
-        elif (
-            self._stages
-        ):  # The samples were preprocessed as they went by, perhaps beside others than before.
+        elif self._stages:  # They were preprocessed as they went by, perhaps beside others than before.
             recheck.may_differ = True
         if not ignored.failed and can_be_sent(good.samples[0]):
             recheck.samples = good.samples
@@ -263,19 +245,19 @@ class Preparer:
 
         return Preprocessing(self._stages, self.options, keeps_rows=not self._key_field)
 
-    def _preprocessed(self, piece: Piece, good: _Good) -> _Good:
+    def _preprocessed(self, segment: Segment, good: Rows) -> Rows:
         """For a preprocessor that leaves each row where it is."""
         kept: list[int] = []
         samples: list[Any] = []
         for rows, made in self._preprocessing.runs(good.samples, good.entries.indices):
             if isinstance(made, Exception):
-                self._fail(piece, int(good.positions[rows.start]), "preprocessed", Failure(made))
+                self._fail(segment, int(good.positions[rows.start]), "preprocessed", Failure(made))
             else:
                 kept += rows
                 samples += made
         return replace(good.take(np.array(kept, np.int64)), samples=samples)
 
-    def _with_moved_rows(self, piece: Piece, positions: Indices, samples: list[Any]) -> _Good | None:
+    def _with_moved_rows(self, segment: Segment, positions: Indices, samples: list[Any]) -> Rows | None:
         """For a preprocessor that may drop, move or add rows. None if it leaves none."""
         own = self._fields(samples, positions, is_preprocessed=False)
         own_keys = own.values.get(self._key_field or "")
@@ -283,7 +265,7 @@ class Preparer:
         for rows, made in self._preprocessing.runs(samples, self.work.indices_at(positions)):
             if isinstance(made, Exception):
                 key = None if own_keys is None else own_keys[rows.start]
-                self._fail(piece, int(positions[rows.start]), "preprocessed", Failure(made, key=key))
+                self._fail(segment, int(positions[rows.start]), "preprocessed", Failure(made, key=key))
             else:
                 made_rows += made
         if not made_rows:
@@ -294,31 +276,29 @@ class Preparer:
         origins = self._stamper.origins(own, fields)
         if origins is None:
             entries = self._stamper.entries(
-                piece.shard, guessed, fields, lambda: digests_of_samples(made_rows), has_positions=False
+                segment.shard, guessed, fields, lambda: digests_of_samples(made_rows), has_positions=False
             )
-            return _Good(guessed, made_rows, entries, fields)
+            return Rows(entries, guessed, samples=made_rows)
         order = np.argsort(origins).tolist()
-        good = self._identified(piece, positions, samples).take(origins[order])
+        good = self._identified(segment, positions, samples).take(origins[order])
         return replace(good, samples=[made_rows[row] for row in order])
 
-    def _stored_fields(self, piece: Piece, good: _Good) -> tuple[_Good, pa.Table]:
-        """The samples whose fields can be stored, and those fields."""
+    def _with_stored_fields(self, segment: Segment, good: Rows) -> Rows:
+        """The samples whose fields can be stored, with those fields as their table."""
         while good.samples:
-            fields = good.fields or self._fields(
-                good.samples, good.positions, is_preprocessed=bool(self._stages)
-            )
+            fields = self._fields(good.samples, good.positions, is_preprocessed=bool(self._stages))
             chosen = {name: fields.values[name] for name in self._stored_names(fields)}
             keeps_images = not (self._is_prediction or self.options.unpack)
             try:
-                return good, table_of(chosen, good.entries.indices, keeps_images=keeps_images)
+                return replace(good, table=table_of(chosen, good.entries.indices, keeps_images=keeps_images))
             except SampleError as error:
                 row = int(np.argmax(good.entries.indices == error.index))
                 key = good.entries.keys[row].as_py()  # type: ignore[index]
                 if not isinstance(error, UnstorableError):
                     raise SampleError(f"{error} Its key is {key!r}.", error.index) from None
-                self._fail(piece, int(good.positions[row]), "stored", Failure(error), key)
+                self._fail(segment, int(good.positions[row]), "stored", Failure(error), key)
                 good = good.take(np.delete(np.arange(len(good.samples)), row))
-        return good, pa.table({})
+        return good
 
     def _stored_names(self, fields: Fields) -> list[str]:
         if self.batching is None:
@@ -339,13 +319,13 @@ class Preparer:
             table = table.drop_columns([KEY])
         return table.rename_columns(free_names(table.column_names, [KEY] if self._has_key_column else []))
 
-    def _export(self, piece: Piece, rows: Rows) -> None:
+    def _export(self, segment: Segment, rows: Rows) -> None:
         rows.table = self._named(rows.table)
         if self.work.purpose is Purpose.RECHECK:
-            piece.recheck = Recheck(self.work.batches[0], rows.entries, made=rows.table)
+            segment.recheck = Recheck(self.work.batches[0], rows.entries, made=rows.table)
         else:
             rows.entries.batches[:_EXPORTED_TOGETHER] = 1
-            piece.rows = rows
+            segment.rows = rows
 
 
 def _stored(columns: Columns) -> pa.Table:

@@ -1,4 +1,4 @@
-"""One job from its start to `_SUCCESS`, on either engine."""
+"""One job from its start to `_SUCCESS`, on any engine."""
 
 import contextlib
 import os
@@ -8,28 +8,23 @@ from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
-from tqdm.auto import tqdm
 
 from ray_torchsource._core.storage import StrPath, redact
+from ray_torchsource._jobs.committing import Committer, JobStats
 from ray_torchsource._jobs.engine import Engine
 from ray_torchsource._jobs.failures import ALIKE_ROWS, AllFailing, Failures, are_alike
 from ray_torchsource._jobs.identifying import IdentityCheck, ModelFacts
 from ray_torchsource._jobs.planning import Plan, Planner, spread, stamp_kind, work_on
-from ray_torchsource._jobs.progress import Progress, Tally
 from ray_torchsource._jobs.result import Result
 from ray_torchsource._jobs.settings import Job
+from ray_torchsource._jobs.stages import Stages
 from ray_torchsource._jobs.survey import Survey
 from ray_torchsource._jobs.tables import check_is_not_read
 from ray_torchsource._jobs.updating import DataMoved
 from ray_torchsource._jobs.work import Work
-from ray_torchsource._jobs.writing import Writer
 from ray_torchsource._store.folder import Folder, opened
 from ray_torchsource._store.lock import FolderError
 from ray_torchsource._store.stamps import StampKind, no_stamps
-
-
-class _Bar(tqdm):
-    monitor_interval = 0  # Its thread would be in the process when the workers are forked.
 
 
 def run(
@@ -54,7 +49,7 @@ def run(
     result = Result(
         out=None if out is None else redact(os.fspath(out)),
         rows=folder.rows,
-        new_rows=running.tally.totals.rows,
+        new_rows=running.stats.totals.rows,
         gone_rows=0 if job.prune else gone,
         failed=failures.reasons,
         files=len(folder.parts) if folder.place else 0,
@@ -62,7 +57,7 @@ def run(
         pruned_rows=gone if job.prune else 0,
         notes=tuple(plan.notes),
     )
-    report = running.tally.report(job, plan, failures, on_ray=engine.on_ray)
+    report = running.stats.report(job, plan, failures, on_ray=engine.on_ray)
     result = result._holding(report, folder.place or folder.tables)
     if not quiet:
         print(result._summary(), file=sys.stderr)
@@ -79,7 +74,7 @@ class _Run:
 
         self._identity = IdentityCheck(job, folder)
         self._identity.check_version()
-        facts = ModelFacts() if job.model is None else engine.describe_model()
+        facts = ModelFacts() if job.model is None else engine.describe_model(self._identity.describe)
         self._identity.check_call(facts)
 
         self._inventory = inventory = engine.survey(Survey.of(job, folder))
@@ -90,7 +85,8 @@ class _Run:
         if inventory.identity is not None:
             has_digests = stamp_kind(job, inventory) == StampKind.DIGEST
             self._identity.check_data(inventory.identity, has_digests=has_digests)
-        self.tally = Tally(inventory.seconds, facts.weights)
+        self._stages = Stages(job, engine, facts)
+        self.stats = JobStats(inventory.seconds, facts.weights)
 
     def _agree(self, field: str, new: object, difference: str) -> None:
         old = getattr(self._folder.record, field)
@@ -106,7 +102,7 @@ class _Run:
                 self._folder.take_back()
             raise
         except BaseException as error:
-            if self.tally.totals.rows and self._folder.place is not None:
+            if self.stats.totals.rows and self._folder.place is not None:
                 with contextlib.suppress(Exception):
                     self._folder.settle(self._engine.submit)
                 error.add_note(f"{self._folder.rows:,} rows are saved. The same call goes on from there.")
@@ -118,15 +114,15 @@ class _Run:
         may_be_the_call = True
         missed = no_stamps(0)
         while True:
-            plan = Planner(job, self._inventory, folder, engine).plan(missed)
+            plan = Planner(job, self._inventory, folder, self._stages.look).plan(missed)
             if plan.work.total and not (plan.is_rechecked or plan.work.batches) and plan.update.staying:
                 self._identity.check_adding_unseen()
             # A killed update has to compare again, since it may not have replaced all that has changed.
             folder.record.resumable_length = plan.work.source.length if plan.is_resumable else None
             failures = Failures(plan.work.source, job.options.max_errors, may_be_the_call=may_be_the_call)
-            progress = Progress(job, plan, folder, engine, self._identity, self.tally, failures)
+            committer = Committer(job, plan, folder, engine, self._identity, self.stats, failures)
             try:
-                self._pump(plan.work, Writer(progress, engine))
+                self._stages.store(plan.work, committer)
             except AllFailing:
                 self._try_across_the_data(plan.work, failures)
                 may_be_the_call = False
@@ -140,46 +136,16 @@ class _Run:
                 missed = np.union1d(missed, plan.update.missed)
                 folder.reload(engine.submit)
                 continue
-            progress.finish()
+            committer.finish()
             return plan, failures
-
-    def _pump(self, work: Work, writer: Writer) -> None:
-        limit = self._job.limit
-        total = limit if work.total is None else work.total
-        is_shown = sys.stderr.isatty() or "ipykernel" in sys.modules
-        # A log file gets a line now and then, and none from a short job.
-        pace = {"mininterval": 0.2} if is_shown else {"mininterval": 30, "delay": 30}
-        try:
-            with (
-                _Bar(
-                    total=total,
-                    unit="row",
-                    desc=self._job.call,
-                    smoothing=0.05,
-                    leave=False,
-                    miniters=1,
-                    **pace,
-                ) as bar,
-                contextlib.closing(self._engine.payloads(work)) as payloads,
-            ):
-                samples = 0
-                for payload in payloads:
-                    writer.add(payload)
-                    bar.update(payload.samples if total is None else min(payload.samples, total - bar.n))
-                    samples += payload.samples
-                    del payload  # Its rows would be held while the next are made.
-                    if work.total is None and limit and samples >= limit:
-                        break
-        finally:
-            writer.close()
 
     def _try_across_the_data(self, work: Work, failures: Failures) -> None:
         """Ends the job if samples from all through the data fail as the first did. Nothing is stored."""
         untried = np.arange(failures.all[-1].position + 1, len(work.indices))
         trial = replace(work_on(self._inventory, work, spread(untried, ALIKE_ROWS)), batch_size=1)
-        with contextlib.closing(self._engine.pieces(trial)) as pieces:
-            for piece in pieces:
-                if piece.rows or not are_alike([failures.all[0], *piece.failed]):
+        with contextlib.closing(self._stages.look(trial)) as segments:
+            for segment in segments:
+                if segment.rows or not are_alike([failures.all[0], *segment.failed]):
                     return
         tried = len(failures.all) + len(trial.indices)
         raise failures.the_calls_error(f"{tried} samples from across the data")

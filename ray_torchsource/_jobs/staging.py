@@ -1,8 +1,8 @@
-"""In a worker: pieces become one staged part, and a receipt for the driver. It imports no torch."""
+"""The stage that writes segments as one part under a hidden name. It imports no torch."""
 
 import pickle
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,28 +11,29 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ray_torchsource._columns.types import LOSS
-from ray_torchsource._jobs.pieces import PIECE, Piece, Rows, joined_tables, pieces_in
+from ray_torchsource._jobs.blocks import segments_in
+from ray_torchsource._jobs.segments import Rows, Segment, joined_tables
 from ray_torchsource._store.entries import Entries
 from ray_torchsource._store.keys import KEY
 from ray_torchsource._store.place import Place
-from ray_torchsource._store.stamps import Stamps, Verdict, judge, no_stamps
+from ray_torchsource._store.stamps import Stamps, Verdict, judge
 
 SHORT_TEXT = 256
 
 
 @dataclass
-class Receipt:
+class StagedPart:
     """What the driver needs to check a staged part, and to commit it.
 
     Args:
-        pieces: Without their rows.
+        segments: Without their rows.
         long_text: The fields that the default `keep` leaves out. None until there are rows.
         staged: The file's name, or without a folder the rows themselves. None if there are no rows.
         entries, schema: The part's.
         seconds: How long writing it took.
     """
 
-    pieces: list[Piece]
+    segments: list[Segment]
     long_text: list[str] | None
     staged: Any = None
     entries: Entries | None = None
@@ -42,7 +43,7 @@ class Receipt:
 
 @dataclass(frozen=True, kw_only=True)
 class Staging:
-    """Writes the rows of some pieces as one Parquet part, which readers do not see until the job commits it.
+    """Writes the rows of some segments as one Parquet part, which readers do not see until it is committed.
 
     Args:
         place, schema, long_text, has_key_column: The folder's.
@@ -61,24 +62,29 @@ class Staging:
     counted: Stamps | None
     verify: bool
 
-    def __call__(self, *payloads: Piece | bytes | pa.Table) -> Receipt:
+    def __call__(self, *values: Segment | bytes | pa.Table) -> StagedPart:
+        """`values` are segments, pickled segments or blocks of them."""
         started = time.perf_counter()
-        pieces = [self._placed(first, piece) for first, piece in _numbered(payloads, self.first)]
-        receipt = Receipt([replace(piece, rows=None) for piece in pieces], self.long_text)
-        if every := [piece.rows for piece in pieces if piece.rows]:
-            if receipt.long_text is None:
-                receipt.long_text = _long_text(every[0])
-            table = self._joined(every, receipt.long_text)
+        segments = [segment for value in values for segment in _segments_in(value)]
+        first = self.first
+        for segment in segments:
+            self._place(segment, first)
+            first += len(segment)
+        part = StagedPart([replace(segment, rows=None) for segment in segments], self.long_text)
+        if every := [segment.rows for segment in segments if segment.rows]:
+            if part.long_text is None:
+                part.long_text = _long_text(every[0])
+            table = self._joined(every, part.long_text)
             entries = Entries.joined([rows.entries for rows in every])
             if self.place is None:
-                receipt.staged = table
+                part.staged = table
             else:
                 noted = entries.without_keys() if self.has_key_column else entries
-                receipt.staged = self.place.stage(table, noted.as_notes())
-            receipt.entries = entries
-            receipt.schema = table.schema
-        receipt.seconds = time.perf_counter() - started
-        return receipt
+                part.staged = self.place.stage(table, noted.as_notes())
+            part.entries = entries
+            part.schema = table.schema
+        part.seconds = time.perf_counter() - started
+        return part
 
     def _joined(self, every: list[Rows], long_text: list[str]) -> pa.Table:
         per_batch = self._per_batch_outputs(every)
@@ -101,62 +107,46 @@ class Staging:
                 per_batch.add(name)
         return per_batch
 
-    def _placed(self, first: int, piece: Piece) -> Piece:
-        """The piece, now that it is known how many samples came before it."""
-        if self.limit is not None and first + len(piece) > self.limit:
-            _cut(piece, piece.span.start + self.limit - first)
+    def _place(self, segment: Segment, first: int) -> None:
+        """Does what has to wait until it is known that `first` samples came before the segment."""
+        if self.limit is not None and first + len(segment) > self.limit:
+            _cut(segment, segment.span.start + self.limit - first)
         if self.counted is not None:
-            _count(piece, first - piece.span.start)
-            self._skip_finished(piece, self.counted)
-        return piece
+            _count(segment, first - segment.span.start)
+            self._skip_finished(segment, self.counted)
 
-    def _skip_finished(self, piece: Piece, stored: Stamps) -> None:
-        if not piece.rows or not stored.any():
+    def _skip_finished(self, segment: Segment, stored: Stamps) -> None:
+        if not segment.rows or not stored.any():
             return
-        entries = piece.rows.entries
-        # Where Ray has cut a piece from its cells, it reaches past `stored`. Those rows replace their own.
-        at = np.minimum(entries.indices - self.first, len(stored))
-        verdicts = judge(np.append(stored, no_stamps(1))[at], entries.stamps, entries.digests, verify=True)
+        entries = segment.rows.entries
+        verdicts = judge(stored[entries.indices - self.first], entries.stamps, entries.digests, verify=True)
         is_finished = (verdicts == Verdict.SAME) | ((verdicts == Verdict.CHANGED) & self.verify)
-        if is_finished.any():
-            finished = entries.take(np.flatnonzero(is_finished))
-            piece.skipped = finished if piece.skipped is None else Entries.joined([piece.skipped, finished])
-            piece.rows = piece.rows.take(np.flatnonzero(~is_finished))
+        skipped = [rows for rows in (segment.skipped, segment.rows.where(is_finished)) if rows]
+        if skipped:
+            positions = np.concatenate([rows.positions for rows in skipped])
+            segment.skipped = Rows(Entries.joined([rows.entries for rows in skipped]), positions)
+            segment.rows = segment.rows.where(~is_finished)
 
 
-def _cut(piece: Piece, end: int) -> None:
+def _cut(segment: Segment, end: int) -> None:
     """Leaves only the samples before this position."""
-    piece.failed = [failure for failure in piece.failed if failure.position < end]
-    if piece.rows:
-        piece.rows = piece.rows.take(np.flatnonzero(piece.rows.positions < end))
-    if piece.skipped is not None:
-        piece.skipped = piece.skipped.take(np.flatnonzero(piece.skipped.indices < end))
+    segment.failed = [failure for failure in segment.failed if failure.position < end]
+    segment.rows = segment.rows and segment.rows.where(segment.rows.positions < end)
+    segment.skipped = segment.skipped and segment.skipped.where(segment.skipped.positions < end)
 
 
-def _count(piece: Piece, offset: int) -> None:
+def _count(segment: Segment, offset: int) -> None:
     """Gives each sample its position in the whole dataset, as its index and its key."""
-
-    def counted(entries: Entries) -> Entries:
-        return replace(entries, keys=pa.array(entries.indices + offset), indices=entries.indices + offset)
-
-    piece.failed = [f._replace(key=f.position + offset, sample=f.position + offset) for f in piece.failed]
-    if piece.rows:
-        piece.rows.entries = counted(piece.rows.entries)
-    if piece.skipped is not None:
-        piece.skipped = counted(piece.skipped)
+    segment.failed = [f._replace(key=f.position + offset, sample=f.position + offset) for f in segment.failed]
+    for rows in filter(None, [segment.rows, segment.skipped]):
+        indices = rows.entries.indices + offset
+        rows.entries = replace(rows.entries, keys=pa.array(indices), indices=indices)
 
 
-def _numbered(payloads: Iterable[Piece | bytes | pa.Table], first: int) -> Iterator[tuple[int, Piece]]:
-    """Each piece, with how many samples came before it."""
-    for payload in payloads:
-        if isinstance(payload, pa.Table):
-            if payload.num_rows:
-                yield from ((first + row, piece) for row, piece in pieces_in(payload[PIECE]))
-            first += payload.num_rows
-        else:
-            piece = pickle.loads(payload) if isinstance(payload, bytes) else payload
-            yield first, piece
-            first += len(piece)
+def _segments_in(value: Segment | bytes | pa.Table) -> Iterable[Segment]:
+    if isinstance(value, pa.Table):
+        return segments_in(value)
+    return [pickle.loads(value) if isinstance(value, bytes) else value]
 
 
 def _long_text(rows: Rows) -> list[str]:

@@ -1,4 +1,4 @@
-"""What a whole job asks of Ray: a read with a step of its own, blocks by reference, and plain tasks."""
+"""What a whole job asks of Ray: a read that collates, a stage that scores, their blocks, and tasks."""
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
@@ -12,18 +12,17 @@ from ray.data import Dataset, TaskPoolStrategy
 from ray.exceptions import RayTaskError
 
 from ray_torchsource._ray import compat
+from ray_torchsource._ray.pools import Pool
+from ray_torchsource._ray.predict.mapping import map_with_model
+from ray_torchsource._ray.predict.workers import BlockFunction
 from ray_torchsource._ray.read.datasource import TorchDatasource
 from ray_torchsource._ray.read.from_torch import read_source
-from ray_torchsource._ray.read.task import Then
+from ray_torchsource._ray.read.task import CollateStage
 from ray_torchsource._ray.session import first_task
 from ray_torchsource._ray.worker import load_job
 from ray_torchsource._reading.options import ReadOptions
 
 T = TypeVar("T")
-
-
-def is_dataset(data: object) -> bool:
-    return isinstance(data, Dataset)
 
 
 def has_gpus() -> bool:
@@ -59,13 +58,13 @@ def fetched(references: list[ray.ObjectRef]) -> Iterator[Any]:
 
 
 def read(
-    dataset: Any, options: ReadOptions, then: Then, *, tasks: int | None, at_once: int | None
+    dataset: Any, options: ReadOptions, collate: CollateStage, *, tasks: int | None, at_once: int | None
 ) -> tuple[Dataset, bool]:
     """The read, and whether a sample depends on those that were fetched before it."""
     source = TorchDatasource(
         dataset, **{field.name: getattr(options, field.name) for field in fields(options)}
     )
-    source._then = then
+    source._collate = collate
     data = read_source(source, False, True, tasks, TaskPoolStrategy(size=at_once) if at_once else None, {})
     return _quiet(data), source._prepare().in_turn
 
@@ -81,7 +80,14 @@ def mapped(data: Dataset, step: Callable[[pa.Table], Iterator[pa.Table]], *, at_
         with compat.blaming_the_data():
             yield from step(block)
 
+    prepare.__name__ = f"{compat.AS_YIELDED} collate"
     return compat.map_tables(data, prepare, batch_size=None)
+
+
+def scored(data: Dataset, build: Callable[[], BlockFunction], pool: Pool, *, on_actors: bool) -> Dataset:
+    """Each block goes whole to a worker that holds the model."""
+    name = f"{compat.AS_YIELDED} score"
+    return map_with_model(data, build, name, pool, {"batch_size": None}, on_actors=on_actors)
 
 
 def _quiet(data: Dataset) -> Dataset:

@@ -29,6 +29,7 @@ def test_a_pace_that_the_users_code_sets_is_kept():
     assert gc.get_threshold()[0] == 0
 
 
+@pytest.mark.usefixtures("freeze_again")
 @pytest.mark.parametrize("user_froze", [False, True])
 def test_many_new_objects_come_out_old_and_what_the_user_froze_stays_frozen(user_froze, request):
     request.addfinalizer(gc.unfreeze)

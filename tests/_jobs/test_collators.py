@@ -177,7 +177,7 @@ def test_a_slow_model_on_regrouped_samples_stores_them_in_the_datasets_order(tmp
     def masked(samples):
         return {"x": padded(samples), "attention_mask": padded(samples) > 0}
 
-    monkeypatch.setattr(scoring, "_LONGEST_PIECE_SECONDS", 0.01)
+    monkeypatch.setattr(scoring, "_LONGEST_SEGMENT_SECONDS", 0.01)
     for output_bytes in scoring.OUTPUT_BYTES, 1:
         monkeypatch.setattr(scoring, "OUTPUT_BYTES", output_bytes)
         monkeypatch.setattr(cutting, "OUTPUT_BYTES", output_bytes)
@@ -201,6 +201,7 @@ def test_getitems_that_gives_a_collated_batch_is_not_taken_for_samples(engine):
 
 
 @pytest.mark.parametrize("name", ["per_sample_loss", "gloss", "loss"])
+@pytest.mark.release_on_ray
 def test_a_squeezed_output_keeps_its_last_row_whatever_its_name(name, engine):
     def squeezed(output, batch):
         return {name: output[:, None].squeeze(), "y": output, "mean": output.mean()}

@@ -104,3 +104,20 @@ def test_a_job_prints_its_summary_and_none_of_ray_datas_notices(cluster, tmp_pat
     assert "50 new" in printed
     assert "INFO" not in printed
     assert "Progress bars disabled" not in printed
+
+
+def test_ray_never_joins_blocks_whose_outputs_differ_in_type(cluster):
+    def ever_wider(output, batch):
+        return output.repeat(1, 1 + int(output[0, 0]) // 24)
+
+    result = rts.predict(linear(), Numbers(400), postprocess=ever_wider, batch_size=1, device="cpu")
+    assert column(result) == {n: [3.0 * n] * (1 + n // 8) for n in range(400)}
+
+
+def test_ray_never_cuts_the_blocks_of_a_stream_with_one_shard(cluster):
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return (torch.full((2,), float(n)) for n in range(50))
+
+    result = rts.predict(linear(), Stream, sharding="none", device="cpu")
+    assert column(result) == {n: [3.0 * n] for n in range(50)}

@@ -1,4 +1,4 @@
-"""In the job's own process: which samples each worker is asked for, and their pieces in order."""
+"""In the job's own process: which samples each worker is asked for, and their segments in order."""
 
 import logging
 import subprocess
@@ -6,24 +6,29 @@ from collections.abc import Generator, Iterator
 from typing import Any
 
 from ray_torchsource._core.held import held
-from ray_torchsource._core.overlaps import Overlaps, repeated_rows
 from ray_torchsource._jobs.local.fetching import FIRST_LOOK, NOWHERE, Indexed, Reached, Shared, Streamed
 from ray_torchsource._jobs.local.messages import FirstLook
 from ray_torchsource._jobs.local.shared_memory import SharedMemory
 from ray_torchsource._jobs.local.workers import CONTEXT, PREFETCHED, Workers
-from ray_torchsource._jobs.pieces import Piece
 from ray_torchsource._jobs.preparing import Preparer
+from ray_torchsource._jobs.segments import Segment
 from ray_torchsource._jobs.settings import Job
 from ray_torchsource._jobs.sizing import rounded_up
+from ray_torchsource._reading.crashes import WorkersCrashLog
 from ray_torchsource._reading.factory import Factory
+from ray_torchsource._reading.sameness.overlaps import Overlaps, repeated_rows
 from ray_torchsource._reading.streams.seeded import Draws
 
 logger = logging.getLogger(__name__)
 
 
-def _shared(preparer: Preparer, job: Job, workers: int, fatal: set[int]) -> Shared:
+def _shared(preparer: Preparer, job: Job, workers: int, crashes: WorkersCrashLog) -> Shared:
     memory = SharedMemory(workers if CONTEXT.get_start_method() == "fork" else 0, PREFETCHED + 1)
-    return Shared(preparer, job.key, CONTEXT.RawArray("q", max(1, workers)), memory, fatal)
+    return Shared(preparer, job.key, crashes, memory)
+
+
+def _crash_log(workers: int) -> WorkersCrashLog:
+    return WorkersCrashLog(CONTEXT.RawArray("q", 2 * workers))
 
 
 class Chunks(Iterator[range]):
@@ -49,12 +54,12 @@ class IndexedPasses:
         self._dataset = dataset
         self._job = job
         self._workers = workers
-        self._fatal: set[int] = set()
+        self._crashes = _crash_log(workers)
         self._row_bytes: float | None = None
         self._goes_by_turn = False
 
-    def pieces(self, preparer: Preparer, *, pinned: bool) -> Generator[Piece, None, None]:
-        shared = _shared(preparer, self._job, self._workers, self._fatal)
+    def segments(self, preparer: Preparer, *, pinned: bool) -> Generator[Segment, None, None]:
+        shared = _shared(preparer, self._job, self._workers, self._crashes)
         workers = Workers(shared, self._job.worker_init_fn)
         source = Indexed(self._dataset, shared)
         if self._row_bytes is None:
@@ -75,17 +80,15 @@ class IndexedPasses:
         while reached < end:
             count = min(self._workers, rounded_up(end - reached, chunks.rows) // chunks.rows)
             for message in workers.messages(count, rest):
-                pieces = shared.memory.read(message, pinned=pinned)
-                if (
-                    message.asked.start != reached
-                ):  # It was asked for before an earlier chunk came back short.
-                    continue
+                segments = shared.memory.read(message, pinned=pinned)
+                if message.asked.start != reached:
+                    continue  # It was asked for before an earlier chunk came back short.
                 reached = message.end
                 chunks.rows = message.rows
                 if reached < message.asked.stop:
                     chunks.start = reached
-                while pieces:
-                    yield pieces.pop(0)
+                while segments:
+                    yield segments.pop(0)
 
     def _look_first(self, workers: Workers, source: Indexed) -> float:
         """Returns a sample's size. It gives up the workers if they cannot get this process's samples."""
@@ -118,7 +121,7 @@ class IndexedPasses:
         self._workers = 0
 
 
-def stream_pieces(
+def stream_segments(
     dataset: Any,
     factory: Factory,
     draws: Draws | None,
@@ -127,12 +130,12 @@ def stream_pieces(
     count: int,
     *,
     pinned: bool,
-) -> Generator[Piece, None, None]:
+) -> Generator[Segment, None, None]:
     """Each of up to `count` workers reads some of the shards."""
     source = preparer.work.source
     reached = dict.fromkeys(range(source.shards or 1), Reached())
     count = min(count, 1 if job.limit else len(reached))  # A limit takes the first rows.
-    shared = _shared(preparer, job, count, set())
+    shared = _shared(preparer, job, count, _crash_log(count))
     firsts = CONTEXT.RawArray("q", len(reached))
     overlaps = Overlaps()
     # One reader alone may go on with a connection that this process has opened.

@@ -10,13 +10,13 @@ import pyarrow as pa
 from ray_torchsource._columns.builder import BlockBuilder
 from ray_torchsource._columns.layout import Carry, Layout, is_structured
 from ray_torchsource._core.errors import SampleError
-from ray_torchsource._core.fingerprint import Fingerprint
 from ray_torchsource._core.timing import uncrowded_clock
 from ray_torchsource._ray.blocks.ray_types import to_block
 from ray_torchsource._reading.basket import Basket
-from ray_torchsource._reading.indexed import Chunk, Failure
 from ray_torchsource._reading.options import ReadOptions
-from ray_torchsource._reading.reuse import ReuseWatch
+from ray_torchsource._reading.reuse import ReuseGuard
+from ray_torchsource._reading.sameness.builds import Description
+from ray_torchsource._reading.samples import Chunk, is_good
 from ray_torchsource._reading.streams import Shard, Split
 from ray_torchsource._reading.streams.seeded import Draws
 
@@ -39,7 +39,7 @@ class Plan:
     seconds_per_row: float = 0.0
     cpu_seconds_per_row: float = 0.0
     bytes_per_row: float = 1.0
-    probes: dict[int, Fingerprint] = field(default_factory=dict)
+    probes: Description = field(default_factory=Description)
     draws: frozenset[str] = frozenset()  # The generators that the probes drew from.
     repeatable: bool = False  # The same probe gave the same answer twice.
     reuses_samples: bool = True  # Fetching a sample changed an earlier one.
@@ -52,7 +52,7 @@ class Plan:
     live: bool = False  # A stream that nobody has taken a sample from.
     is_endless: bool = False  # A stream that could be split, and whose code shows that it never ends.
     stream_draws: Draws | None = None  # None if no look has shown them.
-    heads: dict[Shard, dict[int, Fingerprint]] = field(default_factory=dict)  # How some shards begin.
+    heads: dict[Shard, Description] = field(default_factory=dict)  # How some shards begin.
     process: object = None  # Workers that share it with the planner list a set in its order.
     advice: tuple[str, ...] = ()
 
@@ -76,7 +76,7 @@ class Trial:
                 column_names=options.column_names, unpack=options.unpack, index_column=options.index_column
             )
         self._structured: bool | None = None
-        self._watch = ReuseWatch()
+        self._guard = ReuseGuard()
         self._costs: list[tuple[float, float]] = []
 
     @property
@@ -84,7 +84,7 @@ class Trial:
         return max(1, self._builder.nbytes // max(1, self._builder.rows))
 
     def add(self, chunk: Chunk) -> None:
-        good = [(i, s) for i, s in zip(*chunk, strict=True) if s is not None and not isinstance(s, Failure)]
+        good = [(i, s) for i, s in zip(*chunk, strict=True) if is_good(s)]
         if good:
             self._structured = is_structured(good[0][1])
             try:
@@ -97,7 +97,7 @@ class Trial:
         deadline, fetched = time.perf_counter() + TRIAL_SECONDS, 0
         wall, cpu = uncrowded_clock(), time.process_time()
         for chunk in chunks:
-            self._watch.look(chunk.good())
+            self._guard.look(chunk.good())
             self.add(chunk)
             rows, now = len(chunk.indices), uncrowded_clock()
             self._costs.append(((now - wall) / rows, (time.process_time() - cpu) / rows))
@@ -108,8 +108,8 @@ class Trial:
                 return
 
     def fill(self, plan: Plan) -> Plan:
-        reuses = plan.reuses_samples or self._watch.reuses
-        plan = replace(plan, reuses_samples=reuses, steady_rows=self._watch.steady)
+        reuses = plan.reuses_samples or self._guard.reuses
+        plan = replace(plan, reuses_samples=reuses, steady_rows=self._guard.steady)
         if self._costs:
             wall, cpu = np.median(self._costs[1:] or self._costs, axis=0).tolist()
             plan = replace(plan, seconds_per_row=wall, cpu_seconds_per_row=cpu)

@@ -1,5 +1,6 @@
 """Opening a stream's shard, and checking that the shards are disjoint."""
 
+import math
 import operator
 import time
 from collections.abc import Callable, Iterator
@@ -16,18 +17,20 @@ from ray_torchsource._core.code import effects_of
 from ray_torchsource._core.consuming import MayHaveConsumed, WouldConsume, harmless_samples
 from ray_torchsource._core.fingerprint import Fingerprint, differences, fingerprint
 from ray_torchsource._core.held import held
-from ray_torchsource._core.overlaps import FEW, HEAD_SAMPLES, repeated_rows
 from ray_torchsource._core.permutation import mix
 from ray_torchsource._core.seeding import DrawWatch, RandomStream, all_generators, seed_all
 from ray_torchsource._core.torch_compat.web_dataset import counts_per_worker, is_resampled, shard_urls
 from ray_torchsource._datasets.kinds import is_map_style, is_parquet_dataset, pass_on_epoch
-from ray_torchsource._reading.indexed import Failure
 from ray_torchsource._reading.options import SET_UP, ReadOptions
+from ray_torchsource._reading.sameness.beginnings import Earlier, WatchedShard
+from ray_torchsource._reading.sameness.builds import Description
+from ray_torchsource._reading.sameness.overlaps import FEW, HEAD_SAMPLES, repeated_rows
+from ray_torchsource._reading.samples import Failure
+from ray_torchsource._reading.stream_reader import stream_chunks
 from ray_torchsource._reading.streams import Shard, Split, find_split, read_shard
 from ray_torchsource._reading.streams.base import USE_A_FACTORY
-from ray_torchsource._reading.streams.beginnings import Earlier, WatchedShard
 from ray_torchsource._reading.streams.plain import WITH_EPOCH
-from ray_torchsource._reading.streams.seeded import Draws, seeded_stream, stream_chunks
+from ray_torchsource._reading.streams.seeded import Draws, seeded_stream
 
 _SHARDS_COMPARED = 4
 _HEAD_SECONDS = 0.1
@@ -47,7 +50,7 @@ Head = list[Fingerprint]
 
 class Compared(NamedTuple):
     split: Split
-    heads: dict[Shard, dict[int, Fingerprint]]  # How some shards begin, by position.
+    heads: dict[Shard, Description]  # How some shards begin, by position.
     draws: Draws
 
 
@@ -233,11 +236,14 @@ def compare_shards(heads: Heads, name: str, split: Split, first: Shard) -> Compa
     if heads.drawn and not heads.are_urls:
         deciding = [n for n in heads.drawn if _moved(head, heads.take(first, len(head), varied=n))]
         draws = Draws(heads.per_sample(first), frozenset(deciding))
-    kept = {
-        shard: dict(list(enumerate(samples))[:: -(-len(samples) // _KEPT_SAMPLES) or 1])
-        for shard, samples in found.items()
-    }
+    kept = {shard: Description(samples=_a_few(samples), noisy=unstable) for shard, samples in found.items()}
     return Compared(split, kept, draws)
+
+
+def _a_few(head: Head) -> dict[int, Fingerprint]:
+    """Samples from all through a head, by position."""
+    step = math.ceil(len(head) / _KEPT_SAMPLES) or 1
+    return dict(list(enumerate(head))[::step])
 
 
 def _key(sample: Fingerprint) -> str:
