@@ -10,10 +10,10 @@ import tracemalloc
 from pathlib import Path
 
 import pytest
-from ray_torchsource._reading.entries import differing_entries, entry_digests
 
 import ray_torchsource as rts
 from ray_torchsource._datasets.tar import cache as cache_module
+from ray_torchsource._reading.sameness.entries import differing_entries, entry_digests
 from tests._datasets.tar.shards import every, number_of, numbered, packed, write_numbered
 
 SAMPLE = Path(__file__).parents[2] / "samples" / "tar-index-v1"
