@@ -72,23 +72,44 @@ class Encode(Adapter):
         return self.model.encode(batch.value)
 
 
+def as_a_function(factor, check=anything):
+    def score(batch):
+        check(batch["x"].flatten().tolist())
+        return batch["x"][:, 0] * factor
+
+    return score
+
+
+def encode(model, batch, samples):
+    return model.encode(samples)
+
+
 MODELS = {
     "module": Scaling,
     "LightningModule": with_a_predict_step,
+    "function": as_a_function,
+    "call": Encoder,
 }
+OPTIONS = {"call": {"call": encode}}  # What `predict` needs besides the model.
 # Its adapter is listed only in this process, so it runs on the local engine alone.
 NEW_KIND = "a new kind that collates for itself"
 
 
 def test_every_adapter_has_a_kind():
-    calling = adapters.Calling()
-    assert {adapters.kind_of(build(2), calling) for build in MODELS.values()} == set(adapters.ADAPTERS)
+    callings = {kind: adapters.Calling(**OPTIONS.get(kind, {})) for kind in MODELS}
+    kinds = {adapters.kind_of(build(2), callings[kind]) for kind, build in MODELS.items()}
+    assert kinds == set(adapters.ADAPTERS)
 
 
 @pytest.fixture(params=[*MODELS, NEW_KIND])
-def build(request, engine, monkeypatch):
-    if request.param != NEW_KIND:
-        return MODELS[request.param]
+def kind(request):
+    return request.param
+
+
+@pytest.fixture
+def build(kind, engine, monkeypatch):
+    if kind != NEW_KIND:
+        return MODELS[kind]
     if engine != "local":
         pytest.skip("its workers do not have its adapter")
     monkeypatch.setattr(adapters, "ADAPTERS", [Encode, *adapters.ADAPTERS])
@@ -96,8 +117,9 @@ def build(request, engine, monkeypatch):
 
 
 @pytest.fixture
-def predict(engine, tmp_path):
-    return partial(rts.predict, out=tmp_path / "out", engine=engine, device="cpu", batch_size=8)
+def predict(kind, engine, tmp_path):
+    options = {"engine": engine, "device": "cpu", "batch_size": 8, **OPTIONS.get(kind, {})}
+    return partial(rts.predict, out=tmp_path / "out", **options)
 
 
 def predictions(result):

@@ -26,6 +26,7 @@ class Assembly:
         assert job.batching is not None
         self.collator = collator
         self._users_batch_size = job.batching.batch_size
+        self._keeps_samples = job.batching.keeps_samples
         self._segment = segment  # What has not been passed on yet.
         no_rows = np.empty(0, np.int64)
         self.rows = segment.rows or Rows(Entries.unbatched(None, no_stamps(0), no_rows), no_rows)
@@ -63,8 +64,10 @@ class Assembly:
                 return
             if isinstance(batch, BadSample):
                 self.fail(rows[0], "collated", batch)
-            else:
-                yield SegmentBatch(self, rows, numbered(batch, self.index(min(rows)), self._users_batch_size))
+                continue
+            if self._keeps_samples:
+                batch = replace(batch, samples=[self.rows.samples[row] for row in rows])
+            yield SegmentBatch(self, rows, numbered(batch, self.index(min(rows)), self._users_batch_size))
 
     def keys(self, rows: list[int] | Indices) -> pa.Array:
         return self.rows.entries.keys.take(rows)  # type: ignore[union-attr]

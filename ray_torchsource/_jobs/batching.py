@@ -22,6 +22,9 @@ def add_batches(
     rows.batch_size = batch_size(batching, row_bytes)
     for group in _groups(batching, collation, rows.positions, rows.batch_size):
         rows.batches += collation.batches(group)
+    if batching.keeps_samples:
+        rows.samples = samples
+        return
     if collator.function is None:
         return
     if can_be_sent(samples[0]):

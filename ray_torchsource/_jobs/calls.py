@@ -24,9 +24,10 @@ from ray_torchsource._jobs.run import run
 from ray_torchsource._jobs.settings import Batching, FieldOrFunction, Job
 from ray_torchsource._jobs.tables import table_as_dataset
 from ray_torchsource._reading.options import ReadOptions, takes_read_options
-from ray_torchsource._scoring.adapters import kind_of
+from ray_torchsource._scoring.adapters import check_model
 from ray_torchsource._scoring.adapters.base import Calling
 from ray_torchsource._scoring.running import check_autocast
+from ray_torchsource._scoring.signatures import accepts, name_of, wants_samples
 from ray_torchsource._store.folder import Folder
 
 logger = logging.getLogger(__name__)
@@ -45,7 +46,8 @@ def predict(
     version: str | None = None,
     prune: bool = False,
     collate_fn: Callable[[list[Any]], Any] | None = None,
-    postprocess: Callable[[Any, Any], Any] | None = None,
+    call: Callable[..., Any] | None = None,
+    postprocess: Callable[..., Any] | None = None,
     batch_size: int | None = None,
     preprocess_batch_size: int | str | None = None,
     autocast: bool | torch.dtype | None = None,
@@ -58,7 +60,9 @@ def predict(
     """Scores a dataset into a folder of Parquet files. A second call scores only what is new or changed.
 
     Args:
-        model: A module, a function that returns one, or a `TorchCheckpoint`. It is left as it was.
+        model: A module, a `TorchCheckpoint`, a transformers pipeline, an exported program, an ONNX Runtime
+            session, a function of one batch, or with `call` any object. Or a function without arguments
+            that builds one of those. It is left as it was.
         data: A dataset, a function that returns one, a `DataLoader`, or a Ray dataset. Or a table: a
             frame, a `Result`, or the path or pattern of CSV, TSV, JSON Lines or Parquet files.
         out: A folder, or a URI such as s3://bucket/scores. Without it, the rows stay in memory.
@@ -74,7 +78,9 @@ def predict(
             folder, and another is refused. By default the job compares their weights, code and settings.
         prune: Remove the rows whose key is no longer in the data.
         collate_fn: From a list of samples to a batch, as for a `DataLoader`.
-        postprocess: From (output, batch) to what is stored. It runs on the model's device.
+        call: From (model, batch) to the output, in place of the model's `forward`.
+        postprocess: From (output, batch) to what is stored. It runs on the model's device. With a
+            parameter named `samples`, this and `call` also get the batch's samples, in its order.
         batch_size: The most rows in one call of the model. By default it follows from a sample's size.
         preprocess_batch_size: The most rows in one call of a checkpoint's preprocessor.
         autocast: True for the device's usual half precision, or a dtype.
@@ -96,7 +102,7 @@ def predict(
             num_workers=num_workers,
         ),
         model,
-        Calling(column_list("inputs", inputs), postprocess, autocast, device),
+        Calling(column_list("inputs", inputs), postprocess, autocast, device, call=call),
         Batching(keep=column_list("keep", keep), collate_fn=collate_fn, batch_size=batch_size),
         preprocess_batch_size,
     )
@@ -218,9 +224,15 @@ def prediction(
     job: Job, model: Any, calling: Calling, batching: Batching, preprocess_batch_size: Any, build: Any = None
 ) -> Job:
     """`build` gives the module for a checkpoint of weights alone."""
-    for name, function in ("collate_fn", batching.collate_fn), ("postprocess", calling.postprocess):
+    functions = {"collate_fn": batching.collate_fn, "call": calling.call, "postprocess": calling.postprocess}
+    for name, function in functions.items():
         if function is not None and not callable(function):
             raise TypeError(f"{name} must be a function, but got {function!r}.")
+    if calling.call is not None and not (accepts(calling.call, 2) or wants_samples(calling.call)):
+        raise TypeError(
+            f"call must take (model, batch) or (model, batch, samples), which {name_of(calling.call)} does "
+            "not. An example is call=lambda model, batch: model.generate(**batch)."
+        )
     check_autocast(calling.autocast)
     if str(calling.device) not in ("auto", "cuda"):  # Those may be a cluster's.
         resolve_device(calling.device)
@@ -230,6 +242,7 @@ def prediction(
     )
     collate_fn = batching.collate_fn or loaders.collate_fn
     batching = replace(batching, batch_size=size, collate_fn=collate_fn, like_torch=loaders.like_torch)
+    batching = replace(batching, keeps_samples=calling.wants_samples)
     if is_instance(model, "ray.train", "Checkpoint"):
         from ray_torchsource._ray.predict.torch_predictor import as_torch_checkpoint
         from ray_torchsource._ray.preprocess.stages import plan_stages
@@ -243,11 +256,8 @@ def prediction(
         )
     elif is_instance(model, "torch.export", "ExportedProgram"):
         model = model.module()
-    elif kind_of(model, calling) is None and not callable(model):
-        raise TypeError(
-            f"model must be a torch.nn.Module, a function that returns one, or a TorchCheckpoint, but got a "
-            f"{type(model).__name__}. The order is predict(model, data, out)."
-        )
+    else:
+        check_model(model, calling)
     return replace(job, model=model, calling=calling, batching=batching)
 
 

@@ -68,6 +68,8 @@ def facts_of(job: Job, scorer: Scorer, *, is_stored: bool, is_version_1: bool) -
         | of_function("postprocess", calling.postprocess, model=model)
         | of_function("the checkpoint's preprocessor", job.preprocessor)
     )
+    if calling.call is not None:  # A folder that was made without one has no such part.
+        identity |= of_function("call", calling.call, model=model)
     old_digest = weights_digest(model) if is_version_1 and isinstance(model, nn.Module) else None
     return replace(facts, identity=identity, weights=weights_in(identity), version_1_weights=old_digest)
 

@@ -110,6 +110,8 @@ class SegmentScorer:
         for rows, batch in calls:
             if isinstance(batch, BadSample):
                 return replace(recheck, made=None)
+            if self._batching.keeps_samples:
+                batch = replace(batch, samples=[recheck.samples[row] for row in rows])
             first_index = int(recheck.entries.indices[min(rows)])
             answer = self._scorer(numbered(batch, first_index, self._batching.batch_size))
             if isinstance(answer, Raised):

@@ -25,6 +25,7 @@ class Batching:
     on_gpu: bool = False
     takes_mask: bool = False  # The model gets the attention mask, so samples may be regrouped by length.
     model_collates: bool = False  # The model takes a list of samples.
+    keeps_samples: bool = False  # `call` or `postprocess` asks for them.
 
     def collator(self, column_names: Sequence[str] | None) -> Collator:
         return Collator(self.collate_fn, column_names, self.like_torch, self.model_collates)

@@ -31,7 +31,7 @@ _homes: dict[int, _Loan] = {}  # By a model's id: the device that it came from, 
 @contextlib.contextmanager
 def borrowed(module: nn.Module, device: str | torch.device | None) -> Iterator[torch.device]:
     """Gives the device that the model's inputs go to."""
-    with _on_device(module, device) as target, _in_eval_mode(module):
+    with _on_device(module, device) as target, in_eval_mode(module):
         yield target
 
 
@@ -67,7 +67,7 @@ def _on_device(module: nn.Module, device: str | torch.device | None) -> Iterator
 
 
 @contextlib.contextmanager
-def _in_eval_mode(module: nn.Module) -> Iterator[None]:
+def in_eval_mode(module: nn.Module) -> Iterator[None]:
     # A frozen TorchScript module has no mode.
     layers = [layer for layer in module.modules() if hasattr(layer, "training")]
     with _lock:

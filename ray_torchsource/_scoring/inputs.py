@@ -22,17 +22,28 @@ class Batch:
         rows: How many samples it was made of.
         names: Those of a sequence's fields.
         number: Which batch of a plain loop its first sample is in.
+        samples: The sample of each row, if `call` or `postprocess` asks for them.
     """
 
     value: Any
     rows: int
     names: tuple[str, ...] | None = None
     number: int = 0
+    samples: list[Any] | None = None
 
     def fields(self) -> Mapping[str, Any] | None:
         if self.names is not None:
             return dict(zip(self.names, self.value, strict=True))
         return self.value if isinstance(self.value, Mapping) else None
+
+    def selected(self, inputs: Sequence[str] | None) -> Any:
+        """The one field that `inputs` names, or a dict of the several. Without `inputs`, the whole batch."""
+        fields = self.fields()
+        if fields is None or not inputs:
+            return self.value
+        if len(inputs) == 1:
+            return fields[inputs[0]]
+        return {name: fields[name] for name in inputs}
 
     def check_has(self, inputs: Sequence[str]) -> None:
         """Refuses the user's `inputs` if one is no field."""

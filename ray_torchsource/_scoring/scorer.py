@@ -17,6 +17,7 @@ from ray_torchsource._scoring.inputs import ATTENTION_MASK, Batch
 from ray_torchsource._scoring.outputs import OutputKinds, Outputs, check_rows, name_outputs
 from ray_torchsource._scoring.padding import PaddingWatch
 from ray_torchsource._scoring.running import run_batches
+from ray_torchsource._scoring.signatures import with_samples
 
 logger = logging.getLogger(__name__)
 
@@ -149,9 +150,19 @@ class Scorer:
             raise
 
     def _run(self, batches: Iterable[Batch | None], watch: Stopwatch) -> Iterator[Outputs | Raised]:
-        prepared = (batch and self._prepared(batch) for batch in batches)
+        held: deque[list[Any] | None] = deque()  # Samples stay here, while their batches go to the device.
+
+        def prepared() -> Iterator[Batch | None]:
+            for batch in batches:
+                held.append(None if batch is None else batch.samples)
+                yield batch and self._prepared(replace(batch, samples=None))
+
+        def call(batch: Batch | None) -> Outputs | Raised:
+            samples = held.popleft()
+            return self._call(batch and replace(batch, samples=samples))
+
         device = self.adapter.device
-        return run_batches(self._call, prepared, device, autocast=self._calling.autocast, watch=watch)
+        return run_batches(call, prepared(), device, autocast=self._calling.autocast, watch=watch)
 
     def _prepared(self, batch: Batch) -> Batch:
         self.input_names = self.adapter.input_names(batch)
@@ -178,9 +189,10 @@ class Scorer:
         mask = (batch.fields() or {}).get(ATTENTION_MASK) if self.shows_padding is None else None
         padding = PaddingWatch(mask) if isinstance(mask, torch.Tensor) and mask.ndim == 2 else None
         if self._calling.postprocess:
+            postprocess = with_samples(self._calling.postprocess, batch)
             try:
                 with padding or contextlib.nullcontext():
-                    output = self._calling.postprocess(output, batch.value)
+                    output = postprocess(output, batch.value)
             except Exception as error:
                 return Raised(error)
         outputs = name_outputs(output, kinds=self.output_kinds, one_row=batch.rows == 1)

@@ -90,6 +90,9 @@ def export(data: str, out: str, engine: str, overwrite: bool, **flags: Any) -> R
 @click.option("--trust", is_flag=True, help="Let the checkpoint's pickles load, which runs their code.")
 @click.option("--model", metavar="MODULE:NAME", help="Builds the model, for weights alone.")
 @click.option("--collate-fn", metavar="MODULE:NAME", help="Turns a list of samples into a batch.")
+@click.option(
+    "--call", metavar="MODULE:NAME", help="Turns (model, batch) into the output, in place of forward."
+)
 @click.option("--postprocess", metavar="MODULE:NAME", help="Turns (output, batch) into what is stored.")
 @click.option(
     "--autocast", type=click.Choice(["float16", "bfloat16"]), help="Run the model in this precision."
@@ -108,9 +111,9 @@ def predict(checkpoint: str, data: str, out: str, engine: str, overwrite: bool, 
     DATA is MODULE:FACTORY, or the path or pattern of a table.
     OUT is a folder or a URI. Run it again to add what is missing.
     """
-    build, collate, postprocess = (
+    build, collate, call, postprocess = (
         (name := flags.pop(flag)) and load(name, f"--{flag.replace('_', '-')}")
-        for flag in ("model", "collate_fn", "postprocess")
+        for flag in ("model", "collate_fn", "call", "postprocess")
     )
 
     import torch
@@ -126,7 +129,7 @@ def predict(checkpoint: str, data: str, out: str, engine: str, overwrite: bool, 
     size, preprocess_size = flags.pop("batch_size"), flags.pop("preprocess_batch_size")
     pool = {name: value for name in _POOL if (value := flags.pop(name)) is not None}
     job = replace(_job("predict", data, flags), pool=pool)
-    calling = Calling(inputs if inputs is None else tuple(inputs), postprocess, autocast, "auto", dtype)
+    calling = Calling(inputs if inputs is None else tuple(inputs), postprocess, autocast, "auto", dtype, call)
     batching = Batching(keep=keep, collate_fn=collate, batch_size=size)
     return _run(prediction(job, model, calling, batching, preprocess_size, build), out, engine, overwrite)
 

@@ -5,25 +5,61 @@ To add a kind, write a subclass of `Adapter` in a file here, and list it in `ADA
 
 from typing import Any
 
+from torch import nn
+
 from ray_torchsource._scoring.adapters.base import Adapter, Calling
+from ray_torchsource._scoring.adapters.call import Call
+from ray_torchsource._scoring.adapters.function import Function
 from ray_torchsource._scoring.adapters.lightning import PredictStep
 from ray_torchsource._scoring.adapters.module import Forward
+from ray_torchsource._scoring.signatures import BOTH_FORMS, is_plain_factory, name_of, takes_no_argument
 
-ADAPTERS: list[type[Adapter]] = [PredictStep, Forward]  # The first that takes a model calls it.
+# The first that takes a model calls it.
+ADAPTERS: list[type[Adapter]] = [Call, PredictStep, Forward, Function]
+
+_KINDS = (
+    "a torch.nn.Module, a transformers pipeline, an exported program, an ONNX Runtime session or a function"
+)
+_WITH_CALL = "For any other object, pass call=lambda model, batch: ... to say how it scores a batch."
 
 
 def kind_of(model: Any, calling: Calling) -> type[Adapter] | None:
     """The adapter that takes this model. None for a function that builds one, and for anything else."""
+    if not isinstance(model, nn.Module) and is_plain_factory(model):
+        return None
+    return _first_that_takes(model, calling)
+
+
+def _first_that_takes(model: Any, calling: Calling) -> type[Adapter] | None:
     return next((kind for kind in ADAPTERS if kind.takes(model, calling)), None)
+
+
+def check_model(model: Any, calling: Calling) -> None:
+    """Refuses what is neither a model nor a function that builds one."""
+    if model is None:
+        raise TypeError("model is None. The order is predict(model, data, out).")
+    if kind_of(model, calling) is not None or takes_no_argument(model):
+        return
+    if callable(model):
+        raise TypeError(f"{name_of(model)} needs arguments that a job cannot give. {BOTH_FORMS}")
+    raise TypeError(
+        f"model must be a TorchCheckpoint, {_KINDS}, but got a {type(model).__name__}. The order is "
+        f"predict(model, data, out). {_WITH_CALL}"
+    )
 
 
 def adapter_for(model: Any, calling: Calling) -> Adapter:
     """The adapter around a model, or around the one that a function builds."""
-    if kind_of(model, calling) is None and callable(model):
-        model = model()
-    if (kind := kind_of(model, calling)) is None:
+    if (kind := kind_of(model, calling)) is not None:
+        return kind(model, calling)
+    guess = f"{name_of(model)} needs no argument, so it was called to build the model"
+    try:
+        built = model()
+    except (TypeError, AttributeError, IndexError) as error:  # What a missing batch leads to.
+        error.add_note(f"{guess}. {BOTH_FORMS}")
+        raise
+    if built is None or (kind := _first_that_takes(built, calling)) is None:
         raise TypeError(
-            "A model must be a torch.nn.Module or a function that returns one, but got "
-            f"{type(model).__name__}."
+            f"{guess}. That must be {_KINDS}, but got {type(built).__name__}. {BOTH_FORMS}\n{_WITH_CALL}"
         )
-    return kind(model, calling)
+    return kind(built, calling)

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import nn
 
 from ray_torchsource._scoring.inputs import Batch
+from ray_torchsource._scoring.signatures import wants_samples
 
 
 @dataclass(frozen=True)
@@ -15,10 +17,15 @@ class Calling:
     """How a model is called: the arguments of `predict` with these names."""
 
     inputs: Sequence[str] | None = None
-    postprocess: Callable[[Any, Any], Any] | None = None
+    postprocess: Callable[..., Any] | None = None
     autocast: bool | torch.dtype | None = None
     device: str | torch.device | None = "auto"
     dtype: torch.dtype | None = None  # For the inputs. Only the command sets it.
+    call: Callable[..., Any] | None = None
+
+    @property
+    def wants_samples(self) -> bool:
+        return wants_samples(self.call) or wants_samples(self.postprocess)
 
 
 class Adapter:
@@ -70,12 +77,19 @@ class Adapter:
 
     def input_names(self, batch: Batch) -> tuple[str, ...]:
         """The fields that are the model's inputs. Empty if it gets the whole batch."""
-        return ()
+        names = tuple(self.calling.inputs or ())
+        batch.check_has(names)
+        return names
 
     def takes_mask(self) -> bool:
         """Whether the model is sure to get a batch's attention mask, so that padding changes no row."""
         return False
 
+    def modules(self) -> list[nn.Module]:
+        """The torch modules that are known to do the model's work."""
+        return [self.model] if isinstance(self.model, nn.Module) else []
+
     def is_half_precision(self) -> bool:
         """Whether it has weights of 16 bits, so that two runs round differently."""
-        return False
+        dtypes = {weight.dtype for module in self.modules() for weight in module.parameters()}
+        return not dtypes.isdisjoint([torch.float16, torch.bfloat16])

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from ray_torchsource._core.torch_compat.models import uncompiled
-from ray_torchsource._scoring.adapters.base import Calling
+from ray_torchsource._scoring.adapters.base import Adapter, Calling
 from ray_torchsource._scoring.adapters.module import Forward
 from ray_torchsource._scoring.inputs import ATTENTION_MASK, Batch
 
@@ -34,7 +34,7 @@ class PredictStep(Forward):
             _call_hook(module.on_predict_epoch_start)
             parameters = inspect.signature(module.predict_step).parameters.values()
             self._takes_number = len(parameters) > 1 or any(p.kind is p.VAR_POSITIONAL for p in parameters)
-        value = module.on_before_batch_transfer(self._given(batch), 0)
+        value = module.on_before_batch_transfer(batch.selected(self.calling.inputs), 0)
         value = module.on_after_batch_transfer(value, 0)
         _call_hook(module.on_predict_batch_start, value, batch.number)
         output = (
@@ -49,21 +49,10 @@ class PredictStep(Forward):
         return super().opened()
 
     def input_names(self, batch: Batch) -> tuple[str, ...]:
-        names = tuple(self.calling.inputs or ())
-        batch.check_has(names)
-        return names
+        return Adapter.input_names(self, batch)
 
     def takes_mask(self) -> bool:
         return ATTENTION_MASK in (self.calling.inputs or ())
-
-    def _given(self, batch: Batch) -> Any:
-        fields = batch.fields()
-        names = self.calling.inputs
-        if fields is None or not names:
-            return batch.value
-        if len(names) == 1:
-            return fields[names[0]]
-        return {name: fields[name] for name in names}
 
 
 def _call_hook(hook: Callable[..., Any], *arguments: Any) -> None:

@@ -4,7 +4,6 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch import nn
 
 from ray_torchsource._scoring.adapters.base import Adapter, Calling
@@ -36,9 +35,6 @@ class Forward(Adapter):
 
     def takes_mask(self) -> bool:
         return ATTENTION_MASK in (self.calling.inputs or argument_names(self.model))
-
-    def is_half_precision(self) -> bool:
-        return any(weight.dtype in (torch.float16, torch.bfloat16) for weight in self.model.parameters())
 
     def _chosen(self, batch: Batch) -> Arguments:
         if self._arguments is None:
