@@ -16,6 +16,7 @@ NESTED_VERSION = 1  # Of the stored type `ray_torchsource.nested`, which holds t
 FOLDER_VERSION = 2  # Of a job's output folder. Each of its files has it under FOLDER_KEY.
 FOLDER_KEY = b"ray_torchsource.folder"
 RECORD = ".job.parquet"
+LIMITED = "_LIMITED"  # In the place of `_SUCCESS`, where a job has ended at its limit.
 LOSS = "loss"  # A model's output that is one value for a whole batch, unless it shows otherwise.
 EMPTY_DICT_FIELD = "__empty__"
 COMPLEX_FIELD = "__complex__"

@@ -45,6 +45,7 @@ def predict(
     stamp: FieldOrFunction = None,
     version: str | None = None,
     prune: bool = False,
+    limit: int | None = None,
     collate_fn: Callable[[list[Any]], Any] | None = None,
     call: Callable[..., Any] | None = None,
     postprocess: Callable[..., Any] | None = None,
@@ -77,6 +78,7 @@ def predict(
         version: Your name for the model and all that goes with it, such as "v3". The same version adds to a
             folder, and another is refused. By default the job compares their weights, code and settings.
         prune: Remove the rows whose key is no longer in the data.
+        limit: Do only the first so many samples. A later call without it does the rest.
         collate_fn: From a list of samples to a batch, as for a `DataLoader`.
         call: From (model, batch) to the output, in place of the model's `forward`.
         postprocess: From (output, batch) to what is stored. It runs on the model's device. With a
@@ -99,6 +101,7 @@ def predict(
             stamp=stamp,
             version=version,
             prune=prune,
+            limit=limit,
             num_workers=num_workers,
         ),
         model,
@@ -119,6 +122,7 @@ def export(
     key: FieldOrFunction = None,
     stamp: FieldOrFunction = None,
     prune: bool = False,
+    limit: int | None = None,
     num_workers: int | None = None,
     overwrite: bool = False,
     engine: str = "auto",
@@ -127,10 +131,12 @@ def export(
     """Writes a dataset's samples into a folder of Parquet files. A second call does only what is missing.
 
     Args:
-        data, key, stamp, prune, num_workers, overwrite, engine: As for `predict`.
+        data, key, stamp, prune, limit, num_workers, overwrite, engine: As for `predict`.
         out: A folder, or a URI such as s3://bucket/photos.
     """
-    job = new_job("export", data, read_options, key=key, stamp=stamp, prune=prune, num_workers=num_workers)
+    job = new_job(
+        "export", data, read_options, key=key, stamp=stamp, prune=prune, limit=limit, num_workers=num_workers
+    )
     return run(job, out, engine_for(job, engine), overwrite=overwrite)
 
 
@@ -171,6 +177,8 @@ def new_job(
         raise TypeError(f'version must be a name, such as "v3", but got {version!r}.')
     if not isinstance(prune, bool):
         raise TypeError(f"prune must be True or False, but got {prune!r}.")
+    if prune and limit is not None:
+        raise ValueError(f"prune=True would remove every row past limit={limit!r}. Leave one of them out.")
     options = ReadOptions(**read_options)
     data = table_as_dataset(data, options)
     job = Job(
@@ -182,7 +190,7 @@ def new_job(
         version=version,
         prune=prune,
         num_workers=None if num_workers is None else whole_number("num_workers", num_workers, minimum=0),
-        limit=limit,
+        limit=None if limit is None else whole_number("limit", limit),
     )
     if job.is_ray_dataset:
         allowed = ReadOptions(max_errors=options.max_errors, verify=options.verify)

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
+from ray_torchsource._columns.types import LIMITED
 from ray_torchsource._core import advice
 from ray_torchsource._core.report import Report, make_report
 from ray_torchsource._core.timing import Totals
@@ -14,12 +15,13 @@ from ray_torchsource._jobs.engine import Engine
 from ray_torchsource._jobs.failures import Failures
 from ray_torchsource._jobs.identifying import IdentityCheck
 from ray_torchsource._jobs.planning import Plan
+from ray_torchsource._jobs.progress import ProgressMeter
 from ray_torchsource._jobs.rechecking import check_batch
 from ray_torchsource._jobs.segments import Segment, naming_keys
 from ray_torchsource._jobs.settings import Job
 from ray_torchsource._jobs.staging import StagedPart, Staging
 from ray_torchsource._store.entries import Entries
-from ray_torchsource._store.folder import Folder
+from ray_torchsource._store.folder import SUCCESS, Folder
 from ray_torchsource._store.keys import SeenKeys, digests_of, repeated_key
 from ray_torchsource._store.lock import STORAGE
 from ray_torchsource._store.stamps import Stamps, no_stamps
@@ -80,7 +82,9 @@ class Committer:
         self._identity = identity
         self._stats = stats
         self._failures = failures
-        self._earlier_failures = folder.record.failed
+        # Until their samples get rows.
+        self._earlier_failures = {failure["key"]: failure["reason"] for failure in folder.record.failed}
+        self._meter = ProgressMeter(job.limit if plan.work.total is None else plan.work.total)
         self._seen = SeenKeys()
         self._reached: dict[int, int] = defaultdict(int)  # By shard.
         self._tolerance = 0.0
@@ -122,16 +126,14 @@ class Committer:
             for failure in sorted(segment.failed, key=lambda failure: failure.position):
                 self._failures.add(failure, segment.shard, has_good_row=self._folder.rows > 0)
         # The record is written whole, so with many failures only now and then.
-        if self._added_rows and len(self._failures.all) > 1.1 * self._saved_failures:
+        if self._added_rows and (len(self._failures.all) > 1.1 * self._saved_failures or self._meter.is_due):
             self._saved_failures = len(self._failures.all)
-            failed = {
-                failure["key"]: failure for failure in [*self._earlier_failures, *self._listed_failures()]
-            }
-            self._folder.record.failed = list(failed.values())
-            self._folder.save_record()
+            self._folder.record.failed = self._listed_failures()
+            self._meter.save(self._folder, self._stats.totals.rows)
 
     def _check(self, segment: Segment) -> None:
         self._stats.note(segment)
+        self._meter.count(len(segment))
         self._tolerance = max(self._tolerance, segment.tolerance)
         # Each block of a Ray dataset counts its own positions from 0.
         is_new_block = self._source.length is None and self._source.shards is None and not segment.span.start
@@ -167,6 +169,7 @@ class Committer:
             folder.add(part.staged, len(entries), part.schema, self._engine.submit)
         self._update.replace(replaced)
         self._added_rows += len(entries)
+        self._forget_failures_of(entries)
         self._stats.totals.rows += new_rows
 
     def _read(self, staged: str) -> pa.Table:
@@ -180,14 +183,31 @@ class Committer:
         if is_fetched and (repeat := self._seen.add(digests_of(entries.keys))) is not None:
             raise repeated_key(entries.keys[repeat].as_py())  # type: ignore[index]
 
+    def _forget_failures_of(self, entries: Entries) -> None:
+        if self._earlier_failures and entries.keys is not None:
+            for key in entries.keys.to_pylist():
+                self._earlier_failures.pop(key, None)
+
     def _listed_failures(self) -> list[dict[str, object]]:
-        return [{"key": key, "reason": reason} for key, reason in self._failures.reasons.items()]
+        reasons = self._earlier_failures | self._failures.reasons
+        return [{"key": key, "reason": reason} for key, reason in reasons.items()]
+
+    def _has_ended_at_the_limit(self) -> bool:
+        """A stream that has given just so many samples may have more."""
+        if self._job.limit is None:
+            return False
+        if self._source.length is None:
+            return self._meter.samples >= self._job.limit
+        return self._job.limit < self._source.length
 
     def finish(self) -> None:
         """Once the pass has ended: the last checks, and then `_SUCCESS`."""
         total, update, failures = self._plan.work.total, self._update, self._failures
         if total is not None and self._reached[0] != total:
             raise self._out_of_step(self._reached[0], total)
+        update.has_seen_all = not self._has_ended_at_the_limit()
+        if update.has_seen_all:
+            self._earlier_failures.clear()
         update.note_failures([failure.key for failure in failures.all if failure.key is not None])
         if failures.all and not self._added_rows and not update.staying:
             raise failures.the_calls_error(f"all {len(failures.all):,} samples")
@@ -201,4 +221,6 @@ class Committer:
             self._plan.work.keys is not None
         ):  # Listed keys show which samples are finished, wherever they are.
             last.resumable_length = self._source.length
-        self._folder.finish(last, self._engine.submit)
+        if self._added_rows:
+            last.progress = self._meter.note(self._stats.totals.rows)
+        self._folder.finish(last, self._engine.submit, SUCCESS if update.has_seen_all else LIMITED)

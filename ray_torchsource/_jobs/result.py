@@ -1,22 +1,24 @@
 """What a whole job returns."""
 
 import html
-from dataclasses import dataclass
+import os
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
-from ray_torchsource._columns.decode import decode
-from ray_torchsource._columns.stored import from_stored
-from ray_torchsource._core.report import LABELS, Report
-from ray_torchsource._store.finished import parts_among
+from ray_torchsource._core.report import LABELS, Report, make_report
+from ray_torchsource._core.storage import StrPath, redact
+from ray_torchsource._core.timing import Totals
 from ray_torchsource._store.keys import Key
 from ray_torchsource._store.place import Place
+from ray_torchsource._store.status import Status, read_rows
 
 if TYPE_CHECKING:
     import pandas as pd
 
 _SHOWN_FAILURES = 10
+_NO_TIMINGS = {"": "A folder keeps no timings. They are in the result that the job's own call returns."}
 
 
 @dataclass(frozen=True, repr=False)
@@ -33,6 +35,7 @@ class Result:
         seconds: How long the call took.
         pruned_rows: The rows that `prune=True` removed.
         notes: What the summary says about how the finished rows were compared.
+        complete: Whether the folder has `_SUCCESS`: a job has been through all of the data.
     """
 
     out: str | None
@@ -44,6 +47,31 @@ class Result:
     seconds: float
     pruned_rows: int = 0
     notes: tuple[str, ...] = ()
+    complete: bool = True
+
+    @classmethod
+    def from_folder(cls, out: StrPath) -> "Result":
+        """What a job's folder holds now, even while the job runs. It takes no lock and changes nothing.
+
+        `new_rows` and `seconds` are those of the last run that added rows, or 0 where it left no note.
+
+        Args:
+            out: The folder or URI that the job was given.
+        """
+        status = Status.of(out)
+        progress = status.progress
+        result = cls(
+            out=redact(os.fspath(out)),
+            rows=status.rows,
+            new_rows=min(progress.new_rows, status.rows) if progress else 0,
+            gone_rows=0,
+            failed=status.failed,
+            files=status.files,
+            seconds=progress.seconds if progress else 0.0,
+            complete=status.complete,
+        )
+        report = replace(make_report(Totals(), Totals(), []), advice_by_phase=_NO_TIMINGS)
+        return result._holding(report, status.place)
 
     def _holding(self, report: Report, rows: Place | list[pa.Table]) -> "Result":
         vars(self).update(_report=report, _rows=rows)
@@ -55,12 +83,9 @@ class Result:
 
     def to_arrow(self) -> pa.Table:
         """All rows, as they are stored: tensors are nested lists."""
-        if isinstance(rows := vars(self)["_rows"], Place):
-            place, rows = rows, []
-            for name in parts_among(place.listing()):
-                with place.open(name) as part:
-                    rows.append(part.read().replace_schema_metadata())
-        return pa.concat_tables(rows) if rows else pa.table({})
+        rows = vars(self)["_rows"]
+        tables = read_rows(rows) if isinstance(rows, Place) else rows
+        return pa.concat_tables(tables) if tables else pa.table({})
 
     def to_pandas(self) -> "pd.DataFrame":
         """All rows, with each tensor as a NumPy array of its own shape."""
@@ -72,6 +97,8 @@ class Result:
     def __repr__(self) -> str:
         counts = ", ".join(f"{count:,} {name}" for name, count in self._counts().items())
         where = f"in {self.out}" if self.out else "in memory"
+        if not self.complete:
+            where += ", not complete"
         return f"Result({self.rows:,} rows {where}: {counts}; {self.seconds:,.1f} s)"
 
     def _counts(self) -> dict[str, int]:
@@ -88,6 +115,8 @@ class Result:
 
     def _repr_html_(self) -> str:
         report, lines = self.report(), {"out": self.out or "in memory", "rows": f"{self.rows:,}"}
+        if not self.complete:
+            lines["complete"] = "no"
         lines |= {name: f"{count:,}" for name, count in self._counts().items()} | {
             "seconds": f"{self.seconds:,.1f}"
         }
@@ -103,6 +132,10 @@ class Result:
 
 def _series(column: pa.ChunkedArray) -> "pd.Series":
     import pandas as pd
+
+    # These import torch, which a look at a folder does not need.
+    from ray_torchsource._columns.decode import decode
+    from ray_torchsource._columns.stored import from_stored
 
     if column.type.num_fields or (pa.types.is_integer(column.type) and column.null_count):
         return pd.Series([row for chunk in column.chunks for row in decode(from_stored(chunk))], dtype=object)

@@ -22,7 +22,7 @@ from ray_torchsource._jobs.survey import Survey
 from ray_torchsource._jobs.tables import check_is_not_read
 from ray_torchsource._jobs.updating import DataMoved
 from ray_torchsource._jobs.work import Work
-from ray_torchsource._store.folder import Folder, opened
+from ray_torchsource._store.folder import SUCCESS, Folder, opened
 from ray_torchsource._store.lock import FolderError
 from ray_torchsource._store.stamps import StampKind, no_stamps
 
@@ -56,6 +56,7 @@ def run(
         seconds=time.perf_counter() - started,
         pruned_rows=gone if job.prune else 0,
         notes=tuple(plan.notes),
+        complete=folder.marker == SUCCESS,
     )
     report = running.stats.report(job, plan, failures, on_ray=engine.on_ray)
     result = result._holding(report, folder.place or folder.tables)

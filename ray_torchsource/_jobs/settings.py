@@ -48,8 +48,8 @@ class Job:
     preprocessor: Any = None  # A checkpoint's.
     calling: Calling = field(default_factory=Calling)
     batching: Batching | None = None
-    # Only the commands set these.
     limit: int | None = None
+    # Only the commands set these.
     read_tasks: int | None = None
     pool: Mapping[str, Any] = field(
         default_factory=dict

@@ -35,6 +35,7 @@ class Update:
         self._is_seen[self._finished.keys.repeats] = True
         self._outdated = np.zeros(len(self._finished), bool)  # It goes, even if nothing replaces it.
         self._replaced = len(self._finished.keys.repeats)
+        self.has_seen_all = True  # Not if the run has ended at its limit.
         self.trusts_indices = False  # The finished rows' keys were taken to be where they were.
         self.missed = no_stamps(0)  # Of samples that were skipped because an equal one is finished.
 
@@ -127,7 +128,7 @@ class Update:
     @property
     def gone(self) -> Indices:
         """The rows whose key the data has not shown. A job with a limit sees only some."""
-        return np.flatnonzero(~self._is_seen & ~self._outdated & (self._job.limit is None))
+        return np.flatnonzero(~self._is_seen & ~self._outdated & self.has_seen_all)
 
     @property
     def staying(self) -> int:

@@ -9,7 +9,7 @@ import copy
 import os
 import secrets
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any
@@ -18,7 +18,7 @@ import numpy as np
 import pyarrow as pa
 
 from ray_torchsource._columns.schema import always_fits, common_schema, conformed
-from ray_torchsource._columns.types import RECORD
+from ray_torchsource._columns.types import LIMITED, RECORD
 from ray_torchsource._core.storage import StrPath, locate, redact
 from ray_torchsource._store.entries import Entries
 from ray_torchsource._store.finished import Finished, Part, part_name, part_number, parts_among
@@ -42,7 +42,7 @@ class Folder:
         self.place = place
         self.record = Record(call)
         self.tables: list[pa.Table] = []
-        self.was_complete = False
+        self.marker: str | None = None  # `SUCCESS` or `LIMITED`, from the last run that came to its end.
         self._check_lock = check_lock
         self._writer = secrets.token_hex(6)
         self._overwritten: list[str] = []  # They are deleted when the first new file is ready.
@@ -54,6 +54,11 @@ class Folder:
     @property
     def has_key_column(self) -> bool:
         return self.record.call != "write_parquet"
+
+    @property
+    def was_complete(self) -> bool:
+        """Whether the run before this one came to its end, or to its limit."""
+        return self.marker is not None
 
     @property
     def rows(self) -> int:
@@ -81,7 +86,7 @@ class Folder:
             self._overwritten = parts
             self._read_parts([])
             return
-        self.was_complete = SUCCESS in names
+        self.marker = marker_among(names)
         self._record_file = self.place.read_bytes(RECORD)
         self._saved = copy.deepcopy(self.record), self.schema
 
@@ -182,11 +187,13 @@ class Folder:
                 edits[part.name] = replace(edits[part.name], restamped=rows, stamps=stamps[chosen])
         return edits
 
-    def finish(self, last: Record, submit: Submit) -> None:
-        """Marks the folder complete, with `last` as its record. If nothing changes, no file is touched."""
-        if self.place is None:
+    def finish(self, last: Record, submit: Submit, marker: str) -> None:
+        """Marks the run as ended, with `last` as its record. If nothing changes, no file is touched."""
+        is_marked = self.marker in (SUCCESS, marker)
+        if is_marked and not self._is_changed and not self._edits() and self._is_saved(last):
             return
-        if self.was_complete and not self._is_changed and not self._edits() and self._is_saved(last):
+        if self.place is None:
+            self.marker = marker
             return
         if not self.parts:  # Readers want one file.
             nothing = pa.table({KEY: pa.nulls(0)})
@@ -199,7 +206,8 @@ class Folder:
         self.save_record()
         self.clear_staged()
         self._check_lock()
-        self.place.touch(SUCCESS)
+        self.place.touch(marker)
+        self.marker = marker
 
     def _is_saved(self, record: Record) -> bool:
         """But for how a killed job would go on, which is no reason to write to a complete folder."""
@@ -219,8 +227,8 @@ class Folder:
                 self.place.delete(part.name)
                 self.parts.remove(part)
             self.place.publish(self.place.stage_bytes(self._record_file), RECORD)
-            if self.was_complete:
-                self.place.touch(SUCCESS)
+            if self.marker is not None:
+                self.place.touch(self.marker)
         self._is_changed = False
 
     def drop_unchecked_parts(self) -> None:
@@ -248,6 +256,7 @@ class Folder:
         if self._saved is not None and self.record != self._saved[0]:
             self.record.write(self.place, self.schema)
         self.place.delete(SUCCESS)
+        self.place.delete(LIMITED)
         self._is_changed = True
         while self._overwritten:
             self.place.delete(self._overwritten.pop())
@@ -269,6 +278,11 @@ class Folder:
         self._publish(submit(self.place.restage, part.name, self.schema, edit).result(), part.name)
         part.rows -= len(edit.dropped)
         part.schema = self.schema
+
+
+def marker_among(names: Collection[str]) -> str | None:
+    """The file which says that the last run came to an end, if there is one."""
+    return next((marker for marker in (SUCCESS, LIMITED) if marker in names), None)
 
 
 def _always_fits(kind: pa.DataType, target: pa.DataType) -> bool:

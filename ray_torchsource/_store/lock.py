@@ -14,6 +14,7 @@ from ray_torchsource._store.place import Place
 LOCK = ".lock"
 BEAT_SECONDS = 2.0
 _BEATS_TO_EXPIRE = 10
+_MOST_SECONDS_BETWEEN_CLOCKS = 15 * 60  # S3 answers no client whose clock is further off.
 _held_here: set[str] = set()
 # A worker that was forked while a thread is inside a storage client could inherit that client's locks.
 STORAGE = threading.RLock()
@@ -28,6 +29,43 @@ def _in_use(place: Place) -> FolderError:
     return FolderError(
         f"Another job is writing to {place.path}. Wait until it has ended, or name another folder."
     )
+
+
+def is_held(place: Place) -> bool:
+    """Whether a job is writing to the folder now. It takes no lock, and writes nothing."""
+    return (place.is_local and _is_held_by_the_system(place)) or _has_a_live_lease(place)
+
+
+def _is_held_by_the_system(place: Place) -> bool:
+    path = os.path.join(os.path.realpath(place.path), LOCK)
+    with STORAGE:
+        if path in _held_here:  # A process loses its lock when it closes any handle of the file.
+            return True
+        # Without the file, or where the file system has no locks, nobody holds one.
+        with contextlib.suppress(OSError), open(path, "rb") as file:
+            try:
+                os.lockf(file.fileno(), os.F_TEST, 0)
+            except (BlockingIOError, PermissionError):
+                return True
+    return False
+
+
+def _has_a_live_lease(place: Place) -> bool:
+    leases = _leases(place)
+    if not leases:
+        return False
+    age = time.time() - max(leases.values()) / 1e9
+    if age <= _BEATS_TO_EXPIRE * BEAT_SECONDS:
+        return True
+    if age > _MOST_SECONDS_BETWEEN_CLOCKS:
+        return False
+    time.sleep(2 * BEAT_SECONDS)  # Our clock may be ahead of the store's, so look for a beat.
+    return any(latest != leases.get(name) for name, latest in _leases(place).items())
+
+
+def _leases(place: Place) -> dict[str, int]:
+    """When each was last renewed, in nanoseconds by the store's clock."""
+    return {name: info.mtime_ns for name, info in place.listing().items() if name.startswith(f"{LOCK}-")}
 
 
 def locked(place: Place) -> contextlib.AbstractContextManager[Callable[[], None]]:
@@ -96,7 +134,7 @@ def _by_a_lease(place: Place) -> Iterator[Callable[[], None]]:
 def _outlast_others(place: Place, own: str) -> None:
     first_seen: dict[str, int] = {}
     while True:
-        times = {name: info.mtime_ns for name, info in place.listing().items() if name.startswith(f"{LOCK}-")}
+        times = _leases(place)
         if (now := times.pop(own, None)) is None:
             raise _in_use(place)
         if not times:

@@ -37,6 +37,7 @@ class Record:
         resumable_length: The dataset's length, if a killed job can go on without comparing its rows.
         unchecked_from: From this number on, parts were added before a finished batch was made again.
         failed: The samples that were skipped, each with a key and a reason.
+        progress: The `Progress` of the last run that added rows.
     """
 
     call: str
@@ -51,6 +52,7 @@ class Record:
     resumable_length: int | None = None
     unchecked_from: int | None = None
     failed: list[dict[str, Any]] = field(default_factory=list)
+    progress: dict[str, Any] | None = None
 
     @classmethod
     def read(cls, place: Place) -> "Record":

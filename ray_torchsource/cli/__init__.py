@@ -5,6 +5,7 @@ import click
 from ray_torchsource.cli.console import Commands
 from ray_torchsource.cli.inspect import inspect
 from ray_torchsource.cli.jobs import export, predict
+from ray_torchsource.cli.status import status
 from ray_torchsource.cli.tokenize import tokenize
 
 __all__ = ["main"]
@@ -12,7 +13,7 @@ __all__ = ["main"]
 
 @click.group(
     cls=Commands,
-    commands=[inspect, export, predict, tokenize],
+    commands=[inspect, export, predict, status, tokenize],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
     epilog="Exit codes: 0 done, 1 the job failed, 2 a wrong argument, 130 interrupted.",
 )

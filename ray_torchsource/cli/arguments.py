@@ -86,5 +86,5 @@ dataset_options = options(*(_FLAGS[name] for name in _INSPECTED))
 read_options = options(
     *_FLAGS.values(),
     click.option("--override-num-blocks", type=POSITIVE, help="The number of read tasks."),
-    click.option("--limit", type=POSITIVE, help="Stop after this many rows."),
+    click.option("--limit", type=POSITIVE, help="Do only the first so many samples."),
 )

@@ -7,7 +7,7 @@ import os
 import re
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import click
@@ -54,6 +54,20 @@ def reporting(command: Callable[..., Result]) -> Callable[..., None]:
         click.echo(json.dumps({"version": 1, **result.fields}) if as_json else result.text)
 
     return run
+
+
+def labelled(rows: Mapping[str, list[str]]) -> str:
+    """Two columns: each label, and beside it its lines."""
+    return "\n".join(
+        f"{'' if number else label:<10}{line}"
+        for label, lines in rows.items()
+        for number, line in enumerate(lines)
+    )
+
+
+def as_text(text: str) -> str:
+    """With escapes in the place of line breaks, and of all else that a terminal would act on."""
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
 
 
 @contextlib.contextmanager

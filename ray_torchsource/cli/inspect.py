@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from ray_torchsource.cli.arguments import dataset_options, load
-from ray_torchsource.cli.console import Result, reporting
+from ray_torchsource.cli.console import Result, labelled, reporting
 
 if TYPE_CHECKING:
     from ray_torchsource._ray.read.plan import Plan
@@ -77,8 +77,4 @@ def _text(fields: dict[str, Any]) -> str:
                 f"about {length * size / 1e6:,.1f} MB, and {length * seconds:,.1f} s in one task"
             ]
     rows["Advice"] = fields["advice"]
-    return "\n".join(
-        f"{'' if number else label:<10}{line}"
-        for label, lines in rows.items()
-        for number, line in enumerate(lines)
-    )
+    return labelled(rows)

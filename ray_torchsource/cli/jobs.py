@@ -8,7 +8,7 @@ import click
 
 from ray_torchsource.cli.arguments import POSITIVE, columns_option, load, options, read_options
 from ray_torchsource.cli.console import Result, reporting
-from ray_torchsource.cli.data import open_data
+from ray_torchsource.cli.data import data_options, open_data
 
 if TYPE_CHECKING:
     from ray_torchsource._jobs.settings import Job
@@ -43,6 +43,7 @@ job_options = options(
     ),
     click.option("--num-workers", type=click.IntRange(min=0), help="Processes that fetch samples."),
     click.option("--overwrite", is_flag=True, help="Replace the rows that an earlier job left in OUT."),
+    data_options,
     read_options,
 )
 
@@ -63,7 +64,7 @@ def _size(_context: click.Context, _parameter: click.Parameter, value: str | Non
 def export(data: str, out: str, engine: str, overwrite: bool, **flags: Any) -> Result:
     """Write a dataset as Parquet files.
 
-    DATA is MODULE:FACTORY, or the path or pattern of a table.
+    DATA is MODULE:FACTORY, or the path or pattern of a table, images, audio, video, tar shards or files.
     OUT is a folder, or a URI such as s3://bucket/photos. Run it again to add what is missing.
     """
     return _run(_job("export", data, flags), out, engine, overwrite)
@@ -108,7 +109,7 @@ def predict(checkpoint: str, data: str, out: str, engine: str, overwrite: bool, 
     """Score a dataset, and write the predictions as Parquet files.
 
     MODEL is MODULE:FACTORY, a checkpoint's folder or URI, or with --model a .pt or .safetensors file.
-    DATA is MODULE:FACTORY, or the path or pattern of a table.
+    DATA is MODULE:FACTORY, or the path or pattern of a table, images, audio, video, tar shards or files.
     OUT is a folder or a URI. Run it again to add what is missing.
     """
     build, collate, call, postprocess = (
@@ -135,7 +136,7 @@ def predict(checkpoint: str, data: str, out: str, engine: str, overwrite: bool, 
 
 
 def _job(call: str, data: str, flags: dict[str, Any]) -> "Job":
-    source = open_data(data)
+    source = open_data(data, flags)
     own = {
         name: flags.pop(name, None) for name in ("key", "stamp", "version", "prune", "num_workers", "limit")
     }
@@ -181,10 +182,12 @@ def _run(job: "Job", out: str, engine: str, overwrite: bool) -> Result:
     )
     if result.pruned_rows:
         text += f" {result.pruned_rows:,} rows were pruned."
+    if not result.complete:
+        text += " It ended at --limit, so the folder is not complete."
     text = "\n".join([text, *map(_in_flags, result.notes)])
     fields = {
         name: getattr(result, name)
-        for name in ("out", "rows", "new_rows", "gone_rows", "pruned_rows", "files", "seconds")
+        for name in ("out", "rows", "new_rows", "gone_rows", "pruned_rows", "files", "seconds", "complete")
     }
     failed = [{"key": key, "reason": reason} for key, reason in result.failed.items()]
     return Result(

@@ -122,7 +122,7 @@ def test_a_later_version_is_refused_and_a_later_field_is_passed_over(tmp_path):
         note = {b"ray_torchsource.record": json.dumps(record | fields)}
         pq.write_table(table.replace_schema_metadata(note), out / ".job.parquet")
 
-    rewrite(progress=0.5)
+    rewrite(weather="fair")
     assert predict(linear(), Numbers(20), out, key=named, postprocess=as_it_is).new_rows == 1
     rewrite(version=3)
     with pytest.raises(ValueError, match="format version 3"):

@@ -92,3 +92,11 @@ def first_ten():
 in_memory = [1, 2, 3]
 empty = []
 mixed = [{"n": 1, "object": {1, 2}, "none": None, "tags": []}]
+
+
+def lines(file):
+    return {"lines": len(file.readlines())}
+
+
+def number(sample):
+    return {"number": int(sample["cls"])}

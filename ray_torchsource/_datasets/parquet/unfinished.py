@@ -1,15 +1,18 @@
 """Refusing a folder that its writer has not finished, or that holds parts of an earlier write."""
 
 import json
+import logging
 import re
 from collections.abc import Collection, Iterator, Sequence
 from posixpath import basename
 
 from pyarrow import fs
 
-from ray_torchsource._columns.types import RECORD
+from ray_torchsource._columns.types import LIMITED, RECORD
 from ray_torchsource._datasets.parquet.files import reading
 from ray_torchsource._datasets.parquet.footer import open_parquet
+
+logger = logging.getLogger(__name__)
 
 _STAGING = re.compile(r"/(_temporary|\.spark-staging[^/]*|\.hive-staging[^/]*)/")
 _PARTIAL = re.compile(r"[^._].*\.(tmp|part|partial|inprogress|crdownload)")
@@ -51,7 +54,11 @@ def _faults(filesystem: fs.FileSystem, root: str, found: Collection[str], paths:
             yield from (f"{summary} lacks {p}" for p in sorted(paths - listed) if _has_rows(filesystem, p))
     # An unfinished job can hold a changed file's row twice.
     for folder in (path.removesuffix(RECORD) for path in found if basename(path) == RECORD):
-        if f"{folder}_SUCCESS" not in found:
+        if f"{folder}_SUCCESS" in found:
+            continue
+        if f"{folder}{LIMITED}" in found:
+            logger.warning("%s holds only a part of its job's data, since the job had a limit.", folder)
+        else:
             yield f"the job that writes {folder} has left no _SUCCESS"
     # On an object store, only the marker shows that an export without a record has ended.
     is_export = paths and all(_EXPORTED.fullmatch(basename(path)) for path in paths)

@@ -21,7 +21,7 @@ from ray_torchsource._datasets.splits import check_one_split
 MOST_EXPANDED = 1_000_000
 # Compressed shards are listed to be refused. To leave them out would lose their samples.
 _ENDINGS = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz", ".tar.zst", ".tar.lz4")
-_KIND = FileKind("tar shard", _ENDINGS)
+SHARDS = FileKind("tar shard", _ENDINGS)
 _NUMBER_RANGE = re.compile(r"\{(-?\d+)\.\.(-?\d+)")
 _URL_END_BYTES = 2**14
 
@@ -64,17 +64,17 @@ class ShardList:
 
 def _listed(source: Source) -> tuple[FileList, pa.Array]:
     if not isinstance(source, str | os.PathLike):
-        files = list_files([path for item in locations_of(source) for path in _expanded(item)], _KIND)
+        files = list_files([path for item in locations_of(source) for path in _expanded(item)], SHARDS)
         return files, files.keys
     location = os.fspath(source)
     locations = _expanded(location)
     if locations == [location]:
-        files = list_files(location, _KIND)
+        files = list_files(location, SHARDS)
         if files.root is not None and _is_folder(location, files.root):
             check_one_split([file.path for file in files])
         return files, files.keys
     # As for a pattern, names are relative to the folder that it starts in, so that the shards may move.
-    files = list_files(locations, _KIND)
+    files = list_files(locations, SHARDS)
     folder = re.split(r"[{*\[]", location)[0].rpartition("/")[0]
     written = without_credentials(folder) if is_uri(folder) else os.path.normpath(folder)
     return files, pa.array([file.key.removeprefix(f"{written}/") for file in files], pa.large_string())

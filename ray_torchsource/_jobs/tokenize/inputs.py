@@ -17,7 +17,7 @@ KINDS = "files that end in .jsonl, .json, .csv, .tsv, .txt or .parquet, plain or
 _NOT_TEXT = re.compile(
     r"(\.tokenize\.json|_\d{5,}\.ds(\.index|\.metadata)?|\.(crc|md5|sha\d+))$"
     r"|(^|/)(_temporary|_delta_log|_spark_metadata|__MACOSX)/"
-    r"|(^|/)(_SUCCESS|_(common_)?metadata|_(started|committed)_\d+|Thumbs\.db|desktop\.ini|(MD5|SHA\d+)SUMS)$"
+    r"|(^|/)(_SUCCESS|_LIMITED|_(common_)?metadata|_(started|committed)_\d+|Thumbs\.db|desktop\.ini|(MD5|SHA\d+)SUMS)$"
     r"|(^|/)(?i:(README|LICEN[SC]E|NOTICE|CITATION)(\.(md|rst|cff))?)$"
 )
 
