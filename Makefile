@@ -22,6 +22,7 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 release: models .venv/oldest-ray
+	$(BIN)/python -m devtools.models --release
 	ALL_EXAMPLES=1 $(BIN)/python -m pytest -q -m 'release or hypothesis'
 	PYTHONPATH=$(CURDIR)/.venv/oldest-ray $(BIN)/python -m pytest -q $(ON_EVERY_RAY)
 	$(BIN)/python -m release_tests

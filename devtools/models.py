@@ -1,4 +1,7 @@
-"""Downloads the pretrained models that the tests and benchmarks then load offline."""
+"""Downloads the pretrained models that the tests and benchmarks then load offline.
+
+With `--release`, it also downloads the larger ones, which only tests marked `release` need.
+"""
 
 import sys
 from pathlib import Path
@@ -9,6 +12,10 @@ GPT2 = "openai-community/gpt2"
 DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 RESNET = "timm/resnet18.a1_in1k"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+WHISPER = "openai/whisper-tiny"
+DETR = "facebook/detr-resnet-50"
+FLAN_T5 = "google/flan-t5-small"
+ONLY_FOR_A_RELEASE = (WHISPER, DETR, FLAN_T5)
 MODELS = {
     MINILM: [
         *("config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"),
@@ -17,6 +24,16 @@ MODELS = {
     GPT2: ["config.json", "tokenizer.json", "tokenizer_config.json", "vocab.json", "merges.txt"],
     DISTILBERT: ["config.json", "tokenizer_config.json", "vocab.txt", "model.safetensors"],
     RESNET: ["config.json", "model.safetensors"],
+    WHISPER: [
+        *("config.json", "generation_config.json", "preprocessor_config.json", "model.safetensors"),
+        *("tokenizer.json", "tokenizer_config.json", "vocab.json", "merges.txt", "normalizer.json"),
+        *("added_tokens.json", "special_tokens_map.json"),
+    ],
+    DETR: ["config.json", "preprocessor_config.json", "model.safetensors"],
+    FLAN_T5: [
+        *("config.json", "generation_config.json", "model.safetensors"),
+        *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),
+    ],
 }
 
 
@@ -27,7 +44,8 @@ def missing_files(name: str) -> list[str]:
 
 def main() -> None:
     """A failure costs only the tests of that model, which skip. The next run tries it again."""
-    for name in filter(missing_files, MODELS):
+    names = [name for name in MODELS if "--release" in sys.argv or name not in ONLY_FOR_A_RELEASE]
+    for name in filter(missing_files, names):
         try:
             snapshot_download(name, allow_patterns=MODELS[name])
         except Exception as error:  # The client and its HTTP library raise many kinds.

@@ -55,7 +55,7 @@ def pytest_runtest_setup(item):
         from devtools.models import missing_files
 
         if missing := missing_files(name := marker.args[0]):
-            pytest.skip(f"{name} lacks {missing}, since its download failed; run python -m devtools.models")
+            pytest.skip(f"{name} lacks {missing}; run python -m devtools.models --release")
 
 
 @pytest.hookimpl(tryfirst=True)
