@@ -1,5 +1,6 @@
 """The bad samples of one pass, and when they end the job."""
 
+import re
 from collections.abc import Sequence
 
 from ray_torchsource._core.errors import SampleError
@@ -13,6 +14,12 @@ ALIKE_ROWS = 100
 # A stream cannot be tried at other places, so more of its first samples have to fail.
 _ALIKE_ROWS_OF_A_STREAM = 10_000
 _LOGGED = 10
+# How torch and torchvision refuse the pixels that our datasets give.
+_REFUSED_BYTES = re.compile(r"unsigned char|\bByte(Tensor)?\b|Got torch\.uint8")
+_BYTES_TO_FLOATS = (
+    "The model seems to have got uint8 pixels where it needs floats. Convert and normalise them first, as in "
+    "torch.nn.Sequential(v2.ToDtype(torch.float32, scale=True), v2.Normalize(mean, std), model)."
+)
 
 
 class AllFailing(Exception):
@@ -65,6 +72,8 @@ class Failures:
         return self._error(self.all[0], fix)
 
     def _error(self, failure: Failed, fix: str) -> SampleError:
+        if failure.step == "scored" and _REFUSED_BYTES.search(failure.reason):
+            fix = f"{_BYTES_TO_FLOATS}\n{fix}"
         of = self._source.name
         if failure.key is not None and (failure.key != failure.sample or failure.step != "read"):
             of += f", with the key {failure.key!r},"

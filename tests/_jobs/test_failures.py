@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 from PIL import Image
+from torchvision.transforms import v2
 
 import ray_torchsource as rts
 from tests._jobs.data import Numbers, Photos, Shade, Stream, column, in_a_fork, linear, predict, write_photo
@@ -139,3 +140,9 @@ def test_a_full_disk_keeps_the_finished_parts(tmp_path, small_parts):
     assert sorted(path.name[:6] for path in (tmp_path / "out").iterdir()) == [".job.p", *["part-0"] * 3]
     result = predict(linear(), Numbers(), tmp_path / "out", postprocess=growing)
     assert (column(result, "y"), result.new_rows) == (TRIPLED, 20)
+
+
+@pytest.mark.parametrize("model", [torch.nn.Conv2d(3, 1, 1), torch.nn.Linear(4, 1), v2.Normalize([0], [1])])
+def test_a_model_that_refuses_uint8_pixels_is_told_how_to_convert_them(model):
+    with pytest.raises(rts.SampleError, match=r"v2\.ToDtype"):
+        predict(model, [torch.zeros(3, 4, 4, dtype=torch.uint8)], num_workers=0)

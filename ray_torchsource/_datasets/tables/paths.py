@@ -83,7 +83,7 @@ def _family(name: str, paths: list[str]) -> str:
     if None in examples:
         raise ValueError(
             f"{examples[None]} is no table. A path or pattern as the data names only {_TABLES}. For other "
-            "files pass a dataset, such as ImageFolder(path) or Files(path)."
+            "files pass a dataset: ImageFolder(path), AudioFolder, VideoFolder, TarDataset or Files."
         )
     if len(examples) > 1:
         one, other = sorted(examples.values())[:2]
