@@ -48,7 +48,7 @@ models: .venv/.dev
 
 # Only the benchmarks' own processes import these. What else they need, the tests have.
 .venv/peers: | .venv/.dev
-	$(INSTALL) --no-deps --target $@ daft sentence-transformers spdl spdl-core spdl-io
+	$(INSTALL) --no-deps --target $@ daft spdl spdl-core spdl-io
 
 .venv/oldest-ray: .venv/.dev
 	rm -rf $@

@@ -13,10 +13,11 @@ from torch import nn
 import ray_torchsource as rts
 from ray_torchsource._scoring import adapters
 from ray_torchsource._scoring.adapters.base import Adapter
+from tests._scoring.models import onnx_model
 from tests.kinds import ENGINES
 
 N = 20
-SAMPLES = [{"x": torch.tensor([float(n)]), "label": n % 3} for n in range(N)]
+SAMPLES = [{"x": torch.tensor([float(n)]), "text": str(n), "label": n % 3} for n in range(N)]
 
 
 def anything(values):
@@ -80,6 +81,92 @@ def as_a_function(factor, check=anything):
     return score
 
 
+@torch.library.custom_op("contract::checked", mutates_args=())
+def checked(x: torch.Tensor, check: str) -> torch.Tensor:
+    """Calls one of this file's checks from inside a graph."""
+    globals()[check](x.flatten().tolist())
+    return x.clone()
+
+
+checked.register_fake(lambda x, check: torch.empty_like(x))
+
+
+class Traceable(Scaling):
+    def forward(self, x):
+        if self.check is not anything:
+            x = checked(x, self.check.__name__)
+        return x[:, 0] * self.factor
+
+
+def exported(factor, check=anything):
+    shapes = [{0: torch.export.Dim.DYNAMIC}]
+    return torch.export.export(Traceable(factor, check), (torch.ones(4, 1),), dynamic_shapes=shapes)
+
+
+def frozen(factor, check=anything):
+    return torch.jit.freeze(torch.jit.trace(Traceable(factor, check).eval(), torch.ones(2, 1)))
+
+
+def onnx_session(factor, check=anything):
+    import onnxruntime
+
+    class Checking(onnxruntime.InferenceSession):
+        def run(self, names, feed):
+            check(feed["x"].flatten().tolist())
+            return super().run(names, feed)
+
+    graph = "(float[N, 1] x) => (float[N] y) <float[1] w = {%d}> { y = MatMul(x, w) }"
+    return Checking(onnx_model(graph % factor).SerializeToString())
+
+
+class ScalingTexts(Scaling):
+    """The one module of a sentence-transformers model. Its texts are numbers."""
+
+    def preprocess(self, inputs, **options):
+        texts = [text if isinstance(text, str) else text[0] for text in inputs]
+        return {"x": torch.tensor([[float(text)] for text in texts])}
+
+    def forward(self, features, **options):
+        scaled = super().forward(features["x"])
+        return {"sentence_embedding": scaled, "scores": scaled[:, None]}
+
+
+def sentence_transformer(factor, check=anything):
+    from sentence_transformers import SentenceTransformer
+
+    return SentenceTransformer(modules=[ScalingTexts(factor, check)], device="cpu")
+
+
+def cross_encoder(factor, check=anything):
+    from sentence_transformers import CrossEncoder
+
+    return CrossEncoder(modules=[ScalingTexts(factor, check)], device="cpu", activation_fn=nn.Identity())
+
+
+def pipeline(factor, check=anything):
+    import transformers
+
+    class Pretrained(transformers.PreTrainedModel):
+        def __init__(self):
+            super().__init__(transformers.PretrainedConfig())
+            self.scaling = Scaling(factor, check)
+
+    class Scale(transformers.Pipeline):
+        def _sanitize_parameters(self):
+            return {}, {}, {}
+
+        def preprocess(self, text):
+            return torch.tensor([[float(text)]])
+
+        def _forward(self, x):
+            return self.model.scaling(x)
+
+        def postprocess(self, output):
+            return output.item()
+
+    return Scale(Pretrained(), device="cpu")
+
+
 def encode(model, batch, samples):
     return model.encode(samples)
 
@@ -87,10 +174,22 @@ def encode(model, batch, samples):
 MODELS = {
     "module": Scaling,
     "LightningModule": with_a_predict_step,
+    "exported program": exported,
+    "frozen program": frozen,
+    "ONNX Runtime session": onnx_session,
+    "SentenceTransformer": sentence_transformer,
+    "CrossEncoder": cross_encoder,
+    "pipeline": pipeline,
     "function": as_a_function,
     "call": Encoder,
 }
-OPTIONS = {"call": {"call": encode}}  # What `predict` needs besides the model.
+# What `predict` needs besides the model.
+OPTIONS = {
+    "SentenceTransformer": {"inputs": "text"},
+    "CrossEncoder": {"inputs": ["text", "x"]},
+    "pipeline": {"inputs": "text"},
+    "call": {"call": encode},
+}
 # Its adapter is listed only in this process, so it runs on the local engine alone.
 NEW_KIND = "a new kind that collates for itself"
 
@@ -154,7 +253,8 @@ def refuses_five(values):
 def test_max_errors_skips_only_the_sample_that_the_model_refuses(build, predict):
     result = predict(partial(build, 2, refuses_five), SAMPLES, max_errors=1)
     assert predictions(result) == {n: 2 * n for n in range(N) if n != 5}
-    assert result.failed == {5: "ValueError: not five"}
+    assert list(result.failed) == [5]
+    assert "ValueError: not five" in result.failed[5]
 
 
 def fits_three(values):

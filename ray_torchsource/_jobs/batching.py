@@ -9,6 +9,7 @@ from ray_torchsource._jobs.segments import Rows
 from ray_torchsource._jobs.settings import Batching
 from ray_torchsource._jobs.sizing import batch_size
 from ray_torchsource._scoring.collating import Collation, Collator
+from ray_torchsource._scoring.listed import characters
 from ray_torchsource._store.keys import Indices
 
 _WORTH_SORTING = 0.9  # Of the tokens that consecutive batches hold, with their padding.
@@ -47,16 +48,26 @@ def consecutive_groups(positions: Indices, size: int) -> list[list[int]]:
     return [group.tolist() for group in np.split(np.arange(len(positions)), cuts)]
 
 
+def _lengths(batching: Batching, collation: Collation, count: int) -> Indices | None:
+    """Each sample's characters, or with a `collate_fn` its tokens. None if the padding may change a row."""
+    if batching.collate_fn is None:
+        return np.array([characters(sample, batching.inputs) for sample in collation.samples or ()])
+    if (tokens := collation.tokens(count)) is None:
+        return None
+    order = np.argsort(-tokens, kind="stable")
+    if collation.pads_in_front(int(order[0]), int(order[np.count_nonzero(tokens) - 1])):
+        return None
+    return tokens
+
+
 def _groups(batching: Batching, collation: Collation, positions: Indices, size: int) -> list[list[int]]:
     """The rows of each batch. Samples of like length go together where a mask hides their padding."""
     consecutive = consecutive_groups(positions, size)
-    if not (batching.collate_fn and batching.takes_mask) or len(consecutive) == 1:
+    if not batching.may_regroup or len(consecutive) == 1:
         return consecutive
-    if (tokens := collation.tokens(len(positions))) is None:
+    if (tokens := _lengths(batching, collation, len(positions))) is None:
         return consecutive
     order = np.argsort(-tokens, kind="stable")
-    if collation.pads_in_front(int(order[0]), int(order[np.count_nonzero(tokens) - 1])):
-        return consecutive
     by_length = [sorted(order[at : at + size].tolist()) for at in range(0, len(order), size)]
 
     def padded(groups: list[list[int]]) -> int:

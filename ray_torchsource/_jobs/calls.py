@@ -61,9 +61,9 @@ def predict(
     """Scores a dataset into a folder of Parquet files. A second call scores only what is new or changed.
 
     Args:
-        model: A module, a `TorchCheckpoint`, a transformers pipeline, an exported program, an ONNX Runtime
-            session, a function of one batch, or with `call` any object. Or a function without arguments
-            that builds one of those. It is left as it was.
+        model: A module, a `TorchCheckpoint`, a `SentenceTransformer` or `CrossEncoder`, a transformers
+            pipeline, an exported program, an ONNX Runtime session, a function of one batch, or with `call`
+            any object. Or a function without arguments that builds one of those. It is left as it was.
         data: A dataset, a function that returns one, a `DataLoader`, or a Ray dataset. Or a table: a
             frame, a `Result`, or the path or pattern of CSV, TSV, JSON Lines or Parquet files.
         out: A folder, or a URI such as s3://bucket/scores. Without it, the rows stay in memory.
@@ -250,7 +250,7 @@ def prediction(
     )
     collate_fn = batching.collate_fn or loaders.collate_fn
     batching = replace(batching, batch_size=size, collate_fn=collate_fn, like_torch=loaders.like_torch)
-    batching = replace(batching, keeps_samples=calling.wants_samples)
+    batching = replace(batching, inputs=calling.inputs, keeps_samples=calling.wants_samples)
     if is_instance(model, "ray.train", "Checkpoint"):
         from ray_torchsource._ray.predict.torch_predictor import as_torch_checkpoint
         from ray_torchsource._ray.preprocess.stages import plan_stages
@@ -262,8 +262,6 @@ def prediction(
             partial(checkpoint._portable(with_preprocessor=False).get_model, build),
             replace(batching, stages=stages),
         )
-    elif is_instance(model, "torch.export", "ExportedProgram"):
-        model = model.module()
     else:
         check_model(model, calling)
     return replace(job, model=model, calling=calling, batching=batching)

@@ -68,7 +68,8 @@ class BatchCutter:
             return []
         if self._output_row_bytes is None:
             # Nobody knows yet how large the outputs are, so the very first call is a small one.
-            is_cut = batch.assembly.collator.function is None and len(batch) > 2 * LEAST_ROWS
+            collator = batch.assembly.collator
+            is_cut = collator.function is None and not collator.model_collates and len(batch) > 2 * LEAST_ROWS
             return [LEAST_ROWS] if is_cut else []
         most = max(LEAST_ROWS, power_of_two_within(OUTPUT_BYTES / self._output_row_bytes))
         if len(batch) <= most:

@@ -27,7 +27,7 @@ class ModelFacts:
         identity: Of the model and of how it is called. Empty if the rows stay in memory.
         weights: Their digest, which every worker's model must have too.
         version_1_weights: Their digest as a folder of version 1 has it. Taken only for such a folder.
-        takes_mask, collates: As for `Adapter`.
+        takes_mask, collates, sorts: As for `Adapter`.
     """
 
     identity: Identity = field(default_factory=Identity)
@@ -35,6 +35,7 @@ class ModelFacts:
     version_1_weights: str | None = None
     takes_mask: bool = False
     collates: bool = False
+    sorts: bool = False
 
 
 def scorer_of(job: Job) -> Scorer:
@@ -53,7 +54,8 @@ def weights_in(identity: Identity) -> str:
 
 def facts_of(job: Job, scorer: Scorer, *, is_stored: bool, is_version_1: bool) -> ModelFacts:
     assert job.batching is not None
-    facts = ModelFacts(takes_mask=scorer.adapter.takes_mask(), collates=scorer.adapter.collates)
+    adapter = scorer.adapter
+    facts = ModelFacts(takes_mask=adapter.takes_mask(), collates=adapter.collates, sorts=adapter.sorts())
     if not is_stored:
         return facts
     calling = job.calling

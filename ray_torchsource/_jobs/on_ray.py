@@ -168,6 +168,9 @@ def _as_factory(model: Any) -> Callable[[], Any]:
     """It gives a copy, since the user's model may be on a device that the workers lack."""
     file = io.BytesIO()
     try:
+        if isinstance(model, torch.export.ExportedProgram):
+            torch.export.save(model, file)
+            return partial(_load_program, file.getvalue())
         if not isinstance(model, nn.Module):
             return partial(pickle.loads, dumps(model))
         if isinstance(model, torch.jit.ScriptModule):
@@ -186,6 +189,10 @@ def _as_factory(model: Any) -> Callable[[], Any]:
 
 def _load_script(content: bytes) -> nn.Module:
     return torch.jit.load(io.BytesIO(content), map_location="cpu")
+
+
+def _load_program(content: bytes) -> Any:
+    return torch.export.load(io.BytesIO(content))
 
 
 def _described(describe: Callable[[Scorer], ModelFacts], job: Job) -> ModelFacts:

@@ -25,7 +25,19 @@ class Batching:
     on_gpu: bool = False
     takes_mask: bool = False  # The model gets the attention mask, so samples may be regrouped by length.
     model_collates: bool = False  # The model takes a list of samples.
+    model_sorts: bool = False  # It takes texts, which may be regrouped by length.
+    inputs: Sequence[str] | None = None
     keeps_samples: bool = False  # `call` or `postprocess` asks for them.
+
+    @property
+    def may_pad(self) -> bool:
+        """Whether a `collate_fn` or the model makes the batches' tensors."""
+        return self.collate_fn is not None or self.model_collates
+
+    @property
+    def may_regroup(self) -> bool:
+        """Whether samples of like length may go together."""
+        return self.takes_mask if self.collate_fn else self.model_sorts
 
     def collator(self, column_names: Sequence[str] | None) -> Collator:
         return Collator(self.collate_fn, column_names, self.like_torch, self.model_collates)

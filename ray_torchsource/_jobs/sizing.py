@@ -24,12 +24,12 @@ def batch_size(batching: Batching, row_bytes: float) -> int:
         return batching.batch_size
     most_bytes, most, most_collated = _ON_GPU if batching.on_gpu else _ON_CPU
     fitting = power_of_two_within(most_bytes / row_bytes)
-    return max(LEAST_ROWS, min(fitting, most_collated if batching.collate_fn else most))
+    return max(LEAST_ROWS, min(fitting, most_collated if batching.may_pad else most))
 
 
 def rows_together(batching: Batching | None) -> int:
     """Where the samples are cut at multiples of this, the batches are those of a plain loop."""
-    if batching is None or not (batching.batch_size or batching.collate_fn):
+    if batching is None or not (batching.batch_size or batching.may_pad):
         return 1
     return batch_size(batching, 1)
 
@@ -37,9 +37,7 @@ def rows_together(batching: Batching | None) -> int:
 def _sorted_batches(batching: Batching, batch_bytes: float) -> int:
     """How many batches are regrouped by length at once."""
     fitting = int(_SORTED_BYTES // batch_bytes)
-    return (
-        min(_SORTED_BATCHES, fitting) if batching.collate_fn and batching.takes_mask and fitting >= 4 else 1
-    )
+    return min(_SORTED_BATCHES, fitting) if batching.may_regroup and fitting >= 4 else 1
 
 
 def segment_rows(batching: Batching, row_bytes: float) -> int:

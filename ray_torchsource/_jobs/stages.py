@@ -71,6 +71,7 @@ class Stages:
                 on_gpu=engine.start_scoring(),
                 takes_mask=self._facts.takes_mask,
                 model_collates=self._facts.collates,
+                model_sorts=self._facts.sorts,
             )
             pipeline = engine.read(Preparer(replace(job, batching=batching), work))
             pipeline = engine.score(pipeline)

@@ -49,15 +49,19 @@ class Collator:
 
     def __call__(self, samples: list[Any]) -> Batch:
         if self.function is None and self.model_collates:
-            return Batch(Unstacked(samples), len(samples))
+            names = self._names(samples[0]) if has_fields(samples[0]) else None
+            return Batch(Unstacked(samples), len(samples), sample_names=names)
         if self.function is None:
             value = stack_samples(samples, like_torch=self.like_torch)
         else:
             value = map_leaves(_own, self.function(copied(samples)))
         if not self._is_fields(samples, value):
             return Batch(value, len(samples))
-        given = self.column_names if len(self.column_names or ()) == len(value) else None
-        return Batch(value, len(samples), Layout.of(value, True, given, None).names)
+        return Batch(value, len(samples), self._names(value))
+
+    def _names(self, fields: Sequence[Any]) -> tuple[str, ...]:
+        given = self.column_names if len(self.column_names or ()) == len(fields) else None
+        return Layout.of(fields, True, given, None).names
 
     def _is_fields(self, samples: list[Any], value: Any) -> bool:
         """A list of fields, unlike one of rows, is as long for any number of samples."""

@@ -23,6 +23,7 @@ class Batch:
         names: Those of a sequence's fields.
         number: Which batch of a plain loop its first sample is in.
         samples: The sample of each row, if `call` or `postprocess` asks for them.
+        sample_names: Those of each sample's fields, where the value is a list of tuples.
     """
 
     value: Any
@@ -30,6 +31,7 @@ class Batch:
     names: tuple[str, ...] | None = None
     number: int = 0
     samples: list[Any] | None = None
+    sample_names: tuple[str, ...] | None = None
 
     def fields(self) -> Mapping[str, Any] | None:
         if self.names is not None:
@@ -85,14 +87,31 @@ def choose_arguments(model: torch.nn.Module, batch: Batch, inputs: Sequence[str]
     known = tuple(name for name in fields if name in named)
     if known and set(_required(model)) <= set(known):
         return Arguments(known, "keyword")
-    tensors = tuple(name for name, field in fields.items() if _has_tensor_rows(field))
-    if len(fields) == 1 or (len(tensors) == 1 and not known):
-        return Arguments(tensors or tuple(fields), "position")
+    if (name := sole_input(fields)) is not None and (len(fields) == 1 or not known):
+        return Arguments((name,), "position")
+    tensors = [name for name, field in fields.items() if _has_tensor_rows(field)]
     raise ValueError(
         f"It is unclear which of the batch's fields the model takes. The batch is {summary(fields)}, and "
         f"forward names {sorted(named)}. Name them, as in inputs={list(tensors or fields)[:1]}, or make the "
         "model's input with collate_fn."
     )
+
+
+def sole_input(fields: Mapping[str, Any]) -> str | None:
+    """The only field, or else the only one with a tensor in each row."""
+    names = [name for name, field in fields.items() if len(fields) == 1 or _has_tensor_rows(field)]
+    return names[0] if len(names) == 1 else None
+
+
+def as_matrix(columns: Mapping[str, Any], dtype: torch.dtype | None) -> torch.Tensor:
+    """Fields with one number in each row, side by side."""
+    for name, column in columns.items():
+        if not (isinstance(column, torch.Tensor) and column.ndim == 1):
+            raise ValueError(
+                f"The inputs {list(columns)} go to the model as one matrix, but {name!r} is empty or is not "
+                "one number"
+            )
+    return torch.stack([column.to(dtype or column.dtype) for column in columns.values()], dim=1)
 
 
 def _has_tensor_rows(field: Any) -> bool:
@@ -104,7 +123,9 @@ def _has_tensor_rows(field: Any) -> bool:
 def argument_names(model: torch.nn.Module) -> frozenset[str]:
     """The names under which the model's `forward` takes keyword arguments."""
     # torch.compile's wrapper takes (*args, **kwargs), and passes them on.
-    forward = uncompiled(model).forward
+    forward = getattr(uncompiled(model), "forward", None)
+    if forward is None:  # TorchScript, with other methods alone.
+        return frozenset()
     if hasattr(forward, "schema"):  # TorchScript
         return frozenset(argument.name for argument in forward.schema.arguments[1:])
     parameters = inspect.signature(forward).parameters.values()

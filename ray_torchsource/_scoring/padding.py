@@ -1,5 +1,6 @@
 """Whether a job's outputs show how far their batch was padded, although the model takes an attention mask."""
 
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -31,11 +32,19 @@ def is_padded_in_front(mask: Any) -> bool:
 
 
 class PaddingWatch(TorchFunctionMode):
-    """Watches `postprocess` on one batch, and changes nothing that it does."""
+    """Watches `call` and `postprocess` on one batch, and changes nothing that they do.
 
-    def __init__(self, mask: torch.Tensor) -> None:
+    Args:
+        mask: The batch's.
+        watches_call: The model runs inside what is watched, and has to be seen to get the mask.
+    """
+
+    def __init__(self, mask: torch.Tensor, *, watches_call: bool = False) -> None:
         super().__init__()
         self._mask = mask
+        self._watches_call = watches_call
+        self._model_has_the_mask = not watches_call
+        self._has_generated = False
         self._has_used_the_mask = False
         self._has_pooled = False
 
@@ -46,16 +55,42 @@ class PaddingWatch(TorchFunctionMode):
         arguments: Sequence[Any] = (),
         keywords: Mapping[str, Any] | None = None,
     ) -> Any:
-        given = list(leaves([*arguments, *(keywords or {}).values()]))
-        self._has_used_the_mask |= any(value is self._mask for value in given)
-        if any(word in getattr(function, "__name__", "") for word in _OVER_AN_AXIS):
-            self._has_pooled |= any(map(self._has_tokens, given))
+        given = [*arguments, *(keywords or {}).values()]
+        if self._watches_call and (method := _running_method()) is not None:
+            self._has_generated |= method == "generate"
+            self._model_has_the_mask = self._model_has_the_mask or self._has_the_mask(given)
+        else:
+            self._has_used_the_mask |= self._has_the_mask(given)
+            if any(word in getattr(function, "__name__", "") for word in _OVER_AN_AXIS):
+                self._has_pooled |= any(map(self._has_tokens, leaves(given)))
         return function(*arguments, **(keywords or {}))
+
+    def _has_the_mask(self, values: list[Any]) -> bool:
+        return any(value is self._mask for value in leaves(values))
 
     def shows_padding(self, outputs: Mapping[str, Any]) -> bool:
         """Whether the tokens were pooled without the mask, or an output has an entry for each."""
+        if not self._model_has_the_mask:
+            return True
+        if self._has_generated and any(map(_has_sequences, outputs.values())):
+            return True  # Generated tokens are padded to the longest of their batch.
         pools_blindly = self._has_pooled and not self._has_used_the_mask
         return pools_blindly or any(map(self._has_tokens, outputs.values()))
 
     def _has_tokens(self, value: Any) -> bool:
         return self._mask.shape[1] in getattr(value, "shape", ())[1:]
+
+
+def _running_method() -> str | None:
+    """The innermost "forward" or "generate" method that is under way in this thread."""
+    frame: Any = sys._getframe(1)
+    while frame is not None:
+        code = frame.f_code
+        if code.co_name in ("forward", "generate") and code.co_varnames[:1] == ("self",):
+            return code.co_name
+        frame = frame.f_back
+    return None
+
+
+def _has_sequences(column: Any) -> bool:
+    return any(isinstance(row, list | tuple | Mapping) or getattr(row, "ndim", 0) for row in column)

@@ -66,7 +66,8 @@ class Scorer:
         self.adapter = adapter
         self.output_kinds = OutputKinds(settles_doubts=settles_doubts)
         self.input_names: tuple[str, ...] = ()
-        self.shows_padding: bool | None = None  # None until a batch with an attention mask has been scored.
+        # None until a batch with an attention mask has been scored.
+        self.shows_padding: bool | None = False if adapter.sorts() else None
         self._calling = adapter.calling
         self._spares_batches = spares_batches
         self._rows_that_fit: int | None = None  # Since a batch ran out of memory.
@@ -180,14 +181,14 @@ class Scorer:
     def _call(self, batch: Batch | None) -> Outputs | Raised:
         if batch is None:
             return {}
+        padding = self._padding_watch(batch)
         try:
-            output = self.adapter(batch)
+            with padding if padding and self.adapter.runs_users_code else contextlib.nullcontext():
+                output = self.adapter(batch)
         except Exception as error:
             given = self._input_in_words(batch)
             error.add_note(f"The model's input was {given}. {self.adapter.input_arguments} shape it.")
             return Raised(error)
-        mask = (batch.fields() or {}).get(ATTENTION_MASK) if self.shows_padding is None else None
-        padding = PaddingWatch(mask) if isinstance(mask, torch.Tensor) and mask.ndim == 2 else None
         if self._calling.postprocess:
             postprocess = with_samples(self._calling.postprocess, batch)
             try:
@@ -200,6 +201,13 @@ class Scorer:
         if padding is not None:
             self.shows_padding = padding.shows_padding(outputs)
         return outputs
+
+    def _padding_watch(self, batch: Batch) -> PaddingWatch | None:
+        """For the first batch with an attention mask."""
+        mask = (batch.fields() or {}).get(ATTENTION_MASK)
+        if self.shows_padding is None and isinstance(mask, torch.Tensor) and mask.ndim == 2:
+            return PaddingWatch(mask, watches_call=self.adapter.runs_users_code)
+        return None
 
     def _input_in_words(self, batch: Batch) -> str:
         fields = batch.fields()

@@ -9,13 +9,28 @@ from torch import nn
 
 from ray_torchsource._scoring.adapters.base import Adapter, Calling
 from ray_torchsource._scoring.adapters.call import Call
+from ray_torchsource._scoring.adapters.cross_encoder import ScorePairs
+from ray_torchsource._scoring.adapters.exported import Exported
 from ray_torchsource._scoring.adapters.function import Function
 from ray_torchsource._scoring.adapters.lightning import PredictStep
 from ray_torchsource._scoring.adapters.module import Forward
+from ray_torchsource._scoring.adapters.onnx import OnnxSession
+from ray_torchsource._scoring.adapters.pipeline import Pipeline
+from ray_torchsource._scoring.adapters.sentence_transformer import Encode
 from ray_torchsource._scoring.signatures import BOTH_FORMS, is_plain_factory, name_of, takes_no_argument
 
 # The first that takes a model calls it.
-ADAPTERS: list[type[Adapter]] = [Call, PredictStep, Forward, Function]
+ADAPTERS: list[type[Adapter]] = [
+    Call,
+    Encode,
+    ScorePairs,
+    PredictStep,
+    Forward,
+    Exported,
+    Pipeline,
+    OnnxSession,
+    Function,
+]
 
 _KINDS = (
     "a torch.nn.Module, a transformers pipeline, an exported program, an ONNX Runtime session or a function"

@@ -45,11 +45,13 @@ class Adapter:
 
     Attributes:
         collates: Without a `collate_fn`, a batch's value is the list of its samples, as they are.
+        runs_users_code: Code of the user's stands between the batch and the model, and may drop the mask.
         device: Where the scorer puts each batch. `opened` may change it.
         input_arguments: The user's arguments that shape the model's input, for an error's note.
     """
 
     collates = False
+    runs_users_code = False
     device = torch.device("cpu")
     input_arguments = "inputs and collate_fn"
 
@@ -83,6 +85,10 @@ class Adapter:
 
     def takes_mask(self) -> bool:
         """Whether the model is sure to get a batch's attention mask, so that padding changes no row."""
+        return False
+
+    def sorts(self) -> bool:
+        """Whether it takes a list of texts, and gives each the same output beside any others."""
         return False
 
     def modules(self) -> list[nn.Module]:

@@ -9,7 +9,7 @@ from torch import nn
 from ray_torchsource._core.tree import leaves
 from ray_torchsource._scoring.adapters.base import Adapter, Calling
 from ray_torchsource._scoring.borrowing import borrowed, in_eval_mode
-from ray_torchsource._scoring.inputs import Batch
+from ray_torchsource._scoring.inputs import ATTENTION_MASK, Batch, argument_names
 from ray_torchsource._scoring.signatures import with_samples
 
 
@@ -19,6 +19,8 @@ class Call(Adapter):
     A module, or a tuple or dict with modules, is moved to the device. Any other object stays where it is,
     and gets its batches on the CPU. The modules among its attributes are only put in eval mode.
     """
+
+    runs_users_code = True
 
     @staticmethod
     def takes(model: Any, calling: Calling) -> bool:
@@ -36,6 +38,10 @@ class Call(Adapter):
             for module in self._held_modules():
                 stack.enter_context(in_eval_mode(module))
             yield
+
+    def takes_mask(self) -> bool:
+        """The first batch shows whether `call` passes it on."""
+        return any(ATTENTION_MASK in argument_names(module) for module in self.modules())
 
     def modules(self) -> list[nn.Module]:
         return _modules_in(self.model) + self._held_modules()

@@ -1,13 +1,17 @@
 """What counts in the objects of particular libraries, which are known by name and never imported."""
 
 import functools
+import mmap
+import os
+import re
 from types import MethodType
 from typing import Any
 
 import torch
 from torch import nn
 
-from ray_torchsource._store.identity.digests import Digest, of_weights
+from ray_torchsource._core.torch_compat.pipelines import PIPELINE_OPTIONS
+from ray_torchsource._store.identity.digests import Digest, hashed, of_weights
 from ray_torchsource._store.identity.graphs import script_contents
 from ray_torchsource._store.identity.kinds import ARRAYS, attributes_of, comes_from, is_users_class
 from ray_torchsource._store.identity.tensors import file_digest
@@ -54,11 +58,20 @@ _TRANSFORMERS_BOOKKEEPING = frozenset(
         "device",
     ]
 )
+_SENTENCE_TRANSFORMERS_BOOKKEEPING = frozenset(
+    [
+        *("model_card_data", "_model_card_vars", "_model_card_text", "trust_remote_code"),
+        *("_device_map", "_modules_placed", "_accelerate_placement_hook", "is_hpu_graph_enabled"),
+        *("_prompt_length_mapping", "_method_signature_cache", "_chat_template_suffix_cache"),
+    ]
+)
 _TOKENIZER_SETTINGS = (
     *("model_max_length", "padding_side", "truncation_side", "model_input_names", "special_tokens_map"),
     *("chat_template", "clean_up_tokenization_spaces", "split_special_tokens", "do_lower_case"),
     *("add_prefix_space", "add_bos_token", "add_eos_token"),
 )
+# In protobuf, the entry "location" of a tensor's `external_data`, up to the length of its value.
+_ONNX_LOCATION = re.compile(rb"\x0a\x08location\x12([\x80-\xff]?[\x00-\x7f])")
 _TOKENIZER_STAGES = ("normalizer", "pre_tokenizer", "post_processor", "decoder")
 # The compiled classes of these say all of their content when they are pickled.
 _PICKLED_MODULES = ("operator", "datetime", "decimal", "array", "sklearn", "scipy", "zoneinfo")
@@ -91,9 +104,23 @@ def is_onnx_session(cls: type) -> bool:
 
 
 def _onnx_model(attributes: dict[str, Any]) -> bytes | Digest | None:
-    if attributes.get("_model_path"):
-        return of_weights(file_digest(attributes["_model_path"]))
-    return attributes.get("_model_bytes")
+    if not (path := attributes.get("_model_path")):
+        return attributes.get("_model_bytes")
+    graph = file_digest(path)
+    weights = [file_digest(os.path.join(os.path.dirname(path), name)) for name in _onnx_weight_files(path)]
+    return of_weights(hashed(graph, *weights) if weights else graph)
+
+
+def _onnx_weight_files(path: str) -> list[str]:
+    """The files beside an ONNX model in which it keeps its weights, as torch's exporter does by default."""
+    with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        spans = [(found.end(), found[1]) for found in _ONNX_LOCATION.finditer(content)]
+        names = [content[start : start + _varint(length)] for start, length in spans]
+    return [os.fsdecode(name) for name in dict.fromkeys(names)]
+
+
+def _varint(content: bytes) -> int:
+    return sum((byte & 0x7F) << (7 * place) for place, byte in enumerate(content))
 
 
 def _transformers_tokenizer(tokenizer: Any) -> list[Any]:
@@ -128,6 +155,10 @@ def without_bookkeeping(value: Any, attributes: dict[str, Any]) -> dict[str, Any
     if comes_from(cls, "transformers"):
         dropped |= _TRANSFORMERS_BOOKKEEPING | {"_name_or_path", "_commit_hash"}
         dropped |= {name for name in private if _is_transformers_own(cls, name, attributes[name])}
+    if comes_from(cls, "transformers.pipelines"):
+        dropped = (dropped - PIPELINE_OPTIONS) | {"call_count"}
+    if comes_from(cls, "sentence_transformers"):
+        dropped |= _SENTENCE_TRANSFORMERS_BOOKKEEPING
     if issubclass(cls, torch.fx.GraphModule):  # The graph has all but the tensors.
         dropped |= {name for name, held in attributes.items() if not isinstance(held, ARRAYS)}
     return {name: held for name, held in attributes.items() if name not in dropped}
