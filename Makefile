@@ -28,6 +28,7 @@ release: models .venv/oldest-ray
 	$(BIN)/python -m release_tests
 
 bench: models .venv/peers
+	$(BIN)/python -m devtools.models --release
 	$(BIN)/python -m benchmarks $(SUITES)
 
 $(BIN)/python:

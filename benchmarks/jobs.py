@@ -45,11 +45,11 @@ def outputs(out: Path) -> np.ndarray:
     ]
 
 
-def in_a_process(side: str, job: str, data: Path, out: Path) -> None:
+def in_a_process(side: str, job: str, data: Path, out: Path, module: str = "benchmarks.sides") -> None:
     path = os.pathsep.join([os.environ["PYTHONPATH"], str(ROOT / ".venv" / "peers")])
     env = {**os.environ, "PYTHONPATH": path, "DO_NOT_TRACK": "1"}
     done = subprocess.run(
-        [sys.executable, "-m", "benchmarks.sides", side, job, data, out],
+        [sys.executable, "-m", module, side, job, data, out],
         env=env,
         capture_output=True,
         text=True,

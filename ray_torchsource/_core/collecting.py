@@ -1,11 +1,14 @@
 """Keeping the garbage collector out of the way while many objects are made."""
 
 import gc
+import os
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 _NEW_OBJECTS = 500_000
 _MANY_OBJECTS = 20_000
+_this_thread = threading.local()
 
 
 @contextmanager
@@ -34,3 +37,25 @@ def not_collecting() -> Iterator[None]:
     finally:
         if was_on:
             gc.enable()
+
+
+@contextmanager
+def children_leave_garbage() -> Iterator[None]:
+    """A process that this thread forks meanwhile never collects the objects that it inherits.
+
+    Freeing one may wait for threads that only the parent has, as an ONNX Runtime session does.
+    """
+    was_forking = getattr(_this_thread, "is_forking", False)
+    _this_thread.is_forking = True
+    try:
+        yield
+    finally:
+        _this_thread.is_forking = was_forking
+
+
+def _after_a_fork() -> None:
+    if getattr(_this_thread, "is_forking", False):
+        gc.freeze()
+
+
+os.register_at_fork(after_in_child=_after_a_fork)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ray_torchsource._core.torch_compat.models import uncompiled
+from ray_torchsource._core.torch_compat.models import exported_by_position, uncompiled
 from ray_torchsource._core.tree import summary
 
 ATTENTION_MASK = "attention_mask"
@@ -59,6 +59,7 @@ class Arguments(NamedTuple):
 
     names: tuple[str, ...]
     way: str  # "position", "keyword" or "mapping"
+    positional: tuple[str, ...] = ()  # Keywords that an exported program takes only by position.
 
     def call(self, model: Callable[..., Any], batch: Batch) -> Any:
         if not self.names:
@@ -67,7 +68,10 @@ class Arguments(NamedTuple):
         chosen = {name: fields[name] for name in self.names}
         if self.way == "position":
             return model(*chosen.values())
-        return model(**chosen) if self.way == "keyword" else model(chosen)
+        if self.way == "mapping":
+            return model(chosen)
+        first = [chosen.pop(name) for name in self.positional if name in chosen]
+        return model(*first, **chosen)
 
 
 def choose_arguments(model: torch.nn.Module, batch: Batch, inputs: Sequence[str] | None) -> Arguments:
@@ -78,7 +82,7 @@ def choose_arguments(model: torch.nn.Module, batch: Batch, inputs: Sequence[str]
     if inputs is not None:
         batch.check_has(inputs)
         if named.issuperset(inputs):
-            return Arguments(tuple(inputs), "keyword")
+            return Arguments(tuple(inputs), "keyword", _only_by_position(model))
         if len(inputs) == 1 or len(_required(model)) >= len(inputs):
             return Arguments(tuple(inputs), "position")
         return Arguments(tuple(inputs), "mapping" if named else "keyword")
@@ -86,7 +90,7 @@ def choose_arguments(model: torch.nn.Module, batch: Batch, inputs: Sequence[str]
         return Arguments(batch.names[:1], "position")
     known = tuple(name for name in fields if name in named)
     if known and set(_required(model)) <= set(known):
-        return Arguments(known, "keyword")
+        return Arguments(known, "keyword", _only_by_position(model))
     if (name := sole_input(fields)) is not None and (len(fields) == 1 or not known):
         return Arguments((name,), "position")
     tensors = [name for name, field in fields.items() if _has_tensor_rows(field)]
@@ -95,6 +99,11 @@ def choose_arguments(model: torch.nn.Module, batch: Batch, inputs: Sequence[str]
         f"forward names {sorted(named)}. Name them, as in inputs={list(tensors or fields)[:1]}, or make the "
         "model's input with collate_fn."
     )
+
+
+def _only_by_position(model: torch.nn.Module) -> tuple[str, ...]:
+    count = exported_by_position(model)
+    return tuple(_required(model)[:count]) if count else ()
 
 
 def sole_input(fields: Mapping[str, Any]) -> str | None:

@@ -268,6 +268,16 @@ def test_a_program_that_was_exported_for_one_size_takes_any_batch(size):
     assert_close(column(predict(program, VECTORS)), model(torch.stack(VECTORS)).tolist())
 
 
+def test_a_program_gets_a_dicts_fields_as_it_was_exported():
+    class Difference(nn.Module):
+        def forward(self, a, b, c):
+            return a - b * c
+
+    program = torch.export.export(Difference(), (torch.ones(2), torch.ones(2)), {"c": torch.ones(2)})
+    rows = [{"c": torch.tensor(2.0), "b": vector[1], "a": vector[0]} for vector in VECTORS]
+    assert column(predict(program, rows)) == [3.0 * n - 2 for n in range(11)]
+
+
 # A table's numbers.
 
 

@@ -46,3 +46,11 @@ def times_written(tensor: torch.Tensor) -> int:
 def layer_versions(state: Mapping[str, Any]) -> dict[str, Any]:
     """Where a state dict keeps the version that each layer was saved with."""
     return getattr(state, "__dict__", {}).setdefault("_metadata", {})
+
+
+def exported_by_position(module: nn.Module) -> int:
+    """How many arguments an exported program's module takes by position alone. 0 for any other module."""
+    spec = getattr(module, "_in_spec", None)
+    if spec is None or spec.type is not tuple or spec.num_children != 2:
+        return 0
+    return spec.child(0).num_children

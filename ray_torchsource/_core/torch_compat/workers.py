@@ -19,6 +19,8 @@ from torch.utils.data._utils import worker as _worker
 from torch.utils.data._utils.collate import collate_tensor_fn, default_collate_fn_map
 from torch.utils.data._utils.pin_memory import pin_memory
 
+from ray_torchsource._core.collecting import children_leave_garbage
+
 _DYING_SECONDS = 0.5
 _STRETCH_SECONDS = 0.2
 
@@ -109,7 +111,7 @@ def start_workers(loader: DataLoader[Any]) -> Iterator[Any]:
     Torch raises it from a signal handler, in whatever the main thread is doing at that moment.
     """
     try:
-        with _deaths_ignored():
+        with _deaths_ignored(), children_leave_garbage():
             batches: Any = iter(loader)
             _stop_watching(batches)
     except Exception as error:

@@ -100,7 +100,7 @@ class Pipeline(Adapter):
         names = self.input_names(batch)
         inputs = listed.inputs_of(batch, names)
         if names == _AUDIO:
-            return [{"raw": row["audio"], "sampling_rate": int(row["sample_rate"])} for row in inputs]
+            return [_as_sound(row["audio"], row["sample_rate"]) for row in inputs]
         if self.model.image_processor is not None:
             return [_as_picture(value) for value in inputs]
         return inputs
@@ -110,6 +110,11 @@ def _is_chat(batch: Batch) -> bool:
     """Whether a sample is a list of messages, which is one input."""
     first = listed.rows_of(batch)[0]
     return isinstance(first, list) and isinstance(first[0], dict)
+
+
+def _as_sound(audio: Any, rate: Any) -> dict[str, Any]:
+    raw = audio.cpu().numpy() if isinstance(audio, torch.Tensor) else audio
+    return {"raw": raw, "sampling_rate": int(rate)}
 
 
 def _as_picture(value: Any) -> Any:
