@@ -6,11 +6,13 @@ A dataset of ours takes part by having a method `_keyed()` that returns a `Keyed
 Its method `_settings()` returns the arguments that decide its samples, by name: plain values, and the user's
 functions. Each is a part of a job's identity. An attribute called `transform` counts without being listed.
 Job folders store those parts, so a new setting is left out while it has its default.
+
+Its static method `_expand(sample)`, if it has one, yields what a job stores a row for, such as frames.
 """
 
 import os
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from types import FunctionType
 from typing import Any, Protocol, TypeAlias
 
@@ -56,11 +58,24 @@ def own_settings(dataset: Any) -> dict[str, Any]:
     return _ask(dataset, "_settings") or {}
 
 
+def own_expand(dataset: Any) -> Callable[[Any], Iterable[Any]] | None:
+    """The built-in `expand` of one of our datasets, also through a `Subset`. None for any other."""
+    if is_plain_subset(dataset):
+        return own_expand(dataset.dataset)
+    return _own_method(dataset, "_expand")
+
+
 def _ask(dataset: Any, name: str) -> Any:
-    """The answer of a method that we wrote, or None. A user's method may have the same name by chance."""
+    """The answer of a method that we wrote, or None."""
+    method = _own_method(dataset, name)
+    return None if method is None else method(dataset)
+
+
+def _own_method(dataset: Any, name: str) -> FunctionType | None:
+    """None unless we wrote it. A user's method may have the same name by chance."""
     method = getattr(type(dataset), name, None)
     if isinstance(method, FunctionType) and method.__module__.startswith("ray_torchsource."):
-        return method(dataset)
+        return method
     return None
 
 

@@ -15,7 +15,7 @@ from ray_torchsource._scoring.collating import Collated, Collation, Collator
 from ray_torchsource._scoring.inputs import Batch
 from ray_torchsource._scoring.stacking import restacked
 from ray_torchsource._store.entries import Entries
-from ray_torchsource._store.keys import KEY, Indices
+from ray_torchsource._store.keys import CHUNK, KEY, Indices
 from ray_torchsource._store.stamps import no_stamps
 
 
@@ -32,6 +32,8 @@ class Assembly:
         self.rows = segment.rows or Rows(Entries.unbatched(None, no_stamps(0), no_rows), no_rows)
         # Bad samples past a limit do not count, and only the driver knows where that is.
         self._max_errors = job.options.max_errors if job.limit is None else sys.maxsize
+        if segment.expansion is not None:  # Many bad chunks may be one bad sample.
+            self._max_errors = sys.maxsize
         self._all_failures = len(segment.failed)
         self._outputs: list[tuple[Indices, pa.Table]] = []
         self._batches = 0
@@ -105,7 +107,7 @@ class Assembly:
         if cut <= whole.span.start:
             return None
         first = replace(whole, span=range(whole.span.start, cut), rows=self._scored(end, inputs, doubtful))
-        self._segment = Segment(whole.shard, range(cut, whole.span.stop))
+        self._segment = Segment(whole.shard, range(cut, whole.span.stop), expansion=whole.expansion)
         first.failed = [failure for failure in whole.failed if failure.position < cut]
         self._segment.failed = [failure for failure in whole.failed if failure.position >= cut]
         if skipped := whole.skipped:
@@ -144,7 +146,8 @@ class Assembly:
     ) -> Rows:
         rows = self.rows
         fields = rows.table.select([name for name in rows.table.column_names if name not in (inputs or ())])
-        names = free_names(fields.column_names, [KEY, *outputs.column_names])
+        own = [KEY] if self._segment.expansion is None else [KEY, CHUNK]
+        names = free_names(fields.column_names, [*own, *outputs.column_names])
         table = outputs
         for name, column in zip(names, fields.columns, strict=True):
             table = table.append_column(

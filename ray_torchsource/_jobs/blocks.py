@@ -1,6 +1,7 @@
 """Segments as Arrow blocks, which is how they go from one of Ray's operators to the next.
 
-A block has a row for each sample. Each other column is a list, since a sample may give any number of rows:
+A block has a row for each sample, or for each chunk where samples are expanded. Each other column is a
+list, since a sample may give any number of rows:
 
     row.position, row.key, row.stamp, ...   for each row that is to be stored
     value.<name>                            its outputs and kept fields, in their own types
@@ -104,7 +105,7 @@ def _from_table(table: pa.Table) -> Segment:
     segment = Segment(span=range(start, start + table.num_rows), **{n: report[n] for n in _OF_THE_SEGMENT})
     segment.failed = [Failed(**failure) for failure in group("failure").to_pylist()]
     segment.skipped = _rows(group("skipped"))
-    segment.recheck, collated = _unpickled(own["objects"].chunk(0))
+    segment.recheck, segment.expansion, collated = _unpickled(own["objects"].chunk(0))
     segment.rows = _rows(
         group("row"), table=group("value"), **{name: report[name] for name in _OF_THE_ROWS}, **collated
     )
@@ -141,7 +142,7 @@ def _pickled(segment: Segment) -> pa.Array:
     collated = {}
     if (rows := segment.rows) and rows.batches:
         collated = {"batches": rows.batches, "samples": rows.samples, "alone": rows.alone}
-    content = dumps((segment.recheck, collated))
+    content = dumps((segment.recheck, segment.expansion, collated))
     offsets = np.array([0, len(content)], np.int64)
     return pa.Array.from_buffers(pa.large_binary(), 1, [None, pa.py_buffer(offsets), pa.py_buffer(content)])
 

@@ -21,7 +21,7 @@ from ray_torchsource._jobs.engine import Engine
 from ray_torchsource._jobs.local.engine import LocalEngine
 from ray_torchsource._jobs.result import Result
 from ray_torchsource._jobs.run import run
-from ray_torchsource._jobs.settings import Batching, FieldOrFunction, Job
+from ray_torchsource._jobs.settings import Batching, Expand, FieldOrFunction, Job
 from ray_torchsource._jobs.tables import table_as_dataset
 from ray_torchsource._reading.options import ReadOptions, takes_read_options
 from ray_torchsource._scoring.adapters import check_model
@@ -45,6 +45,7 @@ def predict(
     stamp: FieldOrFunction = None,
     version: str | None = None,
     prune: bool = False,
+    expand: Expand | None = None,
     limit: int | None = None,
     collate_fn: Callable[[list[Any]], Any] | None = None,
     call: Callable[..., Any] | None = None,
@@ -78,6 +79,8 @@ def predict(
         version: Your name for the model and all that goes with it, such as "v3". The same version adds to a
             folder, and another is refused. By default the job compares their weights, code and settings.
         prune: Remove the rows whose key is no longer in the data.
+        expand: From a sample to any number of samples, such as a document's chunks. Each gets a row, with
+            the sample's key and its own number in the column `chunk`.
         limit: Do only the first so many samples. A later call without it does the rest.
         collate_fn: From a list of samples to a batch, as for a `DataLoader`.
         call: From (model, batch) to the output, in place of the model's `forward`.
@@ -101,6 +104,7 @@ def predict(
             stamp=stamp,
             version=version,
             prune=prune,
+            expand=expand,
             limit=limit,
             num_workers=num_workers,
         ),
@@ -122,6 +126,7 @@ def export(
     key: FieldOrFunction = None,
     stamp: FieldOrFunction = None,
     prune: bool = False,
+    expand: Expand | None = None,
     limit: int | None = None,
     num_workers: int | None = None,
     overwrite: bool = False,
@@ -131,11 +136,19 @@ def export(
     """Writes a dataset's samples into a folder of Parquet files. A second call does only what is missing.
 
     Args:
-        data, key, stamp, prune, limit, num_workers, overwrite, engine: As for `predict`.
+        data, key, stamp, prune, expand, limit, num_workers, overwrite, engine: As for `predict`.
         out: A folder, or a URI such as s3://bucket/photos.
     """
     job = new_job(
-        "export", data, read_options, key=key, stamp=stamp, prune=prune, limit=limit, num_workers=num_workers
+        "export",
+        data,
+        read_options,
+        key=key,
+        stamp=stamp,
+        prune=prune,
+        expand=expand,
+        limit=limit,
+        num_workers=num_workers,
     )
     return run(job, out, engine_for(job, engine), overwrite=overwrite)
 
@@ -165,6 +178,7 @@ def new_job(
     stamp: FieldOrFunction,
     prune: bool,
     num_workers: int | None,
+    expand: Expand | None = None,
     version: str | None = None,
     limit: int | None = None,
 ) -> Job:
@@ -177,6 +191,10 @@ def new_job(
         raise TypeError(f'version must be a name, such as "v3", but got {version!r}.')
     if not isinstance(prune, bool):
         raise TypeError(f"prune must be True or False, but got {prune!r}.")
+    if expand is not None and not (callable(expand) and accepts(expand, 1)):
+        raise TypeError(
+            f"expand must be a function that takes one sample and yields some, but got {expand!r}."
+        )
     if prune and limit is not None:
         raise ValueError(f"prune=True would remove every row past limit={limit!r}. Leave one of them out.")
     options = ReadOptions(**read_options)
@@ -187,6 +205,7 @@ def new_job(
         options=options,
         key=key,
         stamp=stamp,
+        expand=expand,
         version=version,
         prune=prune,
         num_workers=None if num_workers is None else whole_number("num_workers", num_workers, minimum=0),

@@ -2,6 +2,7 @@
 
 import logging
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -157,7 +158,7 @@ class Committer:
     def _add(self, part: StagedPart, entries: Entries) -> None:
         folder, record = self._folder, self._folder.record
         self._check_repeats(entries)
-        replaced, new_rows = self._update.note_rows(entries, lambda: self._read(part.staged), self._tolerance)
+        replaced, new_rows = self._update.note_rows(entries, self._read(part.staged), self._tolerance)
         if record.long_text is None:
             record.long_text = part.long_text
         if self._plan.is_rechecked:
@@ -166,16 +167,16 @@ class Committer:
             record.unchecked_from = folder.next_part_number
         record.tolerance = max(record.tolerance, self._tolerance)
         with naming_keys(entries.keys):
-            folder.add(part.staged, len(entries), part.schema, self._engine.submit)
+            folder.add(part.staged, entries, part.schema, self._engine.submit)
         self._update.replace(replaced)
         self._added_rows += len(entries)
         self._forget_failures_of(entries)
         self._stats.totals.rows += new_rows
 
-    def _read(self, staged: str) -> pa.Table:
+    def _read(self, staged: str) -> Iterator[pa.Table]:
         assert self._folder.place is not None
-        with STORAGE, self._folder.place.open(staged) as file:
-            return file.read(use_threads=False)
+        with STORAGE:
+            yield from self._folder.place.read_groups(staged)
 
     def _check_repeats(self, entries: Entries) -> None:
         """Listed keys were checked as they were listed."""

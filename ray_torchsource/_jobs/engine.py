@@ -7,9 +7,11 @@ from typing import Any, NamedTuple, Protocol
 from ray_torchsource._jobs.identifying import ModelFacts
 from ray_torchsource._jobs.preparing import Preparer
 from ray_torchsource._jobs.segments import Recheck, Segment
+from ray_torchsource._jobs.settings import Job
 from ray_torchsource._jobs.staging import StagedPart, Staging
 from ray_torchsource._jobs.survey import Inventory, Survey
 from ray_torchsource._scoring.scorer import Scorer
+from ray_torchsource._store.folder import Folder
 
 Pipeline = Any  # The engine's own form of a pass that has not run yet, such as a generator or a Ray dataset.
 
@@ -27,6 +29,13 @@ class SegmentRef(NamedTuple):
     samples: int
     nbytes: int
     urgent: bool = False
+
+
+def is_urgent(segment: Segment, failures: int, job: Job, folder: Folder) -> bool:
+    """Whether a segment may end the job. `failures` are those of the pass so far, with its own."""
+    is_fatal = failures > job.options.max_errors or any(failure.ends_stream for failure in segment.failed)
+    is_in_doubt = bool(segment.failed) and not folder.rows
+    return is_fatal or is_in_doubt or segment.has_changes or segment.recheck is not None
 
 
 class Engine(Protocol):
@@ -53,7 +62,7 @@ class Engine(Protocol):
         """Puts the segments through a `SegmentScorer`."""
 
     def run(self, pipeline: Pipeline) -> Generator[SegmentRef, None, None]:
-        """Yields all segments in the order of the work. Closing it ends the pass."""
+        """Yields all segments, in the work's order unless they are of chunks. Closing it ends the pass."""
 
     def fetch(self, ref: SegmentRef) -> Iterable[Segment]:
         """The segments themselves, in this process."""

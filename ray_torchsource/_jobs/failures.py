@@ -77,7 +77,8 @@ class Failures:
         of = self._source.name
         if failure.key is not None and (failure.key != failure.sample or failure.step != "read"):
             of += f", with the key {failure.key!r},"
-        return sample_error(_as_bad_sample(failure), of, fix, failure.step)
+        step = failure.step if failure.chunk is None else f"{failure.step} at chunk {failure.chunk}"
+        return sample_error(_as_bad_sample(failure), of, fix, step)
 
 
 def _as_bad_sample(failure: Failed) -> BadSample:

@@ -16,7 +16,7 @@ from ray_torchsource._columns.stored import to_stored
 from ray_torchsource._columns.tensors import KEEP_IMAGES
 from ray_torchsource._reading.samples import Failure
 from ray_torchsource._scoring.stacking import has_fields
-from ray_torchsource._store.keys import Indices
+from ray_torchsource._store.keys import KEY, Indices
 
 _SCALARS = (int, float, str, np.number, np.bool_, os.PathLike)
 
@@ -88,6 +88,15 @@ def without_a_value(samples: Sequence[Any], name: str) -> dict[int, str]:
     values = ((row, s.get(name, "")) for row, s in enumerate(samples) if isinstance(s, Mapping))
     missing = (row for row, value in values if value is None or (type(value) is float and value != value))
     return dict.fromkeys(missing, f"its key {name!r} is missing")
+
+
+def repeat_their_keys(chunks: Sequence[Any], keys: pa.Array) -> bool:
+    """Whether no chunk has anything but its sample's key in a field of that name."""
+    for chunk, key in zip(chunks, keys.to_pylist(), strict=True):
+        value = chunk.get(KEY, key) if isinstance(chunk, Mapping) else key
+        if not (isinstance(value, _SCALARS) and value == key):
+            return False
+    return True
 
 
 def table_of(fields: Mapping[str, Sequence[Any]], indices: Indices, *, keeps_images: bool) -> pa.Table:

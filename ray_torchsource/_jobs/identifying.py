@@ -126,6 +126,8 @@ class IdentityCheck:
         options = self._job.options
         names = None if options.column_names is None else list(options.column_names)
         columns = of_settings(column_names=names, unpack=options.unpack, index_column=options.index_column)
+        if self._job.expand is not None:  # A folder that was made without one has no such part.
+            columns |= of_function("expand", self._job.expand)
         return facts.identity | columns
 
     def check_data(self, identity: Identity, *, has_digests: bool) -> None:

@@ -24,10 +24,11 @@ ListStamps = Callable[[Indices], Stamps]
 
 @dataclass(frozen=True)
 class Listing:
-    """Keys by index. A folder keeps the `kind` that it began with."""
+    """Keys by index. A folder keeps the `kind` that it began with. Each sample's `field` has its key too."""
 
     kind: str
     keys: ListKeys
+    field: str | None = None
 
 
 def by_column(name: object) -> str:
@@ -41,7 +42,7 @@ def listed_keys(dataset: Any, key: FieldOrFunction) -> Listing | None:
         return Listing("a function", lambda at: key_array([key(dataset, index) for index in at.tolist()]))
     keyed = keyed_of(dataset)
     if keyed is not None and key in (None, keyed.field):
-        return Listing(keyed.kind, lambda at: key_array(keyed.keys(at)))
+        return Listing(keyed.kind, lambda at: key_array(keyed.keys(at)), keyed.field)
     if key is None:
         return Listing(BY_INDEX, pa.array)
     column = _column_of(dataset, key)

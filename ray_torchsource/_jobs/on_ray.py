@@ -42,6 +42,9 @@ from ray_torchsource._scoring.scorer import Scorer
 from ray_torchsource._store.folder import Folder
 
 _CPUS_PER_WRITER = 8
+_EXPANDED_IN_A_TASK = 256
+_TASKS_PER_CPU = 4
+_MOST_TASKS = 1000
 _DRIVERS_BYTES = 2**20  # A part this small is not worth a writer's process, which takes a second to start.
 
 
@@ -100,7 +103,13 @@ class RayEngine:
         if work.source.is_parquet:  # It is no longer a stream.
             options = replace(options, num_shards=None, sharding="auto")
         tasks = 1 if work.purpose is Purpose.RECHECK else job.read_tasks
-        data, goes_by_turn = whole.read(source, options, collate, tasks=tasks, at_once=job.num_workers)
+        if preparer.expands and work.total is not None:
+            tasks = tasks or _tasks_that_expand(work.total, work.source)
+        # A task that waited for its turn would hold a long sample's chunks. A limit takes the first rows.
+        in_order = not preparer.expands or (work.total is None and job.limit is not None)
+        data, goes_by_turn = whole.read(
+            source, options, collate, tasks=tasks, at_once=job.num_workers, in_order=in_order
+        )
         if goes_by_turn and job.options.verify:
             work.check_begins_at_the_start()
         return data
@@ -148,6 +157,14 @@ class RayEngine:
 
     def close(self) -> None:
         """The workers had only copies."""
+
+
+def _tasks_that_expand(samples: int, source: Source) -> int:
+    """Many, since an expansion may take any time, and rows are saved only in the dataset's order."""
+    if source.own_expand is not None:
+        return min(samples, _MOST_TASKS)
+    wanted = max(_TASKS_PER_CPU * cluster_cpus(), min(samples // _EXPANDED_IN_A_TASK, _MOST_TASKS))
+    return min(samples, wanted)
 
 
 def _pool_for(job: Job) -> Pool:

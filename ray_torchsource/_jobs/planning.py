@@ -24,7 +24,7 @@ from ray_torchsource._jobs.settings import Job
 from ray_torchsource._jobs.skipping import by_stamp
 from ray_torchsource._jobs.survey import Inventory
 from ray_torchsource._jobs.updating import Update
-from ray_torchsource._jobs.work import Purpose, Work
+from ray_torchsource._jobs.work import Purpose, Work, is_expanded
 from ray_torchsource._store.folder import Folder
 from ray_torchsource._store.keys import Indices, SeenKeys, digests_of, repeated_key
 from ray_torchsource._store.stamps import StampKind, Stamps, Verdict, judge, kinds_of, no_stamps
@@ -105,7 +105,7 @@ class Planner:
             return Plan(work_on(inventory, self._work, everything), self._update, is_resumable=True)
         self._update.say_what_is_unvouched(self._kind)
         # A preprocessor that makes the keys may also move the rows, and then no key leads to an index.
-        makes_keys = inventory.keys is None and self._job.batching and self._job.batching.stages
+        makes_keys = inventory.keys is None and self._job.preprocesses_samples
         if inventory.source.length is not None and not makes_keys:
             return self._plan_by_index()
 
@@ -117,11 +117,12 @@ class Planner:
         parts = () if is_ambiguous else islice(self._checked_batches(), _PARTS_TO_RECHECK)
         batches = [batch for part in parts for batch in sorted(part, key=len)[-_BATCHES_PER_PART:]]
         work = replace(work_on(inventory, self._work, everything), finished=finished, batches=batches)
-        return Plan(work, self._update)
+        return Plan(replace(work, batched_chunks=self._finished.batched_chunks(batches)), self._update)
 
     def _checked_batches(self) -> Iterator[list[Indices]]:
         """For each part, the batches that a recheck may take."""
-        is_compared_already = self._job.model is None and self._kind == StampKind.DIGEST
+        stores_the_samples = self._job.model is None and not is_expanded(self._job, self._inventory.source)
+        is_compared_already = stores_the_samples and self._kind == StampKind.DIGEST
         if is_compared_already or not self._job.options.verify:
             return iter(())
         return self._finished.batches(before=self._folder.record.unchecked_from)
@@ -279,7 +280,7 @@ class Planner:
     def _recheck(self, batch: Indices) -> bool:
         inventory = self._inventory
         numbers = self._numbers[batch]
-        keys = None if inventory.keys is None else self._stored_keys(numbers)
+        keys = None if inventory.keys is None else pa.chunked_array([self._finished.keys_of(numbers)])
         work = replace(
             self._work,
             purpose=Purpose.RECHECK,
@@ -287,6 +288,7 @@ class Planner:
             keys=keys,
             stamps=None if inventory.stamps is None else inventory.stamps[batch],
             batches=[numbers],
+            batched_chunks=self._finished.batched_chunks([numbers]),
         )
         tolerance = 0.0
 
@@ -299,14 +301,9 @@ class Planner:
         if (recheck := made_again()) is None:
             return False
         today = recheck.entries
-        verdicts = judge(self._finished.stamps[numbers], today.stamps, today.digests, verify=True)
+        verdicts = judge(self._finished.stamps[recheck.numbers], today.stamps, today.digests, verify=True)
         if np.all(verdicts == Verdict.SAME):
             return check_batch(self._folder, recheck, tolerance, made_again)
         if self._kind == StampKind.DIGEST:  # A moment ago they were the same.
             raise self._unseedable(int(today.indices[np.argmax(verdicts != Verdict.SAME)]))
         return False
-
-    def _stored_keys(self, numbers: Indices) -> pa.ChunkedArray:
-        found = list(self._finished.rows(numbers))
-        keys = pa.concat_arrays([table.column(0).combine_chunks() for _, table in found])
-        return pa.chunked_array([keys.take(np.argsort(np.concatenate([rows for rows, _ in found])))])

@@ -1,5 +1,6 @@
 """The collate stage: fetched samples become segments, with their keys, stamps, fields and batches."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -16,17 +17,26 @@ from ray_torchsource._core.errors import SampleError, UnstorableError
 from ray_torchsource._core.timing import Stopwatch
 from ray_torchsource._jobs import sizing
 from ray_torchsource._jobs.batching import add_batches, can_be_sent
-from ray_torchsource._jobs.fields import Fields, fields_of, misfits, table_of, without_a_value
+from ray_torchsource._jobs.chunking import Chunker
+from ray_torchsource._jobs.fields import (
+    Fields,
+    fields_of,
+    misfits,
+    repeat_their_keys,
+    table_of,
+    without_a_value,
+)
 from ray_torchsource._jobs.segments import Failed, Recheck, Rows, Segment, free_names
 from ray_torchsource._jobs.settings import Batching, Job
 from ray_torchsource._jobs.skipping import Skipper
 from ray_torchsource._jobs.stamping import Stamper
-from ray_torchsource._jobs.work import Purpose, Work
+from ray_torchsource._jobs.work import Purpose, Work, is_expanded
 from ray_torchsource._reading.samples import BadSample, Failure
 from ray_torchsource._reading.stacked import Gather, find_gather
 from ray_torchsource._scoring.collating import ONE_AT_A_TIME
 from ray_torchsource._store.digests import digests_of_samples, digests_of_stacked
-from ray_torchsource._store.keys import KEY, Indices, key_array
+from ray_torchsource._store.entries import Entries
+from ray_torchsource._store.keys import CHUNK, KEY, Indices, key_array
 
 if TYPE_CHECKING:
     from ray_torchsource._jobs.preprocessing import Preprocessing
@@ -42,8 +52,13 @@ class Preparer:
         self.options = job.options
         self._stamper = Stamper(job, work)
         self._key_field = self._stamper.key_field
-        self._named_key = job.key == KEY  # That field is the column of keys, and is not stored twice.
-        self._has_key_column = job.call != "write_parquet"
+        # That field is the column of keys, and is not stored twice.
+        self._named_key = KEY in (job.key, work.source.key_field)
+        self._expand = job.expand
+        self._is_expanded = is_expanded(job, work.source)
+        self._own_columns = [] if job.call == "write_parquet" else [KEY]
+        if self._is_expanded:
+            self._own_columns.append(CHUNK)
         self._is_prediction = job.batching is not None
         self.batching = None if work.purpose is Purpose.LIST else job.batching
         if self.batching is not None and work.batch_size:
@@ -59,11 +74,21 @@ class Preparer:
         """The samples must be cut at multiples of this."""
         if self.work.purpose is Purpose.RECHECK:
             return len(self.work.indices)
-        return sizing.rows_together(self.batching)
+        return 1 if self._is_expanded else sizing.rows_together(self.batching)
+
+    @property
+    def expands(self) -> bool:
+        """Whether the pass makes segments of chunks. Its samples then go through an `Expander`."""
+        return self._is_expanded and self.work.purpose is Purpose.STORE
+
+    @cached_property
+    def chunker(self) -> Chunker:
+        source = self.work.source
+        return Chunker(source.own_expand, self._expand, self.options, by_stamp=source.is_counted)
 
     def gather_for(self, dataset: Any) -> Gather | None:
         """For tensors in memory, where no step needs them one by one."""
-        needs_samples = self.batching is not None or self._stamper.needs_fields
+        needs_samples = self.batching is not None or self._stamper.needs_fields or self._is_expanded
         return None if needs_samples else find_gather(dataset)
 
     def is_bad(self, sample: Any) -> bool:
@@ -114,11 +139,45 @@ class Preparer:
             )
         return segment
 
+    def before_expansion(self, shard: int, start: int, samples: list[Any]) -> Segment:
+        """A segment whose rows are only the entries and the samples of those that are to be expanded."""
+        segment = Segment(shard, range(start, start + len(samples)))
+        positions, samples = self._without_bad(segment, self._with_misfits_marked(samples))
+        if samples:
+            segment.rows = self._without_finished(segment, self._identified(segment, positions, samples))
+        return segment
+
+    def from_chunks(self, entries: Entries, chunks: list[Any], nbytes: int, watch: Stopwatch) -> Segment:
+        """One segment, whose positions count through `chunks`. `entries` has the sample of each."""
+        segment = Segment(0, range(len(chunks)))
+        with watch.phase("conversion"):
+            self._of_chunks(entries, chunks)._fill(segment, chunks, max(1.0, nbytes / len(chunks)), watch)
+        return segment
+
+    def _of_chunks(self, entries: Entries, chunks: list[Any]) -> "Preparer":
+        """A preparer that takes these chunks for the samples of a dataset."""
+        assert entries.keys is not None
+        preparer = copy.copy(self)
+        preparer.work = Work(
+            source=replace(self.work.source, length=len(entries)),
+            indices=entries.indices,
+            keys=pa.chunked_array([entries.keys]),
+            stamps=entries.stamps,
+        )
+        preparer._stamper = self._stamper.of_listed(preparer.work)
+        preparer._key_field = None
+        preparer._named_key = self._named_key and repeat_their_keys(chunks, entries.keys)
+        preparer._is_expanded = False
+        preparer._skipper = None
+        preparer._none_is_bad = True if self._is_prediction else None
+        return preparer
+
     def _fill(self, segment: Segment, samples: list[Any], row_bytes: float, watch: Stopwatch) -> None:
         positions, samples = self._without_bad(segment, self._with_misfits_marked(samples))
         if not samples:
             return
-        if self._stages and self._key_field:  # The preprocessor may drop or move rows, and make the key.
+        # The preprocessor may drop or move rows, and make the key.
+        if self._stages and self._key_field and not self._is_expanded:
             with watch.phase("preprocessing"):
                 good = self._with_moved_rows(segment, positions, samples)
             if good is None:
@@ -152,7 +211,7 @@ class Preparer:
 
     def _with_misfits_marked(self, samples: list[Any]) -> list[Any]:
         """A sample without a key is bad, and so is one that a model would get in another form."""
-        causes = misfits(samples) if self._is_prediction else {}
+        causes = misfits(samples) if self._is_prediction and not self._is_expanded else {}
         if self._key_field:
             causes |= without_a_value(samples, self._key_field)
         if not causes:
@@ -216,6 +275,8 @@ class Preparer:
         return good.where(~is_skipped)
 
     def _recheck(self, numbers: Indices, good: Rows) -> Recheck:
+        if self._is_expanded:
+            return self._recheck_of_chunks(numbers, good)
         ignored = Segment(0, range(0))  # A sample that fails now leaves nothing to compare.
         recheck = Recheck(numbers, good.entries)
         if self.batching is None:
@@ -238,6 +299,28 @@ class Preparer:
         if not ignored.failed and can_be_sent(good.samples[0]):
             recheck.samples = good.samples
         return recheck
+
+    def _recheck_of_chunks(self, numbers: Indices, good: Rows) -> Recheck:
+        """Each sample is expanded only as far as the batch's last chunk of it."""
+        wanted = [self.work.batched_chunks[number] for number in numbers.tolist()]
+        owners = np.repeat(np.arange(len(numbers)), [len(own) for own in wanted])
+        entries = good.entries.take(owners)
+        recheck = Recheck(numbers[owners], entries, chunks=np.concatenate(wanted))
+        chunks = self.chunker.pick(good.entries, good.samples, wanted)
+        if any(isinstance(chunk, Failure) for own in chunks for chunk in own.values()):
+            return recheck
+        is_missing = [
+            number not in own for own, asked in zip(chunks, wanted, strict=True) for number in asked
+        ]
+        if any(is_missing):  # Fewer chunks than before are a difference as well.
+            return replace(
+                recheck, made=pa.table({CHUNK: pa.array(recheck.chunks, mask=np.array(is_missing))})
+            )
+        samples = [chunk for own in chunks for chunk in own.values()]
+        rows = Rows(entries, np.arange(len(owners)), samples=samples)
+        return replace(
+            self._of_chunks(entries, samples)._recheck(recheck.numbers, rows), chunks=recheck.chunks
+        )
 
     @cached_property
     def _preprocessing(self) -> "Preprocessing":
@@ -297,7 +380,10 @@ class Preparer:
                 if not isinstance(error, UnstorableError):
                     raise SampleError(f"{error} Its key is {key!r}.", error.index) from None
                 self._fail(segment, int(good.positions[row]), "stored", Failure(error), key)
-                good = good.take(np.delete(np.arange(len(good.samples)), row))
+                is_bad = np.arange(len(good)) == row
+                if CHUNK in self._own_columns:  # The index is that of all its sample's chunks.
+                    is_bad = good.entries.indices == error.index
+                good = good.where(~is_bad)
         return good
 
     def _stored_names(self, fields: Fields) -> list[str]:
@@ -317,7 +403,7 @@ class Preparer:
         """An export's fields, under the names of their columns."""
         if self._named_key and KEY in table.column_names:
             table = table.drop_columns([KEY])
-        return table.rename_columns(free_names(table.column_names, [KEY] if self._has_key_column else []))
+        return table.rename_columns(free_names(table.column_names, self._own_columns))
 
     def _export(self, segment: Segment, rows: Rows) -> None:
         rows.table = self._named(rows.table)

@@ -12,6 +12,7 @@ from ray_torchsource._columns.decode import decode
 from ray_torchsource._core.timing import Stopwatch
 from ray_torchsource._jobs.blocks import segments_in, to_blocks
 from ray_torchsource._jobs.cutting import OUTPUT_BYTES
+from ray_torchsource._jobs.expanding.expander import Expander
 from ray_torchsource._jobs.identifying import scorer_of, weights_in
 from ray_torchsource._jobs.preparing import Preparer
 from ray_torchsource._jobs.preprocessing import as_samples
@@ -40,6 +41,10 @@ class Collate:
 
     def __call__(self, task: int, blocks: Iterator[tuple[Samples, dict[str, float]]]) -> Iterator[pa.Table]:
         watch = Stopwatch()
+        if self.preparer.expands:
+            shard = task if self.preparer.work.source.length is None else 0
+            yield from self._expanded(shard, _fetched(blocks, watch), watch)
+            return
         groups = self._segments(task, blocks, watch)
         # A GPU is worth waiting for whole blocks. Other segments go on as soon as they are read.
         for segments in [chain.from_iterable(groups)] if self._on_gpu else groups:
@@ -78,6 +83,9 @@ class Collate:
         if not block.num_rows:
             return
         watch = Stopwatch()
+        if self.preparer.expands:
+            yield from _replays_checked(self._expanded(0, [(0, as_samples(block))], watch))
+            return
         if self.is_scored:
             segments = self.preparer.from_samples(0, 0, as_samples(block), block.nbytes, watch)
             yield from _replays_checked(self._to_blocks(segments, watch))
@@ -86,6 +94,12 @@ class Collate:
         for start in range(0, block.num_rows, rows):
             segment = self._exported(start, block.slice(start, rows))
             yield from _replays_checked(self._to_blocks([segment], watch))
+
+    def _expanded(
+        self, shard: int, fetched: Iterable[tuple[int, list[Any]]], watch: Stopwatch
+    ) -> Iterator[pa.Table]:
+        expander = Expander(self.preparer, watch)
+        return self._to_blocks(map(expander.collate, expander.filled(shard, fetched)), watch)
 
     def _exported(self, start: int, table: pa.Table) -> Segment:
         columns = {name: plain_column(table[name]) for name in table.column_names}
@@ -98,10 +112,22 @@ class Collate:
 
     def _share(self, segment: Segment) -> float:
         """A block has a few batches, so that several workers can share the scoring of one read task."""
+        if segment.expansion is not None and not self.is_scored:
+            return 1
         batches = max(1, len(segment.rows.batches) if segment.rows else 0)
         if self._on_gpu:
             return batches / GPU_BATCHES_PER_CALL
         return min(batches / _BATCHES_PER_BLOCK, len(segment) / _LEAST_SAMPLES_PER_BLOCK)
+
+
+def _fetched(
+    blocks: Iterable[tuple[Samples, dict[str, float]]], watch: Stopwatch
+) -> Iterator[tuple[int, list[Any]]]:
+    """Each block's first position, and its samples."""
+    for block, seconds in blocks:
+        watch.add(seconds)
+        stacked = [sample for fields in block.stacked for sample in zip(*fields, strict=True)]
+        yield block.start, stacked or block.values
 
 
 class Score:

@@ -18,10 +18,12 @@ from ray_torchsource._store.keys import Indices
 _SECONDS_SINCE_1970 = 10**9
 
 
-def equal_to_stored(folder: Folder, numbers: Indices, made: pa.Table, tolerance: float) -> dict[str, Flags]:
-    """For each column of `made`, which of its rows equal the finished rows with these numbers."""
+def equal_to_stored(
+    folder: Folder, numbers: Indices, chunks: Indices | None, made: pa.Table, tolerance: float
+) -> dict[str, Flags]:
+    """For each column of `made`, which of its rows equal those of `folder.finished.rows(numbers, chunks)`."""
     equal: dict[str, Flags] = {}
-    for rows, stored in folder.finished.rows(numbers):
+    for rows, stored in folder.finished.rows(numbers, chunks):
         for name, flags in equal_cells(stored, made.take(rows), tolerance).items():
             equal.setdefault(name, np.ones(len(numbers), bool))[rows] = flags
     return equal
@@ -41,7 +43,7 @@ def check_batch(
         [name for name in recheck.made.column_names if _is_dates(recheck.made[name])]
     )
     tolerance = max(tolerance, folder.record.tolerance)
-    equal = equal_to_stored(folder, recheck.numbers, made, tolerance)
+    equal = equal_to_stored(folder, recheck.numbers, recheck.chunks, made, tolerance)
     differing = [name for name, flags in equal.items() if not flags.all()]
     if differing and not recheck.may_differ:
         for name in _steady_among(made.select(differing), tolerance, again):

@@ -21,7 +21,7 @@ from ray_torchsource._jobs.stages import Stages
 from ray_torchsource._jobs.survey import Survey
 from ray_torchsource._jobs.tables import check_is_not_read
 from ray_torchsource._jobs.updating import DataMoved
-from ray_torchsource._jobs.work import Work
+from ray_torchsource._jobs.work import Work, is_expanded
 from ray_torchsource._store.folder import SUCCESS, Folder, opened
 from ray_torchsource._store.lock import FolderError
 from ray_torchsource._store.stamps import StampKind, no_stamps
@@ -45,7 +45,7 @@ def run(
             running = _Run(job, folder, engine)
             plan, failures = running.complete()
 
-    gone = len(plan.update.gone)
+    gone = plan.update.gone_rows
     result = Result(
         out=None if out is None else redact(os.fspath(out)),
         rows=folder.rows,
@@ -83,17 +83,26 @@ class _Run:
         if job.key is None:
             shards = inventory.source.shards
             self._agree("shards", shards, "has keys that count through {old} shards, but this call has {new}")
+        self._check_expansion(is_expanded(job, inventory.source))
         if inventory.identity is not None:
             has_digests = stamp_kind(job, inventory) == StampKind.DIGEST
             self._identity.check_data(inventory.identity, has_digests=has_digests)
-        self._stages = Stages(job, engine, facts)
+        self._stages = Stages(job, engine, facts, folder)
         self.stats = JobStats(inventory.seconds, facts.weights)
 
     def _agree(self, field: str, new: object, difference: str) -> None:
         old = getattr(self._folder.record, field)
-        if old not in (None, new) and self._folder.rows:
+        if old not in (None, new) and self._folder.samples:
             raise self._folder.refusal(difference.format(old=old, new=new))
         setattr(self._folder.record, field, new)
+
+    def _check_expansion(self, expands: bool) -> None:
+        """Not even `version=` can join folders whose rows mean different things."""
+        if self._folder.samples and expands and not self._folder.record.is_expanded:
+            raise self._folder.refusal("has one row for each sample, but this call expands its samples")
+        if self._folder.samples and self._folder.record.is_expanded and not expands:
+            raise self._folder.refusal("has a row for each chunk of a sample, but this call expands none")
+        self._folder.record.is_expanded = expands
 
     def complete(self) -> tuple[Plan, Failures]:
         try:

@@ -23,6 +23,7 @@ from ray_torchsource._core.seeding import DrawWatch
 from ray_torchsource._core.timing import Stopwatch
 from ray_torchsource._jobs.assembling import Assembly, SegmentBatch, numbered
 from ray_torchsource._jobs.cutting import OUTPUT_BYTES, BatchCutter
+from ray_torchsource._jobs.expanding.runs import BadSamples
 from ray_torchsource._jobs.segments import Recheck, Segment, in_words
 from ray_torchsource._jobs.settings import Job
 from ray_torchsource._reading.samples import BadSample, Failure
@@ -51,6 +52,7 @@ class SegmentScorer:
         self._scorer = scorer
         self._cutter = BatchCutter(job.batching.batch_size, scorer)
         self._last_passed_on = time.monotonic()
+        self._bad_samples = BadSamples()
         with contextlib.ExitStack() as stack:
             stack.enter_context(scorer.adapter.opened())
             self._tolerance = scorer.tolerance()
@@ -59,6 +61,7 @@ class SegmentScorer:
     def score(self, segments: Iterable[Segment], *, by_the_clock: bool) -> Iterator[Segment]:
         """In order. A segment with large outputs comes in parts, and `by_the_clock` so does a slow one."""
         watch = Stopwatch()
+        self._bad_samples = BadSamples()
         assembly = None  # The segment that is partly scored.
         try:
             for batch, answer in self._scorer.score(self._batches(segments, watch), watch, self._name_keys):
@@ -85,7 +88,7 @@ class SegmentScorer:
                 with watch.phase("model"):
                     segment.recheck = None if has_rechecked else self.rechecked(segment.recheck)
                 has_rechecked = True
-            assembly = Assembly(segment, self._job, self._collator)
+            assembly = Assembly(self._bad_samples.left_out_of(segment), self._job, self._collator)
             yield from self._cutter.batches(assembly)
             yield SegmentBatch(assembly, [], None)
 
@@ -195,6 +198,7 @@ class SegmentScorer:
 
     def _passed_on(self, segment: Segment, watch: Stopwatch) -> Segment:
         self._last_passed_on = time.monotonic()
+        self._bad_samples.note(segment)
         segment.tolerance = self._tolerance
         return segment.with_seconds(watch)
 

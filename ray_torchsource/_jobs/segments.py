@@ -31,10 +31,12 @@ class Failed(NamedTuple):
         key: None if the key is a field of a sample that could not be had.
         position: In the pass.
         sample: Its index, or its position in a stream's shard.
-        step: What could not be done with it: "read", "preprocessed", "collated", "scored" or "stored".
+        step: What could not be done with it: "read", "expanded", "preprocessed", "collated", "scored" or
+            "stored".
         reason: The error's type and text.
         trace: Its traceback.
         ends_stream: The stream raised, and so gives no more samples.
+        chunk: Where samples are expanded, the number of the first chunk that has failed.
     """
 
     key: Key | None
@@ -44,6 +46,7 @@ class Failed(NamedTuple):
     reason: str
     trace: str = ""
     ends_stream: bool = False
+    chunk: int | None = None
 
 
 @dataclass
@@ -95,11 +98,12 @@ class Recheck:
     """A finished batch that is made again, to be compared and never stored.
 
     Args:
-        numbers: Its rows' numbers in the folder.
+        numbers: For each of its rows, the sample's number in the folder.
         entries: Its samples' stamps, as they are today.
         samples: The samples, for a job that scores them.
         made: What they give today. None until they are scored, or if they give nothing that can be compared.
         may_differ: Another result shows nothing, as when random numbers were drawn for it.
+        chunks: Where samples are expanded, each row's number among those of its sample.
     """
 
     numbers: Indices
@@ -107,6 +111,7 @@ class Recheck:
     samples: list[Any] | None = None
     made: pa.Table | None = None
     may_differ: bool = False
+    chunks: Indices | None = None
 
 
 @dataclass
@@ -125,6 +130,7 @@ class Segment:
         timings: For each worker that has had it, the seconds per phase since that worker's last segment.
         weights: The digest of the scoring worker's weights, if it has built the model itself.
         tolerance: The scorer's.
+        expansion: For a segment of chunks, the samples that they were made from. See `expanding/`.
     """
 
     shard: int
@@ -138,6 +144,7 @@ class Segment:
     timings: dict[str, dict[str, float]] = field(default_factory=dict)
     weights: str | None = None
     tolerance: float = 0.0
+    expansion: "Expansion | None" = None
 
     def __len__(self) -> int:
         return len(self.span)
@@ -152,6 +159,49 @@ class Segment:
         watch.add(self.timings.get(worker, {}))
         self.timings[worker] = watch.take()
         return self
+
+
+class Cursor(NamedTuple):
+    """A point in the chunks of a pass, or of a stream's shard: just before this chunk of this sample."""
+
+    position: int
+    chunk: int
+
+
+@dataclass
+class Run:
+    """Consecutive whole samples, or consecutive chunks of one sample.
+
+    Args:
+        samples: Their segment. Its rows are only entries, with the count of each one's chunks in this run.
+        start, stop: Where it begins, and where the next begins.
+        rows: Its chunks' positions in the segment that holds them.
+    """
+
+    samples: Segment
+    start: Cursor
+    stop: Cursor
+    rows: range
+
+
+@dataclass
+class Expansion:
+    """The samples of one segment of chunks, whose own positions count from 0.
+
+    Args:
+        runs: In the order of their chunks.
+        length: The segment's. The scorer may pass it on in several parts.
+        attempt: How often the workers had been started again. Two attempts' chunks are never joined.
+    """
+
+    runs: list[Run]
+    length: int
+    attempt: int
+
+    @property
+    def name(self) -> tuple[int, Cursor, int]:
+        """What tells the segment from the others of its pass."""
+        return self.runs[0].samples.shard, self.runs[0].start, self.attempt
 
 
 def in_words(keys: pa.Array) -> str:

@@ -1,6 +1,6 @@
 """A job's arguments, once they have been checked."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +11,7 @@ from ray_torchsource._scoring.collating import Collator
 
 # A field's name, or a function of (dataset, index).
 FieldOrFunction = str | Callable[[Any, int], Any] | None
+Expand = Callable[[Any], Iterable[Any]]  # From a sample to its chunks.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,6 +53,7 @@ class Job:
     options: ReadOptions = field(default_factory=ReadOptions)
     key: FieldOrFunction = None
     stamp: FieldOrFunction = None
+    expand: Expand | None = None
     version: str | None = None
     prune: bool = False
     num_workers: int | None = None
@@ -66,6 +68,11 @@ class Job:
     pool: Mapping[str, Any] = field(
         default_factory=dict
     )  # Ray's scoring workers, as `BatchPredictor` names them.
+
+    @property
+    def preprocesses_samples(self) -> bool:
+        """Whether a checkpoint's preprocessor gets the samples themselves, and so may make their keys."""
+        return bool(self.batching and self.batching.stages) and self.expand is None
 
     @property
     def is_ray_dataset(self) -> bool:

@@ -47,6 +47,13 @@ def segment_rows(batching: Batching, row_bytes: float) -> int:
     return size * max(small, _sorted_batches(batching, size * row_bytes))
 
 
+def expanded_rows(batching: Batching | None, row_bytes: float) -> int:
+    """The most chunks in a segment, where samples are expanded."""
+    if batching is None:
+        return max(1, min(_SMALL_BATCHES * _UNSCORED_ROWS, int(_UNSCORED_BYTES / row_bytes)))
+    return segment_rows(batching, row_bytes)
+
+
 def chunk_rows(batching: Batching | None, io_threads: int, row_bytes: float, *, sliced: bool = False) -> int:
     """The fewest samples that a local worker fetches at once."""
     if batching is None:

@@ -6,7 +6,8 @@
     stage     a Parquet part, under a hidden name            `staging.py`
     commit    checks that part, and publishes it             `committing.py`
 
-An export makes no batches and scores nothing.
+An export makes no batches and scores nothing. With `expand`, the collate stage makes each sample's chunks
+first, and they are gathered again before they are staged: see `expanding/`.
 """
 
 import sys
@@ -18,18 +19,22 @@ from tqdm.auto import tqdm
 
 from ray_torchsource._jobs.committing import Committer
 from ray_torchsource._jobs.engine import Engine, SegmentRef
+from ray_torchsource._jobs.expanding.gathering import Gatherer
+from ray_torchsource._jobs.expanding.staging import stage_gathered
 from ray_torchsource._jobs.identifying import ModelFacts
 from ray_torchsource._jobs.preparing import Preparer
 from ray_torchsource._jobs.segments import Segment
 from ray_torchsource._jobs.settings import Job
-from ray_torchsource._jobs.work import Purpose, Work
+from ray_torchsource._jobs.work import Purpose, Work, is_expanded
 from ray_torchsource._jobs.writing import Writer
+from ray_torchsource._store.folder import Folder
 
 
 class Stages:
     """Makes a job's passes. `facts` are its model's, which decide how samples are batched."""
 
-    def __init__(self, job: Job, engine: Engine, facts: ModelFacts) -> None:
+    def __init__(self, job: Job, engine: Engine, facts: ModelFacts, folder: Folder) -> None:
+        self._folder = folder
         self._job = job
         self._engine = engine
         self._facts = facts
@@ -37,7 +42,8 @@ class Stages:
     def store(self, work: Work, committer: Committer) -> None:
         """Runs all five stages. Whatever ends it, the rows that have arrived are committed."""
         limit = self._job.limit if work.total is None else None  # Other data was cut as it was listed.
-        writer = Writer(committer, self._engine)  # Stages and commits, on a thread of its own.
+        stage = stage_gathered if self._expands(work) else self._engine.stage
+        writer = Writer(committer, self._engine, stage)  # Stages and commits, on a thread of its own.
         samples = 0
         with (
             closing(writer),
@@ -56,7 +62,10 @@ class Stages:
         """Runs the first three stages, for a pass that only compares, and yields its segments."""
         with closing(self._read_collate_score(work)) as refs:
             for ref in refs:
-                yield from self._engine.fetch(ref)
+                yield from [ref.value.samples] if self._expands(work) else self._engine.fetch(ref)
+
+    def _expands(self, work: Work) -> bool:
+        return work.purpose is Purpose.STORE and is_expanded(self._job, work.source)
 
     def _read_collate_score(self, work: Work) -> Generator[SegmentRef, None, None]:
         if work.total == 0:
@@ -75,7 +84,10 @@ class Stages:
             )
             pipeline = engine.read(Preparer(replace(job, batching=batching), work))
             pipeline = engine.score(pipeline)
-        yield from engine.run(pipeline)
+        refs = engine.run(pipeline)
+        if self._expands(work):
+            refs = Gatherer(job, self._folder).gathered(refs, engine.fetch)
+        yield from refs
 
 
 class _Bar(tqdm):

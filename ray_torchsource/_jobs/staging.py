@@ -4,7 +4,7 @@ import pickle
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -41,6 +41,32 @@ class StagedPart:
     seconds: float = 0.0
 
 
+class Outline(NamedTuple):
+    """What decides which columns of some rows are stored. It holds none of their values.
+
+    Args:
+        schema: Their table's.
+        optional, doubtful: As for `Rows`.
+        with_gaps: Those of the doubtful columns that have a null.
+    """
+
+    schema: pa.Schema
+    optional: Sequence[str]
+    doubtful: Sequence[str]
+    with_gaps: Sequence[str]
+
+    @classmethod
+    def of(cls, rows: Rows) -> "Outline":
+        with_gaps = [name for name in rows.doubtful if rows.table[name].null_count]
+        return cls(rows.table.schema, rows.optional, rows.doubtful, with_gaps)
+
+    def left_out(self, long_text: list[str], per_batch: set[str]) -> list[str]:
+        return [
+            *(name for name in self.optional if name in long_text),
+            *per_batch.intersection(self.doubtful),
+        ]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Staging:
     """Writes the rows of some segments as one Parquet part, which readers do not see until it is committed.
@@ -66,14 +92,10 @@ class Staging:
         """`values` are segments, pickled segments or blocks of them."""
         started = time.perf_counter()
         segments = [segment for value in values for segment in _segments_in(value)]
-        first = self.first
-        for segment in segments:
-            self._place(segment, first)
-            first += len(segment)
-        part = StagedPart([replace(segment, rows=None) for segment in segments], self.long_text)
+        part = self.begin_part(segments)
         if every := [segment.rows for segment in segments if segment.rows]:
             if part.long_text is None:
-                part.long_text = _long_text(every[0])
+                part.long_text = long_text_in(every[0].table, every[0].optional)
             table = self._joined(every, part.long_text)
             entries = Entries.joined([rows.entries for rows in every])
             if self.place is None:
@@ -86,23 +108,31 @@ class Staging:
         part.seconds = time.perf_counter() - started
         return part
 
+    def begin_part(self, segments: list[Segment]) -> StagedPart:
+        """A part that has no rows yet. It leaves in each segment only the rows that are to be stored."""
+        first = self.first
+        for segment in segments:
+            self._place(segment, first)
+            first += len(segment)
+        return StagedPart([replace(segment, rows=None) for segment in segments], self.long_text)
+
     def _joined(self, every: list[Rows], long_text: list[str]) -> pa.Table:
-        per_batch = self._per_batch_outputs(every)
+        outlines = list(map(Outline.of, every))
+        per_batch = self.per_batch_outputs(outlines)
         tables = []
-        for rows in every:
-            left_out = [name for name in rows.optional if name in long_text]
-            table = rows.table.drop_columns([*left_out, *per_batch.intersection(rows.doubtful)])
+        for rows, outline in zip(every, outlines, strict=True):
+            table = rows.table.drop_columns(outline.left_out(long_text, per_batch))
             tables.append(table.add_column(0, KEY, rows.entries.keys) if self.has_key_column else table)
         return joined_tables(tables, [rows.entries.keys for rows in every], self.schema)
 
-    def _per_batch_outputs(self, every: list[Rows]) -> set[str]:
+    def per_batch_outputs(self, every: list[Outline]) -> set[str]:
         """Of the outputs that batches of one row leave in doubt, those that the other rows do not have."""
         per_batch = set()
         for name in {name for rows in every for name in rows.doubtful} - set(self.schema.names):
             others = [rows for rows in every if name not in rows.doubtful]
-            if any(name in rows.table.column_names for rows in others):
+            if any(name in rows.schema.names for rows in others):
                 continue
-            has_gaps = any(rows.table[name].null_count for rows in every if name in rows.doubtful)
+            has_gaps = any(name in rows.with_gaps for rows in every)
             if self.schema.names or others or has_gaps or name == LOSS:
                 per_batch.add(name)
         return per_batch
@@ -149,6 +179,7 @@ def _segments_in(value: Segment | bytes | pa.Table) -> Iterable[Segment]:
     return [pickle.loads(value) if isinstance(value, bytes) else value]
 
 
-def _long_text(rows: Rows) -> list[str]:
-    texts: Sequence[str] = [name for name in rows.optional if rows.table[name].type == pa.string()]
-    return [name for name in texts if (pc.max(pc.utf8_length(rows.table[name])).as_py() or 0) > SHORT_TEXT]
+def long_text_in(table: pa.Table, optional: Sequence[str]) -> list[str]:
+    """Those of the `optional` columns that the default `keep` leaves out."""
+    texts = [name for name in optional if table[name].type == pa.string()]
+    return [name for name in texts if (pc.max(pc.utf8_length(table[name])).as_py() or 0) > SHORT_TEXT]

@@ -1,5 +1,6 @@
 """In a worker: each sample's key and stamp, from the listing, from its fields or from its content."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -22,6 +23,14 @@ class Stamper:
         self.stamp_field = job.stamp if isinstance(job.stamp, str) and work.stamps is None else None
         self._work = work
         self._stores_indices = bool(job.options.index_column)
+
+    def of_listed(self, work: Work) -> "Stamper":
+        """One for other work, whose keys and stamps are all listed."""
+        stamper = copy.copy(self)
+        stamper.key_field = None
+        stamper.stamp_field = None
+        stamper._work = work
+        return stamper
 
     @property
     def needs_fields(self) -> bool:

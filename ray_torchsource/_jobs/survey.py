@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from ray_torchsource._core.consuming import WouldConsume
 from ray_torchsource._core.permutation import mix, permute
+from ray_torchsource._datasets.keyed import own_expand
 from ray_torchsource._datasets.kinds import advice_on_decoding, is_parquet_dataset
 from ray_torchsource._jobs.listing import BY_POSITION, Listing, by_column, listed_keys, listed_stamps
 from ray_torchsource._jobs.settings import FieldOrFunction, Job
@@ -98,7 +99,7 @@ class Survey:
             key=job.key,
             stamp=job.stamp,
             limit=job.limit,
-            is_preprocessed=bool(job.batching and job.batching.stages),
+            is_preprocessed=job.preprocesses_samples,
             finished=None if folder.place is None else folder.finished.stamped_keys,
             key_kind=folder.record.key_kind,
             shards=folder.record.shards,
@@ -144,12 +145,13 @@ class Survey:
         indices = np.arange(min(length, self.limit or length))
         if options.shuffle:
             indices = permute(indices, length, mix(options.seed or 0, options.epoch or 0, ORDER))
-        source = replace(source, decoding_advice=advice_on_decoding(dataset))
+        source = replace(source, decoding_advice=advice_on_decoding(dataset), own_expand=own_expand(dataset))
         inventory = Inventory(source=source, indices=indices, stamps=self._stamps(dataset, indices))
         listing = listed_keys(dataset, self.key)
         if listing is None or (self.is_preprocessed and listing.kind == by_column(self.key)):
             return inventory
-        return self._with_keys(replace(inventory, source=replace(source, key_kind=listing.kind)), listing)
+        source = replace(source, key_kind=listing.kind, key_field=listing.field)
+        return self._with_keys(replace(inventory, source=source), listing)
 
     def _stamps(self, dataset: Any, indices: Indices) -> Stamps | None:
         if self.finished is None or (list_stamps := listed_stamps(dataset, self.stamp)) is None:

@@ -1,7 +1,7 @@
 """What one run finds out about the rows that were finished before it: which stay, and which have to go."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Iterable
 
 import numpy as np
 import pyarrow as pa
@@ -24,7 +24,7 @@ class DataMoved(Exception):
 
 
 class Update:
-    """Rows are named by their numbers in the folder, and -1 stands for a sample without one."""
+    """Finished samples are named by their numbers in the folder, and -1 stands for one that is not there."""
 
     def __init__(self, job: Job, folder: Folder, source: Source) -> None:
         self._job = job
@@ -79,24 +79,40 @@ class Update:
         self.missed = np.union1d(self.missed, entries.stamps[~is_same])
 
     def note_rows(
-        self, entries: Entries, read: Callable[[], pa.Table], tolerance: float
+        self, entries: Entries, tables: Iterable[pa.Table], tolerance: float
     ) -> tuple[Indices, int]:
-        """For rows that are about to be added: the finished rows that they replace, and how many are new.
+        """For a part that is about to be added: the finished samples that it replaces, and its new rows.
 
-        A row that nothing vouched for is not new if it equals the stored one. `read` gives the rows.
+        Rows that nothing vouched for are not new if they equal the stored ones. Only then are `tables` read.
         """
         if not len(self._finished):
-            return np.empty(0, np.int64), len(entries)
+            return np.empty(0, np.int64), entries.rows
         numbers = self.numbers_of(entries.keys)
         verdicts = self._checked(entries, numbers)
         unknown = np.flatnonzero(verdicts == Verdict.UNKNOWN)
         if len(unknown):
             tolerance = max(tolerance, self._folder.record.tolerance)
-            equal = equal_to_stored(self._folder, numbers[unknown], read().take(unknown), tolerance)
-            is_equal = np.all([np.ones(len(unknown), bool), *equal.values()], axis=0)
-            verdicts[unknown] = np.where(is_equal, Verdict.SAME, Verdict.CHANGED)
+            is_equal = self._equal_among(unknown, entries, numbers, tables, tolerance)
+            verdicts[unknown] = np.where(is_equal[unknown], Verdict.SAME, Verdict.CHANGED)
             self._refuse_any_change(entries, verdicts)
-        return numbers[numbers >= 0], int(np.sum(verdicts != Verdict.SAME))
+        return numbers[numbers >= 0], int(np.diff(entries.row_starts())[verdicts != Verdict.SAME].sum())
+
+    def _equal_among(
+        self, some: Indices, entries: Entries, numbers: Indices, tables: Iterable[pa.Table], tolerance: float
+    ) -> np.ndarray:
+        """For each entry, whether it is one of `some` and has the very rows that the folder has for it."""
+        is_equal = np.zeros(len(entries), bool)
+        is_equal[some] = np.diff(entries.row_starts())[some] == self._finished.row_counts(numbers[some])
+        first = 0
+        for table in tables:
+            samples, chunks = entries.owners(first, table.num_rows)
+            first += table.num_rows
+            rows = np.flatnonzero(is_equal[samples])
+            which = None if entries.counts is None else chunks[rows]
+            equal = equal_to_stored(self._folder, numbers[samples[rows]], which, table.take(rows), tolerance)
+            for flags in equal.values():
+                is_equal[samples[rows[~flags]]] = False
+        return is_equal
 
     def replace(self, numbers: Indices) -> None:
         """Once the rows that replace these are in the folder."""
@@ -127,12 +143,16 @@ class Update:
 
     @property
     def gone(self) -> Indices:
-        """The rows whose key the data has not shown. A job with a limit sees only some."""
+        """The samples whose key the data has not shown. A job with a limit sees only some."""
         return np.flatnonzero(~self._is_seen & ~self._outdated & self.has_seen_all)
 
     @property
+    def gone_rows(self) -> int:
+        return int(self._finished.row_counts(self.gone).sum())
+
+    @property
     def staying(self) -> int:
-        """How many finished rows will be left."""
+        """How many finished samples will be left."""
         pruned = len(self.gone) if self._job.prune else 0
         return len(self._finished) - self._replaced - int(self._outdated.sum()) - pruned
 
@@ -141,11 +161,12 @@ class Update:
         self._folder.drop(np.flatnonzero(self._outdated))
         if self._job.prune:
             self._folder.drop(self.gone)
-        return int(self._outdated.sum())
+        return int(self._finished.row_counts(np.flatnonzero(self._outdated)).sum())
 
     def say_what_is_unvouched(self, kind: StampKind) -> None:
         kinds = kinds_of(self._finished.stamps)
-        count = int(np.sum((kinds != kind) & (kinds != StampKind.DIGEST)))
+        unvouched = np.flatnonzero((kinds != kind) & (kinds != StampKind.DIGEST))
+        count = int(self._finished.row_counts(unvouched).sum())
         if count and self._job.options.verify:
             logger.warning(
                 "Nothing shows what %s finished rows were made from: they are from an earlier release, or "

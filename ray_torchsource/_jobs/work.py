@@ -1,7 +1,7 @@
 """What one pass over the data is to do. A first run makes one pass, and a rerun up to a few."""
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from ray_torchsource._datasets.parquet.numbered import NumberedRows
 from ray_torchsource._jobs.listing import BY_INDEX, BY_POSITION
+from ray_torchsource._jobs.settings import Expand, Job
 from ray_torchsource._store.finished import StampedKeys
 from ray_torchsource._store.keys import Indices, key_array
 from ray_torchsource._store.stamps import Stamps
@@ -29,6 +30,8 @@ class Source:
         is_parquet: It is a `ParquetDataset`, which a job reads by row number.
         is_counted: It is a Ray dataset without a key. A row's key is known once those before are counted.
         decoding_advice: What would fetch its samples faster.
+        own_expand: The dataset's built-in `expand`. Its samples may each hold a downloaded file.
+        key_field: The field in which each sample holds the job's key, if the dataset has named one.
     """
 
     name: str
@@ -38,6 +41,8 @@ class Source:
     is_parquet: bool = False
     is_counted: bool = False
     decoding_advice: str | None = None
+    own_expand: Expand | None = None
+    key_field: str | None = None
 
     @property
     def has_names(self) -> bool:
@@ -67,7 +72,8 @@ class Work:
         needs_stamps: Not if the rows stay in memory.
         needs_digests: Beside stamps of another kind, since some finished rows have digests.
         finished: Where only the samples show which are done, the workers skip those that are here.
-        batches: The row numbers of finished batches. One of them is made again when its samples go by.
+        batches: The samples' numbers for finished batches. One of them is made again when its samples go by.
+        batched_chunks: Where samples are expanded, the chunks that those batches took of each, by its number.
         batch_size: In the place of the job's.
     """
 
@@ -80,6 +86,7 @@ class Work:
     needs_digests: bool = False
     finished: StampedKeys | None = None
     batches: Sequence[Indices] = ()
+    batched_chunks: Mapping[int, list[int]] = field(default_factory=dict)
     batch_size: int | None = None
 
     @property
@@ -100,6 +107,11 @@ class Work:
                 f"A sample of {self.source.name} depends on those fetched before it, so the job cannot fetch "
                 "only some, or in another order. Make __getitem__ go by its index alone."
             )
+
+
+def is_expanded(job: Job, source: Source) -> bool:
+    """Whether a sample gives any number of rows, by the user's `expand` or by its dataset's."""
+    return job.expand is not None or source.own_expand is not None
 
 
 def keys_at(keys: pa.ChunkedArray, positions: Indices) -> pa.Array:

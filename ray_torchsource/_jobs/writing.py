@@ -13,7 +13,7 @@ from typing import Any
 from ray_torchsource._jobs.committing import Committer
 from ray_torchsource._jobs.engine import Engine, SegmentRef
 from ray_torchsource._jobs.segments import Segment
-from ray_torchsource._jobs.staging import StagedPart
+from ray_torchsource._jobs.staging import StagedPart, Staging
 from ray_torchsource._store.lock import STORAGE
 
 PART_BYTES = 32 * 2**20
@@ -23,6 +23,7 @@ _TICK_SECONDS = 0.05
 _ENTRY_BYTES = 64  # What a row counts for beside its values, so that a part's footer stays small.
 _WAITING_BYTES_PER_WRITER = 48 * 2**20
 _SMALL_SEGMENT_BYTES = 2**20
+Stage = Callable[[Staging, list[Any], int], Future[StagedPart]]  # As `Engine.stage`.
 
 
 def in_a_thread(function: Callable[..., Any], arguments: Iterable[Any]) -> Future[Any]:
@@ -51,9 +52,10 @@ class _Group:
 
 
 class Writer:
-    """Takes segments in order, has the engine stage them as parts, and commits those in order."""
+    """Takes segments in order, has `stage` write them as parts, and commits those in order."""
 
-    def __init__(self, committer: Committer, engine: Engine) -> None:
+    def __init__(self, committer: Committer, engine: Engine, stage: Stage) -> None:
+        self._stage = stage
         self._committer = committer
         self._engine = engine
         self._queue: queue.Queue[SegmentRef | None] = queue.Queue(maxsize=4)
@@ -126,7 +128,7 @@ class Writer:
             is_due = group.due is not None and time.monotonic() >= group.due
             if group.values and (is_urgent or is_due or group.nbytes >= PART_BYTES):
                 staging = self._committer.staging(samples_before, group.samples)
-                self._staging.append((self._engine.stage(staging, group.values, group.nbytes), group.nbytes))
+                self._staging.append((self._stage(staging, group.values, group.nbytes), group.nbytes))
                 samples_before += group.samples
                 group = _Group()
                 if is_due:

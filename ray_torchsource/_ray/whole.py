@@ -58,14 +58,22 @@ def fetched(references: list[ray.ObjectRef]) -> Iterator[Any]:
 
 
 def read(
-    dataset: Any, options: ReadOptions, collate: CollateStage, *, tasks: int | None, at_once: int | None
+    dataset: Any,
+    options: ReadOptions,
+    collate: CollateStage,
+    *,
+    tasks: int | None,
+    at_once: int | None,
+    in_order: bool,
 ) -> tuple[Dataset, bool]:
     """The read, and whether a sample depends on those that were fetched before it."""
     source = TorchDatasource(
         dataset, **{field.name: getattr(options, field.name) for field in fields(options)}
     )
     source._collate = collate
-    data = read_source(source, False, True, tasks, TaskPoolStrategy(size=at_once) if at_once else None, {})
+    data = read_source(
+        source, False, in_order, tasks, TaskPoolStrategy(size=at_once) if at_once else None, {}
+    )
     return _quiet(data), source._prepare().in_turn
 
 

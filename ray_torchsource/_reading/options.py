@@ -9,7 +9,7 @@ from ray_torchsource._core.checks import one_of, whole_number
 
 SHARDINGS = ("auto", "worker_info", "none")
 # What a read derives from its seed, as mix(seed, epoch, purpose).
-ORDER, TASK_DRAWS, SAMPLE_DRAWS, STREAM_SHUFFLE, SET_UP = range(5)
+ORDER, TASK_DRAWS, SAMPLE_DRAWS, STREAM_SHUFFLE, SET_UP, EXPAND_DRAWS = range(6)
 POSITION = "__position__"  # A job's own `index_column`, which in a stream counts through each shard.
 T = TypeVar("T", bound=Callable[..., Any])
 

@@ -30,6 +30,8 @@ class Entries:
         indices: Each one's index in the dataset, or its position in a stream's shard. -1 if unknown.
         batches: Samples that were scored together share a number. It is `NO_BATCH` once one of them is gone.
         digests: Beside stamps of another kind, to compare with rows that have digests. They are not stored.
+        counts: How many rows each has, where samples are expanded. None where each has one.
+        batched_chunks: Beside `counts`, a list for each: those of its chunks that were in its batch.
     """
 
     keys: pa.Array | None
@@ -37,6 +39,8 @@ class Entries:
     indices: Indices
     batches: Indices
     digests: Stamps | None = None
+    counts: Indices | None = None
+    batched_chunks: pa.Array | None = None
 
     @classmethod
     def unbatched(cls, keys: pa.Array | None, stamps: Stamps, indices: Indices) -> "Entries":
@@ -51,16 +55,35 @@ class Entries:
             batches.append(np.where(entries.batches == NO_BATCH, NO_BATCH, entries.batches + highest))
             highest += int(entries.batches.max(initial=0))
         digests = [entries.digests for entries in several if entries.digests is not None]
+        counts = [entries.counts for entries in several if entries.counts is not None]
         return cls(
             pa.concat_arrays([entries.keys for entries in several]),
             np.concatenate([entries.stamps for entries in several]),
             np.concatenate([entries.indices for entries in several]),
             np.concatenate(batches),
             np.concatenate(digests) if digests else None,
+            np.concatenate(counts) if len(counts) == len(several) else None,
         )
 
     def __len__(self) -> int:
         return len(self.stamps)
+
+    @property
+    def rows(self) -> int:
+        return len(self) if self.counts is None else int(self.counts.sum())
+
+    def row_starts(self) -> Indices:
+        """Where each sample's rows begin, and then where the last one's end."""
+        if self.counts is None:
+            return np.arange(len(self) + 1)
+        return np.r_[0, np.cumsum(self.counts)]
+
+    def owners(self, first: int, rows: int) -> tuple[Indices, Indices]:
+        """For so many rows from the `first` on: the sample of each, and its number among that one's rows."""
+        starts = self.row_starts()
+        numbers = np.arange(first, first + rows)
+        samples = np.searchsorted(starts, numbers, side="right") - 1
+        return samples, numbers - starts[samples]
 
     def take(self, rows: Indices) -> "Entries":
         """Only these. A batch that loses a sample is forgotten, since it cannot be scored again as it was."""
@@ -69,7 +92,9 @@ class Entries:
             batches[np.isin(batches, np.delete(self.batches, rows))] = NO_BATCH
         keys = None if self.keys is None else self.keys.take(rows)
         digests = None if self.digests is None else self.digests[rows]
-        return Entries(keys, self.stamps[rows], self.indices[rows], batches, digests)
+        counts = None if self.counts is None else self.counts[rows]
+        chunks = None if self.batched_chunks is None else self.batched_chunks.take(rows)
+        return Entries(keys, self.stamps[rows], self.indices[rows], batches, digests, counts, chunks)
 
     def without_keys(self) -> "Entries":
         return replace(self, keys=None)
@@ -78,6 +103,9 @@ class Entries:
         columns: dict[str, Any] = {"stamp": self.stamps, "index": self.indices, "batch": self.batches}
         if self.keys is not None:
             columns[KEY] = self.keys
+        if self.counts is not None:
+            columns["rows"] = self.counts
+            columns["batched_chunks"] = self.batched_chunks
         table = pa.table(columns)
         sink = pa.BufferOutputStream()
         options = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
@@ -93,7 +121,11 @@ class Entries:
         options = pa.ipc.IpcReadOptions(use_threads=False)
         table = pa.ipc.open_stream(base64.b64decode(notes[_NOTE]), options=options).read_all()
         keys = table[KEY].combine_chunks() if KEY in table.column_names else None
-        return cls(keys, *(table[name].to_numpy().copy() for name in ("stamp", "index", "batch")))
+        stamps, indices, batches = (table[name].to_numpy().copy() for name in ("stamp", "index", "batch"))
+        if "rows" not in table.column_names:
+            return cls(keys, stamps, indices, batches)
+        chunks = table["batched_chunks"].combine_chunks()
+        return cls(keys, stamps, indices, batches, counts=table["rows"].to_numpy(), batched_chunks=chunks)
 
 
 def _version_1_stamps(notes: Mapping[bytes, bytes], rows: int) -> Stamps:

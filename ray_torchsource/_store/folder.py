@@ -1,7 +1,7 @@
 """The folder of a running job. Only this process changes what readers see, one whole file at a time.
 
 The parts themselves are the progress: a key is finished once a part holds it. So a commit is the arrival
-of one file, and a job can be killed between any two steps. Of two rows with one key, the later counts.
+of one file, and a job can be killed between any two steps. Of two parts with one key, the later counts.
 """
 
 import contextlib
@@ -65,6 +65,11 @@ class Folder:
         return sum(part.rows for part in self.parts)
 
     @property
+    def samples(self) -> int:
+        """As many as its rows, unless they were expanded."""
+        return sum(part.samples for part in self.parts)
+
+    @property
     def next_part_number(self) -> int:
         return part_number(self.parts[-1].name) + 1 if self.parts else 0
 
@@ -81,7 +86,7 @@ class Folder:
         if self.record.call != call:
             raise self.refusal(f"was written by {self.record.call}, not by {call}")
         self._read_parts(parts)
-        if not self.rows:  # Nothing is left that new rows would have to agree with.
+        if not self.samples:  # Nothing is left that new rows would have to agree with.
             self.record = Record(call)
             self._overwritten = parts
             self._read_parts([])
@@ -120,15 +125,15 @@ class Folder:
         return FolderError(f"{where} {cause}. " + (f"{fix} Otherwise pass {anew}" if fix else f"Pass {anew}"))
 
     def drop(self, numbers: Indices) -> None:
-        """These finished rows go at the next `settle`."""
+        """These finished samples go at the next `settle`."""
         self._dropped.append(numbers)
 
     def restamp(self, numbers: Indices, stamps: Stamps) -> None:
-        """These finished rows get other stamps at the next `settle`."""
+        """These finished samples get other stamps at the next `settle`."""
         if len(numbers):
             self._restamped.append((numbers, stamps))
 
-    def add(self, staged: str | pa.Table, rows: int, schema: pa.Schema, submit: Submit) -> None:
+    def add(self, staged: str | pa.Table, entries: Entries, schema: pa.Schema, submit: Submit) -> None:
         """Commits a staged part. If the rows that are there do not fit its types, nothing is added."""
         wider = common_schema([self.schema, schema])
         name = part_name(self.next_part_number, self._writer)
@@ -141,7 +146,7 @@ class Folder:
             if not wider.equals(self.schema):
                 self._widen(wider, submit)
             self._publish(staged, name)
-        self.parts.append(Part(name, rows, wider))
+        self.parts.append(Part(name, len(entries), entries.rows, wider))
 
     def _widen(self, schema: pa.Schema, submit: Submit) -> None:
         assert self.place is not None
@@ -166,7 +171,7 @@ class Folder:
             self._saved = copy.deepcopy(self.record), self.schema
 
     def settle(self, submit: Submit) -> None:
-        """Drops and restamps rows, and gives all parts one schema. Row numbers are void afterwards."""
+        """Drops and restamps rows, and gives all parts one schema. Numbers are void afterwards."""
         edits = self._edits()
         self._dropped, self._restamped = [], []
         if self.place is not None and (edits or self._is_changed):
@@ -179,8 +184,10 @@ class Folder:
         """By the part's name."""
         edits: dict[str, Edit] = defaultdict(Edit)
         if self._dropped:
-            for part, _, rows in self.finished.by_part(np.unique(np.concatenate(self._dropped))):
-                edits[part.name] = Edit(dropped=rows)
+            numbers = np.unique(np.concatenate(self._dropped))
+            counts = self.finished.row_counts(numbers)
+            for part, chosen, samples in self.finished.by_part(numbers):
+                edits[part.name] = Edit(dropped=samples, dropped_rows=int(counts[chosen].sum()))
         if self._restamped:
             numbers, stamps = map(np.concatenate, zip(*self._restamped, strict=True))
             for part, chosen, rows in self.finished.by_part(numbers):
@@ -199,7 +206,7 @@ class Folder:
             nothing = pa.table({KEY: pa.nulls(0)})
             keys = None if self.has_key_column else key_array([])
             entries = Entries.unbatched(keys, no_stamps(0), np.empty(0, np.int64))
-            self.add(self.place.stage(nothing, entries.as_notes()), 0, nothing.schema, submit)
+            self.add(self.place.stage(nothing, entries.as_notes()), entries, nothing.schema, submit)
         self._begin_change()
         self.settle(submit)
         self.record = last
@@ -270,13 +277,14 @@ class Folder:
 
     def _rewrite(self, part: Part, edit: Edit, submit: Submit) -> None:
         assert self.place is not None
-        if len(edit.dropped) == part.rows and len(self.parts) > 1:
+        if len(edit.dropped) == part.samples and len(self.parts) > 1:
             self._begin_change()
             self.place.delete(part.name)
             self.parts.remove(part)
             return
         self._publish(submit(self.place.restage, part.name, self.schema, edit).result(), part.name)
-        part.rows -= len(edit.dropped)
+        part.samples -= len(edit.dropped)
+        part.rows -= edit.dropped_rows
         part.schema = self.schema
 
 

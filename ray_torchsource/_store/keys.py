@@ -10,6 +10,7 @@ import xxhash
 from numpy.typing import NDArray
 
 KEY = "key"  # The column.
+CHUNK = "chunk"  # The column that numbers the rows of one key, where samples are expanded.
 Key = str | int
 Indices = NDArray[np.int64]
 Digests = NDArray[np.uint64]  # Two words for each key. At 128 bits, equal digests are equal keys.

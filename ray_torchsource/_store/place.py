@@ -4,7 +4,7 @@ import contextlib
 import errno
 import os
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -31,9 +31,10 @@ def _no_rows() -> Indices:
 
 @dataclass(frozen=True)
 class Edit:
-    """What changes in one part, by its row numbers: some rows go, and some get other stamps."""
+    """What changes in one part, by its samples' numbers: some samples go, and some get other stamps."""
 
     dropped: Indices = field(default_factory=_no_rows)
+    dropped_rows: int = 0
     restamped: Indices = field(default_factory=_no_rows)
     stamps: Stamps = field(default_factory=lambda: no_stamps(0))
 
@@ -64,12 +65,16 @@ class Place:
 
     def stage(self, table: pa.Table, notes: Mapping[bytes, bytes]) -> str:
         """Writes a Parquet file under a hidden name, and returns that. `publish` makes it appear whole."""
-        table = table.replace_schema_metadata({FOLDER_KEY: str(FOLDER_VERSION)})
+        return self.stage_rows(table.schema, [table], notes)
+
+    def stage_rows(self, schema: pa.Schema, tables: Iterable[pa.Table], notes: Mapping[bytes, bytes]) -> str:
+        """As `stage`, for rows that may not all fit in memory. Each of `tables` has `schema`."""
+        schema = schema.with_metadata({FOLDER_KEY: str(FOLDER_VERSION)})
         # A dictionary gains nothing on tensors, and takes most of the time to write them.
-        flat = [column.name for column in table.schema if not column.type.num_fields]
+        flat = [column.name for column in schema if not column.type.num_fields]
         options = {"use_dictionary": [name for name in flat if name != KEY], "write_statistics": flat}
-        with self._staging() as (name, file), pq.ParquetWriter(file, table.schema, **options) as writer:
-            if table.num_rows:
+        with self._staging() as (name, file), pq.ParquetWriter(file, schema, **options) as writer:
+            for table in _large_enough(tables):
                 writer.write_table(table, max(1, _GROUP_BYTES * table.num_rows // max(1, table.nbytes)))
             writer.add_key_value_metadata(notes)
         return name
@@ -98,22 +103,23 @@ class Place:
     def restage(self, name: str, schema: pa.Schema, edit: Edit) -> str:
         """Stages an edited copy of a part, in `schema`."""
         with self.open(name) as part:
-            table = part.read(use_threads=False)
             entries = entries_in(part)
-        stamps = entries.stamps.copy()
-        stamps[edit.restamped] = edit.stamps
-        entries = replace(entries, stamps=stamps)
-        if len(edit.dropped):
-            staying = np.delete(np.arange(table.num_rows), edit.dropped)
-            table = table.take(staying)
-            entries = entries.take(staying)
-        return self.stage(conformed(table, schema), entries.as_notes())
+            stamps = entries.stamps.copy()
+            stamps[edit.restamped] = edit.stamps
+            staying = replace(entries, stamps=stamps).take(np.delete(np.arange(len(entries)), edit.dropped))
+            tables = (conformed(table, schema) for table in _without(part, entries, edit.dropped))
+            return self.stage_rows(schema, tables, staying.as_notes())
+
+    def read_groups(self, name: str) -> Iterator[pa.Table]:
+        """A part's rows, a row group at a time."""
+        with self.open(name) as part:
+            yield from _row_groups(part)
 
     def check_fit(self, name: str, schema: pa.Schema) -> None:
         """Raises if a value of this part would change in `schema`, which may name only some columns."""
         with self.open(name) as part:
-            table = part.read(schema.names, use_threads=False)
-        conformed(table, schema)
+            for table in _row_groups(part, schema.names):
+                conformed(table, schema)
 
     def publish(self, staged: str, name: str) -> None:
         """Not every store can rename, but on each a copy appears whole."""
@@ -134,6 +140,37 @@ class Place:
     def delete(self, name: str) -> None:
         with contextlib.suppress(FileNotFoundError):
             self.filesystem.delete_file(f"{self.path}/{name}")
+
+
+def _row_groups(part: pq.ParquetFile, columns: list[str] | None = None) -> Iterator[pa.Table]:
+    for group in range(part.num_row_groups):
+        yield part.read_row_group(group, columns, use_threads=False)
+
+
+def _without(part: pq.ParquetFile, entries: Entries, dropped: Indices) -> Iterator[pa.Table]:
+    """The row groups of a part, without the rows of the `dropped` samples."""
+    first = 0
+    for table in _row_groups(part):
+        samples, _ = entries.owners(first, table.num_rows)
+        first += table.num_rows
+        staying = np.flatnonzero(~np.isin(samples, dropped))
+        yield table if len(staying) == table.num_rows else table.take(staying)
+
+
+def _large_enough(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
+    """The same rows, with small tables joined until they are worth a row group."""
+    held: list[pa.Table] = []
+    nbytes = 0
+    for table in tables:
+        if table.num_rows:
+            held.append(table)
+            nbytes += table.nbytes
+        if nbytes >= _GROUP_BYTES // 2:
+            yield pa.concat_tables(held)
+            held = []
+            nbytes = 0
+    if held:
+        yield pa.concat_tables(held)
 
 
 def entries_in(part: pq.ParquetFile) -> Entries:

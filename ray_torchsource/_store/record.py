@@ -26,6 +26,7 @@ class Record:
         call: "predict", "export" or "write_parquet".
         key_kind: What the keys are, in words, such as "the index".
         shards: How many shards a stream is read in. Keys that are positions count through each.
+        is_expanded: Whether a sample has any number of rows, each with its number in the column `chunk`.
         seed: What the samples' random draws follow.
         identity: All that decides a row besides its sample: under "call" the model and the functions,
             and under "data" the dataset's transforms. Under "called" is the first again, as the last run left
@@ -43,6 +44,7 @@ class Record:
     call: str
     key_kind: str | None = None
     shards: int | None = None
+    is_expanded: bool = False
     seed: int = 0
     identity: dict[str, Any] = field(default_factory=dict)
     model_version: str | None = None

@@ -138,7 +138,7 @@ def _replaced_rows(place: Place, names: Collection[str]) -> dict[str, Indices]:
         return {}
     has_key_column = Record.read(place).call != "write_parquet"
     finished = Finished(place, parts, has_key_column=has_key_column)
-    return {part.name: rows for part, _, rows in finished.by_part(finished.keys.repeats)}
+    return {part.name: finished.rows_in(part, at) for part, _, at in finished.by_part(finished.keys.repeats)}
 
 
 def _tables(place: Place, names: Collection[str]) -> list[pa.Table]:

@@ -38,6 +38,7 @@ job_options = options(
         help="What changes with a sample. By default, a digest of it.",
     ),
     click.option("--prune", is_flag=True, help="Remove the rows whose key is no longer in the data."),
+    click.option("--expand", metavar="MODULE:NAME", help="Yields a sample's chunks. Each gets a row."),
     click.option(
         "--engine", type=click.Choice(["auto", "local", "ray"]), default="auto", help="Where it runs."
     ),
@@ -143,6 +144,8 @@ def _job(call: str, data: str, flags: dict[str, Any]) -> "Job":
     for name in "key", "stamp":
         if own[name] and ":" in own[name]:
             own[name] = load(own[name], f"--{name}")
+    if expand := flags.pop("expand"):
+        own["expand"] = load(expand, "--expand")
     if own["prune"] and own["limit"]:
         raise click.UsageError("--prune would remove every row past --limit. Leave one of them out.")
 

@@ -8,7 +8,7 @@ import shutil
 import struct
 import tempfile
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from numbers import Real
@@ -93,8 +93,12 @@ class VideoFolder(FileDataset):
     def _fields(self, file: File, content: "Video") -> Sample:
         return {"video": content}
 
-    def _expand(self, sample: Sample) -> Iterator[Sample]:
+    @staticmethod
+    def _expand(sample: Any) -> Iterator[Sample]:
         """Each frame of a sample, with the sample's other fields."""
+        if not (isinstance(sample, Mapping) and isinstance(sample.get("video"), Video)):
+            yield sample  # A subclass has made something else of the video.
+            return
         shared = {name: value for name, value in sample.items() if name != "video"}
         for frame in sample["video"]:
             yield frame | shared

@@ -11,7 +11,7 @@ from typing import Any
 
 from ray_torchsource._core.seeding import generators_restored, in_turn
 from ray_torchsource._datasets.kinds import is_factory
-from ray_torchsource._jobs.engine import SegmentRef
+from ray_torchsource._jobs.engine import SegmentRef, is_urgent
 from ray_torchsource._jobs.identifying import ModelFacts, scorer_of
 from ray_torchsource._jobs.local.passes import IndexedPasses, stream_segments
 from ray_torchsource._jobs.local.threads import sharing_cores
@@ -64,6 +64,7 @@ class LocalEngine:
         with in_turn():
             inventory, self._dataset = survey(self._factory)
             source = inventory.source
+            self._to_close.enter_context(generators_restored(self._job.expand))
             if not self._workers or source.length is None:  # Then samples are drawn in this process.
                 self._to_close.enter_context(generators_restored(self._dataset))
             if source.length is not None:
@@ -114,14 +115,10 @@ class LocalEngine:
                 stack.callback(keep_freed_memory, False)
             for segment in pipeline:
                 failures += len(segment.failed)
-                refs = [SegmentRef(segment, len(segment), segment.nbytes, self._is_urgent(segment, failures))]
+                urgent = is_urgent(segment, failures, self._job, self._folder)
+                refs = [SegmentRef(segment, len(segment), segment.nbytes, urgent)]
                 del segment  # Its rows would be held while the next are made.
                 yield refs.pop()
-
-    def _is_urgent(self, segment: Segment, failures: int) -> bool:
-        is_fatal = failures > self._job.options.max_errors or any(f.ends_stream for f in segment.failed)
-        is_in_doubt = bool(segment.failed) and not self._folder.rows
-        return is_fatal or is_in_doubt or segment.has_changes or segment.recheck is not None
 
     def fetch(self, ref: SegmentRef) -> list[Segment]:
         return [ref.value]

@@ -13,6 +13,7 @@ from ray_torchsource._core.permutation import mix
 from ray_torchsource._core.seeding import RandomStream, in_turn
 from ray_torchsource._core.timing import Stopwatch
 from ray_torchsource._core.tree import copied
+from ray_torchsource._jobs.expanding.expander import Expander
 from ray_torchsource._jobs.local.messages import FirstLook, WorkerMessage
 from ray_torchsource._jobs.local.shared_memory import SharedMemory
 from ray_torchsource._jobs.preparing import Preparer
@@ -58,6 +59,7 @@ class Shared:
     crashes: WorkersCrashLog
     memory: SharedMemory
     fetch_singly_until: int = 0  # Up to this position no threads are used, so that the notes are exact.
+    attempt: int = 0  # How often the workers were started again in this pass.
     slot: int | None = None  # This worker's number. None in the job's own process.
 
 
@@ -69,13 +71,15 @@ class _Source:
 
     def chunk_rows(self, row_bytes: float) -> int:
         rows = chunk_rows(self._preparer.batching, self._options.io_threads, row_bytes)
+        if self._preparer.work.source.own_expand is not None:  # Each sample may be a download of gigabytes.
+            rows = self._options.io_threads
         return rounded_up(rows, self._preparer.rows_together)
 
     def _enough_rows(self, rows: int, nbytes: int) -> int:
         """Where a chunk may end that has so many samples so far."""
         return max(self.chunk_rows(nbytes / rows), rounded_up(rows, self._preparer.rows_together))
 
-    def _message(self, segments: Iterable[Segment], watch: Stopwatch, **fields: Any) -> WorkerMessage:
+    def message(self, segments: Iterable[Segment], watch: Stopwatch, **fields: Any) -> WorkerMessage:
         return self._shared.memory.write(self._shared.slot, _with_seconds(segments, watch), **fields)
 
 
@@ -117,7 +121,7 @@ class Indexed(_Source):
         try:
             if positions == FIRST_LOOK:
                 return WorkerMessage([], look=self.look_first())
-            with self._own_draws():
+            with self.own_draws():
                 return self._gathered(positions) if self._gather else self._read(positions)
         except Exception as error:
             if self._shared.slot is None:
@@ -125,7 +129,7 @@ class Indexed(_Source):
             return WorkerMessage.of_error(error)
 
     @contextlib.contextmanager
-    def _own_draws(self) -> Iterator[None]:
+    def own_draws(self) -> Iterator[None]:
         """In the job's own process, seeding a sample must not move the user's generators."""
         if self._shared.slot is not None:
             yield
@@ -137,7 +141,7 @@ class Indexed(_Source):
         """Fetches the first good sample. A worker fetches it twice, to see whether it is the same."""
         failures = []
         is_worker = self._shared.slot is not None
-        with self._own_draws():
+        with self.own_draws():
             for position in range(min(_SAMPLES_TRIED_FIRST, len(self._preparer.work.indices))):
                 (sample,) = self._fetched([position])
                 if not self._preparer.is_bad(sample):
@@ -153,6 +157,13 @@ class Indexed(_Source):
         """Before workers are forked, each of which would take those samples for its own first."""
         self._early = []
 
+    def fetch(self, positions: range) -> list[Any]:
+        """The first of these samples: one at least, and as many as fit."""
+        self._guard.expect(len(positions))
+        with self.own_draws():
+            samples, _ = self._fetched_within_room(positions)
+        return samples
+
     def _gathered(self, positions: range) -> WorkerMessage:
         watch = Stopwatch()
         with watch.phase("conversion"):
@@ -160,7 +171,7 @@ class Indexed(_Source):
             segment = self._preparer.from_stacked(positions.start, fields)
         row_bytes = max(1, sum(field.nbytes for field in fields) / len(positions))
         rows = chunk_rows(None, 1, row_bytes, sliced=True)
-        return self._message([segment], watch, asked=positions, end=positions.stop, rows=rows)
+        return self.message([segment], watch, asked=positions, end=positions.stop, rows=rows)
 
     def _read(self, positions: range) -> WorkerMessage:
         watch = Stopwatch()
@@ -176,7 +187,7 @@ class Indexed(_Source):
         row_bytes = nbytes / len(samples)
         rows = longer_chunk(self.chunk_rows(row_bytes), row_bytes, watch.seconds["getitem"] / len(samples))
         segments = self._preparer.from_samples(0, positions.start, samples, nbytes, watch)
-        return self._message(segments, watch, asked=positions, end=positions.start + len(samples), rows=rows)
+        return self.message(segments, watch, asked=positions, end=positions.start + len(samples), rows=rows)
 
     def _fetched_within_room(self, positions: range) -> tuple[list[Any], int]:
         """The first samples, up to `_CHUNK_BYTES`, and their bytes."""
@@ -267,6 +278,7 @@ class Streamed(_Source, IterableDataset[WorkerMessage]):
         samples = safe_to_hold(self._with_first_noted(watched, index), guard)
         samples = with_crashes_noted(samples, self._shared.crashes, index * SHARD_STRIDE)
         position = 0
+        delivered = start
         while True:
             with watch.phase("getitem"), in_turn(), draws:
                 chunk, nbytes = self._chunk(samples, guard, position, max(0, start.position - position))
@@ -278,16 +290,30 @@ class Streamed(_Source, IterableDataset[WorkerMessage]):
             if watched.has_lost_samples or (is_passed_over and is_other):
                 raise lost_samples(self._preparer.work.source.name, index)
             if not is_passed_over:
-                segments = self._preparer.from_samples(index, position, chunk, nbytes, watch) if chunk else ()
+                segments: Iterable[Segment] = ()
+                if self._preparer.expands:
+                    yield from self._expanded(index, position, chunk, delivered, watch)
+                elif chunk:
+                    segments = self._preparer.from_samples(index, position, chunk, nbytes, watch)
+                delivered = reached
                 end = NOWHERE if ends else reached.position
                 beginning = watched.take_beginning()
-                yield self._message(
+                yield self.message(
                     segments, watch, shard=index, end=end, last=reached.last, beginning=beginning
                 )
                 watch = Stopwatch()
             position = reached.position
             if ends:
                 return
+
+    def _expanded(
+        self, shard: int, position: int, samples: list[Any], delivered: Reached, watch: Stopwatch
+    ) -> Iterator[WorkerMessage]:
+        """A message for each segment of these samples' chunks. None of them moves the shard on."""
+        expander = Expander(self._preparer, watch, self._shared.crashes, self._shared.attempt)
+        for filled in expander.filled(shard, [(position, samples)] if samples else []):
+            segments = map(expander.collate, [filled])
+            yield self.message(segments, watch, shard=shard, end=delivered.position, last=delivered.last)
 
     def _chunk(
         self, samples: Iterator[Any], guard: ReuseGuard, position: int, skipping: int

@@ -5,7 +5,10 @@ import subprocess
 from collections.abc import Generator, Iterator
 from typing import Any
 
+import numpy as np
+
 from ray_torchsource._core.held import held
+from ray_torchsource._jobs.local.expanding import Claims, ExpandingIndexed
 from ray_torchsource._jobs.local.fetching import FIRST_LOOK, NOWHERE, Indexed, Reached, Shared, Streamed
 from ray_torchsource._jobs.local.messages import FirstLook
 from ray_torchsource._jobs.local.shared_memory import SharedMemory
@@ -66,6 +69,9 @@ class IndexedPasses:
             self._row_bytes = self._look_first(workers, source)
         if self._goes_by_turn and self._job.options.verify:
             preparer.work.check_begins_at_the_start()
+        if preparer.expands:
+            yield from self._expanded(workers, source, shared, pinned=pinned)
+            return
 
         end = len(preparer.work.indices)
         chunks = Chunks(end, source.chunk_rows(self._row_bytes))
@@ -89,6 +95,28 @@ class IndexedPasses:
                     chunks.start = reached
                 while segments:
                     yield segments.pop(0)
+
+    def _expanded(
+        self, workers: Workers, source: Indexed, shared: Shared, *, pinned: bool
+    ) -> Iterator[Segment]:
+        """The segments of chunks, as they come. After a worker's death, unfinished samples begin again."""
+        is_left = np.ones(len(shared.preparer.work.indices), bool)
+        count = min(self._workers, len(is_left))
+
+        def rest(is_restart: bool) -> tuple[ExpandingIndexed, None]:
+            if is_restart:
+                shared.attempt += 1
+                shared.fetch_singly_until = max(shared.fetch_singly_until, claims[-1].reached)
+            claims.append(Claims(np.flatnonzero(is_left), CONTEXT.Value("q"), count))
+            return ExpandingIndexed(source, shared, claims[-1]), None
+
+        claims: list[Claims] = []
+        for message in workers.messages(count, rest):
+            (segment,) = shared.memory.read(message, pinned=pinned)
+            assert segment.expansion is not None
+            for run in segment.expansion.runs:
+                is_left[run.start.position : run.stop.position] = False
+            yield segment
 
     def _look_first(self, workers: Workers, source: Indexed) -> float:
         """Returns a sample's size. It gives up the workers if they cannot get this process's samples."""
@@ -140,9 +168,13 @@ def stream_segments(
     overlaps = Overlaps()
     # One reader alone may go on with a connection that this process has opened.
     workers = Workers(shared, job.worker_init_fn, keeps_connections=count == 1)
-    for message in workers.messages(
-        count, lambda _: (Streamed(dataset, factory, draws, shared, dict(reached), firsts), None)
-    ):
+
+    def rest(is_restart: bool) -> tuple[Streamed, None]:
+        if is_restart:
+            shared.attempt += 1
+        return Streamed(dataset, factory, draws, shared, dict(reached), firsts), None
+
+    for message in workers.messages(count, rest):
         if message.beginning and (other := overlaps.add(message.beginning)) is not None:
             raise repeated_rows(source.name, message.shard, other)
         reached[message.shard] = Reached(message.end, message.last)

@@ -67,6 +67,7 @@ class Workers:
                 "multiprocessing_context": CONTEXT,
                 "prefetch_factor": PREFETCHED,
                 "persistent_workers": True,
+                "in_order": not self._shared.preparer.expands,  # No worker waits for another's slow sample.
             }
         return _Loader(
             dataset,
