@@ -11,7 +11,7 @@ import sys
 import pytest
 
 from devtools.loopback import ROOT
-from devtools.models import RESNET
+from devtools.models import DISTILBERT, FLAN_T5, RESNET
 
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -22,6 +22,8 @@ FRAMEWORKS = ROOT / "docs" / "frameworks.md"
 LOADER = ROOT / "docs" / "loader.md"
 # It starts Ray Train and replaces a killed worker, which takes most of a minute.
 TRAINING = ROOT / "docs" / "training.md"
+# It loads a model that only a release downloads.
+RECIPES = ROOT / "docs" / "recipes.md"
 
 
 def blocks_of(page):
@@ -89,10 +91,24 @@ def test_the_frameworks_guide_prints_what_it_shows(tmp_path):
     assert_prints_what_it_shows(FRAMEWORKS, printed_by("\n".join(blocks_of(FRAMEWORKS)), tmp_path))
 
 
+@pytest.mark.release
+@pytest.mark.model(FLAN_T5)
+@pytest.mark.model(DISTILBERT)
+def test_the_recipes_print_what_they_show_and_a_second_run_adds_nothing(tmp_path):
+    for new_rows in [3, 3, 2], [0, 0, 0]:
+        printed = printed_by("\n".join(blocks_of(RECIPES)), tmp_path)
+        assert_prints_what_it_shows(RECIPES, printed)
+        assert list(map(int, re.findall(r"(\d+) new, ", printed))) == new_rows, printed
+
+
 @pytest.mark.parametrize(
     "page",
     [
-        *(page for page in PAGES if page not in (GUIDE, FRAMEWORKS, LOADER, TRAINING) and blocks_of(page)),
+        *(
+            page
+            for page in PAGES
+            if page not in (GUIDE, FRAMEWORKS, LOADER, TRAINING, RECIPES) and blocks_of(page)
+        ),
         pytest.param(TRAINING, marks=pytest.mark.release),
     ],
     ids=lambda page: page.stem,

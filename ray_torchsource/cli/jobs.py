@@ -66,6 +66,7 @@ def export(data: str, out: str, engine: str, overwrite: bool, **flags: Any) -> R
     """Write a dataset as Parquet files.
 
     DATA is MODULE:FACTORY, or the path or pattern of a table, images, audio, video, tar shards or files.
+
     OUT is a folder, or a URI such as s3://bucket/photos. Run it again to add what is missing.
     """
     return _run(_job("export", data, flags), out, engine, overwrite)
@@ -110,7 +111,9 @@ def predict(checkpoint: str, data: str, out: str, engine: str, overwrite: bool, 
     """Score a dataset, and write the predictions as Parquet files.
 
     MODEL is MODULE:FACTORY, a checkpoint's folder or URI, or with --model a .pt or .safetensors file.
+
     DATA is MODULE:FACTORY, or the path or pattern of a table, images, audio, video, tar shards or files.
+
     OUT is a folder or a URI. Run it again to add what is missing.
     """
     build, collate, call, postprocess = (

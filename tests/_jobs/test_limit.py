@@ -4,8 +4,12 @@ import itertools
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import ray_torchsource as rts
+from ray_torchsource._store.status import Status
+from tests import examples
 from tests._jobs.data import Numbers, Stream, column, linear, predict, read_by_all, sharded, snapshot
 
 pytestmark = pytest.mark.usefixtures("no_workers")
@@ -17,6 +21,14 @@ def markers(out):
 
 def tripled(numbers):
     return {n: [3.0 * n] for n in numbers}
+
+
+class Streamed(torch.utils.data.IterableDataset):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __iter__(self):
+        return iter(self.rows)
 
 
 def endless():
@@ -72,6 +84,18 @@ def test_the_call_after_a_limited_one_compares_every_row(tmp_path):
     assert column(predict(linear(), rows, tmp_path, key="id"))["r41"] == [0.0]
 
 
+@pytest.mark.parametrize("data", [list, Streamed])
+def test_a_limit_counts_samples_and_not_their_chunks(data, tmp_path):
+    def chunks(sample):
+        return ({"n": n} for n in range(sample["length"]))
+
+    samples = data([{"length": length} for length in (3, 0, 5000, 2, 1)])
+    result = rts.export(samples, tmp_path, expand=chunks, limit=3, engine="local")
+    assert (result.to_arrow()["key"].to_pylist(), result.complete) == ([0] * 3 + [2] * 5000, False)
+    assert Status.of(tmp_path).progress.samples == 3
+    assert rts.export(samples, tmp_path, expand=chunks, engine="local").new_rows == 3
+
+
 def test_a_limit_counts_bad_samples_and_keeps_the_failures_past_it(tmp_path):
     predict(linear(), Numbers(30, bad=[1, 2, 20]), tmp_path, max_errors=3)
     result = predict(linear(), Numbers(30, bad=[2, 20]), tmp_path, max_errors=3, limit=5)
@@ -98,3 +122,24 @@ def test_a_wrong_limit_is_refused(options, message, tmp_path):
     with pytest.raises((TypeError, ValueError), match=message):
         rts.export(Numbers(), tmp_path / "out", **options)
     assert not (tmp_path / "out").exists()
+
+
+@settings(max_examples=examples(10, release=150))
+@given(
+    is_stream=st.booleans(),
+    calls=st.lists(
+        st.tuples(st.lists(st.integers(0, 2), min_size=1, max_size=8), st.integers(1, 9)), max_size=4
+    ),
+)
+def test_limited_calls_over_changing_data_touch_only_their_first_rows(is_stream, calls, tmp_path_factory):
+    out = tmp_path_factory.mktemp("out")
+    expected = {}
+    for values, limit in calls:
+        rows = [{"id": n, "x": torch.full((2,), float(value))} for n, value in enumerate(values)]
+        data = Streamed(rows) if is_stream else rows
+        result = predict(linear(), data, out, key="id", limit=limit, batch_size=2)
+        expected |= {n: [3.0 * value] for n, value in enumerate(values[:limit])}
+        seen = rts.Result.from_folder(out)
+        assert column(seen) == expected and (seen.rows, seen.complete) == (result.rows, result.complete)
+        if limit > len(values) or (result.new_rows and limit < len(values)):
+            assert result.complete == (limit > len(values))

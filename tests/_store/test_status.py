@@ -112,20 +112,29 @@ def test_a_killed_job_is_told_from_one_that_an_error_stopped(a_note_for_each_bat
     assert fields(tmp_path)["state"] == "stopped"
 
 
-def test_a_killed_update_shows_each_key_once(a_note_for_each_batch, tmp_path):
-    def score(values, **options):
+def as_many_as_its_value(sample):
+    return [{"x": sample["x"]}] * int(sample["x"][0])
+
+
+@pytest.mark.parametrize("expand", [None, as_many_as_its_value])
+def test_a_killed_update_shows_only_the_later_rows_of_a_key(expand, a_note_for_each_batch, tmp_path):
+    def score(values, out=tmp_path):
         rows = [{"id": n, "x": torch.full((2,), value)} for n, value in enumerate(values)]
-        return predict(linear(), rows, tmp_path, key="id", batch_size=10, version="1", **options)
+        return predict(linear(), rows, out, key="id", batch_size=10, expand=expand)
 
     def killed_as_it_ends():
         Place.restage = Place.delete = lambda self, name, *_: name.startswith("part") and os._exit(9)
-        score([2.0] * 15 + [1.0] * 15)
+        score(edited)
 
-    score([1.0] * 30)
+    edited = [0.0] * 5 + [3.0] * 10 + [2.0] * 15
+    score([2.0] * 30)
     (tmp_path / "_SUCCESS").unlink()
     assert in_a_fork(killed_as_it_ends) == 9
     result = rts.Result.from_folder(tmp_path)
-    assert result.rows == 30 and column(result) == {n: [6.0 if n < 15 else 3.0] for n in range(30)}
+    expected = score(edited, None).to_arrow()
+    assert (
+        result.rows == len(expected) and result.to_arrow().sort_by("key").to_pylist() == expected.to_pylist()
+    )
 
 
 def test_a_lease_counts_while_it_is_renewed_whatever_our_clock_says(tmp_path, monkeypatch):

@@ -65,6 +65,13 @@ def test_files_are_read_as_their_kind_with_its_flags(cli, names, arguments, data
     assert pq.read_table("out") == rts.export(dataset(), "expected", engine="local", num_workers=0).to_arrow()
 
 
+@pytest.mark.parametrize(("flags", "rows"), [("", 3), ("--fps 2", 6), ("--fps all --crop 8", 75)])
+def test_a_video_gives_a_row_for_each_frame(cli, flags, rows):
+    Path("a.mp4").write_bytes(media.video())
+    cli(f"export a.mp4 out {flags} {LOCAL}")
+    assert pq.read_table("out")["chunk"].to_pylist() == list(range(rows))
+
+
 @pytest.mark.parametrize("data", ["in", "in/{00..02}.tar"])
 def test_tar_shards_are_read_by_sample(cli, data):
     write_numbered(Path("in"))
