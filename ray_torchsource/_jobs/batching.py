@@ -52,7 +52,7 @@ def _lengths(batching: Batching, collation: Collation, count: int) -> Indices | 
     """Each sample's characters, or with a `collate_fn` its tokens. None if the padding may change a row."""
     if batching.collate_fn is None:
         return np.array([characters(sample, batching.inputs) for sample in collation.samples or ()])
-    if (tokens := collation.tokens(count)) is None:
+    if (tokens := collation.tokens(count, unpadded=batching.model_generates)) is None:
         return None
     order = np.argsort(-tokens, kind="stable")
     if collation.pads_in_front(int(order[0]), int(order[np.count_nonzero(tokens) - 1])):
@@ -68,7 +68,11 @@ def _groups(batching: Batching, collation: Collation, positions: Indices, size: 
     if (tokens := _lengths(batching, collation, len(positions))) is None:
         return consecutive
     order = np.argsort(-tokens, kind="stable")
-    by_length = [sorted(order[at : at + size].tolist()) for at in range(0, len(order), size)]
+    by_length = []
+    if batching.collate_fn and positions[0] < size:  # The scorer needs a plain batch first, to watch it.
+        by_length.append(consecutive[0])
+        order = order[order >= len(consecutive[0])]
+    by_length += [sorted(order[at : at + size].tolist()) for at in range(0, len(order), size)]
 
     def padded(groups: list[list[int]]) -> int:
         return sum(len(rows) * int(tokens[rows].max()) for rows in groups)

@@ -96,7 +96,8 @@ class BatchCutter:
         """That batch is right either way, and shows whether the others may stay as they are grouped."""
         collation = assembly.collation()
         first = self._plain_groups(assembly, calls)[0]
-        yield from collation.batches(first)
+        made = [call for call in calls if sorted(call.rows) == first]
+        yield from made or collation.batches(first)
         for call in calls:
             others = sorted(set(call.rows).difference(first))
             yield from [call] if len(others) == len(call.rows) else collation.batches(others)

@@ -27,7 +27,7 @@ class ModelFacts:
         identity: Of the model and of how it is called. Empty if the rows stay in memory.
         weights: Their digest, which every worker's model must have too.
         version_1_weights: Their digest as a folder of version 1 has it. Taken only for such a folder.
-        takes_mask, collates, sorts: As for `Adapter`.
+        takes_mask, collates, sorts, generates: As for `Adapter`.
     """
 
     identity: Identity = field(default_factory=Identity)
@@ -36,6 +36,7 @@ class ModelFacts:
     takes_mask: bool = False
     collates: bool = False
     sorts: bool = False
+    generates: bool = False
 
 
 def scorer_of(job: Job) -> Scorer:
@@ -55,7 +56,12 @@ def weights_in(identity: Identity) -> str:
 def facts_of(job: Job, scorer: Scorer, *, is_stored: bool, is_version_1: bool) -> ModelFacts:
     assert job.batching is not None
     adapter = scorer.adapter
-    facts = ModelFacts(takes_mask=adapter.takes_mask(), collates=adapter.collates, sorts=adapter.sorts())
+    facts = ModelFacts(
+        takes_mask=adapter.takes_mask(),
+        collates=adapter.collates,
+        sorts=adapter.sorts(),
+        generates=adapter.generates(),
+    )
     if not is_stored:
         return facts
     calling = job.calling

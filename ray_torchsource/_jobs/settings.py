@@ -27,6 +27,7 @@ class Batching:
     takes_mask: bool = False  # The model gets the attention mask, so samples may be regrouped by length.
     model_collates: bool = False  # The model takes a list of samples.
     model_sorts: bool = False  # It takes texts, which may be regrouped by length.
+    model_generates: bool = False  # A batch takes a step for each token of its longest answer.
     inputs: Sequence[str] | None = None
     keeps_samples: bool = False  # `call` or `postprocess` asks for them.
 

@@ -10,6 +10,9 @@ _UNSCORED_ROWS = 256
 _UNSCORED_BYTES = 6 * 2**20
 _SORTED_BATCHES = 16
 _SORTED_BYTES = 32 * 2**20
+# Each step of a model that generates reads all its weights, whatever the rows, so its batches are larger.
+_GENERATING_BYTES = 24 * 2**20
+_SORTED_GENERATING_BYTES = 4 * _GENERATING_BYTES
 _SMALL_BATCHES = 8
 _SMALL_BYTES = 2**20
 
@@ -23,6 +26,8 @@ def batch_size(batching: Batching, row_bytes: float) -> int:
     if batching.batch_size:
         return batching.batch_size
     most_bytes, most, most_collated = _ON_GPU if batching.on_gpu else _ON_CPU
+    if batching.model_generates:
+        most_bytes = max(most_bytes, _GENERATING_BYTES)
     fitting = power_of_two_within(most_bytes / row_bytes)
     return max(LEAST_ROWS, min(fitting, most_collated if batching.may_pad else most))
 
@@ -36,7 +41,8 @@ def rows_together(batching: Batching | None) -> int:
 
 def _sorted_batches(batching: Batching, batch_bytes: float) -> int:
     """How many batches are regrouped by length at once."""
-    fitting = int(_SORTED_BYTES // batch_bytes)
+    most_bytes = _SORTED_GENERATING_BYTES if batching.model_generates else _SORTED_BYTES
+    fitting = int(most_bytes // batch_bytes)
     return min(_SORTED_BATCHES, fitting) if batching.may_regroup and fitting >= 4 else 1
 
 

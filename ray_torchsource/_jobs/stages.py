@@ -81,6 +81,7 @@ class Stages:
                 takes_mask=self._facts.takes_mask,
                 model_collates=self._facts.collates,
                 model_sorts=self._facts.sorts,
+                model_generates=self._facts.generates,
             )
             pipeline = engine.read(Preparer(replace(job, batching=batching), work))
             pipeline = engine.score(pipeline)

@@ -89,15 +89,18 @@ class Collation:
     samples: Sequence[Any] | None
     alone: dict[int, Batch | BadSample] = field(default_factory=dict)
 
-    def tokens(self, count: int) -> np.ndarray | None:
-        """How many tokens each of the `count` samples has, if the batches have an attention mask."""
+    def tokens(self, count: int, *, unpadded: bool) -> np.ndarray | None:
+        """How many tokens each of the `count` samples has, if the batches have an attention mask.
+
+        `unpadded` leaves out the padding that a sample gets even alone, as a clip does for Whisper.
+        """
         counts = np.zeros(count, np.int64)
         for row in range(count):
             if isinstance(batch := self.single(row), Batch):
                 mask = (batch.fields() or {}).get(ATTENTION_MASK)
                 if not (isinstance(mask, torch.Tensor) and mask.ndim == 2):
                     return None
-                counts[row] = mask.shape[1]
+                counts[row] = mask.count_nonzero() if unpadded else mask.shape[1]
         return counts
 
     def pads_in_front(self, long: int, short: int) -> bool:

@@ -110,7 +110,8 @@ def export(data: str, out: str, engine: str, overwrite: bool, **flags: Any) -> R
 def predict(checkpoint: str, data: str, out: str, engine: str, overwrite: bool, **flags: Any) -> Result:
     """Score a dataset, and write the predictions as Parquet files.
 
-    MODEL is MODULE:FACTORY, a checkpoint's folder or URI, or with --model a .pt or .safetensors file.
+    MODEL is MODULE:NAME of a model or of a function that builds one, a checkpoint's folder or URI,
+    or with --model a .pt or .safetensors file.
 
     DATA is MODULE:FACTORY, or the path or pattern of a table, images, audio, video, tar shards or files.
 

@@ -14,7 +14,7 @@ _WEIGHTS = (".pt", ".pth", ".safetensors")
 
 
 def open_model(name: str, build: Any, *, trust: bool) -> Any:
-    """A factory or a checkpoint. `build` is what `--model` names."""
+    """A model, a factory or a checkpoint. `build` is what `--model` names."""
     if ":" in name and not (is_uri(name) or os.path.exists(name)):
         return load(name, "MODEL")
     try:

@@ -100,3 +100,12 @@ def lines(file):
 
 def number(sample):
     return {"number": int(sample["cls"])}
+
+
+def described(model, batch, samples):
+    outputs = model(batch[0].float()).flatten().tolist()
+    return [f"{output:g} of {sample[1]}" for output, sample in zip(outputs, samples, strict=True)]
+
+
+def labels_of(batch):
+    return batch[1]

@@ -139,6 +139,13 @@ def test_collate_fn_gets_a_list_of_samples_and_the_features_are_its_batchs_field
     assert pq.read_table("out").to_pylist() == expected
 
 
+def test_call_is_a_flag_and_the_model_may_be_a_function_of_one_batch(cli):
+    cli("predict @tripling @Numbers called --engine local --call @described")
+    assert pq.read_table("called")["predictions"].to_pylist() == [f"{3 * n} of {n % 3}" for n in range(50)]
+    cli("predict @labels_of @Numbers out --engine local")
+    assert pq.read_table("out")["predictions"].to_pylist() == [n % 3 for n in range(50)]
+
+
 def test_the_command_and_the_function_share_a_folder_under_one_collate_fn(cli):
     rts.predict(factories.tripling, factories.Numbers, "out", collate_fn=factories.unshifted, engine="local")
     result = cli("predict @tripling @Numbers out --engine local --collate-fn @unshifted --json")

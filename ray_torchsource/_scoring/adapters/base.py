@@ -91,6 +91,10 @@ class Adapter:
         """Whether it takes a list of texts, and gives each the same output beside any others."""
         return False
 
+    def generates(self) -> bool:
+        """Whether it is likely to make tokens step by step, until the longest of a batch has ended."""
+        return False
+
     def modules(self) -> list[nn.Module]:
         """The torch modules that are known to do the model's work."""
         return [self.model] if isinstance(self.model, nn.Module) else []

@@ -43,6 +43,9 @@ class Call(Adapter):
         """The first batch shows whether `call` passes it on."""
         return any(ATTENTION_MASK in argument_names(module) for module in self.modules())
 
+    def generates(self) -> bool:
+        return any(hasattr(module, "generate") for module in self.modules())
+
     def modules(self) -> list[nn.Module]:
         return _modules_in(self.model) + self._held_modules()
 
