@@ -27,7 +27,7 @@ NAMES = {
     "whisper_daft": "Daft",
     "t5_loop": "a loop over generate",
 }
-BATCH_SIZES = {"whisper_pipeline": 8, "whisper_daft": 8, "t5_loop": 8}
+BATCH_SIZES = {"whisper_pipeline": 16, "whisper_daft": 16, "t5_loop": 8}
 
 
 def docstrings(scratch: Path) -> list[str]:

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from types import FrameType
 from typing import Any
 
 import torch
@@ -57,13 +58,19 @@ class PaddingWatch(TorchFunctionMode):
     ) -> Any:
         given = [*arguments, *(keywords or {}).values()]
         if self._watches_call and (method := _running_method()) is not None:
-            self._has_generated |= method == "generate"
-            self._model_has_the_mask = self._model_has_the_mask or self._has_the_mask(given)
+            self._note_model(method, given)
         else:
             self._has_used_the_mask |= self._has_the_mask(given)
             if any(word in getattr(function, "__name__", "") for word in _OVER_AN_AXIS):
                 self._has_pooled |= any(map(self._has_tokens, leaves(given)))
         return function(*arguments, **(keywords or {}))
+
+    def _note_model(self, method: FrameType, given: list[Any]) -> None:
+        is_generate = method.f_code.co_name == "generate"
+        if is_generate and not self._has_generated:  # Whisper takes the mask, but computes nothing with it.
+            self._model_has_the_mask |= self._has_the_mask(list(method.f_locals.values()))
+        self._has_generated |= is_generate
+        self._model_has_the_mask = self._model_has_the_mask or self._has_the_mask(given)
 
     def _has_the_mask(self, values: list[Any]) -> bool:
         return any(value is self._mask for value in leaves(values))
@@ -81,13 +88,13 @@ class PaddingWatch(TorchFunctionMode):
         return self._mask.shape[1] in getattr(value, "shape", ())[1:]
 
 
-def _running_method() -> str | None:
+def _running_method() -> FrameType | None:
     """The innermost "forward" or "generate" method that is under way in this thread."""
-    frame: Any = sys._getframe(1)
+    frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         code = frame.f_code
         if code.co_name in ("forward", "generate") and code.co_varnames[:1] == ("self",):
-            return code.co_name
+            return frame
         frame = frame.f_back
     return None
 

@@ -127,6 +127,30 @@ def generate(model, batch):
     return model.generate(**batch, max_new_tokens=3)
 
 
+def test_clips_of_like_length_go_together_though_each_is_padded_to_one_length():
+    class Listening(nn.Module):
+        def forward(self, sound, attention_mask=None): ...
+
+        def generate(self, sound, attention_mask=None):
+            return [str(length) for length in sound.count_nonzero(1).tolist()]
+
+    def padded(clips):
+        sound = torch.stack([nn.functional.pad(clip, (0, 30 - len(clip))) for clip in clips])
+        return {"sound": sound, "attention_mask": sound > 0}
+
+    batches = []
+
+    def transcribe(model, batch):
+        batches.append(model.generate(**batch))
+        return batches[-1]
+
+    lengths = [1, 20, 2, 21, 3, 22, 4, 23]
+    clips = [torch.ones(length) for length in lengths]
+    result = predict(Listening(), clips, collate_fn=padded, call=transcribe, batch_size=2)
+    assert column(result) == list(map(str, lengths))
+    assert batches == [["1", "20"], ["22", "23"], ["21", "4"], ["2", "3"]]
+
+
 def pooled(model, batch):
     return (model(**batch).last_hidden_state * batch["attention_mask"][..., None]).sum(1)
 
