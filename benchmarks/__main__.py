@@ -12,6 +12,7 @@ from devtools.loopback import confine
 SUITES = [
     "jobs",
     "models",
+    "expanding",
     "updating",
     "tar_shards",
     "reading",

@@ -95,6 +95,17 @@ def audio_folder(folder):
     return rts.AudioFolder(folder / "files")
 
 
+def video_folder(folder):
+    """Each video has as many frames as its number, and one more."""
+    from tests._datasets.media import video
+
+    if not (root := folder / "videos").exists():
+        root.mkdir()
+        for n in range(N):
+            (root / f"{n:02}.avi").write_bytes(video("avi", "mpeg4", times=range(n + 1)))
+    return rts.VideoFolder(root, fps=None)
+
+
 def hugging_face(folder):
     import datasets
 
@@ -200,6 +211,10 @@ class Streamed(IterableDataset):
 
     def __iter__(self):
         return (self.make(n) for n in range(N))
+
+
+def twice(sample):
+    return [{"n": number(sample)}] * 2
 
 
 def collated_numbers(samples):

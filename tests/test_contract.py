@@ -180,6 +180,27 @@ def test_each_row_of_a_table_arrives_once(table, through, engine, folder, tmp_pa
     assert through(table(folder), tmp_path / "out", engine) == list(range(N))
 
 
+@pytest.mark.parametrize("engine", ["local", pytest.param("ray", marks=pytest.mark.release)], indirect=True)
+def test_each_sample_is_expanded_once(kind, engine, tmp_path):
+    build, sharding = kind
+    rows = rts.export(build, tmp_path, expand=kinds.twice, engine=engine, sharding=sharding).to_pandas()
+    assert sorted(zip(rows["n"], rows["chunk"], strict=True)) == [
+        (n, chunk) for n in range(N) for chunk in (0, 1)
+    ]
+    assert rows["key"].nunique() == N
+
+
+@pytest.mark.parametrize("engine", ["local", pytest.param("ray", marks=pytest.mark.release)], indirect=True)
+@pytest.mark.parametrize(
+    "job", [partial(rts.predict, torch.nn.Identity()), rts.export], ids=["predict", "export"]
+)
+def test_each_frame_of_a_video_arrives_once(job, engine, folder, tmp_path):
+    """Only the jobs take its frames for rows."""
+    rows = job(kinds.video_folder(folder), tmp_path, engine=engine).to_pandas()
+    expected = [(f"{n:02}.avi", frame, frame) for n in range(N) for frame in range(n + 1)]
+    assert list(zip(rows["key"], rows["chunk"], round(25 * rows["seconds"]), strict=True)) == expected
+
+
 @each_door
 @pytest.mark.parametrize("bad", BAD_SAMPLES)
 def test_max_errors_skips_only_the_bad_sample(read, bad):

@@ -55,6 +55,20 @@ def test_version_2_is_added_to_without_scoring_its_rows_again(tmp_path, caplog):
     assert part.read_bytes() == before and not caplog.text
 
 
+def counted(document):
+    return [{"x": torch.full((2,), float(number))} for number in range(document["chunks"])]
+
+
+def test_version_2_with_expanded_samples_is_updated(tmp_path):
+    """It was written with the counts 5, 0 and 3."""
+    out = sample("folder-v2-expanded", tmp_path)
+    documents = [{"id": name, "chunks": count} for name, count in [("a", 2), ("b", 0), ("c", 3), ("d", 1)]]
+    result = predict(linear(), documents, out, key="id", expand=counted)
+    expected = [(name, n, [3.0 * n]) for name, count in [("c", 3), ("a", 2), ("d", 1)] for n in range(count)]
+    assert [tuple(row.values()) for row in result.to_arrow().to_pylist()] == expected
+    assert result.new_rows == 3
+
+
 def test_version_1_has_its_weights_checked_and_its_rows_scored_again_and_compared(engine, tmp_path, caplog):
     out = sample("folder-v1", tmp_path)
     before = snapshot(out)

@@ -31,6 +31,11 @@ def sharded(shard_index, num_shards):
     return range(shard_index, 20, num_shards)
 
 
+def as_often_as_its_label(sample):
+    values, label = sample
+    return [{"x": values}] * label
+
+
 def missing_data():
     raise FileNotFoundError("no folder /data/photos")
 

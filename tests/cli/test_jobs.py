@@ -30,6 +30,15 @@ def test_export_stops_an_endless_stream_at_the_limit(cli, engine):
     assert pq.read_table("out")["n"].to_pylist() == list(range(300))
 
 
+def test_expand_gives_a_row_for_each_chunk(cli):
+    assert (
+        "Wrote 4 rows"
+        in cli("export @Numbers out --expand @as_often_as_its_label --limit 5 --engine local").stdout
+    )
+    rows = pq.read_table("out").to_pylist()
+    assert [(row["key"], row["chunk"]) for row in rows] == [(1, 0), (2, 0), (2, 1), (4, 0)]
+
+
 def test_predict_scores_with_the_flags_options(cli, cluster):
     import torch
 

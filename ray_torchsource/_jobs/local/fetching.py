@@ -185,7 +185,9 @@ class Indexed(_Source):
                 nbytes += sum(map(sample_bytes, more))
                 samples += more
         row_bytes = nbytes / len(samples)
-        rows = longer_chunk(self.chunk_rows(row_bytes), row_bytes, watch.seconds["getitem"] / len(samples))
+        rows = self.chunk_rows(row_bytes)
+        if self._preparer.work.source.own_expand is None:
+            rows = longer_chunk(rows, row_bytes, watch.seconds["getitem"] / len(samples))
         segments = self._preparer.from_samples(0, positions.start, samples, nbytes, watch)
         return self.message(segments, watch, asked=positions, end=positions.start + len(samples), rows=rows)
 

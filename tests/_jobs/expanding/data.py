@@ -47,7 +47,7 @@ def masked(chunks):
 
 class Doubles(nn.Module):
     def forward(self, x, attention_mask=None):
-        if (x == BAD_IN_MODEL).any():
+        if (x == BAD_IN_MODEL).any() or (x == BAD_IN_COLLATE).any():  # The second, without a collate_fn.
             raise IndexError("cannot be scored")
         return 2 * x[:, 0]
 

@@ -1,9 +1,12 @@
 """`expand=`: a sample gives any number of rows, which are all there or none."""
 
+import io
 import multiprocessing
 import os
 import random
+import tarfile
 import tracemalloc
+import weakref
 
 import numpy as np
 import pandas as pd
@@ -14,11 +17,12 @@ import torch
 from torch.utils.data import Subset, TensorDataset
 
 import ray_torchsource as rts
+from ray_torchsource._datasets.media import video as media_video
 from ray_torchsource._jobs import sizing
 from ray_torchsource._jobs.expanding import pieces
 from ray_torchsource._store import place
 from tests._datasets.media import video
-from tests._jobs.data import contents, predict, snapshot
+from tests._jobs.data import contents, predict, read_by_all, snapshot
 from tests._jobs.expanding.data import (
     BAD,
     BAD_IN_EXPAND,
@@ -372,3 +376,56 @@ def test_a_ray_dataset_is_expanded(cluster, key, tmp_path):
     expected = {names[name]: own for name, own in with_rows(by_the_loop(samples)).items()}
     assert outputs_in(result.to_arrow()) == expected
     assert (result.new_rows, list(result.failed)) == (52, [names["c"]])
+
+
+@pytest.mark.parametrize("holder", [list, Streamed])
+def test_a_limit_counts_samples(holder, tmp_path):
+    samples = documents(a=range(70), b=[], c=[1, 2], d=range(70), e=[3])
+    assert outputs_in(score(holder(samples), tmp_path, limit=3).to_arrow()) == with_rows(
+        by_the_loop(samples[:3])
+    )
+    result = score(holder(samples), tmp_path)
+    assert outputs_in(result.to_arrow()) == with_rows(by_the_loop(samples))
+    assert result.new_rows == 71
+
+
+def test_postprocess_gets_the_chunks_as_its_samples():
+    def notes(output, batch, samples):
+        return [chunk["note"] for chunk in samples]
+
+    result = score(documents(a=range(9), b=[9]), collate_fn=masked, postprocess=notes)
+    assert result.to_arrow()["predictions"].to_pylist() == [f"number {n}" for n in range(10)]
+
+
+def test_videos_at_urls_are_downloaded_one_at_a_time(web, tmp_path, monkeypatch):
+    alive = weakref.WeakSet()
+    counts = []
+    begin = media_video._Download.__init__
+
+    def counted(download, file):
+        alive.add(download)
+        counts.append(len(alive))
+        begin(download, file)
+
+    monkeypatch.setattr(media_video._Download, "__init__", counted)
+    web.files.update(dict.fromkeys((f"{n}.mp4" for n in range(20)), video(times=range(3))))
+    videos = rts.VideoFolder([web.url(name) for name in web.files], fps=None)
+    assert export(videos, tmp_path).new_rows == 60
+    assert export(videos, tmp_path).new_rows == 0
+    assert max(counts) <= 5  # The batch that is made again has frames of three.
+
+
+def test_a_tar_samples_key_is_stored_once(tmp_path):
+    with tarfile.open(tmp_path / "0.tar", "w") as shard:
+        shard.addfile(tarfile.TarInfo("a.txt"), io.BytesIO())
+    shards = rts.TarDataset(tmp_path / "0.tar")
+    assert export(shards, tmp_path / "plain").to_arrow().to_pylist() == [{"key": "0.tar/a", "txt": b""}]
+    expanded = export(shards, tmp_path / "expanded", expand=lambda sample: [sample])
+    assert expanded.to_arrow().column_names == ["key", "chunk", "txt"]
+
+
+def test_every_reader_opens_the_folder(tmp_path, small_parts):
+    score(documents(a=[], b=[1, 2], c=[], d=[3]), tmp_path / "out", keep=[])
+    expected = [("b", 0, 2), ("b", 1, 4), ("d", 0, 6)]
+    for reader, rows in read_by_all(tmp_path / "out").items():
+        assert [tuple(row.values()) for row in rows] == expected, reader
