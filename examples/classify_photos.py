@@ -24,4 +24,5 @@ if __name__ == "__main__":
     normalise = v2.Normalize(resnet.pretrained_cfg["mean"], resnet.pretrained_cfg["std"])
     model = torch.nn.Sequential(v2.ToDtype(torch.float32, scale=True), normalise, resnet)
     photos = rts.ImageFolder(sys.argv[1], resize=235, crop=224, interpolation="bicubic")  # As it was trained.
-    print(rts.predict(model, photos, sys.argv[2], postprocess=best_class).to_pandas())
+    result = rts.predict(model, photos, sys.argv[2], postprocess=best_class)
+    print(result.to_pandas()[["key", "name", "probability"]])

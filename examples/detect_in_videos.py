@@ -16,4 +16,5 @@ def detr():
 
 if __name__ == "__main__":
     videos = rts.VideoFolder(sys.argv[1], fps=1)
-    print(rts.predict(detr, videos, sys.argv[2]).to_pandas())
+    result = rts.predict(detr, videos, sys.argv[2])
+    print(result.to_pandas()[["key", "seconds", "predictions"]])

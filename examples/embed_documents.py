@@ -24,4 +24,5 @@ def chunks(document):
 
 if __name__ == "__main__":
     documents = rts.Files(sys.argv[1])
-    print(rts.predict(minilm, documents, sys.argv[2], expand=chunks, keep="text").to_pandas())
+    result = rts.predict(minilm, documents, sys.argv[2], expand=chunks, keep="text")
+    print(result.to_pandas()[["key", "chunk", "predictions"]])

@@ -17,4 +17,5 @@ def whisper():
 
 if __name__ == "__main__":
     recordings = rts.AudioFolder(sys.argv[1], sample_rate=16_000)
-    print(rts.predict(whisper, recordings, sys.argv[2]).to_pandas())
+    result = rts.predict(whisper, recordings, sys.argv[2])
+    print(result.to_pandas()[["key", "pred_text"]])

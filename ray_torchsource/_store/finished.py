@@ -34,6 +34,13 @@ def part_number(name: str) -> int:
     return int(match[1])
 
 
+def part_writer(name: str) -> str:
+    """Version 1 named no writers, so each of its parts counts as having its own."""
+    match = _PART.fullmatch(name)
+    assert match is not None
+    return match[2] or name
+
+
 def parts_among(names: Iterable[str]) -> list[str]:
     """The names of parts, in the order in which they were written."""
     return sorted(filter(_PART.fullmatch, names), key=lambda name: (part_number(name), name))

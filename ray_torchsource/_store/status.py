@@ -15,7 +15,7 @@ from pyarrow import fs
 from ray_torchsource._columns.schema import common_schema, conformed
 from ray_torchsource._columns.types import LIMITED, RECORD
 from ray_torchsource._core.storage import StrPath, locate, redact
-from ray_torchsource._store.finished import Finished, parts_among
+from ray_torchsource._store.finished import Finished, part_writer, parts_among
 from ray_torchsource._store.folder import SUCCESS, marker_among
 from ray_torchsource._store.keys import Indices, Key
 from ray_torchsource._store.lock import LOCK, FolderError, is_held
@@ -24,6 +24,7 @@ from ray_torchsource._store.progress import Progress
 from ray_torchsource._store.record import Record
 
 T = TypeVar("T")
+Listing = dict[str, fs.FileInfo]
 _THREADS = 16
 _TRIES = 5
 
@@ -79,18 +80,22 @@ def read_rows(place: Place) -> list[pa.Table]:
     return _steadily(place, partial(_tables, place))
 
 
-def _steadily(place: Place, read: Callable[[Collection[str]], T]) -> T:
-    """Calls `read` with the folder's file names, and again if a job has removed a part meanwhile."""
-    names = place.listing()
+def _steadily(place: Place, read: Callable[[Listing], T]) -> T:
+    """Calls `read` with the folder's files, and again if it fails because a job has changed a part."""
     for _ in range(_TRIES - 1):
+        names = place.listing()
         try:
             return read(names)
         except OSError:
-            parts = parts_among(names)
-            names = place.listing()
-            if all(part in names for part in parts):
+            if not _has_changed_a_part(place, names):
                 raise
-    return read(names)
+    return read(place.listing())
+
+
+def _has_changed_a_part(place: Place, before: Listing) -> bool:
+    """Whether a job has removed or rewritten one since that listing."""
+    now = {name: (info.size, info.mtime_ns) for name, info in place.listing().items()}
+    return any(now.get(name) != (before[name].size, before[name].mtime_ns) for name in parts_among(before))
 
 
 def _status(place: Place, name: str, was_abandoned: bool, names: Collection[str]) -> Status:
@@ -100,12 +105,14 @@ def _status(place: Place, name: str, was_abandoned: bool, names: Collection[str]
     record = Record.read(place) if RECORD in names else Record(call="")
     with ThreadPoolExecutor(_THREADS) as threads:
         rows = sum(threads.map(partial(_rows_in, place), parts))
+    if len(set(map(part_writer, parts))) > 1:  # So a first run is watched without reading its keys.
+        rows -= sum(map(len, _replaced_rows(place, names).values()))
     return Status(
         place=place,
         state=_state(names, was_abandoned),
         complete=SUCCESS in names,
         call=record.call or None,
-        rows=rows - sum(map(len, _replaced_rows(place, names).values())),
+        rows=rows,
         files=len(parts),
         failed={failure["key"]: failure["reason"] for failure in record.failed},
         progress=Progress.from_json(record.progress),
@@ -141,14 +148,15 @@ def _replaced_rows(place: Place, names: Collection[str]) -> dict[str, Indices]:
     return {part.name: finished.rows_in(part, at) for part, _, at in finished.by_part(finished.keys.repeats)}
 
 
-def _tables(place: Place, names: Collection[str]) -> list[pa.Table]:
+def _tables(place: Place, names: Listing) -> list[pa.Table]:
     replaced = _replaced_rows(place, names)
-    tables = []
+    by_part = {}
     for name in parts_among(names):
         with place.open(name) as part:
-            table = part.read().replace_schema_metadata()
-        if name in replaced:
-            table = table.take(np.delete(np.arange(table.num_rows), replaced[name]))
-        tables.append(table)
-    schema = common_schema(table.schema for table in tables)
-    return [table if table.schema.equals(schema) else conformed(table, schema) for table in tables]
+            by_part[name] = part.read().replace_schema_metadata()
+    if replaced and _has_changed_a_part(place, names):  # Its rows have other numbers now.
+        raise OSError(f"A job is rewriting the parts of {place.path}. Read it again when the job has ended.")
+    for name, rows in replaced.items():
+        by_part[name] = by_part[name].take(np.delete(np.arange(by_part[name].num_rows), rows))
+    schema = common_schema(table.schema for table in by_part.values())
+    return [table if table.schema.equals(schema) else conformed(table, schema) for table in by_part.values()]

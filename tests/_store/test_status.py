@@ -17,6 +17,7 @@ import ray_torchsource as rts
 from ray_torchsource._core.storage import locate
 from ray_torchsource._jobs import progress, sizing, writing
 from ray_torchsource._store import lock
+from ray_torchsource._store import status as status_module
 from ray_torchsource._store.place import Place
 from ray_torchsource.cli import main
 from tests._jobs.data import Numbers, column, in_a_fork, linear, predict, snapshot
@@ -135,6 +136,29 @@ def test_a_killed_update_shows_only_the_later_rows_of_a_key(expand, a_note_for_e
     assert (
         result.rows == len(expected) and result.to_arrow().sort_by("key").to_pylist() == expected.to_pylist()
     )
+
+
+def test_a_part_that_is_rewritten_during_the_look_loses_no_row(tmp_path, monkeypatch):
+    def score(values):
+        rows = [{"id": n, "x": torch.full((2,), value)} for n, value in enumerate(values)]
+        return predict(linear(), rows, tmp_path, key="id")
+
+    score([1.0, 1.0, 1.0])
+    (first,) = tmp_path.glob("part-*")
+    unsettled = first.read_bytes()
+    result = score([2.0, 1.0, 1.0])
+    settled = first.read_bytes()
+    first.write_bytes(unsettled)
+    (tmp_path / "_SUCCESS").unlink()
+
+    def and_then_the_job_settles(*given, replaced_rows=status_module._replaced_rows):
+        rows = replaced_rows(*given)
+        if rows:
+            first.write_bytes(settled)
+        return rows
+
+    monkeypatch.setattr(status_module, "_replaced_rows", and_then_the_job_settles)
+    assert column(result) == {0: [6.0], 1: [3.0], 2: [3.0]}
 
 
 def test_a_lease_counts_while_it_is_renewed_whatever_our_clock_says(tmp_path, monkeypatch):
