@@ -1,7 +1,7 @@
 """Whole jobs with models that generate. benchmarks/model_sides.py has each side's program.
 
 The texts are docstrings of Python's standard library. The program `espeak-ng` speaks the clips, which last
-from 2 to 30 seconds. Each peer has the batch size that was its fastest on two cores, and we have our default.
+from 2 to 30 seconds. Each peer has the fastest batch size of those tried on two cores. We have our default.
 """
 
 import io
@@ -71,8 +71,8 @@ def compare(title: str, ours: str, targets: dict[str, float], data: Path) -> Ite
 def run(quick: bool) -> Iterable[Row]:
     if shutil.which("espeak-ng") is None:
         raise SystemExit("This suite needs the program espeak-ng, which speaks its clips.")
-    clip_count = 4 if quick else 64
-    prompt_count = 16 if quick else 512
+    clip_count = 4 if quick else 96
+    prompt_count = 16 if quick else 384
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
         texts = docstrings(scratch)

@@ -9,6 +9,7 @@ import torch
 
 from ray_torchsource._core.tree import map_values
 from ray_torchsource._scoring.inputs import Batch
+from ray_torchsource._scoring.outputs import check_rows
 
 
 def in_batches_of(size: int | None, call: Callable[[Batch], Any], batch: Batch) -> Any:
@@ -42,16 +43,13 @@ def _joined(parts: list[Any], size: int, rows: int) -> Any:
     if isinstance(first, tuple):
         fields = [_joined(list(field), size, rows) for field in zip(*parts, strict=True)]
         return getattr(type(first), "_make", tuple)(fields)
-    if isinstance(first, list) and all(len(part) == size for part in parts):
-        return [row for part in parts for row in part][:rows]
-    if not isinstance(first, torch.Tensor | np.ndarray):
+    if not isinstance(first, list | torch.Tensor | np.ndarray):
         return first
-    if size == 1:  # A squeeze() may have taken the batch dimension.
+    if size == 1 and not isinstance(first, list):  # A squeeze() may have taken the batch dimension.
         parts = [part if part.shape[:1] == (1,) else part[None] for part in parts]
-    if any(part.shape[:1] != (size,) for part in parts):
-        raise ValueError(
-            f"The model takes batches of {size}, but gave an output of shape {list(first.shape)}. It "
-            "must return one row per input row, with the batch dimension first."
-        )
+    for part in parts:
+        check_rows({"its output": part}, size)
+    if isinstance(first, list):
+        return [row for part in parts for row in part][:rows]
     joined = torch.cat(parts) if isinstance(first, torch.Tensor) else np.concatenate(parts)
     return joined[:rows]

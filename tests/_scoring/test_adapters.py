@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 import ray_torchsource as rts
+from devtools.models import WHISPER
 from tests._scoring import models
 
 predict = partial(rts.predict, engine="local", device="cpu", num_workers=0)
@@ -204,6 +205,20 @@ def test_an_audio_pipeline_takes_an_audio_folder_with_its_rate(inputs, tmp_path)
         feature_extractor=transformers.Wav2Vec2FeatureExtractor(),
     )
     assert_close(column(predict(pipe, rts.AudioFolder(tmp_path), inputs=inputs)), pipe(clips))
+
+
+@pytest.mark.release
+@pytest.mark.model(WHISPER)
+def test_whispers_pipeline_gives_in_batches_what_it_gives_for_each_clip(tmp_path):
+    import soundfile
+    import transformers
+
+    clips = [np.sin(np.arange(8000 * n) / n, dtype=np.float32) for n in (1, 5, 2)]
+    for n, clip in enumerate(clips):
+        soundfile.write(tmp_path / f"{n}.wav", clip, 16_000, subtype="FLOAT")
+    pipe = transformers.pipeline("automatic-speech-recognition", WHISPER, max_new_tokens=4)
+    found = column(predict(pipe, rts.AudioFolder(tmp_path)), "pred_text")
+    assert found == [answer["text"] for answer in pipe(clips)]
 
 
 # Graphs.

@@ -89,6 +89,14 @@ def test_samples_come_in_the_batchs_order_also_when_it_is_split(argument, collat
     assert all(column(result, "same"))
 
 
+def test_the_samples_of_an_expanding_job_are_its_chunks():
+    def shout(model, batch, samples):
+        return [sample.upper() for sample in samples]
+
+    result = predict(object(), ["a b", "", "c"], expand=str.split, call=shout)
+    assert column(result) == ["A", "B", "C"]
+
+
 def build_by_name(name):
     return nn.Linear(name, 1)
 
