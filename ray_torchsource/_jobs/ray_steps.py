@@ -22,6 +22,7 @@ from ray_torchsource._jobs.settings import Job
 from ray_torchsource._ray import compat
 from ray_torchsource._ray.blocks.ray_types import plain_column
 from ray_torchsource._ray.predict.mapping import GPU_BATCHES_PER_CALL
+from ray_torchsource._ray.read.crashes import ExpansionsCrashLog
 from ray_torchsource._reading.basket import Samples, sample_bytes
 from ray_torchsource._store.identity import of_model
 
@@ -98,7 +99,7 @@ class Collate:
     def _expanded(
         self, shard: int, fetched: Iterable[tuple[int, list[Any]]], watch: Stopwatch
     ) -> Iterator[pa.Table]:
-        expander = Expander(self.preparer, watch)
+        expander = Expander(self.preparer, watch, ExpansionsCrashLog(), by_the_clock=False)
         return self._to_blocks(map(expander.collate, expander.filled(shard, fetched)), watch)
 
     def _exported(self, start: int, table: pa.Table) -> Segment:

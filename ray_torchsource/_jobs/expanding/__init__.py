@@ -6,7 +6,7 @@
     process             `pieces.py`     holds the rows that wait: a few in memory, and the others on disk
                         `staging.py`    writes whole samples as one part
 
-A segment's `Expansion` says which samples its chunks are of. So the workers' segments may
-arrive in any order, and no stage holds more than a few. A sample's rows are never in two parts, and a part
-appears whole, so they are all there or none.
+A segment's `Expansion` says which samples its chunks are of. So the workers' segments may arrive in any
+order, and no stage holds more than a few. A sample's rows are never in two parts, and a part appears whole,
+so they are all there or none.
 """

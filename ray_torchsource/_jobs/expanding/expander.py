@@ -49,18 +49,25 @@ class Expander:
     Args:
         preparer: The pass's.
         watch: Where the time is booked.
-        crashes: Where a local worker notes the sample in hand. Such a worker also passes on a slow segment
-            early, which a task of Ray's must not: when it is run again, it has to cut where it did before.
+        crashes: Where the sample in hand is noted, as it begins and after each pause.
         attempt: As for `Expansion`.
+        by_the_clock: Pass on a slow segment early. A task of Ray's must not: when it is run again, it has to
+            cut where it did before.
     """
 
     def __init__(
-        self, preparer: Preparer, watch: Stopwatch, crashes: CrashLog | None = None, attempt: int = 0
+        self,
+        preparer: Preparer,
+        watch: Stopwatch,
+        crashes: CrashLog,
+        attempt: int = 0,
+        *,
+        by_the_clock: bool = True,
     ) -> None:
         self._preparer = preparer
         self._watch = watch
-        self._crashes = crashes or CrashLog()
-        self._by_the_clock = crashes is not None
+        self._crashes = crashes
+        self._by_the_clock = by_the_clock
         self._attempt = attempt
         self._draws = RandomStream(0)
         self._filling = Filling()
@@ -122,16 +129,17 @@ class Expander:
                 number = self._crash_number(group, row)
                 held = 0  # Its chunks in this segment.
                 for made, chunk in enumerate(self._chunks(samples[row], seeds[row], number)):
-                    if isinstance(chunk, Failure):
-                        group.failed.append(_failed(group.rows, row, chunk, made))
-                        del self._filling.chunks[len(self._filling.chunks) - held :]
-                        break
-                    if self._is_full():
+                    failure = chunk if isinstance(chunk, Failure) else None
+                    if failure is None and self._is_full():
                         counts[row] = held
                         start = self._add_runs(group, start, Cursor(position, made))
                         held = 0
                         yield True
-                        self._crashes.enter(number)
+                        failure = self._note(number)
+                    if failure is not None:
+                        group.failed.append(_failed(group.rows, row, failure, made))
+                        del self._filling.chunks[len(self._filling.chunks) - held :]
+                        break
                     self._filling.chunks.append(chunk)
                     self._filling.nbytes += sample_bytes(chunk)
                     held += 1
@@ -146,11 +154,16 @@ class Expander:
         return -1 - group.shard * SHARD_STRIDE - int(group.rows.entries.indices[row])
 
     def _chunks(self, sample: Any, seed: int, crash_number: int) -> Iterable[Any]:
+        failure = self._note(crash_number)
+        return self._preparer.chunker.chunks(sample, seed) if failure is None else [failure]
+
+    def _note(self, crash_number: int) -> Failure | None:
+        """Notes the sample in hand. Returns a failure if going on with it would end the process."""
         try:
             self._crashes.enter(crash_number)
         except ProcessDied as error:
-            return [Failure(error, in_conversion=True)]
-        return self._preparer.chunker.chunks(sample, seed)
+            return Failure(error, in_conversion=True)
+        return None
 
     def _is_full(self) -> bool:
         filling = self._filling

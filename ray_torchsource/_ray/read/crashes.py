@@ -1,14 +1,15 @@
 """Finding the sample that ends its process, over the attempts of one task."""
 
 import json
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
 from typing import Any
 
 from ray_torchsource._core.errors import ProcessDied
 from ray_torchsource._datasets.kinds import MapStyle
 from ray_torchsource._ray.attempts import DEATHS_IN_A_BATCH, Attempt
-from ray_torchsource._reading.crashes import DEATHS_IN_A_SAMPLE
+from ray_torchsource._reading.crashes import DEATHS_IN_A_SAMPLE, CrashLog
 from ray_torchsource._reading.reader import SampleReader
 
 _SAMPLE, _CHUNKS, _STRETCH = "sample ", "chunks ", "stretch "
@@ -64,6 +65,32 @@ def noted_stream(attempt: Attempt, samples: Iterator[Any]) -> Iterator[Any]:
         except StopIteration:
             return
         position += 1
+
+
+class ExpansionsCrashLog(CrashLog):
+    """Notes each stretch of a sample's expansion, which is what it adds to one segment.
+
+    Only the deadly stretch is refused, so the task first yields the very blocks that it did before.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._attempt = Attempt.current()
+        self._stretches: Counter[int] = Counter()
+        self._noted = ExitStack()
+
+    def enter(self, index: Any) -> None:
+        if not self._attempt.number:
+            return
+        self.leave()
+        self._stretches[index] += 1
+        place = f"expansion {index}, stretch {self._stretches[index]}"
+        if self._attempt.deaths[place] >= DEATHS_IN_A_SAMPLE:
+            raise ProcessDied
+        self._noted.enter_context(self._attempt.doing(place, ""))
+
+    def leave(self) -> None:
+        self._noted.close()
 
 
 def without_crashes(dataset: MapStyle) -> MapStyle:

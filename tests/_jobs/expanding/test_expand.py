@@ -148,10 +148,11 @@ def test_a_call_that_fails_on_every_sample_ends_early(tmp_path):
         score(samples, tmp_path, max_errors=1000)
 
 
+@each_engine
 @pytest.mark.parametrize("holder", [list, Streamed])
-def test_an_expansion_that_ends_its_worker_is_one_bad_sample(holder, tmp_path):
-    samples = documents(a=range(200), b=[*range(90), ENDS_ITS_PROCESS], c=range(200), d=[1])
-    result = score(holder(samples), tmp_path, num_workers=2, max_errors=1)
+def test_an_expansion_that_ends_its_worker_is_one_bad_sample(engine, holder, tmp_path):
+    samples = documents(a=range(200), b=[*range(290), ENDS_ITS_PROCESS], c=range(200), d=[1])
+    result = score(holder(samples), tmp_path, engine=engine, num_workers=2, max_errors=1)
     assert outputs_in(result.to_arrow()) == by_the_loop(samples)
     assert list(result.failed) == ["b"]
 
@@ -429,3 +430,32 @@ def test_every_reader_opens_the_folder(tmp_path, small_parts):
     expected = [("b", 0, 2), ("b", 1, 4), ("d", 0, 6)]
     for reader, rows in read_by_all(tmp_path / "out").items():
         assert [tuple(row.values()) for row in rows] == expected, reader
+
+
+def test_threads_fetch_the_samples():
+    samples = documents(**{f"d{n}": range(n % 7) for n in range(60)})
+    result = score(samples, io_threads=4, num_workers=2)
+    assert list(outputs_in(result.to_arrow()).items()) == list(with_rows(by_the_loop(samples)).items())
+
+
+@pytest.mark.release
+def test_a_checkpoints_preprocessor_gets_the_chunks(tmp_path):
+    def ones(document):
+        return [{"x": np.full(1, number, np.float32)} for number in document["numbers"]]
+
+    preprocessor = rts.BatchMapper(lambda batch: {"x": batch["x"] + 1}, batch_format="numpy")
+    checkpoint = rts.TorchCheckpoint.from_model(Doubles(), preprocessor=preprocessor)
+    samples = documents(a=range(50), b=[], c=[7])
+    for new_rows in 51, 0:
+        result = predict(checkpoint, samples, tmp_path, key="id", expand=ones, num_workers=0)
+        assert outputs_in(result.to_arrow()) == {"a": list(range(2, 102, 2)), "c": [16]}
+        assert result.new_rows == new_rows
+
+
+@pytest.mark.release
+def test_the_folder_may_be_on_s3(s3, monkeypatch):
+    monkeypatch.setattr(pieces, "_MOST_HELD_BYTES", 0)
+    out = s3.uri("expanded")
+    score(documents(a=range(99), b=[], c=range(5)), out)
+    today = documents(a=range(99), b=[], c=[1, 2])
+    assert outputs_in(score(today, out).to_arrow()) == with_rows(by_the_loop(today))
