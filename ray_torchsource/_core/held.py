@@ -8,10 +8,12 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from pathlib import Path
-from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
+
+from ray_torchsource._core.code import closure_of, with_inner
 
 _MAX_DEPTH = 12
 _MAX_OBJECTS = 50_000
@@ -107,22 +109,11 @@ def _class_contents(cls: type) -> Iterator[tuple[str, Any]]:
 
 def _function_contents(function: FunctionType) -> Iterator[tuple[object, Any]]:
     code = function.__code__
-    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        try:
-            yield name, cell.cell_contents
-        except ValueError:  # Not assigned yet.
-            continue
+    yield from closure_of(function).items()
     yield from enumerate(function.__defaults__ or ())
     is_users = is_users_file(code.co_filename)
-    for name in _names(code):
+    for name in (name for inner in with_inner(code) for name in inner.co_names):
         value = function.__globals__.get(name)
         # Of a library's globals only a generator counts: through the rest, everything can be reached.
         if is_users or type(value).__name__ in ("Generator", "RandomState", "Random"):
             yield name, value
-
-
-def _names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for inner in code.co_consts:
-        if type(inner) is CodeType:
-            yield from _names(inner)

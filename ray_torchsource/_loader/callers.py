@@ -5,6 +5,8 @@ import functools
 import sys
 from types import CodeType
 
+from ray_torchsource._core.code import start_of
+
 
 def is_a_loop(depth: int) -> bool:
     """Whether the code that is `depth` calls above is a `for` loop that asks for its next item."""
@@ -22,13 +24,9 @@ def is_a_peek(depth: int) -> bool:
 def _is_next_of_iter(code: CodeType, offset: int) -> bool:
     """A call and the name that it calls begin at one place in the source."""
     steps = list(dis.get_instructions(code))
-    call = [step for step in steps if step.offset <= offset][-1].positions
-    if call is None or call.col_offset is None:
+    call = [step for step in steps if step.offset <= offset][-1]
+    line, column = start_of(call)
+    if column is None:
         return False
-    names = {
-        (step.positions.lineno, step.positions.col_offset): step.argval
-        for step in steps
-        if step.opname in ("LOAD_GLOBAL", "LOAD_NAME") and step.positions
-    }
-    line, column = call.lineno, call.col_offset
+    names = {start_of(step): step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
     return names.get((line, column)) == "next" and names.get((line, column + len("next("))) == "iter"

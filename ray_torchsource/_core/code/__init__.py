@@ -4,6 +4,7 @@ All of it is read from bytecode, which is there even where the source is not. No
 """
 
 from ray_torchsource._core.code.effects import Default, Effects, Key, Read, Reference
+from ray_torchsource._core.code.instructions import JUMPS, start_of, with_inner
 from ray_torchsource._core.code.methods import (
     CALL_METHODS,
     assigned_in_a_call,
@@ -16,6 +17,7 @@ from ray_torchsource._core.code.reader import effects_of
 
 __all__ = [
     "CALL_METHODS",
+    "JUMPS",
     "Default",
     "Effects",
     "Key",
@@ -27,4 +29,6 @@ __all__ = [
     "function_of",
     "layers_of",
     "reached_methods",
+    "start_of",
+    "with_inner",
 ]

@@ -8,6 +8,7 @@ from types import CodeType
 from typing import Any, Literal, NamedTuple
 
 from ray_torchsource._core.code.effects import Default, Effects, Key, Read, Reference
+from ray_torchsource._core.code.instructions import JUMPS
 
 _FILLING_METHODS = frozenset(
     [
@@ -47,7 +48,6 @@ _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 _WITHOUT_RESULT = ("POP_", "JUMP", "STORE_", "DELETE_", "END_", "LIST_", "SET_", "DICT_", "MAP_", "GET_ITER")
 _IGNORED = ("NOP", "RESUME", "PRECALL", "EXTENDED_ARG", "NOT_TAKEN", "MAKE_CELL", "COPY_FREE_VARS", "TO_BOOL")
 _ENDS_OF_FLOW = ("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE", "JUMP_FORWARD", "JUMP_BACKWARD")
-_JUMPS = frozenset(dis.hasjrel + dis.hasjabs)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -151,7 +151,7 @@ class _Reader:
             if is_reached:
                 branches = [*branches, _Branch(self._stack, self._unset)]
             self._join(branches or [_Branch([], frozenset())])
-            if instruction.opcode in _JUMPS:
+            if instruction.opcode in JUMPS:
                 jumps.setdefault(instruction.argval, []).append(self._jump(step))
             if step.operation in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FAST", "LOAD_DEREF"):
                 self._load(step, steps[position + 1 : position + 12])

@@ -8,6 +8,7 @@ from types import CodeType, GeneratorType
 from typing import Any
 
 from ray_torchsource._core.checks import is_instance
+from ray_torchsource._core.code import start_of
 from ray_torchsource._core.torch_compat.web_dataset import is_resampled
 
 _ENDLESS_ITERATORS = {"cycle": itertools.cycle, "count": itertools.count}
@@ -72,17 +73,12 @@ def _endless_loops(steps: list[dis.Instruction]) -> set[int]:
     is_next_loop_endless = False
     for number, step in enumerate(steps):
         if step.opname.startswith("LOAD_"):
-            loaded_at[_start(step)] = step.argval
+            loaded_at[start_of(step)] = step.argval
         elif step.opname in _LOOP_STARTS and (call := steps[number - 1]).opname.startswith("CALL"):
-            is_next_loop_endless = str(loaded_at.get(_start(call))) in _ENDLESS_ITERATORS
+            is_next_loop_endless = str(loaded_at.get(start_of(call))) in _ENDLESS_ITERATORS
         elif step.opname in _LOOP_STEPS and is_next_loop_endless:
             loops.add(number)
             is_next_loop_endless = False
         elif step.opname.startswith("CALL"):  # The iterator went to a generator expression.
             is_next_loop_endless = False
     return loops
-
-
-def _start(step: dis.Instruction) -> tuple[int | None, int | None]:
-    positions = step.positions or dis.Positions()
-    return positions.lineno, positions.col_offset

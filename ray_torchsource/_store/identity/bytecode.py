@@ -22,6 +22,8 @@ from typing import Any
 
 import xxhash
 
+from ray_torchsource._core.code import JUMPS
+
 _Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 
 # These depend on the layout of lines, or on whether a called name was imported in the same file.
@@ -34,7 +36,6 @@ _FLAGS = (
     | inspect.CO_COROUTINE
     | inspect.CO_ASYNC_GENERATOR
 )
-_JUMPS = frozenset(dis.hasjrel + dis.hasjabs)
 _WITH_NAMES = frozenset(dis.hasname + dis.haslocal + dis.hasfree)
 _IDLE_FIELDS = ("annotation", "returns", "type_comment", "type_params", "kind", "ctx")
 
@@ -50,7 +51,7 @@ def bytecode_digest(code: CodeType) -> str:
         argument: Any = instruction.arg
         if instruction.opcode in dis.hasconst:
             argument = _constant(code.co_consts[argument])
-        elif instruction.opcode in _JUMPS:
+        elif instruction.opcode in JUMPS:
             argument = position(instruction.argval)
         elif instruction.opcode in _WITH_NAMES:
             argument = instruction.argval

@@ -2,12 +2,11 @@
 
 import dis
 import functools
-from collections.abc import Iterator
 from itertools import pairwise
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
-from ray_torchsource._core.code import closure_of, function_of, layers_of
+from ray_torchsource._core.code import closure_of, function_of, layers_of, start_of, with_inner
 from ray_torchsource._core.held import is_users_file
 
 ENTRY_POINTS = frozenset({"__getitem__", "__getitems__", "__len__", "__call__"})
@@ -39,7 +38,7 @@ def fetching_of(owner: type | FunctionType, called: frozenset[str]) -> Fetching:
         followed.add(function)
         waiting += layers_of(function)
         names = set[str]()
-        for code in _with_inner(function.__code__):
+        for code in with_inner(function.__code__):
             names.update(code.co_names, code.co_freevars)
             names.update(constant for constant in code.co_consts if type(constant) is str)  # For getattr.
             written |= _written(code)
@@ -56,13 +55,6 @@ def _members(cls: type, name: str) -> list[Any]:
     return [vars(base)[name] for base in cls.__mro__ if name in vars(base)]
 
 
-def _with_inner(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if type(constant) is CodeType:
-            yield from _with_inner(constant)
-
-
 def _variables(function: FunctionType, names: set[str]) -> dict[str, Any]:
     found = {name: function.__globals__[name] for name in sorted(names) if name in function.__globals__}
     return found | closure_of(function)
@@ -75,10 +67,10 @@ def _written(code: CodeType) -> frozenset[str]:
     The parts of such a target all begin at one place in the source, which is how they are found.
     """
     steps = list(dis.get_instructions(code))
-    changed_at = {_start(step) for step in steps if _changes_a_container(step)}
+    changed_at = {start_of(step) for step in steps if _changes_a_container(step)}
     written = {step.argval for step in steps if step.opname == "STORE_ATTR"}
     for step in steps:
-        if step.opname.startswith("LOAD_") and _start(step) in changed_at:
+        if step.opname.startswith("LOAD_") and start_of(step) in changed_at:
             written.update(_names(step))
     for load, store in pairwise(steps):  # As in `cache = self.cache`.
         is_alias = load.opname == "LOAD_ATTR" and store.opname.startswith("STORE_FAST")
@@ -91,11 +83,6 @@ def _changes_a_container(step: dis.Instruction) -> bool:
     if step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
         return step.argval in _MUTATORS
     return step.opname in ("STORE_SUBSCR", "STORE_SLICE")
-
-
-def _start(step: dis.Instruction) -> tuple[int | None, int | None]:
-    positions = step.positions or dis.Positions()
-    return positions.lineno, positions.col_offset
 
 
 def _names(step: dis.Instruction) -> tuple[Any, ...]:
