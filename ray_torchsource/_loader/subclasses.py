@@ -15,6 +15,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from ray_torchsource._core.code import reached_methods
 from ray_torchsource._core.seeding import RandomStream
 from ray_torchsource._loader.passes import Step
 from ray_torchsource._loader.source import Piece
@@ -108,15 +109,10 @@ def _has_own_iter(loader: Any) -> bool:
 
 
 def _calls_torchs(cls: type) -> bool:
-    """Whether its `__iter__`, or a method that this names, does."""
-    names = ["__iter__"]
-    for name in names:
-        method = getattr(cls, name, None)
-        if not getattr(method, "__module__", "torch.").startswith("torch.") and hasattr(method, "__code__"):
-            if not _CALLS_TORCHS.isdisjoint(method.__code__.co_names):  # type: ignore[union-attr]
-                return True
-            names += [inner for inner in method.__code__.co_names if inner not in names]  # type: ignore[union-attr]
-    return False
+    """Whether its `__iter__`, or a method that this reaches, does."""
+    methods = [method for _, method in reached_methods(cls, ["__iter__"])]
+    own = [method for method in methods if not method.__module__.startswith("torch.")]
+    return any(_CALLS_TORCHS.intersection(method.__code__.co_names) for method in own)
 
 
 def _repeating(loader: DataLoader) -> str | None:
