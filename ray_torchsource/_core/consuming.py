@@ -15,7 +15,8 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from itertools import count
+from itertools import count, takewhile
+from traceback import walk_stack
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -145,12 +146,9 @@ def _reaches_outside(module: object) -> bool:
 
 def _is_importing() -> bool:
     """A module may start threads and write files as it loads, and one that is cut short stays broken."""
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_code.co_name not in ("harmlessly", "harmless_samples"):
-        if frame.f_code.co_filename.startswith("<frozen importlib"):
-            return True
-        frame = frame.f_back
-    return False
+    codes = (frame.f_code for frame, _ in walk_stack(sys._getframe(1)))
+    watched = takewhile(lambda code: code.co_name not in ("harmlessly", "harmless_samples"), codes)
+    return any(code.co_filename.startswith("<frozen importlib") for code in watched)
 
 
 @functools.cache

@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
+from traceback import walk_stack
 from types import CodeType, FrameType
 from typing import Any, TypeVar
 
@@ -47,9 +48,7 @@ def _watch() -> None:
 
 def _in_progress() -> Iterator[tuple[FrameType, str, str]]:
     for innermost in sys._current_frames().values():
-        frame: FrameType | None = innermost
-        while frame is not None and frame.f_code not in _NAMERS:
-            frame = frame.f_back
+        frame = next((frame for frame, _ in walk_stack(innermost) if frame.f_code in _NAMERS), None)
         if frame is not None:
             try:
                 name = _NAMERS[frame.f_code](frame.f_locals)

@@ -1,6 +1,8 @@
 """Process groups, and Lightning's Fabric and Trainer."""
 
-import inspect
+import sys
+from itertools import islice
+from traceback import walk_stack
 from typing import Any
 
 import torch.distributed as dist
@@ -28,15 +30,12 @@ def prefetching_trainer_epoch() -> int | None:
     trained on, and after a resume it sets the epoch only once the first batch is gone. Its only sign of
     this is that it asks from within its fetcher's `__iter__`.
     """
-    frame, epoch = inspect.currentframe(), None
-    for _ in range(_TRAINER_DEPTH):
-        if frame is None:
-            break
+    epoch = None
+    for frame, _ in islice(walk_stack(sys._getframe()), _TRAINER_DEPTH):
         if frame.f_code.co_qualname == "_PrefetchDataFetcher.__iter__":
             epoch = 0
         elif epoch is not None and frame.f_code.co_qualname == "_FitLoop.setup_data":
             return frame.f_locals["self"].epoch_progress.current.processed
-        frame = frame.f_back
     return epoch
 
 

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from types import FrameType
+from traceback import walk_stack
 from typing import Any
 
 from ray_torchsource._core.torch_compat.collectives import has_sharded_model
@@ -122,12 +122,8 @@ def _lightning_loop() -> Any:
 
 def _is_read_by_a_stream() -> bool:
     """Whether this loader is a part of another's data, as in a WebLoader. A framework sees only that one."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        if frame.f_globals.get("__name__", "").startswith("ray_torchsource._loader.streams."):
-            return True
-        frame = frame.f_back
-    return False
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in walk_stack(sys._getframe(1)))
+    return any(module.startswith("ray_torchsource._loader.streams.") for module in modules)
 
 
 def _keep_step_if_needed(loader: Any) -> None:

@@ -7,7 +7,7 @@ import sys
 from collections import deque
 from collections.abc import Iterator
 from importlib import import_module
-from types import FrameType
+from traceback import walk_stack
 from typing import Any
 
 import torch
@@ -32,8 +32,7 @@ def calling_loop() -> Any:
     """The Trainer's loop that is asking for a loader's length, sampler or batches, if one is."""
     if "lightning.pytorch" not in sys.modules and "pytorch_lightning" not in sys.modules:
         return None
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
+    for frame, _ in walk_stack(sys._getframe(1)):
         module = frame.f_globals.get("__name__", "")
         package = module.partition(".")[0]
         if package in _PACKAGES:
@@ -42,7 +41,6 @@ def calling_loop() -> Any:
             if frame.f_code.co_qualname.partition(".")[0] in (*_STEPS, *_TRAINING_LOOPS):
                 warn_if_untested(package)
                 return frame.f_locals["self"]
-        frame = frame.f_back
     return None
 
 

@@ -4,7 +4,8 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from types import FrameType
+from itertools import islice
+from traceback import walk_stack
 from typing import Any
 
 import torch
@@ -31,16 +32,12 @@ def calling_trainer(method: str, loader: Any) -> Any:
     """The Trainer whose `method` was given this loader and is now asking for its length or batches."""
     if "transformers.trainer" not in sys.modules:
         return None
-    frame: FrameType | None = sys._getframe(1)
-    for _ in range(_DEPTH):
-        if frame is None:
-            break
+    for frame, _ in islice(walk_stack(sys._getframe(1)), _DEPTH):
         if frame.f_code.co_name == method and frame.f_locals.get("dataloader") is loader:
             trainer = frame.f_locals.get("self")
             if is_instance(trainer, "transformers.trainer", "Trainer"):
                 warn_if_untested("transformers")
                 return trainer
-        frame = frame.f_back
     return None
 
 
