@@ -126,6 +126,14 @@ def is_dense(value: object) -> TypeGuard[torch.Tensor]:
     )
 
 
+def tensor_bytes(tensor: torch.Tensor) -> np.ndarray:
+    """The bytes of a strided tensor's values, in order. They may share its memory."""
+    flat = tensor.detach().as_subclass(torch.Tensor).cpu().resolve_conj().resolve_neg().reshape(-1)
+    if flat.stride(0) != 1:  # Also for a tensor of one value, which is contiguous whatever its stride.
+        flat = flat.clone(memory_format=torch.contiguous_format)
+    return flat.view(torch.uint8).numpy()
+
+
 def summary(value: Any) -> str:
     """A batch's structure, types and shapes, for an error message."""
     if isinstance(value, torch.Tensor | np.ndarray):

@@ -7,14 +7,13 @@ from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from xxhash import xxh3_64_intdigest
 
 from ray_torchsource._columns.tensors import is_image_class
 from ray_torchsource._core.consuming import ConsumptionWatch
 from ray_torchsource._core.permutation import mix
 from ray_torchsource._core.seeding import DrawWatch, Generators
-from ray_torchsource._core.tree import children, is_dense
+from ray_torchsource._core.tree import children, is_dense, tensor_bytes
 from ray_torchsource._reading.sameness.overlaps import HEAD_SAMPLES, Beginning
 
 _MAX_DEPTH = 4
@@ -129,8 +128,7 @@ def _digest(value: Any) -> int:
         return xxh3_64_intdigest(str(value).encode(errors="surrogatepass"))
     if is_dense(value):
         thinned = value.detach().reshape(-1)[:: value.numel() // _MAX_ELEMENTS + 1]
-        own_copy = torch.empty(len(thinned), dtype=value.dtype, device="cpu").copy_(thinned)
-        return xxh3_64_intdigest(own_copy.view(torch.uint8).numpy().tobytes())
+        return xxh3_64_intdigest(tensor_bytes(thinned).data)
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
         return xxh3_64_intdigest(np.asarray(value).flat[:: value.size // _MAX_ELEMENTS + 1].tobytes())
     # Decoding an image here would hide its error from the read.

@@ -21,6 +21,7 @@ from xxhash import xxh3_64_intdigest
 
 from ray_torchsource._columns.tensors import is_image_class
 from ray_torchsource._core.permutation import scramble
+from ray_torchsource._core.tree import tensor_bytes
 
 Hashes = NDArray[np.uint64]
 Values = Sequence[Any]
@@ -137,7 +138,7 @@ def _tensors(values: Values, depth: int) -> Hashes:
             pass
     hashes = np.empty(len(values), np.uint64)
     for row, tensor in enumerate(values):
-        content = xxh3_64_intdigest(_tensor_bytes(_dense(tensor)).data)
+        content = xxh3_64_intdigest(tensor_bytes(_dense(tensor)).data)
         hashes[row] = np.uint64(content) ^ _tag(f"{tensor.dtype}{tuple(tensor.shape)}")
     return scramble(hashes)
 
@@ -148,15 +149,8 @@ def _dense(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor.layout == torch.strided else tensor.to_dense()
 
 
-def _tensor_bytes(tensor: torch.Tensor) -> np.ndarray:
-    flat = tensor.detach().as_subclass(torch.Tensor).cpu().resolve_conj().resolve_neg().reshape(-1)
-    if flat.stride(0) != 1:
-        flat = flat.clone(memory_format=torch.contiguous_format)
-    return flat.view(torch.uint8).numpy()
-
-
 def _of_stacked_tensors(stacked: torch.Tensor) -> Hashes:
-    rows = _tensor_bytes(stacked).reshape(len(stacked), stacked.nbytes // len(stacked))
+    rows = tensor_bytes(stacked).reshape(len(stacked), stacked.nbytes // len(stacked))
     return _of_rows(rows, f"{stacked.dtype}{tuple(stacked.shape[1:])}")
 
 

@@ -16,7 +16,7 @@ import torch
 from xxhash import xxh3_64_intdigest
 
 from ray_torchsource._core.fingerprint import array_crc, checksum, is_array
-from ray_torchsource._core.tree import is_dense, leaves
+from ray_torchsource._core.tree import is_dense, leaves, tensor_bytes
 from ray_torchsource._reading.sameness.column_digests import LOCATION_FIELDS
 
 MASK = 2**64 - 1
@@ -112,8 +112,7 @@ def stored_checksum(samples: list[Any]) -> int:
         elif isinstance(leaf, str | int | float):
             total = zlib.crc32(f"{leaf},".encode(errors="replace"), total)
         elif is_dense(leaf):
-            flat = torch.empty(leaf.numel(), dtype=leaf.dtype, device="cpu").copy_(leaf.detach().reshape(-1))
-            total = array_crc(flat.view(torch.uint8).numpy(), total)
+            total = array_crc(tensor_bytes(leaf), total)
         elif is_array(leaf):
             total = array_crc(np.asarray(leaf), total)
         elif callable(getattr(type(leaf), "items", None)):  # A tokenizer's output, or a graph.

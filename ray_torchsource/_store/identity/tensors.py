@@ -8,6 +8,7 @@ import torch
 import xxhash
 from numpy.typing import NDArray
 
+from ray_torchsource._core.tree import tensor_bytes
 from ray_torchsource._store.identity.digests import hashed
 
 # What has to be copied, from a GPU or out of another memory format, is copied in pieces of this size.
@@ -22,9 +23,7 @@ def tensor_digest(tensor: torch.Tensor) -> str:
     digest = xxhash.xxh3_128(f"{tensor.dtype}{shape}".encode())
     for component in _components(tensor.detach()):
         for piece in _pieces(component):
-            flat = piece.cpu().resolve_conj().resolve_neg().contiguous().view(-1)
-            # A tensor of one value is contiguous whatever its stride, but a view as bytes needs 1.
-            digest.update(flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy().data)
+            digest.update(tensor_bytes(piece).data)
     return digest.hexdigest()
 
 
