@@ -20,9 +20,8 @@ from collections.abc import Iterator
 from types import CodeType
 from typing import Any
 
-import xxhash
-
 from ray_torchsource._core.code import JUMPS
+from ray_torchsource._store.identity.digests import hashed
 
 _Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 
@@ -62,7 +61,7 @@ def bytecode_digest(code: CodeType) -> str:
     ]
     counts = (code.co_posonlyargcount, code.co_argcount, code.co_kwonlyargcount)
     signature = (counts, tuple(inspect.getargs(code)), code.co_flags & _FLAGS)
-    return _hashed((sys.implementation.cache_tag, signature, steps, handlers))
+    return hashed(sys.implementation.cache_tag, signature, steps, handlers)
 
 
 def source_digest(code: CodeType) -> str | None:
@@ -134,7 +133,7 @@ def _tree_digest(node: _Function) -> str:
     signature = {name: value for name, value in ast.iter_fields(node.args) if "defaults" not in name}
     is_async = isinstance(node, ast.AsyncFunctionDef)
     body = [ast.Return(node.body)] if isinstance(node, ast.Lambda) else node.body
-    return _hashed((is_async, _fields(signature), _normal(body)))
+    return hashed(is_async, _fields(signature), _normal(body))
 
 
 def _normal(node: Any) -> Any:
@@ -160,7 +159,3 @@ def _fields(fields: dict[str, Any]) -> list[Any]:
 
 def _is_docstring(node: Any) -> bool:
     return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
-
-
-def _hashed(value: Any) -> str:
-    return xxhash.xxh3_128_hexdigest(ascii(value).encode())

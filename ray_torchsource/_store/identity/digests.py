@@ -44,5 +44,6 @@ def named(label: str, digests: dict[str, Digest]) -> Digest:
     return combined(hashed(label, *names), [digests[name] for name in names])
 
 
-def hashed(*texts: str) -> str:
-    return xxhash.xxh3_128_hexdigest(ascii(texts).encode())
+def hashed(*values: object) -> str:
+    """The digest of plain values: texts, numbers, and lists or tuples of them."""
+    return xxhash.xxh3_128_hexdigest(ascii(values).encode())

@@ -1,5 +1,6 @@
 """Digests of tensors, arrays, bytes and files, by content alone."""
 
+import hashlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,6 +14,15 @@ from ray_torchsource._store.identity.digests import hashed
 
 # What has to be copied, from a GPU or out of another memory format, is copied in pieces of this size.
 _PIECE_BYTES = 32 * 2**20
+
+
+def content_digest(value: Any) -> str:
+    """The digest of a tensor, an array or bytes."""
+    if isinstance(value, torch.Tensor):
+        return tensor_digest(value)
+    if isinstance(value, np.ndarray):
+        return array_digest(value)
+    return xxhash.xxh3_128_hexdigest(value)
 
 
 def tensor_digest(tensor: torch.Tensor) -> str:
@@ -37,17 +47,10 @@ def array_digest(array: NDArray[Any]) -> str:
     return digest.hexdigest()
 
 
-def bytes_digest(content: bytes | bytearray) -> str:
-    return xxhash.xxh3_128_hexdigest(content)
-
-
 def file_digest(path: str) -> str:
-    """The same as `bytes_digest` of the file's content."""
-    digest = xxhash.xxh3_128()
+    """The same as `content_digest` of the file's bytes."""
     with open(path, "rb") as file:
-        while piece := file.read(_PIECE_BYTES):
-            digest.update(piece)
-    return digest.hexdigest()
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
 
 
 def _components(tensor: Any) -> list[torch.Tensor]:

@@ -24,7 +24,7 @@ from ray_torchsource._store.identity.bytecode import bytecode_digest, source_dig
 from ray_torchsource._store.identity.digests import Digest, combined, hashed, named, of_weights, word
 from ray_torchsource._store.identity.graphs import fx_contents
 from ray_torchsource._store.identity.state import Call, State
-from ray_torchsource._store.identity.tensors import array_digest, bytes_digest, tensor_digest
+from ray_torchsource._store.identity.tensors import content_digest
 from ray_torchsource._store.identity.variables import Variables
 
 T = TypeVar("T")
@@ -188,7 +188,7 @@ class Walk:
             return self._not_seen(value)
         if id(value) not in self._contents:
             try:
-                self._contents[id(value)] = (value, _content_digest(value))
+                self._contents[id(value)] = (value, content_digest(value))
             except (RuntimeError, TypeError):  # A kind of tensor that does not show its values.
                 return self._not_seen(value)
         return of_weights(self._contents[id(value)][1])
@@ -405,14 +405,6 @@ class Walk:
             self.code.setdefault(f"{cls.__name__}.{entry}", []).append(digest)
             remaining = [pair for pair in remaining if pair[0] not in reached]
         return self._class_labels[cls]
-
-
-def _content_digest(value: Any) -> str:
-    if isinstance(value, torch.Tensor):
-        return tensor_digest(value)
-    if isinstance(value, np.ndarray):
-        return array_digest(value)
-    return bytes_digest(value)
 
 
 def _in_any_version(digest: Digest) -> tuple[str, str]:
