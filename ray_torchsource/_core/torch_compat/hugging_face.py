@@ -4,19 +4,45 @@ from collections.abc import Iterator
 from typing import Any
 
 # Steps are known by exact class name, so that one from a later release stops the split.
-_SOURCES = {"ExamplesIterable", "ArrowExamplesIterable"}
-_PLUMBING = {"FormattedExamplesIterable", "RebatchedArrowExamplesIterable", "SelectColumnsIterable"}
-_FUNCTIONS = {"MappedExamplesIterable": "map", "FilteredExamplesIterable": "filter"}
+SOURCES = frozenset({"ExamplesIterable", "ArrowExamplesIterable"})
+REBATCH = "RebatchedArrowExamplesIterable"
+PLUMBING = frozenset({"FormattedExamplesIterable", REBATCH, "SelectColumnsIterable"})
+MAP = "MappedExamplesIterable"
+FILTER = "FilteredExamplesIterable"
+SHUFFLE = "BufferShuffledExamplesIterable"
+SHARD_MIXER = "InterleavedShardsExamplesIterable"  # A part of `shuffle`.
+CONCATENATE = "VerticallyConcatenatedMultiSourcesExamplesIterable"
+INTERLEAVE = frozenset({"CyclingMultiSourcesExamplesIterable", "RandomlyCyclingMultiSourcesExamplesIterable"})
+REPEAT = "RepeatExamplesIterable"
+BY_POSITION = frozenset({"SkipExamplesIterable", "TakeExamplesIterable"})
+# The methods by which users know the steps.
+_FUNCTIONS = {MAP: "map", FILTER: "filter"}
 _OTHERS = {
-    "BufferShuffledExamplesIterable": "shuffle",
-    "CyclingMultiSourcesExamplesIterable": "interleave_datasets",
+    SHUFFLE: "shuffle",
+    REPEAT: "repeat",
+    CONCATENATE: "concatenate_datasets",
     "HorizontallyConcatenatedMultiSourcesExamplesIterable": "concatenate_datasets",
-    "RandomlyCyclingMultiSourcesExamplesIterable": "interleave_datasets",
-    "RepeatExamplesIterable": "repeat",
     "SkipExamplesIterable": "skip",
     "TakeExamplesIterable": "take",
-    "VerticallyConcatenatedMultiSourcesExamplesIterable": "concatenate_datasets",
+    **dict.fromkeys(INTERLEAVE, "interleave_datasets"),
 }
+
+
+def kind_of(step: Any) -> str:
+    return type(step).__name__
+
+
+def inputs_of(step: Any) -> list[Any]:
+    if hasattr(step, "ex_iterables"):
+        return list(step.ex_iterables)
+    return [step.ex_iterable] if hasattr(step, "ex_iterable") else []
+
+
+def steps_in(step: Any) -> Iterator[Any]:
+    """A step, and all that come before it."""
+    yield step
+    for source in inputs_of(step):
+        yield from steps_in(source)
 
 
 def is_split_by_node(stream: Any) -> bool:
@@ -28,34 +54,28 @@ def reshuffles_safely(stream: Any) -> bool:
 
     A new epoch reorders the sources of any stream, and so changes the rows that are picked by position.
     """
+    for step in steps_in(stream._ex_iterable):
+        if getattr(step, "with_indices", False) or (kind_of(step) in BY_POSITION and _is_shuffled(step)):
+            return False
+    return _is_shuffled(stream._ex_iterable)
 
-    def paths(step: Any) -> Iterator[list[Any]]:
-        inputs = getattr(step, "ex_iterables", None) or [getattr(step, "ex_iterable", None)]
-        for source in inputs:
-            yield from ([step, *path] for path in ([[]] if source is None else paths(source)))
 
-    is_shuffled = False
-    for path in paths(stream._ex_iterable):
-        picks_by_position = False
-        for step in path:
-            name = _OTHERS.get(type(step).__name__)
-            shuffles = name == "shuffle" or type(step).__name__.startswith("RandomlyCycling")
-            if getattr(step, "with_indices", False) or (shuffles and picks_by_position):
-                return False
-            is_shuffled, picks_by_position = (
-                is_shuffled or shuffles,
-                picks_by_position or name in ("take", "skip"),
-            )
-    return is_shuffled
+def _is_shuffled(step: Any) -> bool:
+    return any(kind.startswith((SHUFFLE, "RandomlyCycling")) for kind in map(kind_of, steps_in(step)))
+
+
+def copy_of(stream: Any, **attributes: Any) -> Any:
+    """A shallow copy with other values for some attributes. It runs none of the stream's code."""
+    twin = object.__new__(type(stream))
+    vars(twin).update(vars(stream), **attributes)
+    return twin
 
 
 def stream_at_epoch(stream: Any, epoch: int) -> Any:
     """A copy at `epoch`. set_epoch() writes, unlocked, to memory that all DataLoader workers share."""
     if epoch == stream.epoch:
         return stream
-    twin = object.__new__(type(stream))
-    vars(twin).update(vars(stream), _epoch=epoch)
-    return twin
+    return copy_of(stream, _epoch=epoch)
 
 
 def unsplittable_step(stream: Any) -> str | None:
@@ -65,12 +85,12 @@ def unsplittable_step(stream: Any) -> str | None:
     if stream._starting_state_dict:
         return "load_state_dict"
     step = stream._ex_iterable
-    while (name := type(step).__name__) not in _SOURCES:
+    while (name := kind_of(step)) not in SOURCES:
         if name in _FUNCTIONS:
             for option in ("with_indices", "batched"):
                 if getattr(step, option):
                     return f"{_FUNCTIONS[name]}({option}=True)"
-        elif name not in _PLUMBING or getattr(step, "drop_last_batch", False):
+        elif name not in PLUMBING or getattr(step, "drop_last_batch", False):
             return _OTHERS.get(name, name)
         step = step.ex_iterable
     return None

@@ -7,7 +7,10 @@ from torch.utils.data import get_worker_info
 
 from ray_torchsource._core.torch_compat.hugging_face import reshuffles_safely
 from ray_torchsource._core.torch_compat.workers import Replaced, worker_info_as
+from ray_torchsource._loader.streams import hugging_face_graph as graph
 from ray_torchsource._loader.streams.base import Form, Opening, Setting, Stream, Task, within_rank
+from ray_torchsource._loader.streams.hugging_face_split import Splitter
+from ray_torchsource._loader.streams.hugging_face_steps import Whole
 from ray_torchsource._loader.streams.plain import WorkerView
 from ray_torchsource._loader.streams.unsplit import may_split_by_rank
 from ray_torchsource._reading.sameness.sample_digests import digest
@@ -24,12 +27,9 @@ class HuggingFaceStream(Stream):
     already_split = False
 
     def __init__(self, dataset: Any, *, trusts: bool) -> None:
-        # These import `datasets`, which the user has, by now.
-        from ray_torchsource._loader.streams.hugging_face_graph import Names
-
         self.dataset = dataset
         self._trusts = trusts
-        self._names = Names()
+        self._names = graph.Names()
 
     def before_workers(self, task: Task) -> None:
         if task.sharers > 1:
@@ -37,27 +37,19 @@ class HuggingFaceStream(Stream):
 
     def pass_on(self, task: Task) -> None:
         """It holds no dataset of ours, unless a generator does."""
-        from ray_torchsource._loader.streams.hugging_face_graph import has_users_source
-
-        if has_users_source(self.dataset._ex_iterable):
+        if graph.has_users_source(self.dataset._ex_iterable):
             super().pass_on(task)
 
     def describe(self, seed: int) -> dict[str, int]:
         return {"digest of its data sources": digest(sorted(self._names.of(self.dataset._ex_iterable)))}
 
     def first_form(self, rank: int, gather: Callable[[Any], list[Any]]) -> int:
-        from ray_torchsource._loader.streams.hugging_face_graph import code_that_picks_rows
-
         is_suspect = not self._trusts and may_split_by_rank(
-            code_that_picks_rows(self.dataset._ex_iterable), rank, gather
+            graph.code_that_picks_rows(self.dataset._ex_iterable), rank, gather
         )
         return Form.WHOLE_ON_EACH_RANK if is_suspect else Form.UNKNOWN
 
     def open(self, task: Task, setting: Setting) -> Opening:
-        from ray_torchsource._loader.streams import hugging_face_graph as graph
-        from ray_torchsource._loader.streams.hugging_face_split import Splitter
-        from ray_torchsource._loader.streams.hugging_face_steps import Whole
-
         task, opening = within_rank(task)
         step = self.dataset._ex_iterable
         # A generator may divide itself by the number of workers, which would split it twice.

@@ -1,11 +1,7 @@
-"""The graph of steps inside a Hugging Face stream: walking it, copying it, and naming its sources.
-
-Steps are known by their exact class name, so that one from a later release is never split.
-"""
+"""The graph of steps inside a Hugging Face stream: walking it, copying it, and naming its sources."""
 
 import copy
 import os
-from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -15,30 +11,22 @@ from datasets.iterable_dataset import DataSourcesShufflingDisallowed, shift_ex_e
 from datasets.utils.sharding import _merge_gen_kwargs, _split_gen_kwargs
 
 from ray_torchsource._core.permutation import mix
+from ray_torchsource._core.torch_compat.hugging_face import (
+    BY_POSITION,
+    CONCATENATE,
+    FILTER,
+    MAP,
+    PLUMBING,
+    REPEAT,
+    SHUFFLE,
+    SOURCES,
+    copy_of,
+    inputs_of,
+    kind_of,
+    steps_in,
+)
 from ray_torchsource._loader.streams.unsplit import without_root
 from ray_torchsource._reading.sameness.sample_digests import digest
-
-SOURCES = frozenset({"ExamplesIterable", "ArrowExamplesIterable"})
-REBATCH = "RebatchedArrowExamplesIterable"
-PLUMBING = frozenset({"FormattedExamplesIterable", REBATCH, "SelectColumnsIterable"})
-MAP = "MappedExamplesIterable"
-FILTER = "FilteredExamplesIterable"
-SHUFFLE = "BufferShuffledExamplesIterable"
-SHARD_MIXER = "InterleavedShardsExamplesIterable"  # A part of `shuffle`.
-CONCATENATE = "VerticallyConcatenatedMultiSourcesExamplesIterable"
-INTERLEAVE = frozenset({"CyclingMultiSourcesExamplesIterable", "RandomlyCyclingMultiSourcesExamplesIterable"})
-REPEAT = "RepeatExamplesIterable"
-BY_POSITION = frozenset({"SkipExamplesIterable", "TakeExamplesIterable"})
-
-
-def kind_of(step: Any) -> str:
-    return type(step).__name__
-
-
-def inputs_of(step: Any) -> list[Any]:
-    if hasattr(step, "ex_iterables"):
-        return list(step.ex_iterables)
-    return [step.ex_iterable] if hasattr(step, "ex_iterable") else []
 
 
 def with_inputs(step: Any, inputs: list[Any]) -> Any:
@@ -49,12 +37,6 @@ def with_inputs(step: Any, inputs: list[Any]) -> Any:
     elif inputs:
         [step.ex_iterable] = inputs
     return step
-
-
-def steps_in(step: Any) -> Iterator[Any]:
-    yield step
-    for source in inputs_of(step):
-        yield from steps_in(source)
 
 
 def shards_of(source: Any) -> list[dict[str, Any]]:
@@ -105,9 +87,7 @@ def has_exact_state(step: Any) -> bool:
 
 def dataset_of(dataset: Any, step: Any) -> Any:
     """A copy of `dataset` that gives the rows of `step`, as they are."""
-    twin = object.__new__(type(dataset))
-    vars(twin).update(vars(dataset), _ex_iterable=step, _epoch=0, _state_dict=None)
-    return twin
+    return copy_of(dataset, _ex_iterable=step, _epoch=0, _state_dict=None)
 
 
 def at_epoch(step: Any, epoch: int) -> Any:

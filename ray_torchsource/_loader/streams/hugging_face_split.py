@@ -16,10 +16,7 @@ from typing import Any
 from datasets.iterable_dataset import shift_ex_examples_rngs
 
 from ray_torchsource._core.permutation import mix
-from ray_torchsource._loader.agreement import Proof
-from ray_torchsource._loader.streams.base import Task
-from ray_torchsource._loader.streams.dealer import Dealer, Prover, Share, own_sources, share_of
-from ray_torchsource._loader.streams.hugging_face_graph import (
+from ray_torchsource._core.torch_compat.hugging_face import (
     BY_POSITION,
     CONCATENATE,
     FILTER,
@@ -31,12 +28,17 @@ from ray_torchsource._loader.streams.hugging_face_graph import (
     SHARD_MIXER,
     SHUFFLE,
     SOURCES,
-    Names,
     inputs_of,
     kind_of,
+    steps_in,
+)
+from ray_torchsource._loader.agreement import Proof
+from ray_torchsource._loader.streams.base import Task
+from ray_torchsource._loader.streams.dealer import Dealer, Prover, Share, own_sources, share_of
+from ray_torchsource._loader.streams.hugging_face_graph import (
+    Names,
     runs_users_code,
     shards_of,
-    steps_in,
     with_inputs,
     with_shards,
 )

@@ -8,7 +8,6 @@ from ray_torchsource._core.checks import is_instance
 from ray_torchsource._core.torch_compat.hugging_face import is_split_by_node
 from ray_torchsource._core.torch_compat.versions import warn_if_untested
 from ray_torchsource._loader.streams.base import Stream
-from ray_torchsource._loader.streams.hugging_face import HuggingFaceStream
 from ray_torchsource._loader.streams.pipes import PipeStream, PlainPipe, SelfShardingPipe, can_split
 from ray_torchsource._loader.streams.plain import PlainStream, SelfShardingStream, UntouchedStream
 from ray_torchsource._loader.streams.web_dataset import WebDatasetStream, is_web_dataset
@@ -33,6 +32,9 @@ def stream_for(dataset: Any, sharding: str) -> Stream:
         return UntouchedStream(dataset)
     trusts = sharding == "worker_info"
     if is_hugging_face and _is_unaltered(dataset):
+        # It imports `datasets`, which only this user is sure to have.
+        from ray_torchsource._loader.streams.hugging_face import HuggingFaceStream
+
         return HuggingFaceStream(dataset, trusts=trusts)
     if is_web_dataset(dataset):
         return WebDatasetStream(dataset, trusts=trusts)
