@@ -60,7 +60,8 @@ class Agreement:
 
     def _agrees(self, proof: Proof) -> bool:
         if self._channel:
-            return self._channel.is_as_first(f"{proof.sequence}/{proof.block}", proof.digest, proof.readers)
+            pinned = self._channel.pin(f"{proof.sequence}/{proof.block}", str(proof.digest), proof.readers)
+            return int(pinned) == proof.digest
         key = proof.sequence, proof.block
         first = self._first.setdefault(key, [proof.digest, 0])
         first[1] += 1

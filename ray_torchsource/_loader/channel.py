@@ -93,14 +93,14 @@ class Channel:
 
     # Or it can be a notice board, at which no rank waits for another.
 
-    def is_as_first(self, key: str, number: int, expected: int) -> bool:
-        """Whether the first to pin a number under `key` pinned this one. `expected` will come in all."""
+    def pin(self, key: str, text: str, expected: int) -> str:
+        """Returns the text of the first to pin one under `key`. `expected` will come in all."""
         key = f"{self.name}/{key}"
-        first = self._store.compare_set(key, "", str(number))
+        first = self._store.compare_set(key, "", text)
         if self._store.add(f"{key}/count", 1) == expected:
             self._store.delete_key(key)
             self._store.delete_key(f"{key}/count")
-        return int(first) == number
+        return first.decode()
 
     def raise_alarm(self) -> None:
         self._store.set(f"{self.name}/alarm", "")

@@ -41,20 +41,14 @@ class LauncherBoard(Channel):
 
     def first_offer(self, own: Offer) -> Offer:
         """The offer of the rank that came to this pass first."""
-        try:
-            key = f"{self.name}/offer"
-            first = self._store.compare_set(key, "", base64.b64encode(pickle.dumps(own)).decode())
-            if self._store.add(f"{key}/count", 1) == self.ranks.count:
-                self._store.delete_key(key)
-        except dist.DistError:
-            return own
+        first = self.pin("offer", base64.b64encode(pickle.dumps(own)).decode(), self.ranks.count)
         return pickle.loads(base64.b64decode(first))
 
-    def is_as_first(self, key: str, number: int, expected: int) -> bool:
+    def pin(self, key: str, text: str, expected: int) -> str:
         try:
-            return super().is_as_first(key, number, expected)
+            return super().pin(key, text, expected)
         except dist.DistError:  # The agent has left, some minutes after its own ranks had finished.
-            return True
+            return text
 
     def has_alarm(self) -> bool:
         """The rank that finds a difference raises, and torchrun then ends the others."""
