@@ -4,7 +4,7 @@ import pickle
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from itertools import chain, repeat
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader, IterDataPipe
 
@@ -142,10 +142,10 @@ class StreamedSource(Source):
             self._name, ranks.index, self._options.max_errors, board, are_copies=self._are_copies()
         )
         resumes = before.resumes(ranks.index, self._worker_count() or 1, are_copies=self._are_copies())
-        starts, pieces = _on_all_ranks(gather, lambda: self._begin(task, resumes, reports, place))
+        starts, items = _on_all_ranks(gather, lambda: self._begin(task, resumes, reports))
         if (form := self._stream.revised(task, starts, gather)) != task.form:
             self._form = form
-            del pieces
+            del items
             if self._workers:
                 self._workers.restart()
             return self.start(place, seed, ranks, channels)
@@ -155,17 +155,19 @@ class StreamedSource(Source):
         self._standing = standing = before.continued(dict(zip(ranks_heard, starts, strict=True)), reports)
         if any(start.is_unrepeatable for rank in starts for start in rank):
             self._say_unrepeatable()
-            pieces, place = pieces(0), Place(place.epoch, place.position)
+            place = Place(place.epoch, place.position)
         elif place.begun:
-            replayed, pieces = _on_all_ranks(gather, lambda: _replayed(pieces, place))
+            replayed, items = _on_all_ranks(gather, lambda: _passed_over(items, place))
             if is_whole and max(replayed) < place.position:
                 raise ValueError(
                     f"This state was saved after {place.position} batches, but the stream ends after "
                     f"{max(replayed)}. It is from other data; call set_epoch({place.epoch + 1}) to go on "
                     "with the next epoch."
                 )
+        if self._workers:
+            pieces: Iterator[Piece] = (piece for piece in items if piece.batch is not SKIPPED)
         else:
-            pieces = pieces(0)
+            pieces = self._collated(items, task, place.position)
         follows_seed = any(start.follows_seed for start in starts[0]) and not self.already_split
         if channel is None or uneven == "exact":
             return Pass(_alone(pieces, standing, reports, ranks.index), first, follows_seed)
@@ -202,19 +204,17 @@ class StreamedSource(Source):
         )
 
     def _begin(
-        self, task: Task, resumes: dict[int, Resume], reports: Reports, place: Place
-    ) -> tuple[list[Start], Callable[[int], Any]]:
-        """Opens the stream. The function passes over so many batches, and gives the pieces after them."""
+        self, task: Task, resumes: dict[int, Resume], reports: Reports
+    ) -> tuple[list[Start], Iterator[Any]]:
+        """Opens the stream. Its items are the workers' pieces, or else runs that are yet to be collated."""
         self._stream.before_workers(task)
         if self._workers:
-            starts, pieces = self._workers.start(task, resumes, reports)
-            return starts, _Skipping(pieces, place, lambda rest: (p for p in rest if p.batch is not SKIPPED))
+            return self._workers.start(task, resumes, reports)
         size, skips = self._batching.size, self._options.max_errors > 0
         reader = Reader(self._stream, task, Setting(), self._stream_memory, size, skips=skips)
         reported = self._reported(reader, resumes.get(0, Resume()), reports, task)
         start = next(reported)
-        runs = chain(repeat(Run([]), reader.skipped), reported)
-        return [start], _Skipping(runs, place, lambda rest: self._collated(rest, task, place.position))
+        return [start], chain(repeat(Run([]), reader.skipped), reported)
 
     def _reported(self, reader: Reader, resume: Resume, reports: Reports, task: Task) -> Iterator[Any]:
         """The reader's `Start`, and then its runs. Dropping the iterator closes the reader."""
@@ -295,34 +295,22 @@ class StreamedSource(Source):
         )
 
 
-class _Skipping:
-    """A stream's batches, of which a resumed pass leaves out the first. `count` says how many it has."""
+def _passed_over(items: Iterator[Any], place: Place) -> tuple[int, Iterator[Any]]:
+    """Reads up to `place`. It returns how many batches there were, and the items after them.
 
-    def __init__(
-        self, items: Iterator[Any], place: Place, finish: Callable[[Iterator[Any]], Iterator[Piece]]
-    ) -> None:
-        self._items = items
-        self._place = place
-        self._finish = finish
-        self.count = 0
-
-    def __call__(self, skipped: int) -> Iterator[Piece]:
-        """Only errors that the first run also met are passed over."""
-        errors = 0
-        held_back = []  # A worker that ends early sends these, and they are no step.
-        while self.count < skipped and (item := next(self._items, None)) is not None:
-            if getattr(item, "loose", False):
-                held_back.append(item)
-                continue
-            self.count += 1
-            if item.error is not None and (errors := errors + 1) > self._place.errors:
-                raise item.error
-        return self._finish(chain(held_back, self._items))
-
-
-def _replayed(skipping: _Skipping, place: Place) -> tuple[int, Iterator[Piece]]:
-    pieces = skipping(place.position)
-    return skipping.count, pieces
+    Only errors that the first run also met are passed over.
+    """
+    count = 0
+    errors = 0
+    held_back = []  # A worker that ends early sends these, and they are no step.
+    while count < place.position and (item := next(items, None)) is not None:
+        if getattr(item, "loose", False):
+            held_back.append(item)
+            continue
+        count += 1
+        if item.error is not None and (errors := errors + 1) > place.errors:
+            raise item.error
+    return count, chain(held_back, items)
 
 
 def _on_all_ranks(gather: Gather, work: Callable[[], tuple[Any, Any]]) -> tuple[list[Any], Any]:
@@ -344,9 +332,10 @@ def _on_all_ranks(gather: Gather, work: Callable[[], tuple[Any, Any]]) -> tuple[
     return heard, kept
 
 
-class _Failure:
-    def __init__(self, refusal: str | None) -> None:
-        self.refusal = refusal
+class _Failure(NamedTuple):
+    """What a rank tells the others in place of its result."""
+
+    refusal: str | None
 
 
 def _alone(pieces: Iterator[Piece], standing: Standing, reports: Reports, rank: int) -> Iterator[Piece]:
