@@ -8,6 +8,7 @@ import torch.distributed as dist
 from ray_torchsource._loader.frameworks import accelerate_settings
 from ray_torchsource._loader.frameworks.accelerate_link import Link
 from ray_torchsource._loader.frameworks.accelerate_passes import current_pass
+from ray_torchsource._loader.frameworks.skipping import skip_first_batches
 from ray_torchsource._loader.loader import Loader
 from ray_torchsource._setup_dataloader import setup_dataloader
 
@@ -78,7 +79,7 @@ class Accelerator(accelerate.Accelerator):
             dataloader: A prepared loader.
             num_batches: How many of this rank's batches of that epoch have been trained on.
         """
-        return Link.of(self).skip_first_batches(dataloader, num_batches)
+        return skip_first_batches(dataloader, num_batches)
 
     def free_memory(self, *objects: Any) -> Any:
         """Lets go of all that was prepared.

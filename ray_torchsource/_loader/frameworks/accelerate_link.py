@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ray_torchsource._loader.frameworks import accelerate_settings, saving, schedules
-from ray_torchsource._loader.frameworks.skipping import RestOfEpoch
+from ray_torchsource._loader.frameworks.skipping import skip_first_batches
 from ray_torchsource._loader.log import logger
 from ray_torchsource._loader.passes import Reading
 from ray_torchsource._loader.source import Piece
@@ -74,13 +74,6 @@ class Link:
             return len(loader.dataset)
         return loader.batch_size and loader.batch_size * loader._opener.ranks().count
 
-    def skip_first_batches(self, dataloader: Any, num_batches: int = 0) -> Any:
-        if hasattr(dataloader, "_ties"):
-            return RestOfEpoch(dataloader, num_batches)
-        from accelerate import skip_first_batches
-
-        return skip_first_batches(dataloader, num_batches)
-
     def pieces(self, loader: Any, reading: Reading) -> Iterator[Piece]:
         """A pass. After a state from an epoch's last batch it is the next epoch, and not an empty one."""
         would_train = torch.is_grad_enabled() and bool(self._accelerator._optimizers)
@@ -137,7 +130,6 @@ class Link:
 
 def adopt(accelerator: Any, loader: Any) -> None:
     """For accelerate's own Accelerator, whose `prepare` hands back what is no DataLoader."""
-    link = Link.of(accelerator)
-    link.add(loader)
+    Link.of(accelerator).add(loader)
     if type(accelerator).skip_first_batches.__module__.startswith("accelerate."):
-        accelerator.skip_first_batches = link.skip_first_batches
+        accelerator.skip_first_batches = skip_first_batches

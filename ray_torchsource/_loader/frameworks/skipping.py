@@ -7,6 +7,7 @@ from typing import Any
 from ray_torchsource._loader.frameworks.ties import batches_done
 from ray_torchsource._loader.indexed import IndexedSource
 from ray_torchsource._loader.state import Order, Place
+from ray_torchsource._loader.views import public
 
 _REBUILDING = ("skip_first_batches", "prepare_data_loader")
 
@@ -23,6 +24,15 @@ def refuse_rebuilding() -> None:
         )
 
 
+def skip_first_batches(dataloader: Any, num_batches: int = 0, if_too_few: str | None = None) -> Any:
+    """As accelerate's function, for a loader of ours too. `RestOfEpoch` explains `if_too_few`."""
+    if hasattr(dataloader, "_ties"):
+        return RestOfEpoch(dataloader, num_batches, if_too_few)
+    import accelerate
+
+    return accelerate.skip_first_batches(dataloader, num_batches)
+
+
 class RestOfEpoch:
     """A loader's next epoch, from batch `count` on. It has the loader's attributes.
 
@@ -36,9 +46,7 @@ class RestOfEpoch:
         self._if_too_few = if_too_few
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-        return getattr(self._loader, name)
+        return public(self, "_loader", name)
 
     @property
     def dataset(self) -> Any:

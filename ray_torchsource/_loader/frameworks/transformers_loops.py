@@ -13,7 +13,7 @@ import torch
 from ray_torchsource._core.checks import is_instance
 from ray_torchsource._core.torch_compat.versions import warn_if_untested
 from ray_torchsource._loader.frameworks import accelerate_settings, twins
-from ray_torchsource._loader.frameworks.skipping import RestOfEpoch
+from ray_torchsource._loader.frameworks.skipping import skip_first_batches
 from ray_torchsource._loader.passes import Reading
 from ray_torchsource._loader.ranks import Ranks
 from ray_torchsource._loader.source import Piece
@@ -55,11 +55,7 @@ def begin_training(loader: Any, trainer: Any) -> None:
 
 
 def resumed(dataloader: Any, num_batches: int) -> Any:
-    if hasattr(dataloader, "_ties"):
-        return RestOfEpoch(dataloader, num_batches, _TOO_FEW)
-    from accelerate import skip_first_batches
-
-    return skip_first_batches(dataloader, num_batches)
+    return skip_first_batches(dataloader, num_batches, _TOO_FEW)
 
 
 def evaluation_twin(loader: Any, trainer: Any) -> Any:
