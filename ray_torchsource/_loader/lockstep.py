@@ -142,12 +142,14 @@ class Lockstep:
         """Under `drop_last`: rank 0 makes as many batches as all ranks' last samples fill."""
         samples = self._moved(self._loose[:], loose, [sum(loose)] + [0] * (len(loose) - 1))
         self._loose.clear()
-        pieces = []
-        for start in range(0, len(samples) - self.size + 1, self.size):
-            taken, indices = self.split(samples[start : start + self.size])
-            batch, error = attempt(self.collate, taken, start)
-            pieces.append(Piece(batch, self.size, error=error, indices=indices))
-        return pieces
+        starts = range(0, len(samples) - self.size + 1, self.size)
+        return [self._collated(samples[start : start + self.size], start) for start in starts]
+
+    def _collated(self, samples: list[Any], number: int) -> Piece:
+        """One batch of samples that were held back. `number` decides its seed."""
+        taken, indices = self.split(samples)
+        batch, error = attempt(self.collate, taken, number)
+        return Piece(batch, len(samples), error=error, indices=indices)
 
     def _last_steps(self, ready: list[Piece], have: list[int], loose: list[int]) -> Iterator[Piece | None]:
         """Spreads the samples that were held back over the places that whole batches leave free."""
@@ -168,12 +170,10 @@ class Lockstep:
         yield from ready
         rest = iter(samples)
         for number, length in enumerate(sizes):
-            if not length:
+            if length:
+                yield self._collated(list(islice(rest, length)), number)
+            else:
                 yield None
-                continue
-            taken, indices = self.split(list(islice(rest, length)))
-            batch, error = attempt(self.collate, taken, number)
-            yield Piece(batch, length, error=error, indices=indices)
 
     def _moved(self, items: list[T], have: list[int], want: list[int]) -> list[T]:
         """Gives each rank at least what it wants, from the ends of the others' surpluses."""
