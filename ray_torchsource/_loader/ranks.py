@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from typing import Any
 
 import torch.distributed as dist
 
@@ -14,6 +15,13 @@ class Ranks:
     count: int = 1
     group: dist.ProcessGroup | None = None
     reports: bool = True  # Whether dealing says what it repeats or drops.
+
+    def all_gather(self, value: Any) -> list[Any]:
+        """Every rank's value, by a collective. Without a group, this rank's stands for all."""
+        values = [value] * self.count
+        if self.group is not None:
+            dist.all_gather_object(values, value, group=self.group)
+        return values
 
 
 def find_ranks(group: dist.ProcessGroup | None) -> Ranks:

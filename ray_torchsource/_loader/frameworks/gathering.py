@@ -39,7 +39,7 @@ def gathered_tensor(tensor: torch.Tensor, share: Share | None, ranks: Ranks) -> 
     if share is None and tensor.ndim == 0:  # Trainers gather a count in every step, so that must be quick.
         told = [(1, None)] * ranks.count
     else:
-        told = _from_all((len(torch.atleast_1d(tensor)), share), ranks)
+        told = ranks.all_gather((len(torch.atleast_1d(tensor)), share))
     lengths, shares = zip(*told, strict=True)
     tensor = torch.atleast_1d(tensor.detach())
     padded = tensor.new_zeros((max(lengths), *tensor.shape[1:]))
@@ -58,18 +58,11 @@ def gathered_tensor(tensor: torch.Tensor, share: Share | None, ranks: Ranks) -> 
 
 def gathered_objects(items: Iterable[Any], share: Share, ranks: Ranks) -> list[Any]:
     """The ranks' items in one list, without repeats."""
-    lists, shares = zip(*_from_all((list(items), share), ranks), strict=True)
+    lists, shares = zip(*ranks.all_gather((list(items), share)), strict=True)
     kept = [theirs.kept(len(listed)) for theirs, listed in zip(shares, lists, strict=True)]
     rows = [item for listed, count in zip(lists, kept, strict=True) for item in listed[:count]]
     order = _order(shares, kept)
     return rows if order is None else [rows[position] for position in order]
-
-
-def _from_all(value: Any, ranks: Ranks) -> list[Any]:
-    values = [value] * ranks.count
-    if ranks.group is not None:
-        dist.all_gather_object(values, value, group=ranks.group)
-    return values
 
 
 def _order(shares: Iterable[Share], kept: list[int]) -> list[int] | None:

@@ -45,9 +45,8 @@ def _compared(steps: Iterator[Step], ranks: Ranks) -> Iterator[Step]:
     try:
         first += islice(steps, 1)
     finally:  # Also after an error, so that no rank is left waiting.
-        digests: list[Any] = [None] * ranks.count
         own = [digest(step.piece.batch) for step in first if step.piece.error is None]
-        dist.all_gather_object(digests, own, group=ranks.group)
+        digests = ranks.all_gather(own)
     if first and first[0].piece.error is not None:
         raise first[0].piece.error
     if any(theirs != digests[0] for theirs in digests):
