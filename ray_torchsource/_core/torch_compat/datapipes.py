@@ -9,12 +9,15 @@ from torch.utils.data.graph_settings import apply_sharding
 
 
 def datapipe_branches(pipe: IterDataPipe) -> list[list[Any]]:
-    """Returns each path through the graph, from `pipe` back to a source."""
+    """Each path through the graph, from `pipe` back to a source. It is empty if torch cannot walk that."""
 
     def paths(graph: dict[int, Any]) -> list[list[Any]]:
         return [[step, *rest] for step, inputs in graph.values() for rest in paths(inputs) or [[]]]
 
-    return paths(traverse_dps(pipe))
+    try:
+        return paths(traverse_dps(pipe))
+    except Exception:  # torch walks the graph by pickling it, and a user's step can raise anything.
+        return []
 
 
 def is_sharding_filter(step: object) -> bool:

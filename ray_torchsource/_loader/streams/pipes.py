@@ -9,6 +9,7 @@ from ray_torchsource._core.torch_compat.datapipes import (
     is_sharding_filter,
     keeps_every_nth,
 )
+from ray_torchsource._loader.source import unchanged
 from ray_torchsource._loader.streams.base import Opening, Setting, Stream, Task
 from ray_torchsource._loader.streams.dealer import Dealer, Prover
 from ray_torchsource._loader.streams.plain import PlainStream, SelfShardingStream
@@ -93,7 +94,7 @@ class _Proven:
         return len(self._source)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _as_it_is, (self._source,)
+        return unchanged, (self._source,)
 
     def __iter__(self) -> Iterator[Any]:
         self._step.source_datapipe = self._source
@@ -101,15 +102,8 @@ class _Proven:
         return (item for item in self._dealer(self._source) for _ in range(self._dealer.copies))
 
 
-def _as_it_is(source: Any) -> Any:
-    return source
-
-
 def _steps(pipe: Any) -> list[Any]:
-    try:
-        return list({id(step): step for branch in datapipe_branches(pipe) for step in branch}.values())
-    except Exception:  # torch walks the graph by pickling it, and a user's step can raise anything.
-        return []
+    return list({id(step): step for branch in datapipe_branches(pipe) for step in branch}.values())
 
 
 def _runs_users_code(sharding_filter: Any) -> bool:

@@ -42,10 +42,7 @@ def seed_steps(pipe: IterDataPipe, shard: Shard) -> None:
 class _Graph:
     def __init__(self, pipe: IterDataPipe) -> None:
         self._pipe = pipe
-        try:
-            self._branches = datapipe_branches(pipe)
-        except Exception:  # torch walks the graph by pickling it, and a user's step can raise anything.
-            self._branches = []
+        self._branches = datapipe_branches(pipe)
         self.filters = [step for branch in self._branches for step in branch if is_sharding_filter(step)]
 
     def obstacle(self) -> str | None:
