@@ -9,7 +9,8 @@ import pickle
 import random
 import struct
 from collections import defaultdict, deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 from ray_torchsource._core.seeding import GENERATORS
@@ -25,6 +26,8 @@ _PYTHON_TWISTER = struct.Struct("=i624I")
 Check = tuple[int, Any]
 # What travels with a batch: its worker, its `Check`, and its pickled `Mark` or None.
 Note = tuple[int, Check, bytes | None]
+# A rank, a worker, a step, and the check or the mark of that step's batch.
+_Entry = tuple[int, int, int, Any]
 
 
 class Mark(NamedTuple):
@@ -92,9 +95,9 @@ class Drawn:
 class Marks:
     """The latest checks and pickled marks of each (rank, worker), each with the step that its batch was."""
 
-    def __init__(self) -> None:
-        self._checks: dict[tuple[int, int], deque[tuple[int, Any]]] = defaultdict(_latest)
-        self._marks: dict[tuple[int, int], deque[tuple[int, Any]]] = defaultdict(_latest)
+    def __init__(self, checks: Iterable[_Entry] = (), marks: Iterable[_Entry] = ()) -> None:
+        self._checks = _by_reader(checks)
+        self._marks = _by_reader(marks)
 
     def note(self, rank: int, step: int, note: Note | None) -> None:
         if note is not None:
@@ -105,12 +108,7 @@ class Marks:
 
     def up_to(self, position: int) -> "Marks":
         """For each reader, the check of its last batch, and the last mark from before its next."""
-        kept = Marks()
-        for rank, worker, step, check in _last(self._checks, position):
-            kept._checks[rank, worker].append((step, check))
-        for rank, worker, step, mark in _last(self._marks, position + 1):
-            kept._marks[rank, worker].append((step, mark))
-        return kept
+        return Marks(_last(self._checks, position), _last(self._marks, position + 1))
 
     def of(self, rank: int, worker: int) -> tuple[Check | None, bytes | None]:
         check, mark = (found.get((rank, worker)) for found in (self._checks, self._marks))
@@ -130,19 +128,21 @@ class Marks:
 
     @classmethod
     def from_fields(cls, fields: Mapping[str, Any]) -> "Marks":
-        marks = cls()
-        for rank, worker, step, check in from_text(fields["checks"]) if fields.get("checks") else ():
-            marks._checks[rank, worker].append((step, check))
-        for rank, worker, step, mark in from_text(fields["marks"]) if fields.get("marks") else ():
-            marks._marks[rank, worker].append((step, pickle.dumps(Mark(*mark))))
-        return marks
+        checks = from_text(fields["checks"]) if fields.get("checks") else ()
+        marks = from_text(fields["marks"]) if fields.get("marks") else ()
+        return cls(
+            checks, [(rank, worker, step, pickle.dumps(Mark(*mark))) for rank, worker, step, mark in marks]
+        )
 
 
-def _latest() -> deque[tuple[int, Any]]:
-    return deque(maxlen=_KEPT)
+def _by_reader(entries: Iterable[_Entry]) -> dict[tuple[int, int], deque[tuple[int, Any]]]:
+    noted: dict[tuple[int, int], deque[tuple[int, Any]]] = defaultdict(partial(deque, maxlen=_KEPT))
+    for rank, worker, step, value in entries:
+        noted[rank, worker].append((step, value))
+    return noted
 
 
-def _last(noted: Mapping[tuple[int, int], Any], step: int) -> Iterator[tuple[int, int, int, Any]]:
+def _last(noted: Mapping[tuple[int, int], Any], step: int) -> Iterator[_Entry]:
     for (rank, worker), entries in noted.items():
         if fitting := [entry for entry in entries if entry[0] <= step]:
             yield rank, worker, fitting[-1][0], fitting[-1][1]
