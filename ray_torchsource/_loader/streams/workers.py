@@ -6,6 +6,7 @@ import pickle
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence, Sized
+from dataclasses import dataclass, replace
 from itertools import islice, repeat
 from typing import Any
 
@@ -38,25 +39,26 @@ _GATE_SECONDS = 0.0005
 SKIPPED = object()
 
 
+@dataclass
 class _Message:
     """A worker's item. `news` holds the bad samples and the proofs that came with a batch."""
 
-    def __init__(
-        self, kind: int, worker: int, content: Any = None, size: int = 0, note: Any = None, news: Any = None
-    ) -> None:
-        self.kind = kind
-        self.worker = worker
-        self.content = content
-        self.fields = kind, worker, content, size, note, news
+    kind: int
+    worker: int
+    content: Any = None
+    size: int = 0
+    note: Any = None
+    news: Any = None
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Message, self.fields
+    def error(self) -> Exception:
+        """The exception that it holds. A refusal of ours comes as it is, without the worker's traceback."""
+        return self.content.unwrap() if isinstance(self.content, WorkerError) else self.content
 
     def pin_memory(self) -> "_Message":
         """torch calls this in place of going through all that the message holds."""
         if self.kind != _BATCH:
             return self
-        return _Message(self.kind, self.worker, pinned(self.content), *self.fields[3:])
+        return replace(self, content=pinned(self.content))
 
 
 class Workers:
@@ -103,7 +105,7 @@ class Workers:
         firsts = list(islice(messages, self.count))
         for message in firsts:
             if message.kind != _START:
-                raise message.content.unwrap()
+                raise message.error()
         starts, skipped = zip(*(message.content for message in firsts), strict=True)
         messages = _as_if_read(messages, skipped) if any(skipped) else messages
         return list(starts), self._joined(messages, key, task.holds_for > 0, reports)
@@ -124,23 +126,23 @@ class Workers:
             if message is SKIPPED:
                 yield Piece(SKIPPED, position=(position := position + 1))
                 continue
-            kind, worker, content, length, note, news = message.fields
-            if kind == _END:
-                news = content.bad, content.proofs
-                reports.ended(worker, content)
-            elif kind == _REFUSAL:
-                raise content.unwrap()
+            news = message.news
+            if message.kind == _END:
+                news = message.content.bad, message.content.proofs
+                reports.ended(message.worker, message.content)
+            elif message.kind == _REFUSAL:
+                raise message.error()
             if news and (too_many := reports.take(*news)):
                 yield Piece(position=position, error=too_many)
                 raise too_many
-            if kind == _BATCH:
-                yield Piece(content, length, position := position + 1, mark=note)
-            elif kind == _ERROR:
-                yield Piece(position=(position := position + 1), error=content.unwrap())
-            elif kind == _TAIL and holds:
-                yield Piece(content, loose=True)
-            elif kind == _TAIL:
-                tails += pickle.loads(content)
+            if message.kind == _BATCH:
+                yield Piece(message.content, message.size, position := position + 1, mark=message.note)
+            elif message.kind == _ERROR:
+                yield Piece(position=(position := position + 1), error=message.error())
+            elif message.kind == _TAIL and holds:
+                yield Piece(message.content, loose=True)
+            elif message.kind == _TAIL:
+                tails += pickle.loads(message.content)
         collate = self._batching.seeded(key)
         for start in range(0, len(tails), size):
             if self._batching.keeps(samples := tails[start : start + size]):
@@ -167,16 +169,6 @@ def _as_if_read(messages: Iterator[_Message], skipped: Sequence[int]) -> Iterato
                 workers.remove(worker)
             yield message
         turn += 1
-
-
-class _AsItIs:
-    """A refusal of ours, which needs no worker's traceback."""
-
-    def __init__(self, error: Exception) -> None:
-        self._error = error
-
-    def unwrap(self) -> Exception:
-        return self._error
 
 
 class _SharedGate(Gate):
@@ -266,7 +258,7 @@ class _WorkerDataset(IterableDataset):
                 yield self._message(run, task, drawn, is_held=is_held)
         except Exception as error:
             is_ours = isinstance(error, OtherSamples)
-            yield _Message(_REFUSAL, task.worker, _AsItIs(error) if is_ours else WorkerError(error))
+            yield _Message(_REFUSAL, task.worker, error if is_ours else WorkerError(error))
         finally:
             reader.close()
         yield _Message(_END, task.worker, reader.end)
