@@ -13,6 +13,7 @@ from itertools import islice, takewhile
 from types import CodeType, FunctionType
 from typing import Any
 
+from ray_torchsource._core.code import with_inner
 from ray_torchsource._core.held import held, is_users_file
 from ray_torchsource._core.seeding import RandomStream, generators_restored
 from ray_torchsource._reading.sameness.contents import settings, twin_of
@@ -115,9 +116,6 @@ def _names_a_rank(dataset: object) -> bool:
 
 
 def _words(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if type(constant) is CodeType:
-            yield from _words(constant)
-        elif type(constant) is str:
-            yield constant
+    for inner in with_inner(code):
+        yield from inner.co_names
+        yield from (constant for constant in inner.co_consts if type(constant) is str)
