@@ -24,7 +24,7 @@ from ray.util.debug import log_once
 
 from ray_torchsource._ray.compat.errors import made_brief
 from ray_torchsource._ray.compat.pace import EndTasksSoon, RefreshLimits
-from ray_torchsource._ray.compat.plans import has_a_stage_of_ours
+from ray_torchsource._ray.compat.plans import has_a_stage_of_ours, note_if_held_by_write
 from ray_torchsource._ray.compat.processes import in_worker, note, take_notes, task_attempt
 from ray_torchsource._ray.compat.replays import forget_replays, replays_checked
 
@@ -45,6 +45,7 @@ class _WatchOurDatasets(Rule):
 
     def apply(self, plan: Any) -> Any:
         if has_a_stage_of_ours(plan):
+            note_if_held_by_write(plan)
             callbacks = plan.context.custom_execution_callback_classes
             for callback in RefreshLimits, EndTasksSoon, _RaiseLostErrors, _NamePass, _FindRandomSplits:
                 if callback not in callbacks:

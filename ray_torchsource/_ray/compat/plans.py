@@ -5,9 +5,11 @@ from typing import Any
 
 from ray.data import DataContext, Dataset, Datasource
 from ray.data._internal.execution.operators.actor_pool_map_operator import ActorPoolMapOperator
-from ray.data._internal.logical.interfaces import Rule
+from ray.data._internal.execution.operators.input_data_buffer import InputDataBuffer
+from ray.data._internal.execution.operators.task_pool_map_operator import TaskPoolMapOperator
+from ray.data._internal.logical.interfaces import LogicalPlan
 from ray.data._internal.logical.operators import Read, Write
-from ray.data._internal.logical.optimizers import get_logical_ruleset
+from ray.data._internal.logical.optimizers import get_execution_plan
 from ray.data.preprocessor import Preprocessor
 from ray.data.preprocessors import Chain
 
@@ -47,11 +49,6 @@ def upstream_needs(dataset: Dataset) -> tuple[dict[str, float], dict[str, float]
     Returns what their actors hold at the least, and the most that one of their tasks asks for.
     It plans as `Dataset.explain` does, and runs nothing.
     """
-    from ray.data._internal.execution.operators.input_data_buffer import InputDataBuffer
-    from ray.data._internal.execution.operators.task_pool_map_operator import TaskPoolMapOperator
-    from ray.data._internal.logical.interfaces import LogicalPlan
-    from ray.data._internal.logical.optimizers import get_execution_plan
-
     context = dataset.context.copy()
     # Planning with one would warn that a plan without a write cannot be checkpointed.
     context.checkpoint_config = None
@@ -98,8 +95,6 @@ def map_tables(data: Dataset, fn: Any, *, batch_size: int | None, **options: Any
 def may_enlarge_rows(fn: Any) -> None:
     """Marks the function of a stage whose outputs can be many times its inputs."""
     fn.enlarges_rows = True
-    if _FindWrites not in list(rules := get_logical_ruleset()):
-        rules.add(_FindWrites)
 
 
 def is_held_by_write(context: DataContext | None) -> bool:
@@ -107,12 +102,11 @@ def is_held_by_write(context: DataContext | None) -> bool:
     return context is not None and context.get_config(_HELD_BY_WRITE, False)
 
 
-class _FindWrites(Rule):
-    def apply(self, plan: Any) -> Any:
-        functions = (getattr(stage, "fn", None) for stage in plan.dag.post_order_iter())
-        held = isinstance(plan.dag, Write) and any(hasattr(fn, "enlarges_rows") for fn in functions)
-        plan.context.set_config(_HELD_BY_WRITE, held)
-        return plan
+def note_if_held_by_write(plan: Any) -> None:
+    """Leaves the answer to `is_held_by_write` in the plan's context."""
+    functions = (getattr(stage, "fn", None) for stage in plan.dag.post_order_iter())
+    held = isinstance(plan.dag, Write) and any(hasattr(fn, "enlarges_rows") for fn in functions)
+    plan.context.set_config(_HELD_BY_WRITE, held)
 
 
 def selected_columns(source: Datasource) -> list[str]:
