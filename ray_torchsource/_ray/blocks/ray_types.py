@@ -31,7 +31,7 @@ from ray_torchsource._columns.types import (
     null_mask,
     offsets_of,
 )
-from ray_torchsource._ray.compat import wrap_arriving_storage
+from ray_torchsource._ray.compat import tables  # noqa: F401 (it mends how `NestedType` arrives)
 
 FIXED_TYPES = (ArrowTensorType, ArrowTensorTypeV2, pa.FixedShapeTensorType)
 
@@ -86,7 +86,6 @@ class NestedScalar(pa.ExtensionScalar):
 
 
 pa.register_extension_type(NestedType(pa.null()))
-wrap_arriving_storage()
 
 
 def object_array(values: list[Any]) -> np.ndarray:

@@ -40,7 +40,6 @@ from ray_torchsource._ray.compat.processes import (
 )
 from ray_torchsource._ray.compat.replays import count_output
 from ray_torchsource._ray.compat.shards import WatchedShard, repeat_last_pass
-from ray_torchsource._ray.compat.tables import wrap_arriving_storage
 from ray_torchsource._ray.compat.train import (
     checkpointed_by_ray,
     count_no_pass_for_schema,

@@ -14,10 +14,6 @@ from ray._private import arrow_serialization
 _rays_reconstruct_table = arrow_serialization._reconstruct_table
 
 
-def wrap_arriving_storage() -> None:
-    arrow_serialization._reconstruct_table = _reconstruct_table
-
-
 # Under Ray's name, so that a process which gets a table from this one need not import this package.
 @wraps(_rays_reconstruct_table)
 def _reconstruct_table(columns: list[tuple[list[Any], pa.DataType]], schema: pa.Schema) -> pa.Table:
@@ -30,3 +26,6 @@ def _as_type(wanted: pa.DataType, chunks: list[Any], sent: pa.DataType) -> tuple
         return chunks, sent
     payload = arrow_serialization.PicklableArrayPayload
     return [payload(wanted, chunk.length, [], chunk.null_count, 0, [chunk]) for chunk in chunks], wanted
+
+
+arrow_serialization._reconstruct_table = _reconstruct_table
