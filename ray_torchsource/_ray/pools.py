@@ -2,7 +2,6 @@
 
 import logging
 import math
-import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -10,6 +9,7 @@ from typing import NamedTuple
 import ray
 
 from ray_torchsource._ray import compat
+from ray_torchsource._ray.session import free_resources
 
 logger = logging.getLogger(__name__)
 
@@ -54,16 +54,10 @@ class Cluster:
 def current_cluster(*, settled: bool = True) -> Cluster:
     """Without `settled` it does not wait for tasks that are ending, and takes everything for free."""
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    free = _free_resources() if settled else ray.cluster_resources()
+    free = ray.cluster_resources()
+    if settled:  # A read's planning has often just ended.
+        free = free_resources(free.get("CPU", 0), _SETTLING_SECONDS)
     return Cluster(nodes, free, local=compat.started_by_this_process())
-
-
-def _free_resources() -> Mapping[str, float]:
-    """Ray goes on counting a task for a moment after it ends, and a read's planning has often just ended."""
-    deadline, cpus = time.monotonic() + _SETTLING_SECONDS, ray.cluster_resources().get("CPU", 0)
-    while (free := ray.available_resources()).get("CPU", 0) < cpus and time.monotonic() < deadline:
-        time.sleep(0.02)
-    return free
 
 
 def size_pool(asked: Pool, cluster: Cluster, room: Resources, names: Names = SCORING) -> Pool:

@@ -1,7 +1,6 @@
 """A DataLoader's workers as Ray actors. They take requests in turn, and a lost one is replaced."""
 
 import logging
-import time
 import uuid
 import weakref
 from collections import deque
@@ -21,7 +20,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from ray_torchsource._columns.pickling import Pickled, pickle_with_buffers
 from ray_torchsource._loader.remote import Ended, Remote, Served, Settings
-from ray_torchsource._ray.session import ensure_ray
+from ray_torchsource._ray.session import cluster_cpus, ensure_ray, free_resources
 from ray_torchsource._ray.stored_dataset import StoredDataset, pickle_dataset, store
 
 logger = logging.getLogger(__name__)
@@ -99,7 +98,8 @@ class RemoteWorkers(Remote):
                 yield message
 
     def _check_room(self) -> None:
-        if (free := _free_cpus(self.count)) < self.count:
+        seconds = _SETTLING_SECONDS if cluster_cpus() >= self.count else 0
+        if (free := free_resources(self.count, seconds).get("CPU", 0)) < self.count:
             raise self._no_room(free)
 
     def _no_room(self, free: float) -> ValueError:
@@ -194,14 +194,6 @@ class _Call:
     number: int
     arguments: Callable[[], tuple[Any, ...]]
     future: Future[Any] = field(init=False)
-
-
-def _free_cpus(wanted: int) -> float:
-    """Ray goes on counting a task or an actor for a moment after it ends."""
-    deadline = time.monotonic() + _SETTLING_SECONDS * (ray.cluster_resources().get("CPU", 0) >= wanted)
-    while (free := ray.available_resources().get("CPU", 0)) < wanted and time.monotonic() < deadline:
-        time.sleep(0.02)
-    return free
 
 
 def _release(group: Any) -> None:

@@ -3,6 +3,7 @@
 import gc
 import logging
 import os
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -55,6 +56,17 @@ def ray_for_a_command(**options: Any) -> Iterator[None]:
 
 def cluster_cpus() -> int:
     return max(1, int(ray.cluster_resources().get("CPU", 1)))
+
+
+def free_resources(cpus: float, seconds: float) -> dict[str, float]:
+    """What the cluster has free, as soon as that includes `cpus`, or else after `seconds`.
+
+    Ray goes on counting a task or an actor for a moment after it ends.
+    """
+    deadline = time.monotonic() + seconds
+    while (free := ray.available_resources()).get("CPU", 0) < cpus and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return free
 
 
 def first_task(function: Callable[[], Any], **options: Any) -> ray.ObjectRef:
