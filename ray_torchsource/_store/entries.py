@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from ray_torchsource._columns.metadata import from_metadata, to_metadata
 from ray_torchsource._store.keys import KEY, Indices
 from ray_torchsource._store.stamps import StampKind, Stamps, as_stamps, no_stamps
 
@@ -78,20 +79,14 @@ class Entries:
         columns: dict[str, Any] = {"stamp": self.stamps, "index": self.indices, "batch": self.batches}
         if self.keys is not None:
             columns[KEY] = self.keys
-        table = pa.table(columns)
-        sink = pa.BufferOutputStream()
-        options = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
-        with pa.ipc.new_stream(sink, table.schema, options=options) as writer:
-            writer.write_table(table)
-        return {_NOTE: base64.b64encode(sink.getvalue())}
+        return {_NOTE: to_metadata(pa.table(columns), "zstd")}
 
     @classmethod
     def from_notes(cls, notes: Mapping[bytes, bytes], rows: int) -> "Entries":
         """From the footer of a part of any version."""
         if _NOTE not in notes:
             return cls.unbatched(None, _version_1_stamps(notes, rows), np.full(rows, -1))
-        options = pa.ipc.IpcReadOptions(use_threads=False)
-        table = pa.ipc.open_stream(base64.b64decode(notes[_NOTE]), options=options).read_all()
+        table = from_metadata(notes[_NOTE])
         keys = table[KEY].combine_chunks() if KEY in table.column_names else None
         return cls(keys, *(table[name].to_numpy().copy() for name in ("stamp", "index", "batch")))
 
