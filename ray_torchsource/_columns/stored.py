@@ -8,10 +8,12 @@ import numpy as np
 import pyarrow as pa
 
 from ray_torchsource._columns.decode import LISTS
-from ray_torchsource._columns.tensors import pack
+from ray_torchsource._columns.tensors import dense_to_arrow
 from ray_torchsource._columns.types import (
     COMPLEX_FIELD,
     TensorType,
+    among_nulls,
+    as_complex,
     is_number,
     map_children,
     null_mask,
@@ -25,8 +27,10 @@ _AXES = (pa.FixedSizeListType, pa.LargeListType)
 def to_stored(column: np.ndarray | pa.Array, *, ragged: bool = False) -> pa.Array:
     """`ragged` says that a tensor's first axis varies, whatever these rows show."""
     if isinstance(column, np.ndarray):
-        if column.dtype.kind not in "biuf" or ragged or not column.size:
-            return to_stored(pack(list(column)), ragged=ragged) if column.ndim > 1 else _numbers(column)
+        if column.ndim == 1 and column.dtype.kind != "c":
+            return pa.array(column)
+        if column.dtype.kind == "c" or ragged or not column.size:
+            return _from_tensors(dense_to_arrow(column), ragged and column.ndim > 1)
         array = pa.array(np.ascontiguousarray(column).reshape(-1))
         for length in column.shape[:0:-1]:
             array = pa.FixedSizeListArray.from_arrays(array, length)
@@ -45,14 +49,6 @@ def to_stored(column: np.ndarray | pa.Array, *, ragged: bool = False) -> pa.Arra
     return map_children(column, to_stored)
 
 
-def _numbers(column: np.ndarray) -> pa.Array:
-    return (
-        _from_tensors(pack([np.asarray(n) for n in column]), False)
-        if column.dtype.kind == "c"
-        else pa.array(column)
-    )
-
-
 def _from_tensors(tensors: pa.Array, ragged: bool) -> pa.Array:
     data, extents = tensors.storage.drop_null().flatten()
     rank = tensors.type.rank + (tensors.type.dtype.kind == "c")
@@ -65,8 +61,7 @@ def _from_tensors(tensors: pa.Array, ragged: bool) -> pa.Array:
         else:
             array = pa.LargeListArray.from_arrays(offsets_from(sizes.repeat(shapes[:, :axis].prod(1))), array)
     if tensors.null_count:
-        valid = np.asarray(tensors.is_valid())
-        array = array.take(pa.array(np.cumsum(valid) - 1, mask=~valid))
+        array = among_nulls(array, np.asarray(tensors.is_valid()))
     if tensors.type.dtype.kind == "c":
         return pa.StructArray.from_arrays([array], [COMPLEX_FIELD], mask=null_mask(tensors))
     return array
@@ -75,9 +70,7 @@ def _from_tensors(tensors: pa.Array, ragged: bool) -> pa.Array:
 def from_stored(array: pa.Array) -> pa.Array:
     """The same values, with each tensor as one again."""
     if pa.types.is_struct(array.type) and array.type.names == [COMPLEX_FIELD]:
-        pairs = from_stored(array.flatten()[0])
-        dtype = np.result_type(pairs.type.dtype, np.complex64)
-        return TensorType(dtype, pairs.type.shape[:-1]).wrap_array(pairs.storage)
+        return as_complex(from_stored(array.flatten()[0]))
     shapes: list[np.ndarray] = []
     items, firsts = array, np.arange(len(array) + 1)
     while isinstance(items.type, _AXES) and not (shapes and items.null_count):

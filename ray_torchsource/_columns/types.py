@@ -78,6 +78,12 @@ class PickledType(pa.ExtensionType):
 PICKLED = PickledType()
 
 
+def as_complex(pairs: pa.Array) -> pa.Array:
+    """Real tensors with a last axis of two, as the complex ones that they store."""
+    dtype = np.result_type(pairs.type.dtype, np.complex64)
+    return TensorType(dtype, pairs.type.shape[:-1]).wrap_array(pairs.storage)
+
+
 def tuple_fields(length: int) -> list[str]:
     return [f"__{position}__" for position in range(length)]
 
@@ -134,6 +140,11 @@ def is_list(type_: pa.DataType) -> bool:
 
 def null_mask(array: pa.Array) -> pa.Array | None:
     return array.is_null() if array.null_count else None
+
+
+def among_nulls(values: pa.Array, valid: np.ndarray) -> pa.Array:
+    """Undoes `drop_null`: the values in the rows where `valid` is true, and nulls in the others."""
+    return values.take(pa.array(np.cumsum(valid) - 1, mask=~valid))
 
 
 def offsets_from(lengths: np.ndarray) -> np.ndarray:

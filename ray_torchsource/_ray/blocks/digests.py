@@ -10,8 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ray_torchsource._columns.decode import decode
-from ray_torchsource._columns.tensors import value_dtype
-from ray_torchsource._columns.types import PickledType, is_list, offsets_of
+from ray_torchsource._columns.types import PickledType, is_list, is_number, offsets_of
 from ray_torchsource._core.fingerprint import checksum
 from ray_torchsource._ray.blocks.ray_types import plain_column
 
@@ -45,7 +44,7 @@ def _pieces(array: pa.Array) -> Iterator[Any]:
     elif is_list(type_):
         yield offsets_of(array)
         yield from _pieces(array.flatten())
-    elif value_dtype(type_) is not None:
+    elif is_number(type_):
         yield str(type_).encode()
         yield array.to_numpy(zero_copy_only=False)
     elif type_ in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary()):

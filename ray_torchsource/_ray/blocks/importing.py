@@ -11,7 +11,7 @@ from ray.data.extensions import TensorDtype
 
 from ray_torchsource._columns.column import encode_column
 from ray_torchsource._columns.tensors import as_array, dense_to_arrow, is_numeric, value_dtype
-from ray_torchsource._columns.types import PickledType, TensorType, is_list
+from ray_torchsource._columns.types import PickledType, TensorType, among_nulls, is_list
 from ray_torchsource._columns.unify import Mismatch, conform, unify
 from ray_torchsource._core.errors import SampleError
 from ray_torchsource._ray.blocks.categories import (
@@ -168,7 +168,7 @@ def _pandas_scalars(values: list[Any], type_: pa.DataType) -> pa.Array:
     # pandas has no null for an interval of integers, so Arrow puts the nulls in.
     is_present = np.array([value is not None for value in values], bool)
     present = pd.array([value for value in values if value is not None], dtype=type_.to_pandas_dtype())
-    return pa.array(present).take(pa.array(np.cumsum(is_present) - 1, mask=~is_present))
+    return among_nulls(pa.array(present), is_present)
 
 
 def _were_lists(values: list[Any], before: pa.DataType) -> bool:

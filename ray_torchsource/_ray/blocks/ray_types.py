@@ -25,6 +25,8 @@ from ray_torchsource._columns.types import (
     PICKLED,
     PickledType,
     TensorType,
+    among_nulls,
+    as_complex,
     is_list,
     is_marked,
     map_children,
@@ -161,9 +163,7 @@ def to_plain(array: pa.Array) -> pa.Array:
     if isinstance(type_, (*FIXED_TYPES, ArrowVariableShapedTensorType)):
         return _tensors_to_plain(array)
     if pa.types.is_struct(type_) and type_.names == [COMPLEX_FIELD]:
-        pairs = to_plain(array.flatten()[0])
-        dtype = np.result_type(pairs.type.dtype, np.complex64)
-        return TensorType(dtype, pairs.type.shape[:-1]).wrap_array(pairs.storage)
+        return as_complex(to_plain(array.flatten()[0]))
     return map_children(array, to_plain) if has_extension(type_) else array
 
 
@@ -193,8 +193,7 @@ def _tensors_to_plain(array: pa.Array) -> pa.Array:
         return array  # Arrays of text or times are left to their own type.
     if _is_transposed(type_):
         rows = dense_to_arrow(array.drop_null().to_numpy_ndarray())
-        valid = np.asarray(array.is_valid())
-        return rows.take(pa.array(np.cumsum(valid) - 1, mask=~valid))
+        return among_nulls(rows, np.asarray(array.is_valid()))
     plain = TensorType(dtype, tuple(type_.shape))
     if isinstance(type_, ArrowVariableShapedTensorType):
         data, shapes = storage.flatten()

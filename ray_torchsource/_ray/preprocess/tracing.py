@@ -10,6 +10,7 @@ from collections.abc import Hashable
 import numpy as np
 import pyarrow as pa
 
+from ray_torchsource._columns.types import is_number
 from ray_torchsource._ray.blocks.ray_types import dense_view
 from ray_torchsource._ray.row_numbers import Numbers, with_numbers
 
@@ -82,13 +83,6 @@ def _key_of(value: pa.Scalar) -> Hashable:
 
 def _are_equal(first: pa.ChunkedArray, second: pa.ChunkedArray) -> bool:
     """Numbers count by their values, so that labels may change their dtype."""
-    if _is_numeric(first) and _is_numeric(second):
+    if all(is_number(column.type) and not column.null_count for column in (first, second)):
         return np.array_equal(first.to_numpy(), second.to_numpy())
     return first.type == second.type and first.equals(second)
-
-
-def _is_numeric(column: pa.ChunkedArray) -> bool:
-    if column.null_count:
-        return False
-    kind = column.type
-    return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)
