@@ -62,7 +62,7 @@ def _column_like(
 ) -> pa.Array | pa.ChunkedArray:
     """The values as a column, with what they lost of `before` by being handed to a function."""
     if before is None:
-        return _column(name, values, None)
+        return _column(name, values, pa.null())
     if not is_categorical(before):
         return _column(name, values, before.type)
     value_type = before.type.value_type
@@ -92,7 +92,7 @@ def _with_index_type(column: pa.DictionaryArray, index_type: pa.DataType) -> pa.
     return from_codes(codes_of(column), column.dictionary, ordered=column.type.ordered, index_type=index_type)
 
 
-def _categorical(name: str, values: pd.Categorical, before: pa.DataType | None) -> pa.Array:
+def _categorical(name: str, values: pd.Categorical, before: pa.DataType) -> pa.Array:
     # Arrow's own conversion would turn categories that are tuples into lists.
     dictionary = _column(name, values.categories, before)
     if isinstance(dictionary, pa.ChunkedArray):
@@ -101,7 +101,8 @@ def _categorical(name: str, values: pd.Categorical, before: pa.DataType | None) 
     return from_codes(values.codes.copy(), dictionary, ordered=bool(values.ordered), index_type=index_type)
 
 
-def _column(name: str, values: Any, before: pa.DataType | None) -> pa.Array | pa.ChunkedArray:
+def _column(name: str, values: Any, before: pa.DataType) -> pa.Array | pa.ChunkedArray:
+    """`before` is the type that the column had in the input. For a new column, that is the null type."""
     if isinstance(values, pa.Array | pa.ChunkedArray):
         return values
     if isinstance(values, _PANDAS_COLUMNS):
@@ -132,12 +133,12 @@ def _column(name: str, values: Any, before: pa.DataType | None) -> pa.Array | pa
     return _objects(name, list(values), before)
 
 
-def _objects(name: str, values: list[Any], before: pa.DataType | None) -> pa.Array:
-    if before is not None and _were_lists(values, before):
+def _objects(name: str, values: list[Any], before: pa.DataType) -> pa.Array:
+    if _were_lists(values, before):
         values = [value if value is None else value.tolist() for value in values]
-    if before is not None and is_pandas_type(before) and _are_scalars_of(values, before):
+    if is_pandas_type(before) and _are_scalars_of(values, before):
         return _pandas_scalars(values, before)
-    if before is not None and pa.types.is_map(before):
+    if pa.types.is_map(before):
         try:
             if (maps := pa.array(values, before)).to_pylist() == values:
                 return maps
@@ -147,8 +148,6 @@ def _objects(name: str, values: list[Any], before: pa.DataType | None) -> pa.Arr
         column = encode_column(name, values)
     except SampleError as error:
         raise ValueError(f"A batch could not be stored: its {error}") from None
-    if before is None:
-        return to_ray(column)
     if not has_extension(before):
         return _restore(to_ray(column), before)
     array = dense_to_arrow(column) if isinstance(column, np.ndarray) else column
@@ -193,8 +192,8 @@ def _widen(array: pa.Array, before: pa.DataType) -> pa.Array:
         return array
 
 
-def _restore(array: pa.Array, before: pa.DataType | None) -> pa.Array:
-    if before is None or array.type == before or not _is_same_kind(array.type, before):
+def _restore(array: pa.Array, before: pa.DataType) -> pa.Array:
+    if array.type == before or not _is_same_kind(array.type, before):
         return array
     if pa.types.is_null(array.type):
         return pa.nulls(len(array), before)
