@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from ray.data.block import BlockAccessor
 from ray.data.extensions import (
     ArrowPythonObjectType,
     ArrowTensorType,
@@ -98,11 +97,6 @@ def object_array(values: list[Any]) -> np.ndarray:
 def to_block(columns: Columns) -> pa.Table:
     """The columns as a block, with no copy of their tensors."""
     return pa.table({name: to_ray(column) for name, column in columns.items()})
-
-
-def as_table(block: Any) -> pa.Table:
-    """Any of Ray's blocks as an Arrow table."""
-    return block if isinstance(block, pa.Table) else BlockAccessor.for_block(block).to_arrow()
 
 
 def to_ray(column: np.ndarray | pa.Array) -> pa.Array:

@@ -123,7 +123,7 @@ class Preprocessor(StagedPreprocessor):
         table = from_batch({ARRAY_COLUMN: data} if is_bare else data)
         for stage in plan_stages(self, argument="transform_batch_size"):
             tables = list(stage.start(bare_arrays=is_bare)(table))
-            table = concat([t for t in tables if t.num_rows] or tables[:1] or [table.slice(0, 0)])
+            table = concat(tables or [table.slice(0, 0)])
         batch = to_batch(table, batch_format)
         if is_bare and isinstance(batch, dict) and list(batch) == [ARRAY_COLUMN]:
             return batch[ARRAY_COLUMN]

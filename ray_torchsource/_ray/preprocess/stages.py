@@ -17,7 +17,6 @@ from ray_torchsource._core.timing import Stopwatch
 from ray_torchsource._ray import compat
 from ray_torchsource._ray.attempts import Attempt
 from ray_torchsource._ray.blocks.joining import concat, rebatch
-from ray_torchsource._ray.blocks.ray_types import as_table
 from ray_torchsource._ray.monitor.totals import Reporter
 from ray_torchsource._ray.pools import Names, Pool, current_cluster, size_pool
 from ray_torchsource._ray.preprocess.builtin import is_built_into_ray
@@ -144,7 +143,7 @@ class _Worker:
             Attempt.current().on_block(name, f"Lower {self._stage.argument}.") as draws,
         ):
             self._run = self._run or self._stage.start()
-            tables = watch.timed("preprocessing", self._outputs(self._run, as_table(block)))
+            tables = watch.timed("preprocessing", self._outputs(self._run, block))
             while True:
                 with draws:
                     table = next(tables, None)

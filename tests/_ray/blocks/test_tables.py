@@ -14,13 +14,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from ray._private import arrow_serialization
+from ray.data.block import BlockAccessor
 from ray.data.extensions import ArrowTensorArray, TensorArray
 
 from ray_torchsource._ray.blocks.digests import digest
 from ray_torchsource._ray.blocks.exporting import to_batch
 from ray_torchsource._ray.blocks.importing import from_batch
 from ray_torchsource._ray.blocks.joining import align, concat, rebatch
-from ray_torchsource._ray.blocks.ray_types import NestedType, as_table
+from ray_torchsource._ray.blocks.ray_types import NestedType
 from tests import SAMPLES
 from tests._columns.cases import assert_same, grid, target
 
@@ -150,7 +151,7 @@ def test_tensor_columns_that_others_made_convert():
             {"x": pa.FixedShapeTensorArray.from_numpy_ndarray(rows.swapaxes(1, 2).copy().swapaxes(1, 2))}
         ),
         pa.table({"x": ArrowTensorArray.from_numpy(rows)}),
-        as_table(pd.DataFrame({"x": TensorArray(rows)})),
+        BlockAccessor.for_block(pd.DataFrame({"x": TensorArray(rows)})).to_arrow(),
         from_batch(pd.DataFrame({"x": TensorArray(rows)})),
     ):
         assert_same(to_batch(block.slice(1), "numpy")["x"], rows[1:])
