@@ -38,9 +38,6 @@ class Preprocessor(StagedPreprocessor):
     # A checkpoint pickles a user's subclass with the name of its base, which must outlive our file layout.
     __module__ = "ray_torchsource"
     _is_fittable = False
-    num_cpus: float | None = None
-    num_gpus: float | None = None
-    concurrency: Concurrency | None = None
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -128,9 +125,6 @@ class Preprocessor(StagedPreprocessor):
         if is_bare and isinstance(batch, dict) and list(batch) == [ARRAY_COLUMN]:
             return batch[ARRAY_COLUMN]
         return batch
-
-    def _stage_resources(self) -> Resources:
-        return Resources(num_cpus=self.num_cpus, num_gpus=self.num_gpus or None, concurrency=self.concurrency)
 
 
 def _is_bare_array(batch: Any) -> bool:

@@ -16,7 +16,7 @@ from ray_torchsource._ray.blocks.exporting import to_batch
 from ray_torchsource._ray.blocks.importing import ARRAY_COLUMN, from_batch
 from ray_torchsource._ray.compat import chain_members
 from ray_torchsource._ray.preprocess.builtin import is_built_into_ray, on_plain_values
-from ray_torchsource._ray.preprocess.options import BatchSize, Resources
+from ray_torchsource._ray.preprocess.options import BatchSize, Concurrency, Resources
 
 _HOOKS = {"pyarrow": "_transform_arrow", "numpy": "_transform_numpy", "pandas": "_transform_pandas"}
 # The formats that have bare arrays, and have no categorical columns.
@@ -27,9 +27,12 @@ class StagedPreprocessor(RayPreprocessor):
     """What planning knows of our preprocessors, beyond Ray's."""
 
     transform_batch_size: BatchSize | None = None
+    num_cpus: float | None = None
+    num_gpus: float | None = None
+    concurrency: Concurrency | None = None
 
     def _stage_resources(self) -> Resources:
-        raise NotImplementedError
+        return Resources(num_cpus=self.num_cpus, num_gpus=self.num_gpus or None, concurrency=self.concurrency)
 
     def _stage_members(self) -> Sequence[RayPreprocessor] | None:
         """The members, if this is a chain."""
