@@ -39,9 +39,10 @@ class Resumption:
 
         def resumed(*config: Any) -> Any:
             context = ray.train.get_context()
-            worker = _Worker(self, ray.train.get_checkpoint(), context.get_world_rank())
-            reports = _Reports(worker, context.get_world_size())
-            compat.watch_train_worker(worker.watched, reports.announce, reports.add_record)
+            worker = _Worker(
+                self, ray.train.get_checkpoint(), context.get_world_rank(), context.get_world_size()
+            )
+            compat.watch_train_worker(worker.watched, worker.announce, worker.add_record)
             return loop(*config)
 
         resumed.__signature__ = inspect.signature(loop)  # type: ignore[attr-defined]
@@ -66,11 +67,15 @@ class Resumption:
 
 
 class _Worker:
-    """One training worker's shards, and its progress in each."""
+    """One training worker's shards, and its progress in each.
 
-    def __init__(self, run: Resumption, last: Checkpoint | None, rank: int) -> None:
+    At each report it gathers all workers' progress, though only some of them may have a checkpoint.
+    """
+
+    def __init__(self, run: Resumption, last: Checkpoint | None, rank: int, workers: int) -> None:
         self.run = run
         self.rank = rank
+        self.workers = workers
         self.seeds: dict[str, list[int]] = {}
         self.starts: dict[str, Position] = {}
         record = read_run_record(Folder.at(last.path, last.filesystem)) if last else {}
@@ -80,6 +85,10 @@ class _Worker:
             self.starts[name] = course.start(name, saved, rank)
         self.progress = {name: Progress(start) for name, start in self.starts.items()}
         self._shards: dict[str, DataIterator] = {}
+        self._count = 0  # Of its reports.
+        self._snapshots: dict[str, Snapshot] = {}
+        for count in range(2):  # Notes from before a failure.
+            compat.note(self._key(rank, count), None)
         # Any worker may be the first to ask for a shard, and all agree on what a shared dataset needs.
         starts = {name: {"seeds": self.seeds[name], "position": self.starts[name]} for name in run.courses}
         compat.note(f"{run.notes}start", json.dumps(starts).encode())
@@ -92,43 +101,30 @@ class _Worker:
             self._shards[name] = self.progress[name].watch(shard)
         return self._shards[name]
 
-
-class _Reports:
-    """Gathers all workers' progress at each report, though only some of them may have a checkpoint."""
-
-    def __init__(self, worker: _Worker, workers: int) -> None:
-        self._worker = worker
-        self._workers = workers
-        self._count = 0
-        self._snapshots: dict[str, Snapshot] = {}
-        for count in range(2):  # Notes from before a failure.
-            compat.note(self._key(worker.rank, count), None)
-
     def announce(self) -> None:
         """Called as this worker enters a report."""
         self._count += 1
-        self._snapshots = {name: progress.snapshot() for name, progress in self._worker.progress.items()}
+        self._snapshots = {name: progress.snapshot() for name, progress in self.progress.items()}
         note = {"count": self._count, "snapshots": self._snapshots}
-        if self._workers > 1:
-            compat.note(self._key(self._worker.rank, self._count), json.dumps(note).encode())
+        if self.workers > 1:
+            compat.note(self._key(self.rank, self._count), json.dumps(note).encode())
 
     def add_record(self, checkpoint: Checkpoint) -> None:
         """Called once the workers have met in that report, and before the checkpoint is uploaded."""
-        worker = self._worker
-        by_rank = [self._snapshots_of(rank) for rank in range(self._workers)]
+        by_rank = [self._snapshots_of(rank) for rank in range(self.workers)]
         entries = {}
-        for name, course in worker.run.courses.items():
+        for name, course in self.run.courses.items():
             snapshots = [of_rank[name] for of_rank in by_rank]
             if course.is_shared:
                 positions = [position_of(snapshots)]
             else:
                 positions = [position_of([snapshot]) for snapshot in snapshots]
-            entries[name] = course.entry(worker.seeds[name], positions)
-        record = {"datasets": entries, "has_preprocessor": worker.run.has_preprocessor}
+            entries[name] = course.entry(self.seeds[name], positions)
+        record = {"datasets": entries, "has_preprocessor": self.run.has_preprocessor}
         write_run_record(Folder.at(checkpoint.path, checkpoint.filesystem), record)
 
     def _snapshots_of(self, rank: int) -> dict[str, Snapshot]:
-        if rank == self._worker.rank:
+        if rank == self.rank:
             return self._snapshots
         note = json.loads(compat.recall(self._key(rank, self._count)) or "{}")
         if note.get("count") == self._count:
@@ -138,7 +134,7 @@ class _Reports:
 
     def _key(self, rank: int, count: int) -> str:
         # A worker without a checkpoint can be one report ahead, and must not overwrite what is still needed.
-        return f"{self._worker.run.notes}{rank}:{count % 2}"
+        return f"{self.run.notes}{rank}:{count % 2}"
 
 
 def _restore_seeds(data: Dataset, seeds: list[int]) -> None:
