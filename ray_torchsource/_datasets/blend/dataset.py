@@ -140,13 +140,14 @@ class Blend(Dataset[Any]):
 
     # The rest serves the loader's state.
 
+    @property
     def _source_ids(self) -> list[str]:
         """By which a state knows each source."""
         return list(map(repr, self._names))
 
     def _recipe(self) -> int:
         """Stands for all that decides the samples, but for their number."""
-        return checksum([repr((self._seed, self._weights)), self._lengths, self._source_ids()])
+        return checksum([repr((self._seed, self._weights)), self._lengths, self._source_ids])
 
     def _rewind(self) -> None:
         """Shows the order that every epoch and stage has under a state of version 1."""
@@ -160,7 +161,7 @@ class Blend(Dataset[Any]):
                 Cursor(origin[name][1], origin[name][2], tuple(origin[name][3]))
                 if name in origin
                 else new_cursor(self._seed, n)
-                for n, name in enumerate(self._source_ids())
+                for n, name in enumerate(self._source_ids)
             ]
             self._current = ResumedBlend(self._lengths, self._weights, self._seed, cursors)
         elif self._cursors:
@@ -174,13 +175,13 @@ class Blend(Dataset[Any]):
             # A source that is left out for a while keeps its place.
             places = self._origin | {
                 name: [length, *cursor]
-                for name, length, cursor in zip(self._source_ids(), self._lengths, cursors, strict=True)
+                for name, length, cursor in zip(self._source_ids, self._lengths, cursors, strict=True)
             }
         sources = {
             "fixed": self._fixed(),
             "origin": self._origin,
             "places": places,
-            "now": self._source_ids() if places else [],
+            "now": self._source_ids if places else [],
         }
         low, high = span.cuts
         return {
@@ -212,7 +213,7 @@ class Blend(Dataset[Any]):
         self._anchor = epoch, span
 
     def _check_sources(self, sources: Mapping[str, Any]) -> None:
-        kind, now = type(self).__name__, dict(zip(self._source_ids(), self._lengths, strict=True))
+        kind, now = type(self).__name__, dict(zip(self._source_ids, self._lengths, strict=True))
         if sources.get("fixed") != self._fixed() or self._order != "lazy":
             raise ValueError(f"the {kind}'s sources, seed, order or windows differ")
         if not (places := sources["places"]):

@@ -130,7 +130,7 @@ class Nanoset(Blend):
         for start, stop in pairwise(bounds):
             parts.append(part := copy.copy(self))
             part._windows, count = self._windows.between(start, stop), self._num_samples
-            vars(part).pop("_ids", None)
+            vars(part).pop("_source_ids", None)
             count = count and max(1, round(count * stop) - round(count * start))
             part._arrange(part._windows.lengths, self._weights, count, self._seed, self._order, self._cursors)
         return tuple(parts)
@@ -172,11 +172,8 @@ class Nanoset(Blend):
         recipe = f"({self._order!r}, {self._seed}, {self._weights!r}, {cursors and f'[{cursors}]'})"
         return checksum([recipe, np.array(self._lengths), self._some_windows()])
 
-    def _source_ids(self) -> list[str]:
-        return self._ids
-
     @cached_property
-    def _ids(self) -> list[str]:
+    def _source_ids(self) -> list[str]:
         """By their tokens, so that files may move and the list may change its order."""
         ids, seen = [], Counter[int]()
         for windows in np.stack(self._some_windows(), axis=1):
