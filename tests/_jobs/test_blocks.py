@@ -59,7 +59,7 @@ def test_segments_come_back_as_they_were_from_a_row_for_each_sample(fates, share
     segments = list(map(segment_of, starts, fates))
     blocks = list(to_blocks(segments, lambda _: share))
     assert [n for block in blocks for n in block["position"].to_pylist()] == list(range(starts[-1]))
-    found = [segment for block in blocks for segment in segments_in(block)]
+    found = [segment for block in blocks for segment in segments_in(block.combine_chunks())]
     assert list(map(in_plain, found)) == list(map(in_plain, segments))
 
 

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from itertools import chain, islice
 from typing import Any
 
+import pyarrow as pa
 import ray
 from ray.data import DataContext, Dataset, ReadTask
 from ray.data._internal.execution.execution_callback import ExecutionCallback
@@ -28,9 +29,12 @@ from ray_torchsource._ray.compat.plans import has_a_stage_of_ours, note_if_held_
 from ray_torchsource._ray.compat.processes import in_worker, note, take_notes, task_attempt
 from ray_torchsource._ray.compat.replays import forget_replays, replays_checked
 
-# A dataset's last `map_batches` stages may have names that begin so. Ray then neither joins nor cuts the
-# tables that they yield. Joining would cast their columns to common types, by its own rules.
+# A dataset's last `map_batches` stages may have names that begin so. The tables that they yield are then
+# never cut, and are joined only where their schemas are equal. Ray would cast them to common types.
 AS_YIELDED = "Whole job:"
+_JOINED_ROWS = 1024
+_JOINED_BYTES = 32 * 2**20
+_COPIED_BYTES = 2**20
 _SPLIT_BY_POSITION = "ray_torchsource_split_by_position"
 _AT_ONCE = "ray_torchsource_at_once"
 _PASS = "ray_torchsource_pass"
@@ -88,10 +92,31 @@ def _apply_transform(self: MapTransformer, blocks: Iterable[Any], ctx: Any, *arg
         for step in steps:
             step._disable_block_shaping = True
     for step in steps[len(steps) - ctx.op_name.count(AS_YIELDED) :]:
-        step._post_process = iter
+        step._post_process = _joined_where_alike if step is steps[-1] else iter
     outputs = replays_checked(_rays_apply_transform(self, chain(first, blocks), ctx, *args, **kwargs))
     task, attempt = task_attempt()
     return _errors_kept(outputs, task) if attempt else outputs
+
+
+def _joined_where_alike(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
+    """Fewer and larger blocks, since a task that has sent a few waits for the executor's next step."""
+    held: list[pa.Table] = []
+    for table in tables:
+        if held and table.schema != held[0].schema:
+            yield _joined(held)
+            held = []
+        held.append(table)
+        if sum(map(len, held)) >= _JOINED_ROWS or sum(each.nbytes for each in held) >= _JOINED_BYTES:
+            yield _joined(held)
+            held = []
+    if held:
+        yield _joined(held)
+
+
+def _joined(tables: list[pa.Table]) -> pa.Table:
+    """Ray takes long to send many small chunks, and copying large ones would take longer."""
+    table = pa.concat_tables(tables)
+    return table.combine_chunks() if table.nbytes < _COPIED_BYTES else table
 
 
 def _errors_kept(outputs: Iterable[Any], task: str) -> Iterator[Any]:
