@@ -4,7 +4,8 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from types import FrameType
+from itertools import islice
+from traceback import walk_stack
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ import torch
 from ray_torchsource._core.checks import is_instance
 from ray_torchsource._core.torch_compat.versions import warn_if_untested
 from ray_torchsource._loader.frameworks import accelerate_settings, twins
-from ray_torchsource._loader.frameworks.skipping import RestOfEpoch
+from ray_torchsource._loader.frameworks.skipping import skip_first_batches
 from ray_torchsource._loader.passes import Reading
 from ray_torchsource._loader.ranks import Ranks
 from ray_torchsource._loader.source import Piece
@@ -31,16 +32,12 @@ def calling_trainer(method: str, loader: Any) -> Any:
     """The Trainer whose `method` was given this loader and is now asking for its length or batches."""
     if "transformers.trainer" not in sys.modules:
         return None
-    frame: FrameType | None = sys._getframe(1)
-    for _ in range(_DEPTH):
-        if frame is None:
-            break
+    for frame, _ in islice(walk_stack(sys._getframe(1)), _DEPTH):
         if frame.f_code.co_name == method and frame.f_locals.get("dataloader") is loader:
             trainer = frame.f_locals.get("self")
             if is_instance(trainer, "transformers.trainer", "Trainer"):
                 warn_if_untested("transformers")
                 return trainer
-        frame = frame.f_back
     return None
 
 
@@ -58,11 +55,7 @@ def begin_training(loader: Any, trainer: Any) -> None:
 
 
 def resumed(dataloader: Any, num_batches: int) -> Any:
-    if hasattr(dataloader, "_ties"):
-        return RestOfEpoch(dataloader, num_batches, _TOO_FEW)
-    from accelerate import skip_first_batches
-
-    return skip_first_batches(dataloader, num_batches)
+    return skip_first_batches(dataloader, num_batches, _TOO_FEW)
 
 
 def evaluation_twin(loader: Any, trainer: Any) -> Any:

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from ray.data.block import BlockAccessor
 from ray.data.extensions import (
     ArrowPythonObjectType,
     ArrowTensorType,
@@ -25,13 +24,15 @@ from ray_torchsource._columns.types import (
     PICKLED,
     PickledType,
     TensorType,
+    among_nulls,
+    as_complex,
     is_list,
     is_marked,
     map_children,
     null_mask,
     offsets_of,
 )
-from ray_torchsource._ray.compat import wrap_arriving_storage
+from ray_torchsource._ray.compat import tables  # noqa: F401 (it mends how `NestedType` arrives)
 
 FIXED_TYPES = (ArrowTensorType, ArrowTensorTypeV2, pa.FixedShapeTensorType)
 
@@ -86,7 +87,6 @@ class NestedScalar(pa.ExtensionScalar):
 
 
 pa.register_extension_type(NestedType(pa.null()))
-wrap_arriving_storage()
 
 
 def object_array(values: list[Any]) -> np.ndarray:
@@ -97,11 +97,6 @@ def object_array(values: list[Any]) -> np.ndarray:
 def to_block(columns: Columns) -> pa.Table:
     """The columns as a block, with no copy of their tensors."""
     return pa.table({name: to_ray(column) for name, column in columns.items()})
-
-
-def as_table(block: Any) -> pa.Table:
-    """Any of Ray's blocks as an Arrow table."""
-    return block if isinstance(block, pa.Table) else BlockAccessor.for_block(block).to_arrow()
 
 
 def to_ray(column: np.ndarray | pa.Array) -> pa.Array:
@@ -162,9 +157,7 @@ def to_plain(array: pa.Array) -> pa.Array:
     if isinstance(type_, (*FIXED_TYPES, ArrowVariableShapedTensorType)):
         return _tensors_to_plain(array)
     if pa.types.is_struct(type_) and type_.names == [COMPLEX_FIELD]:
-        pairs = to_plain(array.flatten()[0])
-        dtype = np.result_type(pairs.type.dtype, np.complex64)
-        return TensorType(dtype, pairs.type.shape[:-1]).wrap_array(pairs.storage)
+        return as_complex(to_plain(array.flatten()[0]))
     return map_children(array, to_plain) if has_extension(type_) else array
 
 
@@ -194,8 +187,7 @@ def _tensors_to_plain(array: pa.Array) -> pa.Array:
         return array  # Arrays of text or times are left to their own type.
     if _is_transposed(type_):
         rows = dense_to_arrow(array.drop_null().to_numpy_ndarray())
-        valid = np.asarray(array.is_valid())
-        return rows.take(pa.array(np.cumsum(valid) - 1, mask=~valid))
+        return among_nulls(rows, np.asarray(array.is_valid()))
     plain = TensorType(dtype, tuple(type_.shape))
     if isinstance(type_, ArrowVariableShapedTensorType):
         data, shapes = storage.flatten()

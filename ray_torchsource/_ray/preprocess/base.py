@@ -38,9 +38,6 @@ class Preprocessor(StagedPreprocessor):
     # A checkpoint pickles a user's subclass with the name of its base, which must outlive our file layout.
     __module__ = "ray_torchsource"
     _is_fittable = False
-    num_cpus: float | None = None
-    num_gpus: float | None = None
-    concurrency: Concurrency | None = None
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -123,14 +120,11 @@ class Preprocessor(StagedPreprocessor):
         table = from_batch({ARRAY_COLUMN: data} if is_bare else data)
         for stage in plan_stages(self, argument="transform_batch_size"):
             tables = list(stage.start(bare_arrays=is_bare)(table))
-            table = concat([t for t in tables if t.num_rows] or tables[:1] or [table.slice(0, 0)])
+            table = concat(tables or [table.slice(0, 0)])
         batch = to_batch(table, batch_format)
         if is_bare and isinstance(batch, dict) and list(batch) == [ARRAY_COLUMN]:
             return batch[ARRAY_COLUMN]
         return batch
-
-    def _stage_resources(self) -> Resources:
-        return Resources(num_cpus=self.num_cpus, num_gpus=self.num_gpus or None, concurrency=self.concurrency)
 
 
 def _is_bare_array(batch: Any) -> bool:
