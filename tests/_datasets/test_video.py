@@ -1,5 +1,6 @@
 import io
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 from functools import cache, partial
 
@@ -227,3 +228,26 @@ def test_its_settings_are_checked_and_are_part_of_the_identity(tmp_path):
         for value in 0, "1":
             with pytest.raises((TypeError, ValueError), match=f"{name} must be"):
                 rts.VideoFolder(tmp_path, **{name: value})
+
+
+def converted_frame(_):
+    frame = av.VideoFrame.from_ndarray(np.full((480, 640, 3), 128, np.uint8), "rgb24")
+    return {"grey": int(frame.to_ndarray(format="gray")[0, 0])}
+
+
+@pytest.mark.timeout(60)
+def test_workers_do_not_hang_on_the_converter_that_pyav_has_cached_in_their_parent():
+    class Frames:
+        __getitem__ = staticmethod(converted_frame)
+
+        def __len__(self):
+            return 4
+
+    def greys():
+        return rts.export(Frames(), None, engine="local", num_workers=1).to_arrow()["grey"].to_pylist()
+
+    expected = [converted_frame(0)["grey"]] * 4
+    assert greys() == expected
+    converted_frame(0)
+    with ThreadPoolExecutor(1) as other_thread:
+        assert other_thread.submit(greys).result() == expected

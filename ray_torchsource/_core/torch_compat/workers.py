@@ -2,7 +2,9 @@
 
 import itertools
 import math
+import os
 import signal
+import sys
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -103,6 +105,19 @@ def register_collate(sample_type: type, collate: Any) -> None:
 def show_in_worker_info(dataset: object) -> None:
     """Makes `get_worker_info().dataset` the user's, in a worker that runs a wrapper of ours."""
     object.__setattr__(get_worker_info(), "dataset", dataset)
+
+
+def _drop_video_converters() -> None:
+    """PyAV caches a converter for each thread, with a pool of threads that a fork leaves behind.
+
+    A worker would wait for that pool for ever, as it uses a converter or frees one. PyAV makes new ones.
+    """
+    frames: Any = sys.modules.get("av.video.frame")
+    if hasattr(frames, "_thread_local"):
+        frames._thread_local = threading.local()
+
+
+os.register_at_fork(before=_drop_video_converters)
 
 
 def start_workers(loader: DataLoader[Any]) -> Iterator[Any]:
