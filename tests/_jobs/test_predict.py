@@ -183,8 +183,8 @@ def test_texts_are_batched_by_their_tokens_where_the_mask_shows_them(num_workers
     texts = [" ".join(["a"] * 20) + "a" * n if n % 2 else "a" * (40 + n) for n in range(64)]
     found = column(predict(Letters(), texts, collate_fn=tokenize, batch_size=8, num_workers=num_workers))
     assert list(found.items()) == [(n, len(text.replace(" ", ""))) for n, text in enumerate(texts)]
-    # The first batch is the plain loop's, and holds four short texts.
-    assert sum(rows * width for rows, width in shapes) == 32 * 20 + 4 * 20 + 28
+    # The first batch is the plain loop's. The other 28 long texts take four more, which leaves 24 short.
+    assert sorted(shapes) == [(8, 1)] * 3 + [(8, 20)] * 5
 
 
 def test_a_checkpoints_preprocessor_runs_first_at_its_own_batch_size(engine):
