@@ -102,6 +102,7 @@ def test_an_error_in_a_retry_is_raised_though_ray_drops_it(cluster, tmp_path):
             raise KeyError("only in the retry")
         # Ray lets a task run two blocks ahead, so the first of these have been taken.
         yield from [batch] * 8
+        time.sleep(0.5)  # A death between a block and its metadata gives another error, which names this one.
         (tmp_path / "died").touch()
         os._exit(1)
 
