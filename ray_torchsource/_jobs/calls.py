@@ -1,22 +1,19 @@
 """`predict`, `export` and `write_parquet`: their arguments, and the choice of an engine."""
 
 import logging
-import os
-import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from importlib import import_module
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, RandomSampler, SequentialSampler, default_collate
 
 from ray_torchsource._core.checks import column_list, is_instance, one_of, whole_number
-from ray_torchsource._core.collecting import collecting_rarely
 from ray_torchsource._core.device import resolve_device
 from ray_torchsource._core.storage import StrPath
 from ray_torchsource._datasets.kinds import check_dataset, is_factory, is_map_style
+from ray_torchsource._jobs.choosing import automatic_engine, needs_ray, started_on_ray
 from ray_torchsource._jobs.engine import Engine
 from ray_torchsource._jobs.local.engine import LocalEngine
 from ray_torchsource._jobs.result import Result
@@ -289,44 +286,12 @@ def prediction(
 def engine_for(job: Job, engine: str) -> Callable[[Job, Folder], Engine]:
     """The function that starts the engine of this name."""
     if one_of("engine", engine, ("auto", *ENGINES)) == "auto":
-        engine = "ray" if _needs_ray(job) or _suggests_ray(job) else "local"
-    if engine != "ray" and _needs_ray(job):
+        return automatic_engine(job)
+    if engine != "ray" and needs_ray(job):
         raise ValueError(
             f'engine="{engine}" takes neither a Ray dataset nor an option for Ray\'s workers. Leave it out.'
         )
     return ENGINES[engine]
 
 
-def _started_on_ray(job: Job, folder: Folder) -> Engine:
-    with collecting_rarely():
-        from ray_torchsource._ray.session import ensure_ray
-
-        ensure_ray(meanwhile=partial(import_module, "ray_torchsource._jobs.on_ray"))
-        from ray_torchsource._jobs.on_ray import RayEngine, UnpicklableError
-    try:
-        return RayEngine(job, folder)
-    except UnpicklableError as error:
-        if _needs_ray(job):
-            raise
-        logger.warning("%s The job runs on this machine alone instead.", error)
-        return LocalEngine(job, folder)
-
-
-ENGINES: dict[str, Callable[[Job, Folder], Engine]] = {"local": LocalEngine, "ray": _started_on_ray}
-
-
-def _needs_ray(job: Job) -> bool:
-    return bool(job.is_ray_dataset or job.pool or job.read_tasks)
-
-
-def _suggests_ray(job: Job) -> bool:
-    if os.environ.get("RAY_ADDRESS") or ("ray" in sys.modules and sys.modules["ray"].is_initialized()):
-        return True
-    # A model that is on GPUs already may need them all.
-    is_placed = isinstance(job.model, torch.nn.Module) and len({p.device for p in job.model.parameters()}) > 1
-    return (
-        job.model is not None
-        and job.calling.device == "auto"
-        and not is_placed
-        and torch.cuda.device_count() > 1
-    )
+ENGINES: dict[str, Callable[[Job, Folder], Engine]] = {"local": LocalEngine, "ray": started_on_ray}
