@@ -21,6 +21,7 @@ SUITES = [
     "writing",
     "gpu",
     "tokens",
+    "packing",
     "loader",
     "loader_kinds",
     "feeding",

@@ -15,7 +15,8 @@ MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 WHISPER = "openai/whisper-tiny"
 DETR = "facebook/detr-resnet-50"
 FLAN_T5 = "google/flan-t5-small"
-ONLY_FOR_A_RELEASE = (WHISPER, DETR, FLAN_T5)
+DISTILGPT2 = "distilbert/distilgpt2"
+ONLY_FOR_A_RELEASE = (WHISPER, DETR, FLAN_T5, DISTILGPT2)
 MODELS = {
     MINILM: [
         *("config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"),
@@ -30,6 +31,10 @@ MODELS = {
         *("added_tokens.json", "special_tokens_map.json"),
     ],
     DETR: ["config.json", "preprocessor_config.json", "model.safetensors"],
+    DISTILGPT2: [
+        *("config.json", "generation_config.json", "model.safetensors"),
+        *("tokenizer.json", "tokenizer_config.json", "vocab.json", "merges.txt"),
+    ],
     FLAN_T5: [
         *("config.json", "generation_config.json", "model.safetensors"),
         *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from ray_torchsource._datasets.images.folder import ImageFolder as ImageFolder
     from ray_torchsource._datasets.media.audio import AudioFolder as AudioFolder
     from ray_torchsource._datasets.media.video import VideoFolder as VideoFolder
+    from ray_torchsource._datasets.packed.dataset import Packed as Packed
     from ray_torchsource._datasets.parquet.dataset import ParquetDataset as ParquetDataset
     from ray_torchsource._datasets.tar.dataset import TarDataset as TarDataset
     from ray_torchsource._datasets.tokens.nanoset import Nanoset as Nanoset
@@ -53,6 +54,7 @@ _HOMES = {
     "Loader": "_loader.loader",
     "Monitor": "_ray.monitor.monitor",
     "Nanoset": "_datasets.tokens.nanoset",
+    "Packed": "_datasets.packed.dataset",
     "ParquetDataset": "_datasets.parquet.dataset",
     "Predictor": "_ray.predict.predictor",
     "Preprocessor": "_ray.preprocess.base",

@@ -61,6 +61,10 @@ def nanoset(folder):
     return rts.Nanoset(folder / "tokens.npy", sequence_length=1)
 
 
+def packed(folder):
+    return rts.Packed([[n, n] for n in range(N)], 3)
+
+
 def parquet(folder):
     return rts.ParquetDataset(folder / "rows.parquet", shuffle=True)
 

@@ -21,6 +21,7 @@ KINDS = {
     "map-style": (kinds.map_style, "auto"),
     "TensorDataset": (kinds.tensors, "auto"),
     "Nanoset": (kinds.nanoset, "auto"),
+    "Packed": (kinds.packed, "auto"),
     "ParquetDataset": (kinds.parquet, "auto"),
     "TarDataset": (kinds.tar, "auto"),
     "Files": (kinds.files, "auto"),

@@ -22,7 +22,7 @@ def test_the_loader_and_our_datasets_import_no_ray_and_no_framework_unasked():
     script = """if True:
         import sys, torch
         from ray_torchsource import Nanoset, ParquetDataset, SampleError, setup_dataloader, to_device
-        from ray_torchsource import AudioFolder, Files, VideoFolder
+        from ray_torchsource import AudioFolder, Files, Packed, VideoFolder
         heavy = {"accelerate", "av", "lightning", "ray", "transformers"}
         list(setup_dataloader(torch.utils.data.DataLoader(range(2)), mode="eval"))
         print(sorted(heavy & set(sys.modules)))

@@ -8,6 +8,7 @@ from typing import Any
 import transformers
 from transformers.trainer_pt_utils import BatchRebalanceSampler
 
+from ray_torchsource._huggingface import packing
 from ray_torchsource._huggingface.accelerator import Accelerator
 from ray_torchsource._loader.frameworks import saving, transformers_loops
 from ray_torchsource._loader.frameworks.ties import batches_done
@@ -25,6 +26,8 @@ class Trainer(transformers.Trainer):
 
     _train_loader: Loader | None = None
     _has_restored_loader = False
+    _must_check_packing = False
+    data_collator: Any
 
     def create_accelerator_and_postprocess(self) -> None:
         """Makes the Trainer's Accelerator one of ours."""
@@ -43,9 +46,16 @@ class Trainer(transformers.Trainer):
         is_training: bool = False,
         dataloader_key: str | None = None,
     ) -> Loader:
-        loader = super()._get_dataloader(
-            dataset, description, batch_size, sampler_fn, is_training, dataloader_key
-        )
+        users_collator = self.data_collator
+        if packing.is_packed(dataset):
+            self.data_collator = packing.PackedCollator(users_collator)
+            self._must_check_packing = True
+        try:
+            loader = super()._get_dataloader(
+                dataset, description, batch_size, sampler_fn, is_training, dataloader_key
+            )
+        finally:
+            self.data_collator = users_collator
         loader._seed.settle(transformers_loops.seed_of(self))
         if not is_training:
             loader._change_options(mode="eval")
@@ -55,6 +65,14 @@ class Trainer(transformers.Trainer):
             # It gives only this rank's batches, and as many on every rank.
             loader._change_options(sharding="none", uneven="exact")
         return loader
+
+    def _prepare_inputs(self, inputs: Any) -> Any:
+        inputs = super()._prepare_inputs(inputs)
+        # Only now is the model on its device, and wrapped for its ranks.
+        if self._must_check_packing and "position_ids" in inputs:
+            packing.check_examples_stay_apart(self.model_wrapped, inputs)
+            self._must_check_packing = False
+        return inputs
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
         """As transformers'.

@@ -114,3 +114,34 @@ def plain_loss(batches):
         batch = torch.utils.data.default_collate([row(index) for index in indices])
         total += model(**batch).loss.item() * len(indices)
     return total / sum(map(len, batches))
+
+
+def model_of(family, **settings):
+    """With large weights, so that a token's logits show which others it has attended to."""
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.AutoConfig.for_model(family, vocab_size=VOCABULARY, **sizes)
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config, **settings).eval()
+    for weight in model.parameters():
+        torch.nn.init.normal_(weight, std=0.5)
+    return model
+
+
+def chats():
+    """Examples of unequal lengths, with no loss on their first two tokens."""
+    draws = random.Random(0)
+    texts = [draws.choices(range(VOCABULARY), k=length) for length in (3, 9, 4, 6, 12, 5, 3, 7)]
+    return [{"input_ids": tokens, "labels": [-100, -100, *tokens[2:]]} for tokens in texts]
+
+
+@torch.no_grad()
+def loss_one_by_one(model, examples):
+    """The mean loss of a labelled token, with each example scored alone."""
+    total = 0.0
+    count = 0
+    for example in examples:
+        labels = torch.tensor([example["labels"]])
+        labelled = int((labels[:, 1:] != -100).sum())
+        total += model(input_ids=torch.tensor([example["input_ids"]]), labels=labels).loss.item() * labelled
+        count += labelled
+    return total / count
