@@ -35,7 +35,7 @@ def setup_dataloader(
 
     Args:
         loader: A `DataLoader` over any dataset, a `WebLoader`, or an unused `DataLoader2`.
-        device: Where batches go. "auto" is this process's CUDA device, if it has one. None moves nothing.
+        device: Where batches go. "auto" is this process's GPU, if it has one. None moves nothing.
         uneven: Where the ranks' shares differ: "auto" evens out the last batches, "pad" repeats samples,
             "drop" leaves some out, and "exact" lets the ranks take different numbers of steps.
         sharding: "auto"; "worker_info" for a stream whose `get_worker_info()` is to count the workers of all

@@ -47,10 +47,10 @@ def pytest_collection():
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
-        import torch
+        from ray_torchsource._core.device import gpu_type
 
-        if not torch.cuda.is_available():
-            pytest.skip("needs a CUDA device")
+        if gpu_type() is None:
+            pytest.skip("needs a GPU")
     for marker in item.iter_markers("model"):
         from devtools.models import missing_files
 

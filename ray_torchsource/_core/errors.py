@@ -2,6 +2,16 @@
 
 from typing import Any
 
+# Only the allocators of CUDA and XPU raise an OutOfMemoryError. For the others, only the text tells.
+_OUT_OF_MEMORY = (
+    "out of memory",  # MPS, and CUDA's runtime.
+    "can't allocate",  # The CPU.
+    "ALLOC_FAILED",  # cuBLAS, cuFFT, cuSOLVER, cuSPARSE, cuDNN 8, and their kin on ROCm.
+    "ALLOCATION_FAILED",  # cuDNN 9.
+    "OUT_OF_DEVICE_MEMORY",  # XPU's runtime.
+    "Invalid buffer size:",  # MPS, for one tensor that is larger than a buffer can be.
+)
+
 
 class SampleError(RuntimeError):
     """A sample could not be read or scored, or does not fit beside the others.
@@ -19,10 +29,7 @@ class SampleError(RuntimeError):
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    # Torch's CPU allocator raises a plain RuntimeError, so only the text tells.
-    said = isinstance(error, RuntimeError) and any(
-        words in str(error) for words in ("out of memory", "can't allocate")
-    )
+    said = isinstance(error, RuntimeError) and any(words in str(error) for words in _OUT_OF_MEMORY)
     return said or isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
 
 

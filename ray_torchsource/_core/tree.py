@@ -2,15 +2,20 @@
 
 import copy
 import dataclasses
+import functools
+import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any, TypeGuard
 
 import numpy as np
 import torch
 
+logger = logging.getLogger(__name__)
+
 Dtypes = torch.dtype | Mapping[str, torch.dtype] | None
 _IMMUTABLE: frozenset[type] = frozenset({str, bytes, int, float, bool, type(None)})
 _PLAIN_LEAVES = _IMMUTABLE | {torch.Tensor}
+NARROWED_FOR_MPS = {torch.float64: torch.float32, torch.complex128: torch.complex64}  # It has no doubles.
 
 
 def to_device(batch: Any, device: str | torch.device, *, non_blocking: bool = False) -> Any:
@@ -18,13 +23,16 @@ def to_device(batch: Any, device: str | torch.device, *, non_blocking: bool = Fa
 
     Args:
         batch: Tensors and other values, alone or in mappings, lists, tuples and dataclasses.
-        device: Where they go.
+        device: Where they go. On MPS, which has no float64, such a tensor becomes float32.
         non_blocking: Passed to each tensor's `.to`.
     """
     target = torch.device(device)
 
     def move(leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor):
+            if target.type == "mps" and leaf.dtype in NARROWED_FOR_MPS:
+                _warn_of_narrowing()
+                leaf = leaf.to(NARROWED_FOR_MPS[leaf.dtype])
             return leaf.to(target, non_blocking=non_blocking)
         if not _moves_itself(leaf):
             return leaf
@@ -33,6 +41,11 @@ def to_device(batch: Any, device: str | torch.device, *, non_blocking: bool = Fa
         return leaf if moved is None else moved
 
     return map_leaves(move, batch)
+
+
+@functools.cache
+def _warn_of_narrowing() -> None:
+    logger.warning("MPS has no float64, so such tensors go there as float32. Pass device='cpu' to keep them.")
 
 
 def map_leaves(fn: Callable[[Any], Any], batch: Any) -> Any:

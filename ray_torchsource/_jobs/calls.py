@@ -258,7 +258,7 @@ def prediction(
             "not. An example is call=lambda model, batch: model.generate(**batch)."
         )
     check_autocast(calling.autocast)
-    if str(calling.device) not in ("auto", "cuda"):  # Those may be a cluster's.
+    if str(calling.device) not in ("auto", "cuda", "xpu"):  # Those may be a cluster's.
         resolve_device(calling.device)
     loaders = job.batching or Batching()
     size = (

@@ -53,5 +53,5 @@ def _suggests_ray(job: Job) -> bool:
         job.model is not None
         and job.calling.device == "auto"
         and not is_placed
-        and torch.cuda.device_count() > 1
+        and torch.accelerator.device_count() > 1
     )

@@ -172,7 +172,7 @@ def _pool_for(job: Job) -> Pool:
     if job.calling.device == "auto":
         wants_gpu = whole.has_gpus()
     else:
-        wants_gpu = torch.device(job.calling.device or "cpu").type == "cuda"
+        wants_gpu = torch.device(job.calling.device or "cpu").type in ("cuda", "xpu")
     return asked_pool(
         job.pool.get("min_scoring_workers"),
         job.pool.get("max_scoring_workers"),

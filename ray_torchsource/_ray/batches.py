@@ -39,7 +39,7 @@ def iter_torch_batches(
         data: The rows, from any source.
         batch_size: Rows in each batch but the last. None gives each block whole.
         dtypes: A dtype for all tensors, or for the columns that it names.
-        device: Where the tensors go. "auto" is this process's CUDA device if it has one, and else the CPU.
+        device: Where the tensors go. "auto" is this process's GPU if it has one, and else the CPU.
         drop_last: Whether to leave out a short last batch.
         collate_fn: Makes the batch instead, from a dict of NumPy arrays.
     """

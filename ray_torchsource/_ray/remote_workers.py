@@ -13,12 +13,12 @@ from itertools import chain
 from typing import Any
 
 import ray
-import torch
 from ray.exceptions import ObjectLostError, RayActorError, RayTaskError
 from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from ray_torchsource._columns.pickling import Pickled, pickle_with_buffers
+from ray_torchsource._core.device import can_pin_memory
 from ray_torchsource._loader.remote import Ended, Remote, Served, Settings
 from ray_torchsource._ray.session import cluster_cpus, ensure_ray, free_resources
 from ray_torchsource._ray.stored_dataset import StoredDataset, pickle_dataset, store
@@ -173,7 +173,7 @@ class RemoteWorkers(Remote):
             except TimeoutError:
                 raise RuntimeError(f"DataLoader timed out after {self._settings.timeout} seconds") from None
             waiting.popleft()
-            return answer.load(pinned=self._settings.pinned and torch.cuda.is_available())
+            return answer.load(pinned=self._settings.pinned and can_pin_memory())
         raise RuntimeError(
             f"One batch has ended {_DEATHS_IN_A_BATCH} remote workers, by a crash or for lack of memory. "
             "Run the loader without remote_workers to see which sample does that."

@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 from ray_torchsource._core.device import resolve_device
+from ray_torchsource._core.tree import NARROWED_FOR_MPS
 
 
 @dataclass
@@ -39,6 +40,15 @@ def _devices_of(module: nn.Module) -> list[torch.device]:
     return list(dict.fromkeys(tensor.device for tensor in chain(module.parameters(), module.buffers())))
 
 
+def _device_for(module: nn.Module, device: str | torch.device | None) -> torch.device:
+    target = resolve_device(device)
+    if device == "auto" and target.type == "mps":
+        tensors = chain(module.parameters(), module.buffers())
+        if any(tensor.dtype in NARROWED_FOR_MPS for tensor in tensors):
+            return torch.device("cpu")
+    return target
+
+
 @contextlib.contextmanager
 def _on_device(module: nn.Module, device: str | torch.device | None) -> Iterator[torch.device]:
     with _lock:
@@ -46,7 +56,7 @@ def _on_device(module: nn.Module, device: str | torch.device | None) -> Iterator
         accelerators = [home for home in homes if home.type not in ("cpu", "meta")]
         # A model that its user has put on accelerators stays there, and may span several.
         stays = bool(accelerators) and device == "auto"
-        target = accelerators[0] if stays else resolve_device(device)
+        target = accelerators[0] if stays else _device_for(module, device)
         must_move = not stays and homes not in ([], [target])
         if must_move and id(module) in _homes:
             raise ValueError(

@@ -57,7 +57,8 @@ def _gains(module: nn.Module, autocast: bool) -> bool:
     if len(weights) < _LEAST_CONVOLUTIONS or any(type(weight) is not nn.Parameter for weight in weights):
         return False
     # A GPU's kernels for this layout are the ones in half precision.
-    return weights[0].is_cpu or (weights[0].is_cuda and (autocast or weights[0].itemsize == 2))
+    is_half = autocast or weights[0].itemsize == 2
+    return weights[0].is_cpu or (weights[0].device.type in ("cuda", "xpu") and is_half)
 
 
 def _with_children(module: nn.Module, children: dict[str, nn.Module]) -> nn.Module:

@@ -7,7 +7,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from ray_torchsource._core.device import one_ahead, prefetch_to_device, side_stream
+from ray_torchsource._core.device import (
+    current_stream,
+    has_streams,
+    on_side_stream,
+    one_ahead,
+    prefetch_to_device,
+    side_stream,
+)
 from ray_torchsource._core.hangs import named_if_stuck
 from ray_torchsource._core.timing import Stopwatch
 from ray_torchsource._core.tree import map_leaves, summary
@@ -25,7 +32,7 @@ def run_batches(
 ) -> Iterator[Any]:
     """Yields `call(batch)` for each batch, as NumPy columns that share no memory with the model.
 
-    On CUDA a batch is fetched only after the next was launched, so the GPU never waits for Python.
+    With streams, a batch is fetched only after the next was launched, so the GPU never waits for Python.
     """
     watch = watch or Stopwatch()
 
@@ -37,12 +44,14 @@ def run_batches(
         # Under `inference_mode`, a tensor that the model caches would keep it from being trained later.
         with watch.phase("model"), torch.no_grad(), _precision(device, autocast):
             output = call(inputs)
+            if device.type == "mps":  # Or else the copy would wait for the model, and be blamed for its time.
+                torch.mps.synchronize()
         with watch.phase("copies"):
             return _Download(output, widen_half=bool(autocast))
 
     # Under `map`, a StopIteration from the model would pass for the end of the batches.
     downloads = (launch(batch) for batch in watch.timed("copies", prefetch_to_device(batches, device)))
-    for download in one_ahead(downloads) if device.type == "cuda" else downloads:
+    for download in one_ahead(downloads) if has_streams(device) else downloads:
         with watch.phase("model"):
             download.wait()
         with watch.phase("copies"):
@@ -77,15 +86,15 @@ class _Download:
         if not isinstance(leaf, torch.Tensor):
             return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
         dtype = torch.float32 if leaf.dtype in self._narrow else leaf.dtype
-        host = torch.empty(leaf.shape, dtype=dtype, device="cpu", pin_memory=leaf.is_cuda)
-        if not leaf.is_cuda:
+        host = torch.empty(leaf.shape, dtype=dtype, device="cpu", pin_memory=has_streams(leaf.device))
+        if not has_streams(leaf.device):
             return host.copy_(leaf.detach())
         # A copy on the device first, since the model's next call may write to the same buffer.
         own = leaf.detach().to(dtype, copy=True, memory_format=torch.contiguous_format)
         self._devices.add(leaf.device)
-        (stream := side_stream(leaf.device)).wait_stream(torch.cuda.current_stream(leaf.device))
+        (stream := side_stream(leaf.device)).wait_stream(current_stream(leaf.device))
         own.record_stream(stream)
-        with torch.cuda.stream(stream):
+        with on_side_stream(leaf.device):
             return host.copy_(own, non_blocking=True)
 
     def wait(self) -> None:

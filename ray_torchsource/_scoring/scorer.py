@@ -9,6 +9,7 @@ from typing import Any, Protocol, Self, TypeVar
 
 import torch
 
+from ray_torchsource._core.device import release_cached_memory
 from ray_torchsource._core.errors import is_out_of_memory
 from ray_torchsource._core.timing import Stopwatch
 from ray_torchsource._core.tree import cast, copied, summary
@@ -109,6 +110,7 @@ class Scorer:
                 yield divisible, answer
             else:
                 answer.error.__traceback__ = None  # Its frames hold the batch's activations.
+                release_cached_memory(self.adapter.device)
                 has_failures = False
                 for half in divisible.split([(rows + 1) // 2]):
                     for part, again in self.score([half], watch, on_error):

@@ -23,7 +23,7 @@ def test_batches_are_collated_by_the_users_function_and_moved(dataset):
 @pytest.mark.gpu
 def test_batches_arrive_on_the_gpu_and_the_state_counts_only_those():
     loader = rts.setup_dataloader(DataLoader(range(6), batch_size=2, pin_memory=True, num_workers=1))
-    got = [(batch.is_cuda, batch.tolist(), loader.state_dict()["position"]) for batch in loader]
+    got = [(not batch.is_cpu, batch.tolist(), loader.state_dict()["position"]) for batch in loader]
     assert got == [(True, [0, 1], 2), (True, [2, 3], 4), (True, [4, 5], 6)]
 
 

@@ -12,6 +12,7 @@ from ray_torchsource._core.timing import Stopwatch
 from ray_torchsource._scoring import running
 from ray_torchsource._scoring.inputs import argument_names
 from ray_torchsource._scoring.outputs import name_outputs
+from tests.gpus import pretend_streams
 
 X = torch.ones(2, 3)
 
@@ -20,8 +21,11 @@ def run_batches(model, *given, **options):
     return running.run_batches(lambda batch: name_outputs(model(batch)), *given, **options)
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request):
+@pytest.fixture(params=["cpu", "streams", pytest.param("auto", marks=pytest.mark.gpu)])
+def device(request, monkeypatch):
+    if request.param == "streams":
+        pretend_streams(monkeypatch)
+        return torch.device("cpu")
     return resolve_device(request.param)
 
 

@@ -9,13 +9,14 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
+from ray_torchsource._core.cores import cores
+from ray_torchsource._core.device import has_streams
 from ray_torchsource._core.seeding import generators_restored, in_turn
 from ray_torchsource._datasets.kinds import is_factory
 from ray_torchsource._jobs.engine import SegmentRef, is_urgent
 from ray_torchsource._jobs.identifying import ModelFacts, scorer_of
 from ray_torchsource._jobs.local.passes import IndexedPasses, stream_segments
-from ray_torchsource._jobs.local.threads import sharing_cores
-from ray_torchsource._jobs.local.workers import cores
+from ray_torchsource._jobs.local.threads import sharing_cores, threads_within_quota
 from ray_torchsource._jobs.preparing import Preparer
 from ray_torchsource._jobs.scoring import SegmentScorer
 from ray_torchsource._jobs.segments import Recheck, Segment
@@ -95,7 +96,7 @@ class LocalEngine:
         return self._scorer.adapter.device.type != "cpu"
 
     def read(self, preparer: Preparer) -> Generator[Segment, None, None]:
-        pinned = preparer.batching is not None and self._scorer.adapter.device.type == "cuda"
+        pinned = preparer.batching is not None and has_streams(self._scorer.adapter.device)
         if preparer.work.source.length is not None:
             return self._indexed.segments(preparer, pinned=pinned)
         parts = self._dataset, self._factory, self._draws
@@ -113,6 +114,7 @@ class LocalEngine:
             if _may_tune_the_process():
                 keep_freed_memory()
                 stack.callback(keep_freed_memory, False)
+                stack.enter_context(threads_within_quota())
             for segment in pipeline:
                 failures += len(segment.failed)
                 urgent = is_urgent(segment, failures, self._job, self._folder)

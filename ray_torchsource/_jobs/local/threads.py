@@ -1,14 +1,32 @@
 """Sharing the cores between the model's threads and the workers that fetch."""
 
+import contextlib
+import os
 import time
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Iterator
 
 import torch
 
+from ray_torchsource._core.cores import cpu_quota
 from ray_torchsource._jobs.segments import Segment
 
 _SECONDS = 0.3
 _STARVED, _FED = 0.15, 0.03  # Shares of its time that the model waits for samples.
+
+
+@contextlib.contextmanager
+def threads_within_quota() -> Iterator[None]:
+    """Torch starts a thread for each of the host's cores, and a container's quota then throttles them all."""
+    before = torch.get_num_threads()
+    quota = cpu_quota()
+    if quota is None or quota >= before or "OMP_NUM_THREADS" in os.environ:
+        yield
+        return
+    torch.set_num_threads(quota)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def sharing_cores(segments: Iterable[Segment]) -> Generator[Segment, None, None]:

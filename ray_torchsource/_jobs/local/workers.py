@@ -1,8 +1,7 @@
-"""A job's DataLoader workers: how many there can be, and how each is started."""
+"""A job's DataLoader workers: how each is started."""
 
 import gc
 import multiprocessing
-import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -20,17 +19,6 @@ from ray_torchsource._reading.workers import RestartingWorkers
 PREFETCHED = 2
 # Fork needs nothing to be picklable, and saves each worker the seconds that importing torch takes.
 CONTEXT = multiprocessing.get_context("fork" if sys.platform == "linux" else None)
-
-
-def cores() -> int:
-    """Those that this process may use, within a container's quota."""
-    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    try:
-        with open("/sys/fs/cgroup/cpu.max") as file:
-            quota, period = file.read().split()
-        return max(1, min(count, round(int(quota) / int(period))))
-    except (OSError, ValueError):
-        return count
 
 
 class Workers:

@@ -1,11 +1,11 @@
 """Encoding pieces of text on Ray, in order."""
 
-import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from itertools import chain, islice
 
+from ray_torchsource._core.cores import cores
 from ray_torchsource._jobs.tokenize.encoder import Encoder, Results
 
 # About what a few cores encode in the time that Ray takes to start.
@@ -16,7 +16,7 @@ def on_ray(encoder: Encoder, pieces: Iterator[list[str]], *, num_workers: int | 
     """Threads here encode the first pieces while Ray starts, so a small input never waits for it."""
     head = list(islice(pieces, HEAD_PIECES + 1))
     with ExitStack() as stack:
-        threads = ThreadPoolExecutor(min(num_workers or _cores(), _cores()))
+        threads = ThreadPoolExecutor(min(num_workers or cores(), cores()))
         stack.callback(threads.shutdown, cancel_futures=True)
         first = threads.map(encoder, head[:HEAD_PIECES])
         if len(head) <= HEAD_PIECES:
@@ -27,7 +27,3 @@ def on_ray(encoder: Encoder, pieces: Iterator[list[str]], *, num_workers: int | 
         stack.enter_context(ray_for_a_command(log_to_driver=False))
         yield from first
         yield from map_in_order(encoder, chain(head[HEAD_PIECES:], pieces), num_workers)
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -38,7 +38,7 @@ class TorchPredictor(Predictor):
     Args:
         model: It is moved to the device.
         preprocessor: What each batch goes through first.
-        use_gpu: Score on this process's CUDA device.
+        use_gpu: Score on this process's GPU.
         collate_fn: Turns a dict of NumPy columns into the model's input.
         autocast: True for the device's usual half precision, or a dtype.
     """
@@ -61,8 +61,8 @@ class TorchPredictor(Predictor):
         check_options(collate_fn=collate_fn, autocast=autocast)
         self.use_gpu = use_gpu
         self.device = resolve_device("auto" if use_gpu else None)
-        if use_gpu and self.device.type != "cuda":
-            logger.warning("A GPU was asked for, but this process has no CUDA device. Scoring on the CPU.")
+        if use_gpu and self.device.type == "cpu":
+            logger.warning("A GPU was asked for, but this process has none. Scoring on the CPU.")
         self.model = model.to(self.device).eval()
         self._argument_names = argument_names(model)
         self._collate_fn = collate_fn

@@ -152,7 +152,7 @@ def test_a_gpu_request_without_cuda_warns_and_scores_on_the_cpu(monkeypatch, cap
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     with caplog.at_level(logging.WARNING):
         predictor = rts.TorchPredictor(torch.nn.Identity(), use_gpu=True)
-    assert "no CUDA device" in caplog.text
+    assert "this process has none" in caplog.text
     np.testing.assert_array_equal(predictor.predict(X)["predictions"], X)
 
 
