@@ -74,8 +74,6 @@ def list_infos(
 
 def list_folder(filesystem: fs.FileSystem, folder: str, *, recursive: bool = False) -> list[Entry]:
     """The files and folders in a folder, in no particular order."""
-    if filesystem.type_name == "gcs" and not recursive:
-        return _list_gcs_folder(filesystem, folder)
     selector = fs.FileSelector(path_bytes(folder), recursive=recursive)
     entries = [_entry(info) for info in filesystem.get_file_info(selector)]
     if not isinstance(filesystem, fs.LocalFileSystem):
@@ -85,18 +83,6 @@ def list_folder(filesystem: fs.FileSystem, folder: str, *, recursive: bool = Fal
         folders += [entry.path for entry in entries if entry.is_folder]
     # Arrow leaves out a link to nothing, such as a part that was never fetched.
     return entries + [link for name in folders for link in _broken_links(name)]
-
-
-def _list_gcs_folder(filesystem: fs.FileSystem, folder: str) -> list[Entry]:
-    """Arrow's own listing omits a folder that has no placeholder object, as most have not."""
-    entries = {}
-    for entry in list_folder(filesystem, folder, recursive=True):
-        name, slash, _ = entry.path[len(folder) + 1 :].partition("/")
-        if slash or entry.is_folder:
-            entries[name, True] = Entry(f"{folder}/{name}", is_folder=True)
-        else:
-            entries[name, False] = entry
-    return list(entries.values())
 
 
 def _entry(info: fs.FileInfo) -> Entry:

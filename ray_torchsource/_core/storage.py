@@ -1,17 +1,42 @@
-"""Opening a path or a URI, and writing a local file whole or not at all."""
+"""Opening a path or a URI, and reading and writing files on a disk or in a store."""
 
-import copy
+import contextlib
+import errno
 import os
 import re
+import shutil
+import tempfile
+import uuid
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import IO, Any, TypeVar
+from urllib.parse import quote, unquote
 
+import pyarrow as pa
 from pyarrow import fs
 
+from ray_torchsource._core.listing import path_bytes
+from ray_torchsource._core.remote.clients import (
+    AzureClient,
+    Client,
+    Fetched,
+    FsspecClient,
+    GcsClient,
+    Version,
+)
+from ray_torchsource._core.remote.handler import Remote
+from ray_torchsource._core.uris import has_a_slash_in_its_password, is_uri, redact, split_uri
+
 StrPath = str | os.PathLike[str]
-# An AWS secret may hold a slash, which users often leave unescaped.
-_PASSWORD = re.compile(r"(://)[^/\s:@]*:\S*@")
-_QUERY_SECRET = re.compile(r"([?&][\w-]*(?:secret|token|password|key|sig)[\w-]*=)[^&\s'\"]+", re.IGNORECASE)
+T = TypeVar("T")
+
+STAGED = ".staged-"  # How the name of a file begins that is not yet published.
+_CANNOT_RENAME = (errno.ENOSYS, errno.EOPNOTSUPP, errno.EPERM, errno.EXDEV)
+_THROUGH_FSSPEC = ("fsspec+", "hf://")
+_CLIENTS = {"gcs": GcsClient, "abfs": AzureClient}
+_PERCENT_ESCAPE = re.compile(r"%[0-9A-Fa-f]{2}")
 
 
 @dataclass(frozen=True)
@@ -26,32 +51,132 @@ class Located:
 
 
 class Store:
-    """An Arrow file system, of which each process has a copy of its own."""
+    """The files of a file system that `locate` gave. It forks and pickles, and threads may share it.
+
+    A remote store's requests wait out an outage, here and on `filesystem` alike.
+    """
 
     def __init__(self, filesystem: fs.FileSystem) -> None:
+        self.filesystem = filesystem
         self.is_local = isinstance(filesystem, fs.LocalFileSystem)
-        # A forked worker must not talk over its parent's connections, nor close them.
-        self._by_process = {os.getpid(): filesystem}
+        handler = getattr(filesystem, "handler", None)
+        if not isinstance(handler, Remote):
+            handler = Remote(f"{filesystem.type_name}://", partial(Client, filesystem))
+        self._remote: Remote = handler
 
     def __reduce__(self) -> tuple[type, tuple[fs.FileSystem]]:
         return Store, (self.filesystem,)
 
     @property
-    def filesystem(self) -> fs.FileSystem:
-        process = os.getpid()
-        if process not in self._by_process:
-            inherited = next(iter(self._by_process.values()))
-            self._by_process.setdefault(process, copy.deepcopy(inherited))
-        return self._by_process[process]
+    def is_in_memory(self) -> bool:
+        """Whether its files are this process's alone."""
+        return self._remote.name.startswith("fsspec+memory://")
+
+    def open(self, path: str) -> IO[bytes]:
+        """A file for reading and seeking, in this process only. Each read of a remote one is a request."""
+        if self.is_local:
+            return open(path if path.isascii() else path_bytes(path), "rb")
+        return self._remote.open(path)  # type: ignore[return-value]
+
+    def read(self, path: str) -> bytes:
+        """All of a file. On S3 and GCS that takes one request."""
+        if self.is_local:
+            with self.open(path) as file:
+                return file.read()
+        return self._remote.call(lambda client: client.read(path))
+
+    def fetch_range(self, path: str, start: int, length: int) -> Fetched:
+        """`length` bytes from `start` on, or fewer where the file ends. On S3 that takes one request."""
+        if length == 0:
+            return Fetched(b"", self.version(path))
+        if self.is_local:
+            with self.open(path) as file:
+                file.seek(start)
+                return Fetched(file.read(length), _version_on_disk(os.fstat(file.fileno())))
+        return self._remote.call(lambda client: client.fetch_range(path, start, length))
+
+    def version(self, path: str) -> Version:
+        """The file's version now."""
+        if self.is_local:
+            return _version_on_disk(os.stat(path_bytes(path)))
+        return self._remote.call(lambda client: client.version(path))
+
+    def with_arrow(self, read: Callable[[fs.FileSystem], T]) -> T:
+        """Calls `read` with Arrow's own file system, whose threads need no GIL. It may be called again."""
+        if self.is_local:
+            return read(self.filesystem)
+        return self._remote.call(lambda client: read(client.filesystem))
+
+    def write(self, path: str, content: Any) -> None:
+        """Writes a file from bytes or a buffer. A reader finds the old file or the new one, never a part."""
+        content = pa.py_buffer(content)
+        if not self.is_local and self._remote.client.uploads_whole:
+            self._remote.upload(path, content)
+            return
+        staged = f"{path.rpartition('/')[0]}/{STAGED}{uuid.uuid4().hex}"
+        try:
+            self.create(staged, content)
+            self.move(staged, path)
+        except BaseException:
+            with contextlib.suppress(OSError):
+                self.delete(staged)
+            raise
+
+    def create(self, path: str, content: Any) -> None:
+        """Writes a file in place. On some stores a reader can see it before it is whole."""
+        if self.is_local:
+            with self.creating(path) as file:
+                file.write(content)
+        else:
+            self._remote.upload(path, pa.py_buffer(content))
+
+    @contextlib.contextmanager
+    def creating(self, path: str) -> Iterator[pa.NativeFile]:
+        """As `create`, for content that may not fit in memory. For a store it waits in a temporary file."""
+        if self.is_local:
+            with pa.OSFile(path_bytes(path), "wb") as file:
+                yield file
+                os.fsync(file.fileno())
+            return
+        with tempfile.NamedTemporaryFile(prefix="rts-upload-") as spool:
+            with pa.OSFile(spool.name, "wb") as file:
+                yield file
+            with pa.memory_map(spool.name) as mapped:
+                self._remote.upload(path, mapped.read_buffer())
+
+    def move(self, source: str, target: str) -> None:
+        """Makes `target` appear whole, in place of any file of that name. Without a rename, it is copied."""
+        if not self.is_local:
+            self._remote.move(source, target)
+            return
+        try:
+            os.replace(source, target)
+        except OSError as error:
+            if error.errno not in _CANNOT_RENAME:
+                raise
+            _copy_on_a_mounted_bucket(source, target)
+            os.remove(source)
+
+    def delete(self, path: str) -> None:
+        """Deletes a file, if there is one."""
+        with contextlib.suppress(FileNotFoundError):
+            self.filesystem.delete_file(path)
 
 
-def is_uri(location: str) -> bool:
-    return "://" in location
+def _version_on_disk(status: os.stat_result) -> Version:
+    return Version(status.st_size, status.st_mtime_ns // 10**9, str(status.st_mtime_ns))
 
 
-def redact(text: str) -> str:
-    """`text` without the credentials of any URI in it."""
-    return _QUERY_SECRET.sub(r"\1***", _PASSWORD.sub(r"\1***@", text))
+def _copy_on_a_mounted_bucket(source: str, target: str) -> None:
+    """Such a mount uploads a file when it is closed, so other machines see the copy whole."""
+    with open(source, "rb") as old, open(target, "wb") as new:
+        try:
+            shutil.copyfileobj(old, new)
+        except BaseException:
+            with contextlib.suppress(OSError):
+                new.close()
+            os.remove(target)
+            raise
 
 
 def locate(location: StrPath, filesystem: fs.FileSystem | None = None) -> tuple[fs.FileSystem, str]:
@@ -59,23 +184,81 @@ def locate(location: StrPath, filesystem: fs.FileSystem | None = None) -> tuple[
     if isinstance(location, Located):
         return location.filesystem, location.path
     path = os.fspath(location)
+    if filesystem is None and is_uri(path):
+        uri = path
+        filesystem, path = open_uri(uri)
+        path = as_stored(filesystem, path, uri)
     if filesystem is None:
-        filesystem, path = _from_uri(path) if is_uri(path) else (fs.LocalFileSystem(), path)
+        filesystem = fs.LocalFileSystem()
     if isinstance(filesystem, fs.LocalFileSystem):
         return filesystem, os.path.abspath(os.path.expanduser(path))
     return filesystem, path.rstrip("/")
 
 
-def _from_uri(uri: str) -> tuple[fs.FileSystem, str]:
-    try:
-        filesystem, path = fs.FileSystem.from_uri(uri)
-        if "@" not in path or not _PASSWORD.search(uri) or uri.split("/")[2].count("@"):
-            return filesystem, path
-        kind, cause = ValueError, "its password holds a slash"
-    except (OSError, ValueError) as error:
-        kind, cause = type(error), redact(str(error).replace(uri, redact(uri)))  # type: ignore[assignment]
-    # Raised out here, so that not even its context holds the URI.
-    raise kind(f"{redact(uri)} cannot be opened ({cause}). In a password, write / as %2F and @ as %40.")
+def open_uri(uri: str) -> tuple[fs.FileSystem, str]:
+    """The file system of a URI, and the path on it, letter for letter as it is written."""
+    kind: type[Exception] = ValueError
+    cause = "its password holds a slash"
+    if not has_a_slash_in_its_password(uri):
+        try:
+            return _opened(uri)
+        except (OSError, ValueError) as error:
+            kind = type(error)
+            cause = redact(str(error).replace(_escaped(uri), redact(uri)))
+    message = f"{redact(uri)} cannot be opened ({cause})."
+    if "@" in uri:
+        message += " In a password, write / as %2F and @ as %40."
+    raise kind(message)  # Out here, so that not even its context holds the URI.
+
+
+def _escaped(uri: str) -> str:
+    """A URI as Arrow's parser needs it, which refuses a space and drops all after a `#`."""
+    if uri.startswith(_THROUGH_FSSPEC):
+        return uri
+    host, path, options = split_uri(uri)
+    return host + quote(path_bytes(path)) + (f"?{options}" if options else "")
+
+
+def _opened(uri: str) -> tuple[fs.FileSystem, str]:
+    escaped = _escaped(uri)
+    filesystem, path = fs.FileSystem.from_uri(escaped)
+    if isinstance(filesystem, fs.LocalFileSystem):
+        return filesystem, path
+    connect: Callable[[], Client]
+    if uri.startswith(_THROUGH_FSSPEC):
+        if uri.startswith(("fsspec+file://", "fsspec+local://")):
+            return fs.LocalFileSystem(), path
+        connect = partial(FsspecClient.at, escaped)
+    elif filesystem.type_name == "s3":
+        from ray_torchsource._core.remote import s3  # botocore is slow to import.
+
+        connect = partial(s3.S3Client, s3.options_of(filesystem))
+    else:
+        connect = partial(_CLIENTS.get(filesystem.type_name, Client).at, escaped)
+    host = redact(split_uri(uri)[0]).replace("***@", "")
+    return fs.PyFileSystem(Remote(host, connect)), path
+
+
+def as_stored(filesystem: fs.FileSystem, path: str, uri: str) -> str:
+    """The path of a URI, in which `a%20b` may be a name or may stand for `a b`.
+
+    A store's names are taken as its own tools print them, and a `file://` URI as `Path.as_uri` writes it. The
+    other reading holds where only that one exists.
+    """
+    if not _PERCENT_ESCAPE.search(path) or uri.startswith(_THROUGH_FSSPEC):
+        return path
+    readings = [path, unquote(path)]
+    if isinstance(filesystem, fs.LocalFileSystem):
+        readings.reverse()
+    # Up to the last name with an escape, since what follows may be a pattern or a folder that is yet to be.
+    names = path.split("/")
+    count = 1 + max(number for number, name in enumerate(names) if _PERCENT_ESCAPE.search(name))
+    written = "/".join(names[:count])
+    starts = {path: written, unquote(path): unquote(written)}
+    for reading in readings:
+        if filesystem.get_file_info(starts[reading]).type != fs.FileType.NotFound:
+            return reading
+    return readings[0]
 
 
 def partial_path(path: Path) -> Path:

@@ -1,8 +1,6 @@
 """A folder's files, as any process reads and writes them. It imports no torch."""
 
 import contextlib
-import errno
-import os
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -14,15 +12,14 @@ from pyarrow import fs
 
 from ray_torchsource._columns.schema import conformed
 from ray_torchsource._columns.types import FOLDER_KEY, FOLDER_VERSION
+from ray_torchsource._core.storage import STAGED, Store
 from ray_torchsource._datasets.parquet.files import reading
 from ray_torchsource._datasets.parquet.footer import open_parquet
 from ray_torchsource._store.entries import Entries
 from ray_torchsource._store.keys import KEY, Indices
 from ray_torchsource._store.stamps import Stamps, no_stamps
 
-STAGED = ".staged-"
 _GROUP_BYTES = 8 * 2**20
-_CANNOT_RENAME = (errno.ENOSYS, errno.EOPNOTSUPP, errno.EPERM, errno.EXDEV)
 
 
 def _no_rows() -> Indices:
@@ -50,6 +47,10 @@ class Place:
     def is_local(self) -> bool:
         return isinstance(self.filesystem, fs.LocalFileSystem)
 
+    @property
+    def store(self) -> Store:
+        return Store(self.filesystem)
+
     def listing(self) -> dict[str, fs.FileInfo]:
         found = self.filesystem.get_file_info(fs.FileSelector(self.path, allow_not_found=True))
         return {info.base_name: info for info in found}
@@ -60,8 +61,12 @@ class Place:
             yield open_parquet(file)
 
     def read_bytes(self, name: str) -> bytes:
-        with reading(path := f"{self.path}/{name}"), self.filesystem.open_input_file(path) as file:
-            return file.read()
+        with reading(path := f"{self.path}/{name}"):
+            return self.store.read(path)
+
+    def write(self, name: str, content: bytes) -> None:
+        """Writes a file that appears whole. On S3 and GCS that is one upload, with no copy."""
+        self.store.write(f"{self.path}/{name}", content)
 
     def stage(self, table: pa.Table, notes: Mapping[bytes, bytes]) -> str:
         """Writes a Parquet file under a hidden name, and returns that. `publish` makes it appear whole."""
@@ -89,11 +94,8 @@ class Place:
         name = f"{STAGED}{uuid.uuid4().hex}"
         path = f"{self.path}/{name}"
         try:
-            with self.filesystem.open_output_stream(path) as file:
+            with self.store.creating(path) as file:
                 yield name, file
-            if self.is_local:
-                with open(path, "rb+") as written:
-                    os.fsync(written.fileno())
         except BaseException as error:
             with contextlib.suppress(OSError):
                 self.delete(name)
@@ -123,23 +125,13 @@ class Place:
 
     def publish(self, staged: str, name: str) -> None:
         """Not every store can rename, but on each a copy appears whole."""
-        source = f"{self.path}/{staged}"
-        target = f"{self.path}/{name}"
-        if self.is_local:
-            try:
-                return os.replace(source, target)
-            except OSError as error:
-                if error.errno not in _CANNOT_RENAME:  # As on a mounted bucket.
-                    raise
-        self.filesystem.copy_file(source, target)
-        self.delete(staged)
+        self.store.move(f"{self.path}/{staged}", f"{self.path}/{name}")
 
     def touch(self, name: str) -> None:
-        self.filesystem.open_output_stream(f"{self.path}/{name}").close()
+        self.store.create(f"{self.path}/{name}", b"")
 
     def delete(self, name: str) -> None:
-        with contextlib.suppress(FileNotFoundError):
-            self.filesystem.delete_file(f"{self.path}/{name}")
+        self.store.delete(f"{self.path}/{name}")
 
 
 def _row_groups(part: pq.ParquetFile, columns: list[str] | None = None) -> Iterator[pa.Table]:

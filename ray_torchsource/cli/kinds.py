@@ -6,7 +6,8 @@ from pathlib import PurePosixPath
 
 import click
 
-from ray_torchsource._core.storage import is_uri, locate
+from ray_torchsource._core.storage import locate
+from ray_torchsource._core.uris import is_uri, split_uri
 from ray_torchsource._datasets.files.keys import is_url
 from ray_torchsource._datasets.files.layout import FileKind, find_files
 from ray_torchsource._datasets.images.folder import IMAGES
@@ -25,7 +26,11 @@ def kind_at(location: str, possible: list[str]) -> str:
     """The one kind of the files there. `possible` are the kinds that take all the flags that were given."""
     if len(possible) == 1:
         return possible[0]
-    path = location.partition("?")[0] if is_uri(location) else location
+    path = location
+    if is_url(location):
+        path = location.partition("?")[0]
+    elif is_uri(location):
+        path = split_uri(location)[1]
     if (kind := _kind_of(path)) != "files" or is_url(location):
         return kind
     found = _names_by_kind(location)

@@ -7,7 +7,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import IO, TypeVar
 
-from ray_torchsource._core.listing import path_bytes
+from ray_torchsource._core.ranges import RangeReader
+from ray_torchsource._core.remote.clients import Fetched, Version
 from ray_torchsource._core.storage import Store
 from ray_torchsource._datasets.files import web
 from ray_torchsource._datasets.files.keys import printable, without_credentials
@@ -49,33 +50,43 @@ class File:
 
     def read(self) -> bytes:
         """All of it."""
-        if self.is_url:
-            content = io.BytesIO()
-            self.download(content, web.MOST_BYTES)
-            return content.getvalue()
-        with self.open() as file:
-            return file.read()
+        if self.store is not None:
+            return self.store.read(self.path)
+        content = io.BytesIO()
+        self.download(content, web.MOST_BYTES)
+        return content.getvalue()
 
     def read_range(self, start: int, length: int) -> bytes:
         """`length` bytes from `start` on, or fewer where the file ends."""
         if length == 0:
             return b""
-        if self.is_url:
-            with self._naming_the_url():
-                return web.read_range(self.path, start, length)[0]
-        with self.open() as file:
-            file.seek(start)
-            return file.read(length)
+        return self.fetch_range(start, length).content
+
+    def fetch_range(self, start: int, length: int) -> Fetched:
+        """As `read_range`, with the version that the bytes are from. That of a URL is only its size."""
+        if self.store is not None:
+            return self.store.fetch_range(self.path, start, length)
+        with self._naming_the_url():
+            content, size = web.read_range(self.path, start, max(length, 1))
+        return Fetched(content[:length], Version(size, 0))
+
+    def version(self) -> Version:
+        """Its version now, which takes a request."""
+        return self.fetch_range(0, 0).version
+
+    def was_listed_as(self, version: Version) -> bool:
+        """Whether a version has the size and the time of the listing, as far as both are known."""
+        if self.size not in (UNKNOWN, version.size):
+            return False
+        if self.mtime_ns <= 0 or version.seconds == 0:
+            return True
+        return self.mtime_ns // 10**9 == version.seconds
 
     def open(self) -> IO[bytes]:
         """Opens it for reading and seeking, in this process only. Each read of a remote file is a request."""
-        if self.store is None:
-            with self._naming_the_url():
-                _, size = web.read_range(self.path, 0, 1)
-            return web.RangeReader(self.read_range, size)  # type: ignore[return-value]
-        if self.store.is_local:
-            return open(self.path if self.path.isascii() else path_bytes(self.path), "rb")
-        return self.store.filesystem.open_input_file(path_bytes(self.path))
+        if self.store is not None:
+            return self.store.open(self.path)
+        return RangeReader(self.read_range, self.version().size)  # type: ignore[return-value]
 
     def download(self, into: IO[bytes], most_bytes: int) -> None:
         """Writes a URL's content into an empty file."""
@@ -99,7 +110,9 @@ class File:
             raise OSError(f"{self} could not be downloaded: {error}.") from None
 
 
-def fetch_many(fetch: Callable[[T], R], items: Iterable[T]) -> Iterator[R | Exception]:
+def fetch_many(
+    fetch: Callable[[T], R], items: Iterable[T], at_once: int = FETCHED_AT_ONCE
+) -> Iterator[R | Exception]:
     """What `fetch` gives or raises for each item, in order. Many wait for their servers at a time."""
 
     def outcome(item: T) -> R | Exception:
@@ -108,5 +121,5 @@ def fetch_many(fetch: Callable[[T], R], items: Iterable[T]) -> Iterator[R | Exce
         except Exception as error:
             return error
 
-    with ThreadPoolExecutor(FETCHED_AT_ONCE, thread_name_prefix="rts-files") as threads:
+    with ThreadPoolExecutor(at_once, thread_name_prefix="rts-files") as threads:
         yield from threads.map(outcome, items)

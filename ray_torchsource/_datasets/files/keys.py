@@ -4,7 +4,7 @@ import re
 from urllib.parse import unquote_to_bytes, urlsplit
 
 from ray_torchsource._core.listing import path_bytes, path_text
-from ray_torchsource._core.storage import redact
+from ray_torchsource._core.uris import redact, split_uri
 
 # Hidden names are never listed, so no other file's key begins with a dot.
 _ESCAPED = "./"
@@ -60,14 +60,6 @@ def without_credentials(uri: str) -> str:
 
 def is_url(location: str) -> bool:
     return location[:8].lower().startswith(("http://", "https://"))
-
-
-def split_uri(uri: str) -> tuple[str, str, str]:
-    """A store's URI as its scheme and host, its path, and its query. A `#` is part of the path."""
-    address, _, query = uri.partition("?")
-    scheme, _, rest = address.partition("://")
-    host, slash, path = rest.partition("/")
-    return f"{scheme}://{host}", slash + path, query
 
 
 def _public_query(query: str) -> str:

@@ -5,16 +5,16 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
-from urllib.parse import quote, unquote
 
 import numpy as np
 import pyarrow as pa
 from pyarrow import fs
 
 from ray_torchsource._core.listing import Entry, has_wildcard, path_bytes, path_text
-from ray_torchsource._core.storage import Store, StrPath, is_uri, locate
+from ray_torchsource._core.storage import Store, StrPath, as_stored, locate, open_uri
+from ray_torchsource._core.uris import is_uri, split_uri
 from ray_torchsource._datasets.files.file import File, fetch_many
-from ray_torchsource._datasets.files.keys import is_url, key_of, name_of, split_uri, without_credentials
+from ray_torchsource._datasets.files.keys import is_url, key_of, name_of, without_credentials
 from ray_torchsource._datasets.files.layout import FileKind, find_files
 
 Source: TypeAlias = StrPath | Iterable[StrPath]
@@ -148,18 +148,13 @@ class _Stores:
         if not is_uri(location):
             _, path = locate(location, self._local.filesystem)
             return File(key_of(os.path.normpath(location)), self._local, path)
-        host, path, query = split_uri(location)
-        if (host, query) not in self._remote:
-            # Arrow refuses a space in a URI, and cuts it at a `#`.
-            filesystem, full_path = locate(
-                f"{host}{quote(path_bytes(path), safe='/%@:')}?{query}".rstrip("?")
-            )
-            prefix = full_path.removesuffix(unquote(path).rstrip("/"))
-            self._remote[host, query] = Store(filesystem), prefix
-        store, prefix = self._remote[host, query]
-        return File(
-            key_of(without_credentials(location).rstrip("/")), store, prefix + unquote(path).rstrip("/")
-        )
+        host, path, options = split_uri(location)
+        path = path.rstrip("/")
+        if (host, options) not in self._remote:
+            filesystem, full_path = open_uri(location)
+            self._remote[host, options] = Store(filesystem), full_path.rstrip("/").removesuffix(path)
+        store, prefix = self._remote[host, options]
+        return File(key_of(without_credentials(location).rstrip("/")), store, prefix + path)
 
 
 def _look_up(named: File, kind: FileKind) -> tuple[list[File], list[File]]:
@@ -167,6 +162,8 @@ def _look_up(named: File, kind: FileKind) -> tuple[list[File], list[File]]:
     store = named.store
     if store is None:
         return [named], []
+    if is_uri(named.key):
+        named = replace(named, path=as_stored(store.filesystem, named.path, named.key))
     info = store.filesystem.get_file_info(path_bytes(named.path))
     if info.type == fs.FileType.File:
         return [File(named.key, store, named.path, info.size or 0, info.mtime_ns or 0)], []

@@ -18,6 +18,8 @@ import urllib3
 from urllib3 import exceptions
 from urllib3.connection import HTTPConnection, HTTPSConnection
 
+from ray_torchsource._core.retries import MayPass, retried
+
 MOST_BYTES = 2**30
 SILENT_SECONDS = 30.0
 # A whole answer may take this long, and a second more for each `BYTES_PER_SECOND` that have come.
@@ -34,14 +36,6 @@ _REDIRECTS_ONLY = urllib3.Retry(
 _CONTENT_RANGE = re.compile(r"bytes (\d+)-(\d+)/(\d+)")
 
 T = TypeVar("T")
-
-
-class _MayPass(Exception):
-    """A failure that another try may not have."""
-
-    def __init__(self, cause: str, pause: float = 0.0) -> None:
-        super().__init__(cause)
-        self.pause = pause
 
 
 def download(url: str, into: IO[bytes], most_bytes: int) -> None:
@@ -68,7 +62,7 @@ def read_range(url: str, start: int, length: int) -> tuple[bytes, int]:
         content = io.BytesIO()
         _copy(response, content, length)
         if content.tell() < min(length, size - start):
-            raise _MayPass("the answer was cut off")
+            raise MayPass("the answer was cut off")
         return content.getvalue(), size
 
     return _get(url, {"Range": f"bytes={start}-{start + length - 1}"}, receive)
@@ -85,14 +79,11 @@ def _copy(response: urllib3.BaseHTTPResponse, into: IO[bytes], most_bytes: int) 
 
 
 def _get(url: str, headers: dict[str, str], receive: Callable[[urllib3.BaseHTTPResponse], T]) -> T:
-    pauses = list(PAUSES)
-    while True:
-        try:
-            return _try_to_get(url, headers, receive)
-        except _MayPass as failure:
-            if not pauses:
-                raise OSError(f"{failure}, in the last of {len(PAUSES) + 1} tries") from None
-            time.sleep(max(pauses.pop(0), failure.pause))
+    """A list of URLs has many dead ones, so each gets far less patience than a store."""
+    try:
+        return retried(lambda: _try_to_get(url, headers, receive), PAUSES)
+    except MayPass as failure:
+        raise OSError(f"{failure}, in the last of {len(PAUSES) + 1} tries") from None
 
 
 def _try_to_get(url: str, headers: dict[str, str], receive: Callable[[urllib3.BaseHTTPResponse], T]) -> T:
@@ -107,13 +98,13 @@ def _try_to_get(url: str, headers: dict[str, str], receive: Callable[[urllib3.Ba
     except exceptions.LocationValueError:
         raise OSError("it is no valid URL. In a password, write / as %2F and @ as %40") from None
     except exceptions.MaxRetryError as error:  # Its own text holds the URL.
-        raise _MayPass(str(error.reason)) from None
+        raise MayPass(str(error.reason)) from None
     except exceptions.NewConnectionError as error:
-        raise _MayPass(f"no connection was made ({error.__cause__})") from None
+        raise MayPass(f"no connection was made ({error.__cause__})") from None
     except exceptions.TimeoutError:
-        raise _MayPass("it timed out") from None
+        raise MayPass("it timed out") from None
     except exceptions.HTTPError as error:
-        raise _MayPass(f"the answer was cut off or damaged ({error.args[0]})") from None
+        raise MayPass(f"the answer was cut off or damaged ({error.args[0]})") from None
 
 
 def _request(url: str, headers: dict[str, str]) -> urllib3.BaseHTTPResponse:
@@ -133,7 +124,7 @@ def _check_status(response: urllib3.BaseHTTPResponse) -> None:
     cause = f"the server answered {response.status} {response.reason}"
     if response.status >= 500 or response.status in _PASSING_STATUSES:
         asked = response.headers.get("Retry-After", "")
-        raise _MayPass(cause, min(int(asked), _LONGEST_PAUSE) if asked.isdecimal() else 0.0)
+        raise MayPass(cause, min(int(asked), _LONGEST_PAUSE) if asked.isdecimal() else 0.0)
     if response.status >= 400:
         raise OSError(cause)
 
@@ -206,35 +197,3 @@ class _Pool(urllib3.HTTPConnectionPool):
 
 class _SecurePool(urllib3.HTTPSConnectionPool):
     ConnectionCls = _SecureConnection
-
-
-class RangeReader(io.RawIOBase):
-    """A file that can seek, made of a function of (start, length)."""
-
-    def __init__(self, read_range: Callable[[int, int], bytes], size: int) -> None:
-        self._read_range = read_range
-        self._size = size
-        self._position = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._size}
-        self._position = origins[whence] + offset
-        return self._position
-
-    def readall(self) -> bytes:
-        return self.read(max(self._size - self._position, 0)) or b""
-
-    def readinto(self, buffer: Any) -> int:
-        length = min(len(buffer), self._size - self._position)
-        if length <= 0:
-            return 0
-        content = self._read_range(self._position, length)
-        buffer[: len(content)] = content
-        self._position += len(content)
-        return len(content)

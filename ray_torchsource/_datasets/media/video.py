@@ -20,11 +20,11 @@ from xxhash import xxh3_128
 
 from ray_torchsource._columns.pickling import NeverStored
 from ray_torchsource._core.checks import require
+from ray_torchsource._core.ranges import RangeReader
 from ray_torchsource._datasets.files.dataset import FileDataset, Sample
 from ray_torchsource._datasets.files.file import File
 from ray_torchsource._datasets.files.layout import FileKind
 from ray_torchsource._datasets.files.listing import Source
-from ray_torchsource._datasets.files.web import RangeReader
 from ray_torchsource._datasets.images.opening import check_pixels
 from ray_torchsource._datasets.images.resizing import (
     Size,

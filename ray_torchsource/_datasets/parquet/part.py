@@ -13,6 +13,7 @@ from pyarrow import fs
 
 from ray_torchsource._columns.casting import cast_exactly
 from ray_torchsource._columns.types import FOLDER_KEY, FOLDER_VERSION
+from ray_torchsource._core.storage import Store
 from ray_torchsource._datasets.parquet.extensions import as_type, type_of
 from ray_torchsource._datasets.parquet.files import reading
 from ray_torchsource._datasets.parquet.footer import open_parquet, parse_footer, read_footer
@@ -89,10 +90,15 @@ class Part:
         self, filesystem: fs.FileSystem, metadata: pq.FileMetaData, group: int, schema: pa.Schema
     ) -> pa.Table:
         """One row group, with the columns and types of `schema`."""
-        with reading(self.path), filesystem.open_input_file(self.path) as file:
-            opened = open_parquet(file, metadata, pre_buffer=True)
-            wanted = [name for name in schema.names if name in self.stored]
-            table = opened.read_row_group(group, wanted, use_threads=False)
+        wanted = [name for name in schema.names if name in self.stored]
+
+        def read_group(arrow: fs.FileSystem) -> pa.Table:
+            with arrow.open_input_file(self.path) as file:
+                opened = open_parquet(file, metadata, pre_buffer=True)
+                return opened.read_row_group(group, wanted, use_threads=False)
+
+        with reading(self.path):
+            table = Store(filesystem).with_arrow(read_group)
         chunks, first = [], sum(self.lengths[:group]) if self.ranges else 0
         for stored in table.to_batches(_CHUNK_ROWS):
             columns = [self._conform(self._column(field.name, stored, first), field) for field in schema]

@@ -1,6 +1,5 @@
 """A dataset's row groups: found and counted once, then read one at a time."""
 
-import copy
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -67,8 +66,7 @@ class Store:
         wanted = self.columns if columns is None else list(columns)
         needed = {*wanted, *(() if self._filter is None else self._filter.schema.names)}
         schema = pa.schema([field for field in self._schema if field.name in needed])
-        # A forked DataLoader worker must not talk over its parent's connections.
-        filesystem = copy.deepcopy(self._filesystem)
+        filesystem = self._filesystem
 
         @cache
         def metadata(part: Part) -> pq.FileMetaData:

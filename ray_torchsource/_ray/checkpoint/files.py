@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -10,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from pyarrow import fs
 
-from ray_torchsource._core.storage import StrPath, locate
+from ray_torchsource._core.storage import Store, StrPath, locate
 
 
 def sha256(data: np.ndarray) -> str:
@@ -52,12 +51,7 @@ class Folder:
         path = self.join(name)
         if "/" in name:
             self.filesystem.create_dir(path.rpartition("/")[0])
-        with self.filesystem.open_output_stream(path, compression=None) as stream:
-            stream.write(data.data)
-        if isinstance(self.filesystem, fs.LocalFileSystem):
-            # Or a power cut could keep the manifest and lose the files that it lists.
-            with suppress(OSError), open(path, "rb+") as file:  # A mounted object store opens no file twice.
-                os.fsync(file.fileno())
+        Store(self.filesystem).create(path, data.data)
 
     def leads_outside(self, name: str) -> bool:
         """Whether the file is reached through a symbolic link that leaves this folder."""

@@ -1,0 +1,168 @@
+"""The client for S3 and the stores that speak its protocol.
+
+Arrow lists, writes and deletes. Two things are done without it:
+
+- botocore finds the credentials. The library inside Arrow asks for temporary ones on a thread that a forked
+  worker does not have.
+- An object is read with one GET, which botocore signs and urllib3 sends. Arrow sends a HEAD first, and has at
+  most 25 requests in flight.
+"""
+
+import threading
+from email.utils import parsedate_to_datetime
+from functools import lru_cache
+from typing import Any
+from urllib.parse import quote, urlsplit
+from urllib.request import getproxies, proxy_bypass
+
+import botocore.session
+import urllib3
+from botocore import UNSIGNED
+from botocore.auth import S3SigV4Auth
+from botocore.awsrequest import AWSRequest
+from botocore.config import Config
+from botocore.credentials import ReadOnlyCredentials
+from botocore.exceptions import BotoCoreError, ClientError, HTTPClientError
+from botocore.exceptions import ConnectionError as NoConnection
+from pyarrow import fs
+
+from ray_torchsource._core.remote.clients import Client, Fetched, Version
+from ray_torchsource._core.retries import MayPass
+
+_CONNECTIONS = 256
+_TIMEOUT = urllib3.Timeout(connect=5.0, read=20.0)
+_BUSY = (408, 429, 500, 502, 503, 504)
+
+
+def options_of(filesystem: fs.S3FileSystem) -> dict[str, Any]:
+    """The arguments that build the file system again, with the region that Arrow has looked up."""
+    _, (options,) = filesystem.__reduce__()
+    return options
+
+
+class S3Client(Client):
+    """A client for the store that `options`, the arguments of Arrow's `S3FileSystem`, describe."""
+
+    uploads_whole = True
+    renames = False
+
+    def __init__(self, options: dict[str, Any]) -> None:
+        self._options = options | {"allow_delayed_open": True}  # A small upload then takes one request.
+        self._lock = threading.Lock()
+        self._session: Any = None
+        self._credentials: Any = None
+        self._arrow: tuple[ReadOnlyCredentials | None, fs.FileSystem] | None = None
+        self._pool = urllib3.PoolManager(
+            maxsize=_CONNECTIONS, ca_certs=options.get("tls_ca_file_path") or None
+        )
+        self._reads_directly = True
+
+    @property
+    def filesystem(self) -> fs.FileSystem:
+        """It is built anew whenever temporary keys have been renewed."""
+        keys = self._keys()
+        with self._lock:
+            if self._arrow is None or self._arrow[0] != keys:
+                options = dict(self._options)
+                if keys is not None:
+                    options.update(access_key=keys.access_key, secret_key=keys.secret_key)
+                    options.update(session_token=keys.token)
+                self._arrow = (keys, fs.S3FileSystem(**options))
+            return self._arrow[1]
+
+    def _keys(self) -> ReadOnlyCredentials | None:
+        """Those in the URI, or else those that the AWS command line would use. None where there are none."""
+        options = self._options
+        if options["anonymous"]:
+            return None
+        if options["access_key"]:
+            return ReadOnlyCredentials(options["access_key"], options["secret_key"], None)
+        try:
+            with self._lock:
+                if self._session is None:
+                    session = botocore.session.Session()
+                    self._credentials = session.get_credentials()
+                    self._session = session
+            return self._credentials and self._credentials.get_frozen_credentials()
+        except (NoConnection, HTTPClientError) as error:
+            raise ConnectionError(f"No credentials for S3 could be had: {error}") from None
+        except (BotoCoreError, ClientError) as error:
+            answer = getattr(error, "response", {})
+            if answer.get("ResponseMetadata", {}).get("HTTPStatusCode") in _BUSY:
+                raise MayPass(str(error)) from None
+            raise PermissionError(f"No credentials for S3 could be had: {error}") from None
+
+    def read(self, path: str) -> bytes:
+        response = self._get(path, {})
+        if response is not None and response.status == 200:
+            return response.data
+        content = super().read(path)
+        self._reads_directly = False
+        return content
+
+    def fetch_range(self, path: str, start: int, length: int) -> Fetched:
+        response = self._get(path, {"Range": f"bytes={start}-{start + length - 1}"})
+        if response is not None and response.status == 206:
+            size = int(response.headers["Content-Range"].rpartition("/")[2])
+            written = parsedate_to_datetime(response.headers["Last-Modified"])
+            version = Version(size, int(written.timestamp()), response.headers.get("ETag", ""))
+            return Fetched(response.data, version)
+        fetched = super().fetch_range(path, start, length)
+        if start < fetched.version.size:
+            self._reads_directly = False
+        return fetched
+
+    def _get(self, path: str, headers: dict[str, str]) -> urllib3.BaseHTTPResponse | None:
+        """One signed GET.
+
+        Where it gives no content, the caller asks Arrow, which names the cause. If Arrow can read what this
+        cannot, as in a directory bucket or under a private certificate, it gets all further reads.
+        """
+        if not self._reads_directly:
+            return None
+        bucket, _, key = path.partition("/")
+        if {".", ".."} & set(key.split("/")):  # urllib3 would resolve these, and so ask for another key.
+            return None
+        options = self._options
+        base = _bucket_url(bucket, options["region"], options["scheme"], options["endpoint_override"])
+        if _is_behind_a_proxy(base):
+            return None
+        request = AWSRequest("GET", base + quote(key), headers)
+        if keys := self._keys():
+            S3SigV4Auth(keys, "s3", options["region"]).add_auth(request)
+        try:
+            response = self._pool.urlopen(
+                "GET",
+                request.url,
+                headers=dict(request.headers.items()),
+                timeout=_TIMEOUT,
+                retries=False,
+                redirect=False,
+                decode_content=False,  # An object that is stored with a Content-Encoding stays as it is.
+            )
+        except urllib3.exceptions.SSLError:
+            return None
+        except urllib3.exceptions.HTTPError as error:
+            raise ConnectionError(f"{path} could not be read: {error}") from None
+        if response.status in _BUSY:
+            raise MayPass(f"it answered {response.status} {response.reason}")
+        return response
+
+
+@lru_cache
+def _bucket_url(bucket: str, region: str, scheme: str, endpoint: str) -> str:
+    """What an object's quoted key is appended to."""
+    if "://" in endpoint:
+        return f"{endpoint.rstrip('/')}/{bucket}/"
+    if endpoint:
+        return f"{scheme}://{endpoint.rstrip('/')}/{bucket}/"
+    # botocore knows each region's hosts, and reads the user's settings. This sends nothing.
+    config = Config(signature_version=UNSIGNED, s3={"us_east_1_regional_endpoint": "regional"})
+    client = botocore.session.Session().create_client("s3", region, use_ssl=scheme == "https", config=config)
+    return client.generate_presigned_url("get_object", {"Bucket": bucket, "Key": "key"}).removesuffix("key")
+
+
+@lru_cache
+def _is_behind_a_proxy(url: str) -> bool:
+    address = urlsplit(url)
+    return address.scheme in getproxies() and not proxy_bypass(address.netloc)
