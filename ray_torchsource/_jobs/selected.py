@@ -1,7 +1,7 @@
 """The samples that one pass reads of a map-style dataset, as a dataset of their own."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,6 +10,7 @@ import numpy as np
 from torch.utils.data import Subset
 
 from ray_torchsource._core.permutation import mix
+from ray_torchsource._datasets.ahead import Guesser, ReadsAhead, announce, reads_ahead
 from ray_torchsource._jobs.listing import key_of_bad_sample, listed_keys
 from ray_torchsource._jobs.settings import FieldOrFunction
 from ray_torchsource._jobs.survey import runs
@@ -23,7 +24,7 @@ from ray_torchsource._reading.streams import Shard
 from ray_torchsource._store.keys import digests_of
 
 
-class Selected:
+class Selected(ReadsAhead):
     """Read by position. A sample that fails comes as a `Failure`.
 
     A sample's draws follow its key, so they stay as files are added.
@@ -44,6 +45,8 @@ class Selected:
         self._key_column = key if isinstance(key, str) and work.keys is None else None
         self._seed = mix(options.seed or 0, options.epoch or 0, SAMPLE_DRAWS)
         self._gives_lists = False
+        if reads_ahead(dataset):
+            self._guesser = Guesser()
         # Threads share the generators, so their samples cannot be seeded.
         seeder = Seeder(dataset, drawn=()) if options.io_threads == 1 else None
         self._reader = SampleReader(dataset, seeder=seeder, decodes_images=True, **reader_options)
@@ -71,6 +74,15 @@ class Selected:
         if self._key_column is not None and Failure in set(map(type, samples)):
             return list(map(self._with_key, indices, samples))
         return samples
+
+    def expect(self, positions: range) -> None:
+        """Announces a worker's chunk, and those that it is likely to get next."""
+        if self._guesser is not None:
+            self._announce(positions)
+            self._guess_after(positions)
+
+    def _announce(self, indices: Sequence[int]) -> None:
+        announce(self.dataset, self._work.indices[list(indices)].tolist())
 
     def _seeds(self, positions: list[int]) -> list[int]:
         numbers: Any = self._work.indices[positions]

@@ -15,6 +15,7 @@ from ray_torchsource._core.checks import is_instance
 from ray_torchsource._core.permutation import mix, scramble
 from ray_torchsource._core.seeding import RandomStream
 from ray_torchsource._core.torch_compat.workers import WorkerError, show_in_worker_info, start_workers
+from ray_torchsource._datasets.ahead import announce, reads_ahead, with_upcoming
 from ray_torchsource._loader import epochs
 from ray_torchsource._loader.dealing import Step
 from ray_torchsource._loader.lockstep import try_pack
@@ -49,13 +50,15 @@ class Fetcher:
         self.collate = loader.collate_fn
         self._init = loader.worker_init_fn
         self._grouped = loader.batch_sampler is not None
-        self._by_index = by_index
+        self.by_index = by_index
         self.fills = loader.drop_last  # Whether a batch is filled up again where it has lost samples.
         self._is_positions = is_instance(
             self.dataset, "ray_torchsource._datasets.parquet.positions", "Positions"
         )
         getitems = getattr(self.dataset, "__getitems__", None)
         only_a_loop = getattr(getitems, "__func__", None) is getattr(Subset, "__getitems__", None)
+        if is_blend(self.dataset):  # Its own `__getitems__`, unlike a Nanoset's, is a property, and a loop.
+            only_a_loop = isinstance(getattr(type(self.dataset), "__getitems__", None), property)
         self._at_once = bool(getitems) and (not only_a_loop or has_getitems(self.dataset))
         self.followers = [
             part
@@ -102,10 +105,12 @@ class Fetcher:
             return result, error
         return None, WorkerError(error)
 
-    def _batch(self, epoch: tuple[Any, ...], *request: Any) -> tuple[Any, Exception | None]:
+    def _batch(self, epoch: tuple[Any, ...], upcoming: Any, *request: Any) -> tuple[Any, Exception | None]:
         # A pass inside this one, or another loader over the same dataset, may have been in between.
         if epoch != self._epoch or self._calls != epochs.Calls.count:
             self.enter(Epoch(*epoch))
+        if upcoming is not None:
+            announce(self.dataset, upcoming)
         if self._seeder is None:
             self._seeder = seeder_of(self.dataset, self.collate, by_part=self.seeds_by_part)
         return self._seeder.run(partial(attempt, self._make, *request))
@@ -120,7 +125,7 @@ class Fetcher:
     def _make(
         self, key: int, indices: Any, tickets: range, loose: bool, skipping: Any, seed: Seed | None
     ) -> Any:
-        seeds = _seeds(key, indices if self._by_index else tickets) if seed else []
+        seeds = _seeds(key, indices if self.by_index else tickets) if seed else []
         self._guard.expect(len(indices))
         if skipping is not None:
             reader = SampleReader(self.dataset, decodes_images=True, guard=self._guard, crashes=self.crashes)
@@ -256,9 +261,9 @@ class Fetching:
         budget = RankBudget(type(self._fetcher.dataset).__name__, self._max_errors)
 
         def requests() -> Iterator[Any]:
-            for step, loose in steps:
+            for (step, loose), upcoming in self._with_upcoming(steps):
                 skipping = (step.repeated, spares) if self._max_errors else None
-                request = tuple(epoch), key, step.indices, step.tickets, loose, skipping
+                request = tuple(epoch), upcoming, key, step.indices, step.tickets, loose, skipping
                 sent.append((step, request))
                 yield request
 
@@ -295,6 +300,15 @@ class Fetching:
                 yield Piece(batch.packed, size, loose=True)
             elif size or not self._max_errors:
                 yield Piece(batch, size, step.position, repeated, indices=indices)
+
+    def _with_upcoming(self, steps: Iterator[tuple[Step, bool]]) -> Iterator[tuple[tuple[Step, bool], Any]]:
+        """Each step, with the indices that its worker announces to a dataset in a store."""
+        if not reads_ahead(self._fetcher.dataset):
+            return ((step, None) for step in steps)
+        if not self._fetcher.by_index:  # The user's sampler may follow the training, so it is not run ahead.
+            return ((step, step[0].indices) for step in steps)
+        workers = self._remote.count if self._remote else max(1, self._original.num_workers)
+        return with_upcoming(steps, lambda step: step[0].indices, workers)
 
     def _from_restarting_workers(
         self, requests: Iterator[Any], sent: deque[tuple[Step, Any]], key: int

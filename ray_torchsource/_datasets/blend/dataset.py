@@ -2,7 +2,7 @@
 
 import json
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch.utils.data import Dataset
 
 from ray_torchsource._core.checks import whole_number
 from ray_torchsource._core.fingerprint import checksum
+from ray_torchsource._datasets.ahead import Guesser, ReadsAhead, announce_by_part, reads_ahead
 from ray_torchsource._datasets.blend.orders import (
     MAX_DRAWS,
     Cursor,
@@ -29,7 +30,7 @@ Order = LazyBlend | NanotronBlend | ResumedBlend
 Places = dict[str, list[Any]]
 
 
-class Blend(Dataset[Any]):
+class Blend(ReadsAhead, Dataset[Any]):
     """The samples of several map-style datasets, mixed by weight and shuffled, with no index in memory.
 
     Args:
@@ -66,6 +67,8 @@ class Blend(Dataset[Any]):
             None if weights is None else exact_weights(weights, labels, allow_zero=True, argument="weights")
         )
         self._arrange([len(dataset) for dataset in self.datasets], exact, num_samples, seed)
+        if any(map(reads_ahead, self.datasets)):
+            self._guesser = Guesser()
 
     def _arrange(
         self,
@@ -96,7 +99,29 @@ class Blend(Dataset[Any]):
 
     def __getitem__(self, index: int) -> Any:
         sources, samples = self._locate([index])
+        self._guess_after([index])
         return self.datasets[sources[0]][int(samples[0])]
+
+    @property
+    def __getitems__(self) -> Callable[[Sequence[int]], list[Any]]:
+        """Lets a plain `DataLoader` request a batch's samples together, if a source lies in a store.
+
+        It is no method, since our readers seed each sample alone only where a dataset has none.
+        """
+        if self._guesser is None:
+            raise AttributeError("Only a Blend of a dataset in a store has __getitems__.")
+        return self._announced_samples
+
+    def _announced_samples(self, indices: Sequence[int]) -> list[Any]:
+        assert self._guesser is not None
+        self._announce(indices)
+        self._guess_after(indices)
+        self._guesser.pause(len(indices))
+        return [self[index] for index in indices]
+
+    def _announce(self, indices: Sequence[int]) -> None:
+        sources, samples = self._locate(indices)
+        announce_by_part(self.datasets, sources.tolist(), samples.tolist())
 
     def set_epoch(self, epoch: int) -> None:
         """Makes the positions stand for the samples that come after those of epoch `epoch - 1`.

@@ -105,7 +105,7 @@ class Nanoset(Blend):
     def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
         return Nanoset.__getitems__(self, [index])[0]
 
-    def __getitems__(self, indices: Sequence[int]) -> list[dict[str, torch.Tensor]]:
+    def __getitems__(self, indices: Sequence[int]) -> list[dict[str, torch.Tensor]]:  # type: ignore[override]
         rows = self._windows.read(*(places := self._locate(indices)))
         tokens = torch.from_numpy(rows).unbind()
         if not self._positions:

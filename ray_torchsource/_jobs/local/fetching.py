@@ -193,6 +193,7 @@ class Indexed(_Source):
 
     def _fetched_within_room(self, positions: range) -> tuple[list[Any], int]:
         """The first samples, up to `_CHUNK_BYTES`, and their bytes."""
+        self._selected.expect(positions)
         samples = self._early[: len(positions)]
         del self._early[: len(positions)]
         nbytes = sum(map(sample_bytes, samples))

@@ -15,6 +15,7 @@ from ray_torchsource._columns.builder import BlockBuilder
 from ray_torchsource._core.permutation import contiguous_share, mix, permute
 from ray_torchsource._core.seeding import GENERATORS, RandomStream, seed_all
 from ray_torchsource._core.timing import Stopwatch
+from ray_torchsource._datasets.ahead import announcing, reads_ahead
 from ray_torchsource._ray import compat
 from ray_torchsource._ray.attempts import Attempt
 from ray_torchsource._ray.blocks.digests import digest
@@ -227,6 +228,8 @@ class ReadPass:
             return Filler(builder, ledger, (Stack(at, gather(at)) for at in self._indices(task, size)))
         ledger.file_of = partial(file_of, built.dataset)
         chunks: Iterable[list[int]] = (at.tolist() for at in self._indices(task, size))
+        if reads_ahead(built.dataset):
+            chunks = announcing(built.dataset, chunks)
         threads = 1 if plan.in_turn else self.options.io_threads
         turn = sizing.turn_rows(plan, self.options)
         crashes = None

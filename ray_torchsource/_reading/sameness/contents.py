@@ -17,6 +17,7 @@ from ray_torchsource._core.fingerprint import Fingerprint, checksum, fingerprint
 from ray_torchsource._core.held import held, is_users_file
 from ray_torchsource._core.permutation import scramble
 from ray_torchsource._core.seeding import held_generators
+from ray_torchsource._datasets.ahead import announce
 from ray_torchsource._reading.crashes import CrashLog
 from ray_torchsource._reading.sameness.builds import Description
 from ray_torchsource._reading.sameness.probes import probe
@@ -50,6 +51,7 @@ def look_at(dataset: Any, length: int, crashes: CrashLog | None = None) -> Conte
     """Fetches a few samples. It reseeds the generators that `dataset` holds."""
     own = held_generators(dataset)
     indices = sorted({(length - 1) * n // (_PROBES - 1) for n in range(_PROBES)}) if length > 0 else []
+    announce(dataset, indices * 3)
     description = Description(length)
     looks: dict[int, list[dict[str, Fingerprint]]] = {index: [] for index in indices}
     # Each look is at a twin with caches of its own, or noise that the dataset caches would seem steady.
