@@ -36,7 +36,16 @@ class _Intervals:
     def __init__(self, fps: float, time_base: Fraction) -> None:
         self._fps = Fraction(fps).limit_denominator(10**6)
         # Matroska and FLV round to milliseconds, which may put a frame just before its interval.
-        self._slack = _MILLISECOND * Fraction(99, 100) if time_base == _MILLISECOND else 0
+        self._slack = _MILLISECOND * Fraction(99, 100) if time_base == _MILLISECOND else Fraction(0)
+        per_tick = time_base * self._fps
+        lead = self._slack * self._fps
+        self._denominator = math.lcm(per_tick.denominator, lead.denominator)
+        self._per_tick = int(per_tick * self._denominator)
+        self._lead = int(lead * self._denominator)
+
+    def of_ticks(self, ticks: int) -> int:
+        """As `of`, in whole numbers. This runs for every packet, where fractions cost a tenth of decoding."""
+        return (ticks * self._per_tick + self._lead) // self._denominator
 
     def of(self, seconds: Fraction) -> int:
         return math.floor((seconds + self._slack) * self._fps)
@@ -188,7 +197,7 @@ class _Plan:
 
     def _note(self, packet: Any) -> int:
         """Adds a packet to the plan, and gives its interval."""
-        interval = self._intervals.of(self._seconds(packet.pts))
+        interval = self._intervals.of_ticks(packet.pts - self._origin)
         if packet.is_discard:
             return interval
         if packet.pts < max(self._origin, self._last_time):
@@ -203,15 +212,12 @@ class _Plan:
             if frame.pts is None or frame.pts < self._last_time or frame.interlaced_frame:
                 raise _Unplanned
             self._last_time = frame.pts
-            seconds = self._seconds(frame.pts)
-            interval = self._intervals.of(seconds)
-            if interval == self._last_interval and seconds >= 0:
+            ticks = frame.pts - self._origin
+            interval = self._intervals.of_ticks(ticks)
+            if interval == self._last_interval and ticks >= 0:
                 continue
             if min(self._wanted.values(), default=None) != frame.pts:
                 raise _Unplanned
             del self._wanted[interval]
             self._last_interval = interval
-            yield frame, seconds
-
-    def _seconds(self, ticks: int) -> Fraction:
-        return (ticks - self._origin) * self._time_base
+            yield frame, ticks * self._time_base
