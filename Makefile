@@ -21,7 +21,7 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-release: models .venv/oldest-ray
+release: models .venv/oldest-ray .venv/seaweedfs
 	$(BIN)/python -m devtools.models --release
 	ALL_EXAMPLES=1 $(BIN)/python -m pytest -q -m 'release or hypothesis'
 	PYTHONPATH=$(CURDIR)/.venv/oldest-ray $(BIN)/python -m pytest -q $(ON_EVERY_RAY)
@@ -50,6 +50,10 @@ models: .venv/.dev
 # Only the benchmarks' own processes import these. What else they need, the tests have.
 .venv/peers: | .venv/.dev
 	$(INSTALL) --no-deps --target $@ daft spdl spdl-core spdl-io
+
+# The release tests' S3 server.
+.venv/seaweedfs: | $(BIN)/python
+	micromamba create --yes --quiet --prefix $(CURDIR)/$@ --channel conda-forge seaweedfs
 
 .venv/oldest-ray: .venv/.dev
 	rm -rf $@

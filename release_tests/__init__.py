@@ -1,1 +1,1 @@
-"""Jobs that measure scaling, here on simulated nodes or unchanged on a cluster. See docs/clusters.md."""
+"""Jobs that measure scaling, on hosts of this machine or on a cluster. See docs/release-tests.md."""

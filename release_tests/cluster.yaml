@@ -1,4 +1,4 @@
-# For Ray's cluster launcher on AWS; see docs/clusters.md. It has never been launched.
+# For Ray's cluster launcher on AWS; see docs/release-tests.md. It has never been launched.
 # For the one-node baseline, set min_workers and both max_workers to 1.
 cluster_name: ray-torchsource-release
 max_workers: 6

@@ -13,22 +13,49 @@ import pyarrow.fs
 import ray
 
 import ray_torchsource as rts
+from release_tests.namespaces import HEAD
 
 Result = dict[str, Any]
 Check = Callable[[dict[str, Any]], bool]
 
 
-def flags(description: str | None, *, rows: int, passes: int = 3) -> argparse.ArgumentParser:
+def flags(description: str | None, *, rows: int, passes: int | None = 3) -> argparse.ArgumentParser:
     """The defaults suit a real cluster. `python -m release_tests` passes smaller ones."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--rows", type=int, default=rows, help="rows in a pass")
-    parser.add_argument("--passes", type=int, default=passes, help="timed passes; the median counts")
+    if passes is not None:
+        parser.add_argument("--passes", type=int, default=passes, help="timed passes; the median counts")
     parser.add_argument("--out", help="a path or URI for the JSON result, which is printed too")
     return parser
 
 
 def cluster_cpus() -> int:
     return int(ray.cluster_resources().get("CPU", 0))
+
+
+def cluster_gpus() -> int:
+    gpus = int(ray.cluster_resources().get("GPU", 0))
+    if not gpus:
+        raise SystemExit("This job needs a node with a GPU, and this cluster has none.")
+    return gpus
+
+
+def check_each_once(indices: np.ndarray, rows: int) -> None:
+    if not np.array_equal(np.sort(indices), np.arange(rows)):
+        distinct = len(np.unique(indices))
+        raise AssertionError(f"Wanted {rows} rows once each, but got {len(indices)}, {distinct} distinct.")
+
+
+def steady_rate(times: Sequence[float], counts: Sequence[int]) -> float | None:
+    """Rows a second, where `counts[i]` rows came at `times[i]`. None if they came all at once.
+
+    It counts from the middle, when every worker runs, to 90%, before the first one runs out of work.
+    """
+    arrived = np.cumsum(counts)
+    early, late = np.interp([0.5 * arrived[-1], 0.9 * arrived[-1]], arrived, times)
+    if late == early:
+        return None
+    return float(0.4 * arrived[-1] / (late - early))
 
 
 def consume(ds: ray.data.Dataset, rows: int, check: Check) -> Result:
@@ -43,12 +70,8 @@ def consume(ds: ray.data.Dataset, rows: int, check: Check) -> Result:
         indices.append(batch["index"].numpy().copy())
         size += sum(column.nbytes for column in batch.values())
     seconds = time.perf_counter() - start
-    seen = np.sort(np.concatenate(indices)) if indices else np.arange(0)
-    if not np.array_equal(seen, np.arange(rows)):
-        raise AssertionError(f"Wanted {rows} rows once each, but got {len(seen)}, {len(set(seen))} distinct.")
-    # From the middle, when every worker runs, to before the first one runs out of work.
-    early, late = np.interp([0.5 * rows, 0.9 * rows], np.cumsum(list(map(len, indices))), times)
-    steady = 0.4 * rows / float(late - early) if late > early else rows / seconds
+    check_each_once(np.concatenate([np.arange(0), *indices]), rows)
+    steady = steady_rate(times, list(map(len, indices))) or rows / seconds
     return {
         "seconds": seconds,
         "first_batch_seconds": times[0],
@@ -85,7 +108,11 @@ def publish(job: str, figures: Result, out: str | None, simulated: Sequence[str]
     """Adds what the job ran on, and what of that was not real, and writes it all as JSON."""
     nodes = [node for node in ray.nodes() if node["Alive"]]
     machines = len({node["NodeManagerAddress"] for node in nodes})
-    shared = [f"{len(nodes)} Ray nodes share {machines} machine(s)"] if machines < len(nodes) else []
+    shared = []
+    if machines < len(nodes):
+        shared = [f"{len(nodes)} Ray nodes share {machines} machine(s)"]
+    elif any(node["NodeManagerAddress"] == HEAD for node in nodes):
+        shared = [f"{len(nodes)} hosts share one machine's cores"]
     result = {
         "version": 1,
         "job": job,

@@ -8,8 +8,7 @@ from contextlib import contextmanager
 import ray
 from ray.cluster_utils import Cluster
 
-# Once Ray Data has run, it looks for new nodes only every 20 s.
-_NODE_DISCOVERY_SECONDS = 21
+from release_tests.steps import NODE_DISCOVERY_SECONDS
 
 
 @contextmanager
@@ -33,11 +32,11 @@ def local_cluster(missed_health_checks: int = 60) -> Iterator[Callable[[int], Cl
         logging.getLogger("ray.data").setLevel(logging.WARNING)
 
         def grow(nodes: int) -> Cluster:
-            had_nodes = bool(cluster.worker_nodes)
+            is_growing = 0 < len(cluster.worker_nodes) < nodes
             while len(cluster.worker_nodes) < nodes:
                 cluster.add_node(num_cpus=1, num_gpus=1, object_store_memory=2**30)
-            if had_nodes:
-                time.sleep(_NODE_DISCOVERY_SECONDS)
+            if is_growing:
+                time.sleep(NODE_DISCOVERY_SECONDS)
             return cluster
 
         yield grow

@@ -8,7 +8,6 @@ import statistics
 import time
 from functools import partial
 
-import ray
 import torch
 from torch import nn
 
@@ -38,9 +37,7 @@ class SmallNetwork(nn.Sequential):
 
 
 def run(options: argparse.Namespace) -> job.Result:
-    gpus = int(ray.cluster_resources().get("GPU", 0))
-    if not gpus:
-        raise SystemExit("The prediction job needs a node with a GPU, and this cluster has none.")
+    gpus = job.cluster_gpus()
     torch.manual_seed(0)
     model, on_cuda = SmallNetwork(), set()
     with torch.no_grad():
