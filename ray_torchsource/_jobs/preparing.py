@@ -394,8 +394,14 @@ class Preparer:
         else:
             names = list(self.batching.keep)
             if missing := [name for name in names if name not in fields.values]:
+                whose = "chunks" if CHUNK in self._own_columns else "samples"
+                fix = (
+                    " To keep a sample's field, have expand put it in each chunk."
+                    if whose == "chunks"
+                    else ""
+                )
                 raise ValueError(
-                    f"keep names {missing}, but the samples have the fields {list(fields.values)}."
+                    f"keep names {missing}, but the {whose} have the fields {list(fields.values)}.{fix}"
                 )
         return [name for name in names if not (name == KEY and self._named_key)]
 

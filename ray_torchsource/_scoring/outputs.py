@@ -11,6 +11,7 @@ import torch
 
 from ray_torchsource._columns.types import LOSS
 from ray_torchsource._core.tree import children, summary
+from ray_torchsource._scoring.records import MOST_KEYS, with_the_same_keys
 
 logger = logging.getLogger(__name__)
 
@@ -63,7 +64,7 @@ def name_outputs(output: Any, *, kinds: OutputKinds | None = None, one_row: bool
         elif one_row and not (is_array or isinstance(value, list)) and kinds.is_squeezed(name):
             columns[name] = [value]
         elif isinstance(value, list) or (is_array and value.ndim):
-            columns[name] = value
+            columns[name] = with_the_same_keys(value) if isinstance(value, list) else value
             kinds.per_row.add(name)
             kinds.doubtful.discard(name)
         else:
@@ -101,13 +102,13 @@ def _say_left_out(name: str, kind: str) -> None:
 
 
 def _per_row_columns(rows: list[Mapping[str, Any]]) -> Outputs:
-    for row in rows:
-        if row.keys() != rows[0].keys():
-            raise ValueError(
-                f"The model returned the keys {list(rows[0])} for one row and {list(row)} for another. "
-                "Every row needs the same keys."
-            )
-    return {f"pred_{key}": [row[key] for row in rows] for key in rows[0]}
+    keys = dict.fromkeys(key for row in rows for key in row)
+    if len(keys) > max(MOST_KEYS, len(rows[0])):
+        raise ValueError(
+            f"The model returned dicts with {len(keys):,} different keys in one batch, and each would be a "
+            "column. Return the keys and the values of each row as two lists."
+        )
+    return {f"pred_{key}": with_the_same_keys([row.get(key) for row in rows]) for key in keys}
 
 
 def check_rows(columns: Mapping[str, Any], rows: int) -> None:

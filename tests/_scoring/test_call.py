@@ -191,3 +191,20 @@ def test_call_gets_like_lengths_together_only_where_no_row_shows_it(build, call,
             expected if isinstance(expected, str) else pytest.approx(expected.tolist(), abs=1e-4)
         )
     assert ([text for batch in batches for text in batch] != TEXTS) == is_regrouped
+
+
+@pytest.mark.parametrize("batch_size", [1, 2, 4])
+def test_a_key_that_a_dict_lacks_is_null_with_any_batch_size(batch_size):
+    entities = [[], [{"word": "a"}, {"word": "b", "box": {"x": 1}}], [{"box": {"y": 2}}], None]
+    answers = [{"found": entities[0]}, {"found": entities[1]}, {"found": entities[2], "note": "n"}, {}]
+    filled = [
+        [],
+        [{"word": "a", "box": None}, {"word": "b", "box": {"x": 1, "y": None}}],
+        [{"word": None, "box": {"x": None, "y": 2}}],
+        None,
+    ]
+    result = predict(lambda batch: [entities[n] for n in batch], range(4), batch_size=batch_size)
+    assert column(result) == filled
+    result = predict(lambda batch: [answers[n] for n in batch], range(3), batch_size=batch_size)
+    assert column(result, "pred_found") == filled[:3]
+    assert column(result, "pred_note") == [None, None, "n"]

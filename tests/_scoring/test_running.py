@@ -69,7 +69,7 @@ def test_a_loss_is_left_out_with_a_warning():
         (X.sum(), "Keep the batch dimension"),
         ({"cache": object()}, r"'cache' is a object.*call_model"),
         ({"a": (X,), "a_0": X}, "both be the column 'a_0'"),
-        ([{"a": X}, {"b": X}], r"keys \['a'\] for one row and \['b'\]"),
+        ([{str(n): X} for n in range(300)], "300 different keys in one batch"),
     ],
 )
 def test_an_output_that_is_no_column_is_refused(output, cause):

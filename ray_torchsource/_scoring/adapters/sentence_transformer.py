@@ -39,9 +39,11 @@ class Encode(Forward):
         names = listed.field_names(batch)
         if listed.is_positional(batch) or len(names) <= self._fields_taken:
             return names[: self._fields_taken]
+        first = listed.rows_of(batch)[0]
+        longest = sorted(names, key=lambda name: listed.characters(first[name], None))[-self._fields_taken :]
         raise ValueError(
             f"It is unclear which of the fields {list(names)} the {type(self.model).__name__} takes. Name "
-            f"its text, as in inputs={list(names[-self._fields_taken :])}."
+            f"its text, as in inputs={[name for name in names if name in longest]}."
         )
 
     def sorts(self) -> bool:
