@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 from types import SimpleNamespace
 
 import pytest
@@ -90,3 +91,28 @@ def pretend_streams(monkeypatch):
     monkeypatch.setattr(torch, "empty", functools.partial(unpinned, torch.empty))
     monkeypatch.setattr(torch, "empty_like", functools.partial(unpinned, torch.empty_like))
     return log
+
+
+def pretend_cuda_has_started(monkeypatch):
+    """Torch's own flag is then set in each fork, where `use_cuda` raises torch's own error."""
+    parent = os.getpid()
+    monkeypatch.setattr(torch.cuda, "_is_in_bad_fork", lambda: os.getpid() != parent)
+
+
+def use_cuda():
+    """What `.cuda()` does first, as far as that goes without a driver."""
+    if torch.cuda._is_in_bad_fork():
+        torch.cuda.init()
+
+
+class OnCuda(torch.Tensor):
+    """Claims to be on a GPU. Like a real one that a fork has inherited, it ends the fork that touches it."""
+
+    device = torch.device("cuda", 0)
+
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        if torch.cuda._is_in_bad_fork():
+            os._exit(1)
+        with torch._C.DisableTorchFunctionSubclass():
+            return function(*args, **(kwargs or {}))

@@ -1,5 +1,6 @@
 """The exception that users catch, and the kinds of others' that we tell apart."""
 
+import re
 from typing import Any
 
 # Only the allocators of CUDA and XPU raise an OutOfMemoryError. For the others, only the text tells.
@@ -10,6 +11,10 @@ _OUT_OF_MEMORY = (
     "ALLOCATION_FAILED",  # cuDNN 9.
     "OUT_OF_DEVICE_MEMORY",  # XPU's runtime.
     "Invalid buffer size:",  # MPS, for one tensor that is larger than a buffer can be.
+)
+# The first is torch's, for a new tensor. The second is the driver's, for one that the process has inherited.
+_BAD_FORK = re.compile(
+    r"Cannot re-initialize \w+ in forked subprocess|(CUDA|HIP) error: initialization error"
 )
 
 
@@ -37,6 +42,17 @@ def breaks_the_device(error: Exception) -> bool:
     """Whether every later call would fail as well, as it does after an assertion inside a CUDA kernel."""
     is_devices = type(error).__name__ == "AcceleratorError" or "CUDA error" in str(error)
     return is_devices and isinstance(error, RuntimeError) and not is_out_of_memory(error)
+
+
+def is_from_a_bad_fork(error: BaseException | None) -> bool:
+    """Whether a GPU was used in a fork of a process that had started its driver. No retry there can help."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        if isinstance(error, RuntimeError | InWorker) and _BAD_FORK.search(str(error)):
+            return True
+        seen.add(id(error))
+        error = error.__cause__ or error.__context__
+    return False
 
 
 class UnstorableError(SampleError):

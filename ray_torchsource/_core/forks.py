@@ -1,13 +1,33 @@
-"""What a forked worker has to stop sharing with its parent and with the other workers."""
+"""What a forked worker cannot use, and what it has to stop sharing with the other processes."""
 
 import contextlib
-import fcntl
 import os
 import socket
 import stat
 from collections.abc import Iterator
 
+import torch
+
+from ray_torchsource._core.device import GPU_TYPES
+from ray_torchsource._core.held import held
+from ray_torchsource._core.tree import is_dense
+
 _DESCRIPTORS = "/proc/self/fd"
+
+
+def holds_gpu_memory(dataset: object) -> bool:
+    """Whether it has tensors on a GPU, or pinned ones. A fork may crash on either, rather than raise.
+
+    A model's do not count, since a dataset often holds one only for its tokenizer or its settings.
+    """
+    for _, value, _ in held(dataset, stop_at=lambda value: issubclass(type(value), torch.nn.Module)):
+        if issubclass(type(value), torch.Tensor) and (value.device.type in GPU_TYPES or _is_pinned(value)):
+            return True
+    return False
+
+
+def _is_pinned(tensor: torch.Tensor) -> bool:
+    return is_dense(tensor) and tensor.is_pinned()
 
 
 def _inherited() -> Iterator[tuple[int, os.stat_result]]:
@@ -27,6 +47,8 @@ def reopen_files() -> None:
 
     After a fork all processes share one, so a seek in one moves the next read of the others.
     """
+    import fcntl  # Windows has none, and no fork.
+
     for descriptor, status in _inherited():
         flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
         if not stat.S_ISREG(status.st_mode) or flags & os.O_ACCMODE == os.O_WRONLY or flags & os.O_PATH:

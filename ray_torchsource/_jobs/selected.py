@@ -56,6 +56,11 @@ class Selected(ReadsAhead):
         """Tells a read that `__getitems__` is only a loop here."""
         return not self.batched
 
+    @property
+    def room_left(self) -> int | None:
+        """Of the last `read`, if that has measured its samples."""
+        return self._reader.room_left
+
     def __len__(self) -> int:
         return len(self._work.indices)
 

@@ -84,6 +84,7 @@ class SampleReader:
         self.dataset = dataset
         self.batched = batched
         self._seeder = seeder
+        self.room_left: int | None = None
         self._retries = retries
         self._raises = raises
         self._decodes_images = decodes_images
@@ -95,8 +96,9 @@ class SampleReader:
         """A sample or a `Failure` for each index.
 
         A reader with a seeder needs `seeds`. With `room`, samples that are fetched one by one stop once they
-        take that many bytes.
+        take that many bytes, and `room_left` then says how many they have left.
         """
+        self.room_left = None
         samples = self._seeded(indices, seeds, room)
         for _ in range(self._retries):
             for row in self._rows_to_retry(samples):
@@ -190,4 +192,5 @@ class SampleReader:
                     break
         if crashes:
             crashes.leave()
+        self.room_left = room
         return samples

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from traceback import format_exception
 from typing import Any, NamedTuple
 
+from ray_torchsource._core.errors import is_from_a_bad_fork
 from ray_torchsource._core.storage import redact
 
 
@@ -20,6 +21,10 @@ class Failure:
     error: Exception
     in_conversion: bool = False
     key: Any = None
+
+    def __post_init__(self) -> None:
+        if is_from_a_bad_fork(self.error):  # The process is at fault, so no sample may be skipped for it.
+            raise self.error
 
     def __deepcopy__(self, copies: dict[int, Any]) -> "Failure":
         """Samples are copied where a dataset may refill them, and an error's copy has no traceback."""

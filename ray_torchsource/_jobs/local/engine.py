@@ -1,7 +1,6 @@
 """The local engine's side of a job. It imports no Ray."""
 
 import contextlib
-import multiprocessing
 import threading
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future
@@ -17,6 +16,7 @@ from ray_torchsource._jobs.engine import SegmentRef, is_urgent
 from ray_torchsource._jobs.identifying import ModelFacts, scorer_of
 from ray_torchsource._jobs.local.passes import IndexedPasses, stream_segments
 from ray_torchsource._jobs.local.threads import sharing_cores, threads_within_quota
+from ray_torchsource._jobs.local.workers import WorkerPlan
 from ray_torchsource._jobs.preparing import Preparer
 from ray_torchsource._jobs.scoring import SegmentScorer
 from ray_torchsource._jobs.segments import Recheck, Segment
@@ -53,9 +53,8 @@ class LocalEngine:
         self._draws: Draws | None = None
         self._segment_scorer: SegmentScorer | None = None
         self._to_close = contextlib.ExitStack()
-        self._workers = min(cores(), _MOST_WORKERS) if job.num_workers is None else job.num_workers
-        if multiprocessing.current_process().daemon:  # Such a process can have no children.
-            self._workers = 0
+        count = min(cores(), _MOST_WORKERS) if job.num_workers is None else job.num_workers
+        self._workers = WorkerPlan(count, job.worker_init_fn)
 
     def describe_model(self, describe: Callable[[Scorer], ModelFacts]) -> ModelFacts:
         self._scorer = scorer_of(self._job)
@@ -66,8 +65,9 @@ class LocalEngine:
             inventory, self._dataset = survey(self._factory)
             source = inventory.source
             self._to_close.enter_context(generators_restored(self._job.expand))
-            if not self._workers or source.length is None:  # Then samples are drawn in this process.
-                self._to_close.enter_context(generators_restored(self._dataset))
+            # Samples may come to be drawn in this process, even in a job that begins with workers.
+            self._to_close.enter_context(generators_restored(self._dataset))
+            self._workers.fit_to(self._dataset)
             if source.length is not None:
                 self._indexed = IndexedPasses(source.readable(self._dataset), self._job, self._workers)
             elif (source.shards or 1) > 1 and _is_read_once(self._job.data):
@@ -104,7 +104,7 @@ class LocalEngine:
 
     def score(self, pipeline: Generator[Segment, None, None]) -> Generator[Segment, None, None]:
         assert self._segment_scorer is not None
-        fed = sharing_cores(pipeline) if self._workers and _may_tune_the_process() else pipeline
+        fed = sharing_cores(pipeline, self._workers) if _may_tune_the_process() else pipeline
         with closing(pipeline), closing(fed):
             yield from self._segment_scorer.score(fed, by_the_clock=True)
 

@@ -202,7 +202,10 @@ class Indexed(_Source):
         step = len(positions) if is_singly else max(_FETCHED_AT_ONCE, 2 * self._options.io_threads)
         while len(samples) < len(positions) and nbytes < _CHUNK_BYTES:
             more = self._fetched(list(positions[len(samples) :][:step]), _CHUNK_BYTES - nbytes)
-            nbytes += sum(map(sample_bytes, more))
+            if (room_left := self._selected.room_left) is None:
+                nbytes += sum(map(sample_bytes, more))
+            else:
+                nbytes = _CHUNK_BYTES - room_left
             samples += more
         return samples, nbytes
 

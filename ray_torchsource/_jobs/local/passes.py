@@ -1,8 +1,8 @@
 """In the job's own process: which samples each worker is asked for, and their segments in order."""
 
-import logging
 import subprocess
 from collections.abc import Generator, Iterator
+from multiprocessing import RawArray
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from ray_torchsource._jobs.local.expanding import Claims, ExpandingIndexed
 from ray_torchsource._jobs.local.fetching import FIRST_LOOK, NOWHERE, Indexed, Reached, Shared, Streamed
 from ray_torchsource._jobs.local.messages import FirstLook
 from ray_torchsource._jobs.local.shared_memory import SharedMemory
-from ray_torchsource._jobs.local.workers import CONTEXT, PREFETCHED, Workers
+from ray_torchsource._jobs.local.workers import PREFETCHED, WorkerPlan, Workers
 from ray_torchsource._jobs.preparing import Preparer
 from ray_torchsource._jobs.segments import Segment
 from ray_torchsource._jobs.settings import Job
@@ -22,16 +22,13 @@ from ray_torchsource._reading.factory import Factory
 from ray_torchsource._reading.sameness.overlaps import Overlaps, repeated_rows
 from ray_torchsource._reading.streams.seeded import Draws
 
-logger = logging.getLogger(__name__)
-
 
 def _shared(preparer: Preparer, job: Job, workers: int, crashes: WorkersCrashLog) -> Shared:
-    memory = SharedMemory(workers if CONTEXT.get_start_method() == "fork" else 0, PREFETCHED + 1)
-    return Shared(preparer, job.key, crashes, memory)
+    return Shared(preparer, job.key, crashes, SharedMemory(workers, PREFETCHED + 1))
 
 
 def _crash_log(workers: int) -> WorkersCrashLog:
-    return WorkersCrashLog(CONTEXT.RawArray("q", 2 * workers))
+    return WorkersCrashLog(RawArray("q", 2 * workers))
 
 
 class Chunks(Iterator[range]):
@@ -53,17 +50,17 @@ class Chunks(Iterator[range]):
 class IndexedPasses:
     """The passes over one map-style dataset. The first finds out whether workers can fetch from it."""
 
-    def __init__(self, dataset: Any, job: Job, workers: int) -> None:
+    def __init__(self, dataset: Any, job: Job, plan: WorkerPlan) -> None:
         self._dataset = dataset
         self._job = job
-        self._workers = workers
-        self._crashes = _crash_log(workers)
+        self._plan = plan
+        self._crashes = _crash_log(plan.count)
         self._row_bytes: float | None = None
         self._goes_by_turn = False
 
     def segments(self, preparer: Preparer, *, pinned: bool) -> Generator[Segment, None, None]:
-        shared = _shared(preparer, self._job, self._workers, self._crashes)
-        workers = Workers(shared, self._job.worker_init_fn)
+        shared = _shared(preparer, self._job, self._plan.count, self._crashes)
+        workers = Workers(shared, self._plan)
         source = Indexed(self._dataset, shared)
         if self._row_bytes is None:
             self._row_bytes = self._look_first(workers, source)
@@ -84,7 +81,7 @@ class IndexedPasses:
             return source, chunks
 
         while reached < end:
-            count = min(self._workers, rounded_up(end - reached, chunks.rows) // chunks.rows)
+            count = rounded_up(end - reached, chunks.rows) // chunks.rows
             for message in workers.messages(count, rest):
                 segments = shared.memory.read(message, pinned=pinned)
                 if message.asked.start != reached:
@@ -101,13 +98,13 @@ class IndexedPasses:
     ) -> Iterator[Segment]:
         """The segments of chunks, as they come. After a worker's death, unfinished samples begin again."""
         is_left = np.ones(len(shared.preparer.work.indices), bool)
-        count = min(self._workers, len(is_left))
+        count = min(self._plan.count, len(is_left))
 
         def rest(is_restart: bool) -> tuple[ExpandingIndexed, None]:
             if is_restart:
                 shared.attempt += 1
                 shared.fetch_singly_until = max(shared.fetch_singly_until, claims[-1].reached)
-            claims.append(Claims(np.flatnonzero(is_left), CONTEXT.Value("q"), count))
+            claims.append(Claims(np.flatnonzero(is_left), self._plan.context.Value("q"), count))
             return ExpandingIndexed(source, shared, claims[-1]), None
 
         claims: list[Claims] = []
@@ -120,14 +117,18 @@ class IndexedPasses:
 
     def _look_first(self, workers: Workers, source: Indexed) -> float:
         """Returns a sample's size. It gives up the workers if they cannot get this process's samples."""
-        if self._workers and any(isinstance(value, subprocess.Popen) for _, value, _ in held(self._dataset)):
-            self._without_workers("talks to a program through a pipe, which workers cannot share")
-        if not self._workers:
+        plan = self._plan
+        if plan.count and any(isinstance(value, subprocess.Popen) for _, value, _ in held(self._dataset)):
+            plan.without_workers("talks to a program through a pipe, which workers cannot share")
+        if not plan.count:
             return source.look_first().row_bytes or 1
         look = self._looked_at_by_a_worker(workers, source)
+        if not plan.count:  # No worker could, so this process has.
+            return look.row_bytes or 1
         if look.row_bytes is None and not look.has_crashed:
             if row_bytes := source.look_first().row_bytes:
-                self._without_workers(f"works in this process, but not in a forked worker ({look.reason})")
+                kind = "forked" if plan.forks else "spawned"
+                plan.without_workers(f"works in this process, but not in a {kind} worker ({look.reason})")
                 return row_bytes
             source.forget_first_look()
         elif (
@@ -135,7 +136,7 @@ class IndexedPasses:
             and self._looked_at_by_a_worker(workers, source).digests == look.digests
         ):
             # Noise would differ between the two workers. This is state, of which each has its own.
-            self._without_workers("gives a sample that depends on those fetched before it")
+            plan.without_workers("gives a sample that depends on those fetched before it")
             self._goes_by_turn = True
         return look.row_bytes or 1
 
@@ -144,10 +145,6 @@ class IndexedPasses:
         assert message.look is not None
         return message.look
 
-    def _without_workers(self, reason: str) -> None:
-        logger.warning("This %s %s. So it is fetched without workers.", type(self._dataset).__name__, reason)
-        self._workers = 0
-
 
 def stream_segments(
     dataset: Any,
@@ -155,19 +152,19 @@ def stream_segments(
     draws: Draws | None,
     job: Job,
     preparer: Preparer,
-    count: int,
+    plan: WorkerPlan,
     *,
     pinned: bool,
 ) -> Generator[Segment, None, None]:
-    """Each of up to `count` workers reads some of the shards."""
+    """Each worker reads some of the shards."""
     source = preparer.work.source
     reached = dict.fromkeys(range(source.shards or 1), Reached())
-    count = min(count, 1 if job.limit else len(reached))  # A limit takes the first rows.
+    count = min(plan.count, 1 if job.limit else len(reached))  # A limit takes the first rows.
     shared = _shared(preparer, job, count, _crash_log(count))
-    firsts = CONTEXT.RawArray("q", len(reached))
+    firsts = RawArray("q", len(reached))
     overlaps = Overlaps()
     # One reader alone may go on with a connection that this process has opened.
-    workers = Workers(shared, job.worker_init_fn, keeps_connections=count == 1)
+    workers = Workers(shared, plan, keeps_connections=count == 1)
 
     def rest(is_restart: bool) -> tuple[Streamed, None]:
         if is_restart:

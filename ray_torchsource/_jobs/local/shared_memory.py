@@ -35,6 +35,10 @@ class SharedMemory:
             for _ in range(workers * areas_per_worker):
                 self._areas.append(np.frombuffer(mmap.mmap(-1, _AREA_BYTES), np.uint8))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A spawned worker cannot have the areas."""
+        return SharedMemory, (0, self._areas_per_worker)
+
     def clear(self) -> None:
         """Frees all areas, for workers that start anew."""
         for area in self._areas:

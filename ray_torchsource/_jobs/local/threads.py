@@ -8,6 +8,7 @@ from collections.abc import Generator, Iterable, Iterator
 import torch
 
 from ray_torchsource._core.cores import cpu_quota
+from ray_torchsource._jobs.local.workers import WorkerPlan
 from ray_torchsource._jobs.segments import Segment
 
 _SECONDS = 0.3
@@ -29,7 +30,7 @@ def threads_within_quota() -> Iterator[None]:
         torch.set_num_threads(before)
 
 
-def sharing_cores(segments: Iterable[Segment]) -> Generator[Segment, None, None]:
+def sharing_cores(segments: Iterable[Segment], workers: WorkerPlan) -> Generator[Segment, None, None]:
     """Gives the consumer fewer threads while it waits for `segments`, and more while it does not.
 
     A thread that waits for the model's next step spins, and so takes a core from the workers.
@@ -41,7 +42,8 @@ def sharing_cores(segments: Iterable[Segment]) -> Generator[Segment, None, None]
             asked = time.perf_counter()
             if (segment := next(source, None)) is None:
                 return
-            if began is None and segment.rows is None:  # The wait for the first rows is the workers' start.
+            # The wait for the first rows is the workers' start.
+            if not workers.count or (began is None and segment.rows is None):
                 yield segment
                 continue
             now = time.perf_counter()

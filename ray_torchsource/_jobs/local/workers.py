@@ -1,45 +1,123 @@
-"""A job's DataLoader workers: how each is started."""
+"""A job's DataLoader workers: how they are started, and what fetches where they cannot."""
 
 import gc
+import logging
 import multiprocessing
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from multiprocessing.context import BaseContext
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
 
-from ray_torchsource._core.forks import cut_connections, reopen_files
+from ray_torchsource._core import spawning
+from ray_torchsource._core.errors import is_from_a_bad_fork
+from ray_torchsource._core.forks import cut_connections, holds_gpu_memory, reopen_files
 from ray_torchsource._core.hangs import watch_for_hangs
 from ray_torchsource._jobs.local.fetching import Shared
 from ray_torchsource._jobs.local.messages import WorkerMessage
 from ray_torchsource._reading.workers import RestartingWorkers
 
+logger = logging.getLogger(__name__)
+
 PREFETCHED = 2
-# Fork needs nothing to be picklable, and saves each worker the seconds that importing torch takes.
-CONTEXT = multiprocessing.get_context("fork" if sys.platform == "linux" else None)
+_USES_THE_GPU = "uses the GPU, in itself or in collate_fn or expand, which a forked worker cannot"
+# Gives the dataset and its sampler, for what has not been delivered yet. It is told whether workers have
+# been stopped midway.
+Source = Callable[[bool], tuple[Any, Iterable[range] | None]]
+
+
+def _should_fork() -> bool:
+    """A fork needs nothing to be pickled, and saves each worker the seconds that importing torch takes.
+
+    Only on Linux is it safe, and can it be given open files of its own.
+    """
+    return sys.platform == "linux" and multiprocessing.get_start_method(allow_none=True) in (None, "fork")
+
+
+class WorkerPlan:
+    """How many workers a job has, and how they start. It changes where they turn out not to work.
+
+    Args:
+        count: The most at once. With 0, the job's own process fetches.
+        users_init: The `worker_init_fn` of the user's `DataLoader`.
+    """
+
+    def __init__(self, count: int, users_init: Callable[[int], None] | None) -> None:
+        self.count = count
+        if multiprocessing.current_process().daemon:  # Such a process can have no children.
+            self.count = 0
+        self.users_init = users_init
+        self.forks = _should_fork()
+        self._name = "dataset"
+
+    @property
+    def context(self) -> BaseContext:
+        return multiprocessing.get_context("fork") if self.forks else spawning.Context()
+
+    def fit_to(self, dataset: Any) -> None:
+        """Call it before the first workers start."""
+        self._name = type(dataset).__name__
+        if self.count and holds_gpu_memory(dataset):
+            self.for_the_gpu()
+
+    def without_workers(self, reason: str) -> None:
+        logger.warning("This %s %s. So it is fetched without workers.", self._name, reason)
+        self.count = 0
+
+    def for_the_gpu(self) -> None:
+        if self.users_init is None:
+            self.without_workers(_USES_THE_GPU)
+            return
+        # That function needs a worker to run in, and each one takes memory on the GPU.
+        logger.warning("This %s %s. So one spawned worker fetches it.", self._name, _USES_THE_GPU)
+        self.count = 1
+        self.forks = False
+
+    def without_spawning(self, error: spawning.CannotBeSent) -> None:
+        reason = f"cannot be sent to a spawned worker with the job's functions ({error})"
+        if self.users_init is not None:
+            raise ValueError(
+                f"This {self._name} {reason}, and its worker_init_fn needs a worker. Open files and "
+                "connections inside that function, or pass num_workers=0 to go without it."
+            ) from error
+        self.without_workers(reason)
 
 
 class Workers:
-    """`keeps_connections` lets a lone worker use those that this process has opened."""
+    """The workers of one pass. `keeps_connections` lets a lone one use those that this process has opened."""
 
-    def __init__(
-        self, shared: Shared, users_init: Callable[[int], None] | None, *, keeps_connections: bool = False
-    ) -> None:
+    def __init__(self, shared: Shared, plan: WorkerPlan, *, keeps_connections: bool = False) -> None:
         self._shared = shared
-        self._start = _Start(shared, users_init, keeps_connections)
+        self._plan = plan
+        self._keeps_connections = keeps_connections
+        self._has_started = multiprocessing.RawValue("b")
 
-    def messages(
-        self, count: int, source: Callable[[bool], tuple[Any, Iterable[range] | None]]
-    ) -> Iterator[WorkerMessage]:
-        """`source` gives the dataset and its sampler, for what has not been delivered yet.
+    def messages(self, count: int, source: Source) -> Iterator[WorkerMessage]:
+        """From up to `count` workers. Where they cannot go on, the plan changes, and the rest follows it."""
+        is_restart = False
+        while True:
+            try:
+                yield from self._messages(min(count, self._plan.count), source, is_restart)
+                return
+            except spawning.CannotBeSent as error:
+                self._plan.without_spawning(error)
+            except Exception as error:
+                if not (self._plan.forks and self._plan.count and is_from_a_bad_fork(error)):
+                    raise
+                self._plan.for_the_gpu()
+            is_restart = True
 
-        It is told whether a worker has just died.
-        """
-        messages = RestartingWorkers(
-            lambda is_restart: self._loader(count, *source(is_restart)), self._shared.crashes
-        )
+    def _messages(self, count: int, source: Source, is_restart: bool) -> Iterator[WorkerMessage]:
+        def loader_for_the_rest(has_died: bool) -> DataLoader[Any]:
+            if has_died and not self._plan.forks and not self._has_started.value:
+                raise spawning.CannotBeSent("the worker ended as it loaded them")
+            self._has_started.value = False
+            return self._loader(count, *source(is_restart or has_died))
+
+        messages = RestartingWorkers(loader_for_the_rest, self._shared.crashes)
         try:
             for message in messages:
                 yield message.check()
@@ -52,18 +130,19 @@ class Workers:
         if count:
             # Persistent, so that only `stop` ends them. A thread's fork fails as it exits.
             options = {
-                "multiprocessing_context": CONTEXT,
+                "multiprocessing_context": self._plan.context,
                 "prefetch_factor": PREFETCHED,
                 "persistent_workers": True,
                 "in_order": not self._shared.preparer.expands,  # No worker waits for another's slow sample.
             }
+        start = _Start(self._shared, self._plan, self._keeps_connections, self._has_started)
         return _Loader(
             dataset,
             batch_size=None,
             sampler=sampler,
             num_workers=count,
             collate_fn=_as_it_is,
-            worker_init_fn=self._start,
+            worker_init_fn=start,
             generator=torch.Generator().manual_seed(0),  # Or else it would draw from the user's.
             **options,
         )
@@ -79,20 +158,22 @@ class _Start:
     """What each worker does first."""
 
     shared: Shared
-    users: Callable[[int], None] | None
+    plan: WorkerPlan
     keeps_connections: bool
+    has_started: Any  # In shared memory.
 
     def __call__(self, number: int) -> None:
+        self.has_started.value = True
         gc.freeze()  # A collection would copy every page of the parent's objects.
         self.shared.slot = number
         self.shared.crashes.become_worker(number)
-        if CONTEXT.get_start_method() == "fork":
+        if self.plan.forks:
             reopen_files()
             if not self.keeps_connections:
                 cut_connections()
         watch_for_hangs.__wrapped__()
-        if self.users:
-            self.users(number)
+        if self.plan.users_init:
+            self.plan.users_init(number)
 
 
 def _as_it_is(message: Any) -> WorkerMessage:
