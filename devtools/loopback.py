@@ -28,6 +28,7 @@ def confine() -> None:
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # Despite its name, it puts a node on 127.0.0.1 on Linux too.
         AWS_EC2_METADATA_DISABLED="true",
         HF_HUB_OFFLINE="1",
+        ORT_DISABLE_TELEMETRY="1",
         GLOO_SOCKET_IFNAME=min(name for _, name in socket.if_nameindex() if name.startswith("lo")),
         # Workers import datasets from the tests, the examples and the benchmarks.
         PYTHONPATH=os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),

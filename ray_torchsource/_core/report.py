@@ -14,7 +14,10 @@ LABELS = {"waiting": "__getitem__, waiting", "decoding": "__getitem__, decoding"
 
 @dataclass(frozen=True)
 class Report:
-    """A job's totals so far. `seconds` is summed over workers, and `workers` is the most at one time."""
+    """A job's totals so far. `seconds` is summed over workers, and `workers` is the most at one time.
+
+    `backend` names the kernels that a whole job's model ran on.
+    """
 
     rows_read: int
     rows_predicted: int
@@ -24,6 +27,7 @@ class Report:
     advice_by_phase: Mapping[str, str] = field(
         default_factory=lambda: FOR_A_MONITOR, repr=False, compare=False
     )
+    backend: str | None = None
 
     @property
     def rows(self) -> int:
@@ -56,6 +60,8 @@ class Report:
             if seconds := self.seconds[phase]:
                 label, workers = LABELS.get(phase, phase), self.workers[phase]
                 lines.append(f"{label:<22}{seconds:>10,.2f}{workers:>9}{seconds / workers:>12,.2f}")
+        if self.backend is not None:
+            lines += ["", f"Back end: {self.backend}."]
         return "\n".join([*lines, "", f"Bottleneck: {self.bottleneck}. {self.advice}"])
 
     def _skips(self) -> str:

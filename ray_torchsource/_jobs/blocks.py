@@ -32,6 +32,7 @@ _OF_THE_SEGMENT = {
     "timings": pa.map_(pa.string(), pa.map_(pa.string(), pa.float64())),
     "weights": pa.string(),
     "tolerance": pa.float64(),
+    "backends": pa.map_(pa.string(), pa.string()),
 }
 _OF_THE_ROWS = {"batch_size": pa.int64(), "optional": _TEXTS, "doubtful": _TEXTS}
 _REPORT = pa.struct({"samples": pa.int64()} | _OF_THE_SEGMENT | _OF_THE_ROWS)

@@ -42,6 +42,7 @@ class JobStats:
         self.totals = Totals(seconds={"factory": seconds}, workers={"factory": 1})
         self._weights = weights
         self._notices: set[str] = set()
+        self._backends: dict[str, str] = {}  # Each worker's latest.
 
     def note(self, segment: Segment) -> None:
         self._weights = self._weights or segment.weights
@@ -50,12 +51,14 @@ class JobStats:
         for notice in set(segment.notices) - self._notices:
             logger.warning(notice)
         self._notices.update(segment.notices)
+        self._backends.update(segment.backends)
         for worker, seconds in segment.timings.items():
             self.totals.add(seconds, worker)
 
     def report(self, job: Job, plan: Plan, failures: Failures, *, on_ray: bool) -> Report:
         predicted = Totals(self.totals.rows if job.model is not None else 0)
         report = make_report(self.totals, predicted, sorted(failure.sample for failure in failures.all))
+        report = replace(report, backend=" and ".join(sorted(set(self._backends.values()))) or None)
         return replace(
             report, advice_by_phase=advice.for_a_job(plan.work.source.decoding_advice, on_ray=on_ray)
         )

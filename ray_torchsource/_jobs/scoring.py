@@ -20,7 +20,7 @@ from ray_torchsource._columns.stored import to_stored
 from ray_torchsource._columns.tensors import is_numeric
 from ray_torchsource._core.errors import SampleError, UnstorableError, breaks_the_device
 from ray_torchsource._core.seeding import DrawWatch
-from ray_torchsource._core.timing import Stopwatch
+from ray_torchsource._core.timing import Stopwatch, this_process
 from ray_torchsource._jobs.assembling import Assembly, SegmentBatch, numbered
 from ray_torchsource._jobs.cutting import OUTPUT_BYTES, BatchCutter
 from ray_torchsource._jobs.expanding.runs import BadSamples
@@ -200,6 +200,7 @@ class SegmentScorer:
         self._last_passed_on = time.monotonic()
         self._bad_samples.note(segment)
         segment.tolerance = self._tolerance
+        segment.backends = [(str(this_process()), self._scorer.adapter.backend.name)]
         return segment.with_seconds(watch)
 
 

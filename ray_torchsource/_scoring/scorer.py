@@ -185,7 +185,10 @@ class Scorer:
             return {}
         padding = self._padding_watch(batch)
         try:
-            with padding if padding and self.adapter.runs_users_code else contextlib.nullcontext():
+            with (
+                self.adapter.backend.running(self.adapter.modules),
+                padding if padding and self.adapter.runs_users_code else contextlib.nullcontext(),
+            ):
                 output = self.adapter(batch)
         except Exception as error:
             given = self._input_in_words(batch)

@@ -27,7 +27,7 @@ def bert(head="BertModel", **settings):
     import transformers
 
     sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
-    config = transformers.BertConfig(vocab_size=len(WORDS), initializer_range=0.5, **sizes, **settings)
+    config = transformers.BertConfig(vocab_size=len(WORDS), **{"initializer_range": 0.5} | sizes | settings)
     torch.manual_seed(0)
     return getattr(transformers, head)(config).eval()
 

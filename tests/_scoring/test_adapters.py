@@ -309,6 +309,25 @@ def test_columns_reach_a_float32_model_as_one_matrix(houses):
     assert "'area' is empty" in result.failed[1]
 
 
+def test_the_form_of_the_columns_does_not_depend_on_an_errors_words(houses):
+    class Terse(nn.Linear):
+        def forward(self, x):
+            if not isinstance(x, torch.Tensor):
+                raise TypeError("No.")
+            return super().forward(x)
+
+    model = Terse(2, 1)
+    result = predict(model, houses, inputs=["rooms", "time"])
+    assert_close(column(result)[2], model(torch.tensor([1, 1.5])).tolist())
+    with pytest.raises(rts.SampleError, match=r"No\..*as one matrix \(RuntimeError: mat1 and mat2"):
+        predict(Terse(3, 1), houses, inputs=["rooms", "time"])
+
+
+def test_a_models_name_is_refused_with_the_ways_to_load_it():
+    with pytest.raises(TypeError, match=r"SentenceTransformer\('org/encoder'\)"):
+        predict("org/encoder", TEXTS)
+
+
 def test_float64_is_narrowed_only_for_a_model_that_refuses_it(houses):
     class Timed(nn.Linear):
         def forward(self, time):

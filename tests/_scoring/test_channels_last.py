@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from ray_torchsource._scoring.channels_last import with_channels_last
+from ray_torchsource._scoring.backend.channels_last import with_channels_last
 
 
 def convolutions(*first):

@@ -33,6 +33,40 @@ def shallow_copy(layer: nn.Module) -> nn.Module:
     return duplicate
 
 
+def with_children(layer: nn.Module, children: dict[str, nn.Module]) -> nn.Module:
+    """A shallow copy that has these children in the place of its own."""
+    duplicate = shallow_copy(layer)
+    duplicate._modules.update(children)
+    return duplicate
+
+
+def own_values(layer: nn.Module) -> dict[str, Any]:
+    """Its attributes, with its weights, buffers and children."""
+    return vars(layer) | layer._parameters | layer._buffers | layer._modules
+
+
+def state_of(layers: list[nn.Module]) -> list[Any]:
+    """It differs once one of the layers has got a hook or another attribute, or a weight was written to."""
+    state: list[Any] = []
+    for layer in layers:
+        state.append(has_forward_hooks(layer))
+        for value in own_values(layer).values():
+            if isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_inference():
+                state.append((id(value), value._version, value.data_ptr()))
+            else:
+                state.append(value if type(value) in (bool, int, float, str) else id(value))
+    return state
+
+
+# What libraries call in the place of `assert`. A mode sees it only where the condition is no tensor.
+ASSERTION = torch._assert
+
+
+def is_channels_last(tensor: torch.Tensor) -> bool:
+    """Whether a convolution of it, or with it, gives its result in that layout."""
+    return torch._prims_common.suggest_memory_format(tensor) == torch.channels_last
+
+
 def named_children(layer: nn.Module) -> list[tuple[str, nn.Module]]:
     """Unlike torch's method, it names a child that is there twice each time."""
     return [(name, child) for name, child in layer._modules.items() if child is not None]

@@ -23,7 +23,6 @@ from ray_torchsource._ray.checkpoint.torch_checkpoint import TorchCheckpoint
 from ray_torchsource._ray.predict.outputs import to_table
 from ray_torchsource._ray.predict.predictor import Predictor
 from ray_torchsource._scoring.adapters.base import Adapter, Calling
-from ray_torchsource._scoring.channels_last import with_channels_last
 from ray_torchsource._scoring.inputs import Batch, argument_names
 from ray_torchsource._scoring.outputs import Outputs
 from ray_torchsource._scoring.running import check_autocast
@@ -121,7 +120,7 @@ class TorchPredictor(Predictor):
         if self._preprocessor is not None or any(self._overrides(step, TorchPredictor) for step in steps):
             return super()._score(tables, watch, **kwargs)
         if not self._is_sped_up:  # Only here, on a worker, can nobody train the model afterwards.
-            self.model = with_channels_last(self.model, autocast=bool(self._scorer.adapter.calling.autocast))
+            self.model = self._scorer.adapter.backend.faster(self.model)
             self._is_sped_up = True
         return self._run(tables, watch, **kwargs)
 
@@ -163,6 +162,9 @@ class _CallModel(Adapter):
 
     def __call__(self, batch: Batch) -> Any:
         return self.model.call_model(batch.value)
+
+    def modules(self) -> list[torch.nn.Module]:
+        return [self.model.model]
 
 
 @dataclass

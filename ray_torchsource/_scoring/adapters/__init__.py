@@ -3,6 +3,7 @@
 To add a kind, write a subclass of `Adapter` in a file here, and list it in `ADAPTERS`.
 """
 
+import os
 from typing import Any
 
 from torch import nn
@@ -53,6 +54,8 @@ def check_model(model: Any, calling: Calling) -> None:
     """Refuses what is neither a model nor a function that builds one."""
     if model is None:
         raise TypeError("model is None. The order is predict(model, data, out).")
+    if isinstance(model, str | os.PathLike) and calling.call is None:
+        raise TypeError(_how_to_load(os.fspath(model)))
     if kind_of(model, calling) is not None or takes_no_argument(model):
         return
     if callable(model):
@@ -60,6 +63,18 @@ def check_model(model: Any, calling: Calling) -> None:
     raise TypeError(
         f"model must be a TorchCheckpoint, {_KINDS}, but got a {type(model).__name__}. The order is "
         f"predict(model, data, out). {_WITH_CALL}"
+    )
+
+
+def _how_to_load(name: str) -> str:
+    return (
+        f"model is the name {name!r}, but a job takes the model itself. Load it first, with one of:\n"
+        f"  sentence_transformers.SentenceTransformer({name!r})\n"
+        f"  transformers.pipeline(model={name!r})\n"
+        f"  timm.create_model({name!r}, pretrained=True)\n"
+        f"  onnxruntime.InferenceSession({name!r})\n"
+        f"  ray_torchsource.TorchCheckpoint.from_uri({name!r})\n"
+        "If that is the data, the order is predict(model, data, out)."
     )
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ray_torchsource._scoring.backend.backend import Backend
 from ray_torchsource._scoring.inputs import Batch
 from ray_torchsource._scoring.signatures import wants_samples
 
@@ -46,6 +47,7 @@ class Adapter:
     Attributes:
         collates: Without a `collate_fn`, a batch's value is the list of its samples, as they are.
         runs_users_code: Code of the user's stands between the batch and the model, and may drop the mask.
+        backend: Its faster kernels. The scorer runs each call inside it.
         device: Where the scorer puts each batch. `opened` may change it.
         input_arguments: The user's arguments that shape the model's input, for an error's note.
     """
@@ -59,6 +61,7 @@ class Adapter:
         """Leaves the model as it is, since a job may want no more than its identity."""
         self.model = model
         self.calling = calling
+        self.backend = Backend(autocast=bool(calling.autocast))
 
     @staticmethod
     def takes(model: Any, calling: Calling) -> bool:

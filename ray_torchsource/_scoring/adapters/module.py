@@ -1,7 +1,7 @@
 """The adapter for any `torch.nn.Module`."""
 
 import contextlib
-import re
+import enum
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from ray_torchsource._core.tree import map_leaves
+from ray_torchsource._core.errors import is_out_of_memory
+from ray_torchsource._core.tree import leaves, map_leaves
 from ray_torchsource._scoring.adapters.base import Adapter, Calling
 from ray_torchsource._scoring.borrowing import borrowed
-from ray_torchsource._scoring.channels_last import with_channels_last
 from ray_torchsource._scoring.inputs import (
     ATTENTION_MASK,
     Arguments,
@@ -23,63 +23,91 @@ from ray_torchsource._scoring.inputs import (
 )
 
 
+class _Form(enum.Enum):
+    """How a module gets the fields that `inputs` names."""
+
+    AS_THEY_ARE = "as they are"
+    NARROWED = "in the type of the weights"
+    MATRIX = "as one matrix"
+
+
+def _is_float64(leaf: Any) -> bool:
+    return isinstance(leaf, torch.Tensor) and leaf.dtype == torch.float64
+
+
+def _refusal(errors: dict[_Form, Exception]) -> Exception:
+    """The module's own error if it was the same in each form, and else one that tells of them all."""
+    first = errors[_Form.AS_THEY_ARE]
+    if len(set(map(str, errors.values()))) == 1:
+        return first
+    tries = [f"{form.value} ({type(error).__name__}: {error})" for form, error in errors.items()]
+    refusal = ValueError(f"The model refused its inputs {', and '.join(tries)}")
+    refusal.__cause__ = first
+    return refusal
+
+
 class Forward(Adapter):
     """A module, which gets the fields that its `forward` asks for.
 
     The fields that `inputs` names may be a table's columns, whose numbers have 64 bits. The module first gets
-    them as they are, since it may need that. If it refuses a dict of them, it gets them as one matrix. If it
-    refuses float64, it gets the type of its weights. Its first answer settles both.
+    them as they are, since it may need that. If it raises, it gets them in the type of its weights, and then
+    as one matrix. The first form that it answers is kept.
     """
 
     _arguments: Arguments | None = None  # The first batch decides them.
-    _has_answered = False
-    _takes_matrix = False
-    _floats: torch.dtype | None = None  # What float64 is cast to.
+    _form: _Form | None = None
 
     @staticmethod
     def takes(model: Any, calling: Calling) -> bool:
         return isinstance(model, nn.Module)
 
     def __call__(self, batch: Batch) -> Any:
-        while True:
+        if self._form is not None:
+            return self._forward(batch, self._form)
+        errors: dict[_Form, Exception] = {}
+        for form in self._forms(batch):
             try:
-                output = self._forward(batch)
+                output = self._forward(batch, form)
             except (AttributeError, RuntimeError, TypeError, ValueError) as error:
-                if self._has_answered or not self._adapt_to(error, batch):
+                if is_out_of_memory(error):
                     raise
+                errors[form] = error
             else:
-                self._has_answered = True
+                self._form = form
                 return output
+        raise _refusal(errors)
 
-    def _forward(self, batch: Batch) -> Any:
+    def _forms(self, batch: Batch) -> list[_Form]:
+        """Those that are worth a try, in order."""
+        forms = [_Form.AS_THEY_ARE]
+        if not self.calling.inputs or self.calling.dtype:
+            return forms
+        fields = list(leaves(batch.selected(self.calling.inputs)))
+        if any(map(_is_float64, fields)) and self._weights_type() != torch.float64:
+            forms.append(_Form.NARROWED)
+        if self._chosen(batch).way == "mapping":
+            forms.append(_Form.MATRIX)
+        return forms
+
+    def _forward(self, batch: Batch, form: _Form) -> Any:
         arguments = self._chosen(batch)
-        if self._takes_matrix:
-            return self._faster(as_matrix(batch.selected(arguments.names), self._floats))
-        if self._floats is not None:
+        if form is _Form.MATRIX:
+            return self._faster(as_matrix(batch.selected(arguments.names), self._weights_type()))
+        if form is _Form.NARROWED:
             batch = replace(batch, value=map_leaves(self._narrowed, batch.value))
         return arguments.call(self._faster, batch)
 
     def _narrowed(self, leaf: Any) -> Any:
-        if isinstance(leaf, torch.Tensor) and leaf.dtype == torch.float64:
-            return leaf.to(self._floats)
-        return leaf
+        return leaf.to(self._weights_type()) if _is_float64(leaf) else leaf
 
-    def _adapt_to(self, error: Exception, batch: Batch) -> bool:
-        """Changes the form of the inputs if the error is about that, and says whether it has."""
-        if not self.calling.inputs or self.calling.dtype or self._takes_matrix:
-            return False
-        if self._chosen(batch).way == "mapping" and re.search(r"\bdict\b", str(error)):
-            self._takes_matrix = True
-        elif self._floats is not None or not re.search("double|float64", str(error), re.IGNORECASE):
-            return False
-        weights = (weight.dtype for weight in self.model.parameters() if weight.is_floating_point())
-        self._floats = next(weights, torch.float32)
-        return True
+    def _weights_type(self) -> torch.dtype:
+        types = (weight.dtype for weight in self.model.parameters() if weight.is_floating_point())
+        return next(types, torch.float32)
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
         with borrowed(self.model, self.calling.device) as self.device:
-            self._faster = with_channels_last(self.model, autocast=bool(self.calling.autocast))
+            self._faster = self.backend.faster(self.model)
             yield
 
     def input_names(self, batch: Batch) -> tuple[str, ...]:

@@ -1,4 +1,4 @@
-"""The one speed-up: a library's convolutional network runs on a copy whose weights are channels-last.
+"""The lesser speed-up: a library's convolutional network runs on a copy whose weights are channels-last.
 
 The layout changes no value, but code can see it, through `view` or `as_strided`. So only networks that are
 built wholly from the layers of torch, torchvision and timm get it, which support it. The user's own code
@@ -10,66 +10,42 @@ from typing import Any
 import torch
 from torch import nn
 
-from ray_torchsource._core.code import assigned_in_a_call
 from ray_torchsource._core.torch_compat.models import (
-    has_forward_hooks,
-    is_compiled,
     named_children,
     shallow_copy,
     times_written,
+    with_children,
 )
 from ray_torchsource._core.tree import is_dense, map_leaves
+from ray_torchsource._scoring.backend.purity import can_be_copied, is_a_librarys
 
-_LIBRARIES = ("torch.nn.modules.", "torchvision.models.", "torchvision.ops.", "timm.")
-_LEAST_CONVOLUTIONS = 4  # Fewer gain less than changing the layout twice costs.
+LEAST_CONVOLUTIONS = 4  # Fewer gain less than changing the layout twice costs.
 
 
 def with_channels_last(module: nn.Module, *, autocast: bool) -> nn.Module:
     """A module that gives the same outputs, or `module` itself. Nothing in `module` is changed."""
-    if not _can_be_copied(module):
+    if not can_be_copied(module):
         return module
-    if _is_a_librarys(module):
+    is_called = not isinstance(module, nn.ModuleList | nn.ModuleDict)
+    if is_called and is_a_librarys(module):
         return _running_on_a_copy(module) if _gains(module, autocast) else module
     faster = {name: with_channels_last(child, autocast=autocast) for name, child in named_children(module)}
     if all(faster[name] is child for name, child in named_children(module)):
         return module
-    return _with_children(module, faster)
-
-
-def _can_be_copied(layer: nn.Module) -> bool:
-    """Hooks and state belong to the user's own layer, and would miss a call of its copy."""
-    is_patched = "forward" in vars(layer)
-    return not (
-        is_patched or is_compiled(layer) or has_forward_hooks(layer) or assigned_in_a_call(type(layer))
-    )
-
-
-def _is_a_librarys(module: nn.Module) -> bool:
-    if isinstance(module, nn.ModuleList | nn.ModuleDict):  # These are never called.
-        return False
-    return all(
-        type(layer).__module__.startswith(_LIBRARIES) and _can_be_copied(layer) for layer in module.modules()
-    )
+    return with_children(module, faster)
 
 
 def _gains(module: nn.Module, autocast: bool) -> bool:
     weights = [layer.weight for layer in module.modules() if isinstance(layer, nn.Conv2d)]
-    if len(weights) < _LEAST_CONVOLUTIONS or any(type(weight) is not nn.Parameter for weight in weights):
+    if len(weights) < LEAST_CONVOLUTIONS or any(type(weight) is not nn.Parameter for weight in weights):
         return False
     # A GPU's kernels for this layout are the ones in half precision.
     is_half = autocast or weights[0].itemsize == 2
     return weights[0].is_cpu or (weights[0].device.type in ("cuda", "xpu") and is_half)
 
 
-def _with_children(module: nn.Module, children: dict[str, nn.Module]) -> nn.Module:
-    duplicate = shallow_copy(module)
-    for name, child in children.items():
-        duplicate.register_module(name, child)
-    return duplicate
-
-
 def _converted(module: nn.Module) -> nn.Module:
-    duplicate = _with_children(module, {name: _converted(child) for name, child in named_children(module)})
+    duplicate = with_children(module, {name: _converted(child) for name, child in named_children(module)})
     if isinstance(duplicate, nn.Conv2d):
         # Unlike `contiguous`, `clone` gives a 1 x 1 kernel the strides too.
         weight = duplicate.weight.detach().clone(memory_format=torch.channels_last)
