@@ -33,7 +33,7 @@ from ray_torchsource._jobs.writing import in_a_thread
 from ray_torchsource._ray import whole
 from ray_torchsource._ray.checkpoint.torch_checkpoint import TorchCheckpoint
 from ray_torchsource._ray.pools import Pool
-from ray_torchsource._ray.predict.mapping import asked_pool
+from ray_torchsource._ray.predict.mapping import asked_pool, gpu_actors
 from ray_torchsource._ray.read.shipping import ShippedDataset, UnpicklableError
 from ray_torchsource._ray.session import cluster_cpus
 from ray_torchsource._reading.factory import Factory
@@ -90,9 +90,12 @@ class RayEngine:
         job = self._job
         work = preparer.work
         source = self._users_job.data
-        collate = Collate(preparer)
+        on_gpu = preparer.batching is not None and preparer.batching.on_gpu
+        collate = Collate(preparer, gpu_actors(self._pool) if on_gpu else 0)
         if self._users_job.is_ray_dataset:
-            return whole.mapped(source, collate.of_block, at_once=collate.is_scored)
+            return whole.mapped(
+                source, collate.of_block, at_once=collate.is_scored, gpu_batch=collate.gpu_batch
+            )
         options = replace(job.options, unpack=Carry.AS_THEY_ARE, shuffle=False)  # type: ignore[arg-type]
         options = replace(options, column_names=None, index_column=None)
         if work.source.length is None:
@@ -119,7 +122,7 @@ class RayEngine:
             Score,
             replace(self._job, key=None, stamp=None),
             checks_weights=self._is_built_by_workers,  # Copies of one model object need no check.
-            checks_replays=self._users_job.is_ray_dataset,
+            of_ray_dataset=self._users_job.is_ray_dataset,
         )
         # Any worker may take a task, and then holds the model for a while. So a count asks for actors.
         on_actors = not self._job.pool.keys().isdisjoint(["min_scoring_workers", "max_scoring_workers"])

@@ -1,5 +1,7 @@
 """A job's collate and score stages, as Ray's workers run them: from blocks to blocks."""
 
+import math
+from collections import deque
 from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Any
@@ -10,6 +12,7 @@ import torch
 
 from ray_torchsource._columns.decode import decode
 from ray_torchsource._core.timing import Stopwatch
+from ray_torchsource._jobs import sizing
 from ray_torchsource._jobs.blocks import segments_in, to_blocks
 from ray_torchsource._jobs.cutting import OUTPUT_BYTES
 from ray_torchsource._jobs.expanding.expander import Expander
@@ -19,9 +22,10 @@ from ray_torchsource._jobs.preprocessing import as_samples
 from ray_torchsource._jobs.scoring import SegmentScorer, share_of_the_most
 from ray_torchsource._jobs.segments import Segment
 from ray_torchsource._jobs.settings import Job
+from ray_torchsource._jobs.work import Purpose
 from ray_torchsource._ray import compat
 from ray_torchsource._ray.blocks.ray_types import plain_column
-from ray_torchsource._ray.predict.mapping import GPU_BATCHES_PER_CALL
+from ray_torchsource._ray.predict.calls import GPU_BATCHES_PER_CALL, GPU_CALL_BYTES
 from ray_torchsource._ray.read.crashes import ExpansionsCrashLog
 from ray_torchsource._reading.basket import Samples, sample_bytes
 from ray_torchsource._store.identity import of_model
@@ -32,13 +36,46 @@ _LEAST_SAMPLES_PER_BLOCK = 64
 
 
 class Collate:
-    """From samples to blocks of segments: inside each read task, or on each block of a Ray dataset."""
+    """From samples to blocks of segments: inside each read task, or on each block of a Ray dataset.
 
-    def __init__(self, preparer: Preparer) -> None:
+    Args:
+        preparer: Makes the segments.
+        gpus: How many GPU actors share the blocks, or 0.
+    """
+
+    def __init__(self, preparer: Preparer, gpus: int) -> None:
         self.preparer = preparer
         self.is_scored = preparer.batching is not None
-        self.rows_together = preparer.rows_together
-        self._on_gpu = preparer.batching is not None and preparer.batching.on_gpu
+        self._gpus = gpus
+
+    @property
+    def rows_held(self) -> int:
+        return self._unit(row_bytes=1)
+
+    @property
+    def gpu_batch(self) -> compat.Enough | None:
+        """What fills a batch, if GPUs score the samples as they are."""
+        batching = self.preparer.batching
+        if batching is None or not self._gpus:
+            return None
+        nbytes = math.inf if batching.batch_size else GPU_CALL_BYTES / 2
+        return compat.Enough(sizing.batch_size(batching, 1), nbytes)
+
+    def task_unit(self, task_rows: int, row_bytes: float) -> int:
+        """Tasks end with whole batches for a GPU too, unless some would then have no samples."""
+        unit = self._unit(row_bytes)
+        if self.preparer.rows_together == 1 and unit <= task_rows:
+            return unit
+        return self.preparer.rows_together
+
+    def _unit(self, row_bytes: float) -> int:
+        """Segments end at multiples of this. A GPU is worth waiting for a whole batch."""
+        preparer = self.preparer
+        if preparer.batching is None or preparer.expands or preparer.work.purpose is not Purpose.STORE:
+            return preparer.rows_together
+        if self._gpus or preparer.rows_together > 1:
+            return sizing.batch_size(preparer.batching, row_bytes)
+        return 1
 
     def __call__(self, task: int, blocks: Iterator[tuple[Samples, dict[str, float]]]) -> Iterator[pa.Table]:
         watch = Stopwatch()
@@ -46,15 +83,13 @@ class Collate:
             shard = task if self.preparer.work.source.length is None else 0
             yield from self._expanded(shard, _fetched(blocks, watch), watch)
             return
-        groups = self._segments(task, blocks, watch)
-        # A GPU is worth waiting for whole blocks. Other segments go on as soon as they are read.
-        for segments in [chain.from_iterable(groups)] if self._on_gpu else groups:
+        for segments in self._segments(task, blocks, watch):
             yield from self._to_blocks(segments, watch)
 
     def _segments(
         self, task: int, blocks: Iterator[tuple[Samples, dict[str, float]]], watch: Stopwatch
     ) -> Iterator[Iterable[Segment]]:
-        """The segments of each block that was read."""
+        """Groups of segments. Each goes on as soon as it is read."""
         is_stream = self.preparer.work.source.length is None
         shard = task if is_stream else 0
         held: list[Any] = []  # The beginning of a batch that the next block ends.
@@ -63,21 +98,48 @@ class Collate:
             watch.add(seconds)
             if block.stacked:
                 fields = [torch.cat(f) if len(f) > 1 else f[0] for f in zip(*block.stacked, strict=True)]
-                if not held and self.rows_together == 1:
+                if not held and self.rows_held == 1:
                     yield [self.preparer.from_stacked(block.start, fields)]
                     continue
                 block.values = list(zip(*fields, strict=True))
             start = block.start - len(held)
             end = block.start + block.num_rows
             samples = held + block.values
-            ready = len(samples) - end % self.rows_together
-            nbytes = block.nbytes * ready // block.num_rows
+            row_bytes = max(1.0, block.nbytes / block.num_rows)
+            ready = max(0, len(samples) - end % self._unit(row_bytes))
             held = samples[ready:]
-            if ready:
-                yield self.preparer.from_samples(shard, start, samples[:ready], nbytes, watch)
+            yield from self._groups(shard, start, samples[:ready], row_bytes, watch)
         if held:
-            nbytes = sum(map(sample_bytes, held))
-            yield self.preparer.from_samples(shard, end - len(held), held, nbytes, watch)
+            row_bytes = max(1.0, sum(map(sample_bytes, held)) / len(held))
+            yield from self._groups(shard, end - len(held), held, row_bytes, watch)
+
+    def _groups(
+        self, shard: int, start: int, samples: list[Any], row_bytes: float, watch: Stopwatch
+    ) -> Iterator[Iterable[Segment]]:
+        """The segments of these samples. For GPUs, each group is one call."""
+        at = 0
+        while at < len(samples):
+            rows = self._rows_of_a_call(start + at, row_bytes) or len(samples)
+            some = samples[at : at + rows]
+            yield self.preparer.from_samples(shard, start + at, some, int(row_bytes * len(some)), watch)
+            at += rows
+
+    def _rows_of_a_call(self, position: int, row_bytes: float) -> int | None:
+        """For the call of a GPU actor that begins here. None if the samples must not be cut.
+
+        Calls are short at the start of a pass and at its end, so that all GPUs begin and end together.
+        """
+        batching = self.preparer.batching
+        work = self.preparer.work
+        if batching is None or batching.stages or not self._gpus or work.purpose is not Purpose.STORE:
+            return None
+        size = sizing.batch_size(batching, row_bytes)
+        rows = max(GPU_BATCHES_PER_CALL * size, sizing.segment_rows(batching, row_bytes))
+        rows = min(rows, int(GPU_CALL_BYTES / row_bytes))
+        if self._gpus > 1:
+            to_an_end = position if work.total is None else min(position, work.total - position)
+            rows = min(rows, to_an_end // (self._gpus * compat.CALLS_PER_GPU_ACTOR))
+        return max(1, rows // size) * size - position % size
 
     def of_block(self, block: pa.Table) -> Iterator[pa.Table]:
         """For a Ray dataset. No block knows how many rows came before it, so each counts from 0."""
@@ -88,8 +150,9 @@ class Collate:
             yield from _replays_checked(self._expanded(0, [(0, as_samples(block))], watch))
             return
         if self.is_scored:
-            segments = self.preparer.from_samples(0, 0, as_samples(block), block.nbytes, watch)
-            yield from _replays_checked(self._to_blocks(segments, watch))
+            row_bytes = max(1.0, block.nbytes / block.num_rows)
+            for segments in self._groups(0, 0, as_samples(block), row_bytes, watch):
+                yield from _replays_checked(self._to_blocks(segments, watch))
             return
         rows = max(1, OUTPUT_BYTES * block.num_rows // max(1, block.nbytes))  # So that no part is too large.
         for start in range(0, block.num_rows, rows):
@@ -116,8 +179,10 @@ class Collate:
         if segment.expansion is not None and not self.is_scored:
             return 1
         batches = max(1, len(segment.rows.batches) if segment.rows else 0)
-        if self._on_gpu:
-            return batches / GPU_BATCHES_PER_CALL
+        if self._gpus and segment.expansion is not None:
+            return 1  # Nothing says how large its chunks are, but that a segment is bounded.
+        if self._gpus:
+            return 0  # Its group is one call.
         return min(batches / _BATCHES_PER_BLOCK, len(segment) / _LEAST_SAMPLES_PER_BLOCK)
 
 
@@ -132,29 +197,58 @@ def _fetched(
 
 
 class Score:
-    """From blocks with batches to blocks with outputs. Each scoring worker makes one.
+    """From blocks with batches to blocks with outputs. It is each scoring worker's `LoadedModel`.
 
     Args:
         job: Without its data.
         checks_weights: Each segment says which weights this worker has built.
-        checks_replays: The data is a Ray dataset. See `_replays_checked`.
+        of_ray_dataset: The data is a Ray dataset, whose positions start at 0 in each block.
     """
 
-    def __init__(self, job: Job, *, checks_weights: bool, checks_replays: bool) -> None:
-        self._checks_replays = checks_replays
+    def __init__(self, job: Job, *, checks_weights: bool, of_ray_dataset: bool) -> None:
+        self._of_ray_dataset = of_ray_dataset
+        # The scorer tells by its position that a chunk is of a bad sample.
+        self._keeps_blocks_apart = of_ray_dataset and job.expand is not None
         scorer = scorer_of(job)
         self._weights = weights_in(of_model(scorer.identity())) if checks_weights else None
         self._scorer = SegmentScorer(job, scorer)
 
-    def __call__(self, block: pa.Table, _watch: Stopwatch) -> Iterator[pa.Table]:
-        scored = self._scorer.score(segments_in(block), by_the_clock=False)
-        segments = map(self._with_weights, scored)
-        blocks = to_blocks(segments, lambda segment: share_of_the_most(segment.nbytes, len(segment.failed)))
-        return _replays_checked(blocks) if self._checks_replays else blocks
+    def __call__(self, blocks: Iterator[pa.Table], _watch: Stopwatch) -> Iterator[pa.Table | None]:
+        if self._keeps_blocks_apart:
+            for block in blocks:
+                yield from self._as_one_stream([block])
+        else:
+            yield from self._as_one_stream(blocks)
+
+    def note_sent(self, table: pa.Table) -> None:
+        if self._of_ray_dataset:
+            _count_samples(table)
+
+    def _as_one_stream(self, blocks: Iterable[pa.Table]) -> Iterator[pa.Table | None]:
+        lengths: deque[int] = deque()  # Of the blocks that are under way.
+
+        def segments() -> Iterator[Segment]:
+            for block in blocks:
+                lengths.append(block.num_rows)
+                yield from segments_in(block)
+
+        scored = map(self._with_weights, self._scorer.score(segments(), by_the_clock=False))
+        for first in scored:
+            of_a_block = _up_to(lengths.popleft(), chain([first], scored))
+            yield from to_blocks(of_a_block, lambda each: share_of_the_most(each.nbytes, len(each.failed)))
+            yield None
 
     def _with_weights(self, segment: Segment) -> Segment:
         segment.weights = self._weights
         return segment
+
+
+def _up_to(length: int, segments: Iterator[Segment]) -> Iterator[Segment]:
+    """The next segments, which have this length together."""
+    while length > 0:
+        segment = next(segments)
+        length -= len(segment)
+        yield segment
 
 
 def _replays_checked(blocks: Iterable[pa.Table]) -> Iterator[pa.Table]:
@@ -163,5 +257,9 @@ def _replays_checked(blocks: Iterable[pa.Table]) -> Iterator[pa.Table]:
     For other data, the commit stage sees that by the positions. A Ray dataset's start at 0 in each block.
     """
     for block in blocks:
-        compat.count_output(block.select(["position"]))
+        _count_samples(block)
         yield block
+
+
+def _count_samples(block: pa.Table) -> None:
+    compat.count_output(block.select(["position"]))

@@ -6,6 +6,7 @@ from ray_torchsource._jobs.settings import Batching
 _ON_CPU = 6 * 2**20, 256, 32
 _ON_GPU = 64 * 2**20, 256, 128
 LEAST_ROWS = 4
+_LEAST_ROWS_BYTES = 64 * 2**20  # Samples that would exceed this in fours go in twos, or alone.
 _UNSCORED_ROWS = 256
 _UNSCORED_BYTES = 6 * 2**20
 _SORTED_BATCHES = 16
@@ -29,7 +30,8 @@ def batch_size(batching: Batching, row_bytes: float) -> int:
     if batching.model_generates:
         most_bytes = max(most_bytes, _GENERATING_BYTES)
     fitting = power_of_two_within(most_bytes / row_bytes)
-    return max(LEAST_ROWS, min(fitting, most_collated if batching.may_pad else most))
+    least = min(LEAST_ROWS, power_of_two_within(_LEAST_ROWS_BYTES / row_bytes))
+    return max(least, min(fitting, most_collated if batching.may_pad else most))
 
 
 def rows_together(batching: Batching | None) -> int:

@@ -14,7 +14,7 @@ from ray.exceptions import RayTaskError
 from ray_torchsource._ray import compat
 from ray_torchsource._ray.pools import Pool
 from ray_torchsource._ray.predict.mapping import map_with_model
-from ray_torchsource._ray.predict.workers import BlockFunction
+from ray_torchsource._ray.predict.model_thread import LoadedModel
 from ray_torchsource._ray.read.datasource import TorchDatasource
 from ray_torchsource._ray.read.from_torch import read_source
 from ray_torchsource._ray.read.task import CollateStage
@@ -77,8 +77,20 @@ def read(
     return _quiet(data), source._prepare().in_turn
 
 
-def mapped(data: Dataset, step: Callable[[pa.Table], Iterator[pa.Table]], *, at_once: bool) -> Dataset:
-    """In order. With `at_once`, no stage waits until it has a large block to pass on."""
+def mapped(
+    data: Dataset,
+    step: Callable[[pa.Table], Iterator[pa.Table]],
+    *,
+    at_once: bool,
+    gpu_batch: compat.Enough | None,
+) -> Dataset:
+    """Puts each block through `step`, in order.
+
+    Args:
+        data, step: The blocks, and a function of one.
+        at_once: No stage waits until it has a large block to pass on.
+        gpu_batch: Where GPUs score the step's tables, the size to which small blocks are joined first.
+    """
     data = _quiet(compat.with_own_context(data))
     data.context.execution_options.preserve_order = True
     if at_once:
@@ -89,10 +101,17 @@ def mapped(data: Dataset, step: Callable[[pa.Table], Iterator[pa.Table]], *, at_
             yield from step(block)
 
     prepare.__name__ = f"{compat.AS_YIELDED} collate"
-    return compat.map_tables(data, prepare, batch_size=None)
+    if gpu_batch is None:
+        return compat.map_tables(data, prepare, batch_size=None)
+    prepare.__name__ += f", {compat.AS_CUT}"
+    # Joining stops a read from fusing with the step, so it is only for blocks that are known to be small.
+    if compat.known_count(data) is None or compat.has_blocks_of(data, gpu_batch.rows):
+        return compat.map_tables(data, prepare, batch_size=None)
+    compat.join_blocks_until(prepare, gpu_batch)
+    return compat.map_tables(data, prepare, batch_size=gpu_batch.rows)
 
 
-def scored(data: Dataset, build: Callable[[], BlockFunction], pool: Pool, *, on_actors: bool) -> Dataset:
+def scored(data: Dataset, build: Callable[[], LoadedModel], pool: Pool, *, on_actors: bool) -> Dataset:
     """Each block goes whole to a worker that holds the model."""
     name = f"{compat.AS_YIELDED} score"
     return map_with_model(data, build, name, pool, {"batch_size": None}, on_actors=on_actors)

@@ -2,6 +2,7 @@
 
 from ray_torchsource._ray.compat.errors import blaming_the_data, made_brief
 from ray_torchsource._ray.compat.executor import (
+    AS_CUT,
     AS_YIELDED,
     current_pass,
     deliver_at_once,
@@ -9,6 +10,12 @@ from ray_torchsource._ray.compat.executor import (
     is_split_by_position,
     only_warnings,
     stop_execution,
+)
+from ray_torchsource._ray.compat.feeding import (
+    CALLS_PER_GPU_ACTOR,
+    Enough,
+    join_blocks_until,
+    mark_as_gpu_stage,
 )
 from ray_torchsource._ray.compat.pace import start_ray_datas_actors, warm_ray_datas_actors
 from ray_torchsource._ray.compat.plans import (

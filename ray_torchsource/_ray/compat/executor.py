@@ -8,6 +8,7 @@ import traceback
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from itertools import chain, islice
 from typing import Any
 
@@ -17,13 +18,14 @@ from ray.data import DataContext, Dataset, ReadTask
 from ray.data._internal.execution.execution_callback import ExecutionCallback
 from ray.data._internal.execution.interfaces.physical_operator import DataOpTask
 from ray.data._internal.execution.operators.actor_pool_map_operator import ActorPoolMapOperator
-from ray.data._internal.execution.operators.map_transformer import MapTransformer
+from ray.data._internal.execution.operators.map_transformer import BatchMapTransformFn, MapTransformer
 from ray.data._internal.logical.interfaces import Rule
 from ray.data._internal.logical.optimizers import get_logical_ruleset
 from ray.exceptions import RayError, RayTaskError
 from ray.util.debug import log_once
 
 from ray_torchsource._ray.compat.errors import made_brief
+from ray_torchsource._ray.compat.feeding import FeedGpus
 from ray_torchsource._ray.compat.pace import EndTasksSoon, RefreshLimits
 from ray_torchsource._ray.compat.plans import has_a_stage_of_ours, note_if_held_by_write
 from ray_torchsource._ray.compat.processes import in_worker, note, take_notes, task_attempt
@@ -32,6 +34,8 @@ from ray_torchsource._ray.compat.replays import forget_replays, replays_checked
 # A dataset's last `map_batches` stages may have names that begin so. The tables that they yield are then
 # never cut, and are joined only where their schemas are equal. Ray would cast them to common types.
 AS_YIELDED = "Whole job:"
+# A stage with this in its name has each table that it yields passed on at once, as a block of its own.
+AS_CUT = "cut for GPUs"
 _JOINED_ROWS = 1024
 _JOINED_BYTES = 32 * 2**20
 _COPIED_BYTES = 2**20
@@ -51,7 +55,14 @@ class _WatchOurDatasets(Rule):
         if has_a_stage_of_ours(plan):
             note_if_held_by_write(plan)
             callbacks = plan.context.custom_execution_callback_classes
-            for callback in RefreshLimits, EndTasksSoon, _RaiseLostErrors, _NamePass, _FindRandomSplits:
+            for callback in (
+                RefreshLimits,
+                EndTasksSoon,
+                FeedGpus,
+                _RaiseLostErrors,
+                _NamePass,
+                _FindRandomSplits,
+            ):
                 if callback not in callbacks:
                     callbacks.append(callback)
         return plan
@@ -88,14 +99,34 @@ def _apply_transform(self: MapTransformer, blocks: Iterable[Any], ctx: Any, *arg
     first = list(islice(blocks := iter(blocks), 1))
     steps, if_fused = self.get_transform_fns(), getattr(first and first[0], "delivers_at_once_if_fused", None)
     is_bare_read = if_fused is not None and len(steps) == 1
-    if if_fused or is_bare_read or DataContext.get_current().get_config(_AT_ONCE, False):
+    is_cut = AS_CUT in ctx.op_name
+    if if_fused or is_bare_read or is_cut or DataContext.get_current().get_config(_AT_ONCE, False):
         for step in steps:
-            step._disable_block_shaping = True
-    for step in steps[len(steps) - ctx.op_name.count(AS_YIELDED) :]:
+            _hold_nothing_back(step)
+    as_yielded = steps[len(steps) - ctx.op_name.count(AS_YIELDED) :]
+    for step in as_yielded:
         step._post_process = _joined_where_alike if step is steps[-1] else iter
+    if as_yielded and as_yielded[0]._batch_size is not None:
+        as_yielded[0]._pre_process = _joined_where_alike
+    if is_cut:
+        steps[-1]._post_process = iter
     outputs = replays_checked(_rays_apply_transform(self, chain(first, blocks), ctx, *args, **kwargs))
     task, attempt = task_attempt()
     return _errors_kept(outputs, task) if attempt else outputs
+
+
+def _hold_nothing_back(step: Any) -> None:
+    """Has a step pass on its output for each block. Steps on rows or small batches still join theirs."""
+    if not isinstance(step, BatchMapTransformFn):
+        step._disable_block_shaping = True
+    elif step._batch_size is None:
+        step._post_process = partial(_shaped_one_by_one, step)
+
+
+def _shaped_one_by_one(step: Any, batches: Iterable[Any]) -> Iterator[Any]:
+    """Ray still makes each batch a block, and cuts one that is too large."""
+    for batch in batches:
+        yield from step._shape_blocks(iter([batch]))
 
 
 def _joined_where_alike(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:

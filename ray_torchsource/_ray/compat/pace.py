@@ -13,8 +13,11 @@ from ray.data._internal.execution.execution_callback import ExecutionCallback
 from ray.data._internal.execution.interfaces.physical_operator import DataOpTask
 from ray.data._internal.stats import get_or_create_stats_actor
 
+from ray_torchsource._ray.compat.feeding import is_gpu_stage
+
 _LIMITS_WAIT_SECONDS = 0.1
 _USUAL_STEP_SECONDS = streaming_executor_state.WAIT_FOR_TASK_COMPLETION_TIMEOUT_S
+_GPU_STEP_SECONDS = 0.02  # A GPU can be through all the calls that it was given within the usual one.
 _SHORT_STEP_SECONDS = 0.003
 _SHORT_STEPS = 4  # For each task, since one that a slow consumer holds up stays for long.
 _FEW_TASKS = 16  # With more, some task is always ending, and the driver would never rest.
@@ -55,7 +58,12 @@ class EndTasksSoon(ExecutionCallback):
         ended = (task for task in few if isinstance(task, DataOpTask) and _has_ended(task))
         self._steps = Counter({task: self._steps[task] + 1 for task in ended})
         is_short = any(steps <= _SHORT_STEPS for steps in self._steps.values())
-        _set_step(_SHORT_STEP_SECONDS if is_short else _USUAL_STEP_SECONDS)
+        if is_short:
+            _set_step(_SHORT_STEP_SECONDS)
+        elif any(map(is_gpu_stage, executor._topology)):
+            _set_step(_GPU_STEP_SECONDS)
+        else:
+            _set_step(_USUAL_STEP_SECONDS)
 
     def after_execution_succeeds(self, executor: Any) -> None:
         _set_step(_USUAL_STEP_SECONDS)

@@ -15,9 +15,11 @@ from ray.train import Checkpoint
 from ray_torchsource._core.checks import column_list, whole_number
 from ray_torchsource._ray.checkpoint.torch_checkpoint import TorchCheckpoint
 from ray_torchsource._ray.monitor.monitor import Monitor
+from ray_torchsource._ray.pools import Pool
 from ray_torchsource._ray.predict import arguments
 from ray_torchsource._ray.predict.blocks import PredictorRecipe, Scoring
-from ray_torchsource._ray.predict.mapping import GPU_BATCHES_PER_CALL, asked_pool, map_with_model
+from ray_torchsource._ray.predict.calls import GPU_CALL_BYTES, GpuCalls
+from ray_torchsource._ray.predict.mapping import asked_pool, gpu_actors, map_with_model
 from ray_torchsource._ray.predict.predictor import FunctionPredictor, Predictor
 from ray_torchsource._ray.predict.torch_predictor import TorchPredictor, as_torch_checkpoint
 from ray_torchsource._ray.preprocess.options import DEFAULT_BATCH_SIZE, BatchSize
@@ -115,7 +117,7 @@ class BatchPredictor:
             data: A Ray dataset.
             feature_columns: The model's inputs, after preprocessing. All by default.
             keep_columns: Columns to copy into the result.
-            batch_size: The most rows in one call of the model; 256 by default.
+            batch_size: The most rows in one call of the model. By default 256, and on GPUs at most 64 MiB.
             preprocess_batch_size: The most rows in one call of the preprocessor, or "block".
             min_scoring_workers: Score on a pool of at least this many actors, not in tasks.
             max_scoring_workers: The most workers.
@@ -140,6 +142,7 @@ class BatchPredictor:
             feature_columns=column_list("feature_columns", feature_columns),
             keep_columns=column_list("keep_columns", keep_columns) or (),
             predict_kwargs=predict_kwargs,
+            batch_bytes=GPU_CALL_BYTES if pool.gpus and batch_size is None else None,
         )
         if scoring.feature_columns == ():
             raise ValueError("feature_columns is empty. Name a column, or leave it out to use them all.")
@@ -160,14 +163,24 @@ class BatchPredictor:
         recipe = PredictorRecipe(*parts, scoring, plan_own, apart > 0)
         options = _without_resources(ray_remote_args or {})
         # Whole blocks let a read fuse with the scoring. With a number, Ray joins blocks to reach it.
-        options["batch_size"] = (
-            _rows_per_gpu_call(scoring) if pool.gpus else rows_to_join(data, scoring.stages)
-        )
+        options["batch_size"] = rows_to_join(data, scoring.stages)
+        enough = None
+        if calls := _gpu_calls(scoring, pool):
+            data = calls.cut(data)
+            options["batch_size"] = calls.most_rows
+            enough = calls.enough
         # Any worker may take a task, and then holds the model for a while.
         is_bounded_for_memory = pool.most is not None and not _is_small(parts[0], parts[1])
         on_actors = min_scoring_workers is not None or is_bounded_for_memory
         return map_with_model(
-            data, recipe.build, _stage_name(scoring), pool, options, on_actors=on_actors, reporter=reporter
+            data,
+            recipe.build,
+            _stage_name(scoring),
+            pool,
+            options,
+            on_actors=on_actors,
+            reporter=reporter,
+            enough=enough,
         )
 
     def _predictor_parts(self, *, use_gpu: bool) -> tuple[type[Predictor], Any, dict[str, Any]]:
@@ -199,13 +212,15 @@ def _stage_name(scoring: Scoring) -> str:
     return f"Predict, batch_size={scoring.batch_size}" + (f", preprocess_batch_size={sizes}" if sizes else "")
 
 
-def _rows_per_gpu_call(scoring: Scoring) -> int | None:
-    """A whole number of model batches that holds the largest preprocessing batch. None is a block."""
-    sizes = [step.size for stage in scoring.stages for step in stage.steps]
-    if "block" in sizes:
+def _gpu_calls(scoring: Scoring, pool: Pool) -> GpuCalls | None:
+    """None where the workers take the blocks as they are."""
+    steps = [step for stage in scoring.stages for step in stage.steps]
+    if not pool.gpus or any(step.size == "block" for step in steps):
         return None
-    batches = [-(-size // scoring.batch_size) for size in sizes if isinstance(size, int)]
-    return max([GPU_BATCHES_PER_CALL, *batches]) * scoring.batch_size
+    chosen = [step.size for step in steps if step.is_chosen and isinstance(step.size, int)]
+    batches = -(-max(chosen, default=1) // scoring.batch_size)
+    is_chosen = bool(chosen) or scoring.batch_bytes is None
+    return GpuCalls(batches * scoring.batch_size, is_chosen, gpu_actors(pool))
 
 
 def _without_resources(remote_args: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,8 +1,10 @@
 """What `BatchPredictor` does with one block: it preprocesses, cuts batches, and joins their outputs."""
 
 import contextlib
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any
 
 import pyarrow as pa
@@ -12,7 +14,8 @@ from ray_torchsource._core.errors import is_out_of_memory
 from ray_torchsource._core.timing import Stopwatch
 from ray_torchsource._ray import compat
 from ray_torchsource._ray.blocks.joining import concat, rebatch
-from ray_torchsource._ray.predict.outputs import to_table
+from ray_torchsource._ray.predict.calls import rows_within
+from ray_torchsource._ray.predict.outputs import rows_in, to_table
 from ray_torchsource._ray.predict.predictor import Predictor
 from ray_torchsource._ray.preprocess.stages import Stage, start_all
 from ray_torchsource._scoring.scorer import ONE_ROW_IS_TOO_LARGE
@@ -27,6 +30,7 @@ class Scoring:
     keep_columns: Sequence[str] = ()
     stages: Sequence[Stage] = ()
     predict_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    batch_bytes: int | None = None  # The most, where the user has set no size.
 
     def check_columns(self, present: Sequence[str]) -> None:
         for argument in ("feature_columns", "keep_columns"):
@@ -68,20 +72,61 @@ class PredictorRecipe:
 
 
 class BlockPredictor:
-    """A predictor, as a function of a block. It needs no cluster."""
+    """A predictor, as a `LoadedModel`. It needs no cluster.
+
+    A block's predictions are one table, since Ray splices a retried task's output by block number.
+    """
 
     def __init__(self, predictor: Predictor, scoring: Scoring) -> None:
         self._predictor = predictor
         self._scoring = scoring
         self._preprocess = start_all(scoring.stages)
 
-    def __call__(self, block: pa.Table, watch: Stopwatch) -> Iterator[pa.Table]:
-        """Yields the predictions as one table, since Ray splices a retried task's output by block number.
+    def __call__(self, blocks: Iterator[pa.Table], watch: Stopwatch) -> Iterator[pa.Table | None]:
+        with _naming_memory(self._scoring.batch_size):
+            if self._scoring.stages:
+                yield from self._one_by_one(blocks, watch)
+            else:
+                yield from self._as_one_stream(blocks, watch)
 
-        It yields nothing if the preprocessor leaves no row.
-        """
+    def note_sent(self, table: pa.Table) -> None:
+        compat.count_output(table)
+
+    def _one_by_one(self, blocks: Iterator[pa.Table], watch: Stopwatch) -> Iterator[pa.Table | None]:
+        """A preprocessor may leave any number of rows, so only the end of the outputs shows a block's end."""
+        for block in blocks:
+            kept: list[pa.Table] = []
+            if outputs := list(self._outputs(self._batches(block, kept, watch), watch)):
+                yield self._joined(outputs, kept, watch)
+            yield None
+
+    def _as_one_stream(self, blocks: Iterator[pa.Table], watch: Stopwatch) -> Iterator[pa.Table | None]:
+        under_way: deque[tuple[int, list[pa.Table]]] = deque()  # Each block's rows, and its kept columns.
+
+        def batches() -> Iterator[pa.Table]:
+            for block in blocks:
+                under_way.append((block.num_rows, []))
+                yield from self._batches(block, under_way[-1][1], watch)
+
+        outputs = []
+        rows = 0
+        for output in self._outputs(batches(), watch):
+            outputs.append(output)
+            rows += rows_in(output)
+            if rows == under_way[0][0]:
+                _, kept = under_way.popleft()
+                yield self._joined(outputs, kept, watch)
+                outputs = []
+                rows = 0
+                yield None
+
+    def _outputs(self, batches: Iterator[pa.Table], watch: Stopwatch) -> Iterator[Any]:
+        outputs = self._predictor._score(batches, watch, **self._scoring.predict_kwargs)
+        return watch.timed("conversion", outputs)
+
+    def _batches(self, block: pa.Table, kept: list[pa.Table], watch: Stopwatch) -> Iterator[pa.Table]:
+        """A block's features. The columns to keep are added to `kept` on the way."""
         scoring = self._scoring
-        kept: list[pa.Table] = []
 
         def features() -> Iterator[pa.Table]:
             for table in watch.timed("preprocessing", self._preprocess(block)):
@@ -90,14 +135,17 @@ class BlockPredictor:
                     kept.append(table.select(scoring.keep_columns))
                     yield table.select(scoring.feature_columns or table.column_names)
 
-        with watch.phase("conversion"), _naming_memory(scoring.batch_size):
-            batches = rebatch(features(), scoring.batch_size)
-            outputs = list(self._predictor._score(batches, watch, **scoring.predict_kwargs))
-            if not outputs:
-                return
-            scores = self._with_kept(to_table(outputs), kept)
-        compat.count_output(scores)
-        yield scores
+        tables = features()
+        if (first := next(tables, None)) is None:
+            return
+        size = scoring.batch_size
+        if scoring.batch_bytes is not None:
+            size = min(size, rows_within(scoring.batch_bytes, first))
+        yield from rebatch(chain([first], tables), size)
+
+    def _joined(self, outputs: list[Any], kept: list[pa.Table], watch: Stopwatch) -> pa.Table:
+        with watch.phase("conversion"):
+            return self._with_kept(to_table(outputs), kept)
 
     def _with_kept(self, table: pa.Table, kept: list[pa.Table]) -> pa.Table:
         names = self._scoring.keep_columns

@@ -11,10 +11,9 @@ from ray_torchsource._core.checks import amount, whole_number
 from ray_torchsource._ray import compat
 from ray_torchsource._ray.monitor.totals import Reporter
 from ray_torchsource._ray.pools import Pool, check_possible, current_cluster, size_pool
-from ray_torchsource._ray.predict.workers import BlockFunction, ModelStage, Predict, score_in_task
+from ray_torchsource._ray.predict.model_thread import LoadedModel
+from ray_torchsource._ray.predict.workers import ModelStage, Predict, score_in_task
 
-# A GPU actor gets several batches in one call, so that it can copy one while it computes another.
-GPU_BATCHES_PER_CALL = 4
 _ACTOR_OPTIONS = {"max_restarts", "max_task_retries", "max_concurrency", "max_pending_calls", "lifetime"}
 
 
@@ -28,6 +27,12 @@ def asked_pool(least: Any, most: Any, cpus: Any, gpus: Any) -> Pool:
     return Pool(least, None if most is None else int(most), cpus, gpus)
 
 
+def gpu_actors(pool: Pool) -> int:
+    """How many of a GPU pool's actors the cluster has room for now. At least one."""
+    fitting = int(ray.cluster_resources().get("GPU", 0) / pool.gpus)
+    return max(1, min(fitting, pool.most or fitting))
+
+
 def _amount(argument: str, value: Any, *, default: float) -> float:
     given = amount(argument, default if value is None else value) or 0.0
     if given > 1 and not given.is_integer():
@@ -37,13 +42,14 @@ def _amount(argument: str, value: Any, *, default: float) -> float:
 
 def map_with_model(
     data: ray.data.Dataset,
-    build: Callable[[], BlockFunction],
+    build: Callable[[], LoadedModel],
     name: str,
     pool: Pool,
     options: dict[str, Any],
     *,
     on_actors: bool,
     reporter: Reporter | None = None,
+    enough: compat.Enough | None = None,
 ) -> ray.data.Dataset:
     """Adds a stage whose workers each call `build` once, and then its result on each block.
 
@@ -54,10 +60,11 @@ def map_with_model(
         pool: The workers that the user has asked for.
         options: More arguments of `map_batches`, among them `batch_size`.
         on_actors: Use actors, even where the pool and the options would allow tasks.
+        enough: For actors and a `batch_size`, when to stop joining small blocks.
     """
     stage = ModelStage(ray.put(build), name, pool.cpus, reporter)
     if on_actors or pool.gpus or not pool.cpus or options.keys() & _ACTOR_OPTIONS:
-        return _on_actors(data, stage, pool, options)
+        return _on_actors(data, stage, pool, options, enough)
     check_possible(pool, current_cluster(settled=False), {})
 
     def run(block: pa.Table) -> Iterator[pa.Table]:
@@ -70,19 +77,32 @@ def map_with_model(
 
 
 def _on_actors(
-    data: ray.data.Dataset, stage: ModelStage, asked: Pool, options: dict[str, Any]
+    data: ray.data.Dataset,
+    stage: ModelStage,
+    asked: Pool,
+    options: dict[str, Any],
+    enough: compat.Enough | None,
 ) -> ray.data.Dataset:
     cluster = current_cluster()
     if asked.most is not None and asked.most * asked.cpus < cluster.total("CPU"):
         # A read that fused with so few actors would leave CPUs idle. Unlike resources keep them apart.
         options.setdefault("memory", 1)
 
+    actor_class = type(stage.name, (Predict,), {})
+    if enough is not None:
+        compat.join_blocks_until(actor_class, enough)
+    has_users_threads = "max_concurrency" in options
+    overlaps = asked.gpus > 0 and not has_users_threads
+    if overlaps:
+        compat.mark_as_gpu_stage(actor_class)
+        options["max_concurrency"] = compat.CALLS_PER_GPU_ACTOR
+
     def score_on(pool: Pool) -> ray.data.Dataset:
         return compat.map_tables(
             data,
-            type(stage.name, (Predict,), {}),
-            fn_constructor_args=(stage,),
-            compute=_strategy(pool, options),
+            actor_class,
+            fn_constructor_args=(stage, overlaps),
+            compute=_strategy(pool, has_users_threads),
             num_cpus=pool.cpus,
             num_gpus=pool.gpus,
             **options,
@@ -91,14 +111,14 @@ def _on_actors(
     return score_on(size_pool(asked, cluster, _room(score_on(asked))))
 
 
-def _strategy(pool: Pool, remote_args: Mapping[str, Any]) -> ray.data.ActorPoolStrategy:
+def _strategy(pool: Pool, has_users_threads: bool) -> ray.data.ActorPoolStrategy:
     return ray.data.ActorPoolStrategy(
         min_size=pool.least,
         max_size=pool.most,
         initial_size=max(pool.first, pool.least),
         # With one call at a time this only keeps Ray from moving the model off the main thread, whose
         # heap is the one that `keep_freed_memory` tunes.
-        enable_true_multi_threading="max_concurrency" not in remote_args,
+        enable_true_multi_threading=not has_users_threads,
     )
 
 

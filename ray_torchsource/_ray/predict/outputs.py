@@ -43,6 +43,11 @@ def checked(output: Any, rows: int) -> Any:
     return dict(output) if isinstance(output, Mapping) else output
 
 
+def rows_in(batch: Any) -> int:
+    """Of outputs with named columns."""
+    return len(next(iter(_columns(batch).values())))
+
+
 def _columns(batch: Any) -> Mapping[str, Any]:
     if isinstance(batch, pa.Table):
         return dict(zip(batch.column_names, batch.columns, strict=True))

@@ -4,6 +4,7 @@ import gc
 import threading
 import time
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from dataclasses import dataclass, field
 
 import pyarrow as pa
@@ -11,17 +12,13 @@ import ray
 
 from ray_torchsource._core.collecting import collecting_rarely
 from ray_torchsource._core.freshness import note_modules
-from ray_torchsource._core.timing import Stopwatch
 from ray_torchsource._ray import compat
 from ray_torchsource._ray.monitor.totals import Reporter
+from ray_torchsource._ray.predict.model_thread import LoadedModel, ModelThread, outputs_of
 from ray_torchsource._ray.worker import ON_EDITED_CODE, load_job, prepare_worker
 from ray_torchsource._scoring import process
 
 IDLE_SECONDS = 30
-
-
-# A model that is loaded. It turns one block into its output blocks, and books its time.
-BlockFunction = Callable[[pa.Table, Stopwatch], Iterator[pa.Table]]
 
 
 @dataclass(frozen=True)
@@ -29,7 +26,7 @@ class ModelStage:
     """A stage that holds a model.
 
     Args:
-        stored: Refers to the function that builds its `BlockFunction`, so a node fetches the model once.
+        stored: Refers to the function that builds its `LoadedModel`, so a node fetches the model once.
         name: For Ray's logs and errors.
         cpus: Each worker's.
         reporter: A monitor's, which gets the rows and the times.
@@ -40,7 +37,7 @@ class ModelStage:
     cpus: float
     reporter: Reporter | None
 
-    def load(self) -> BlockFunction:
+    def load(self) -> LoadedModel:
         with collecting_rarely():
             function = load_job(self.stored, self.cpus)()
         note_modules()
@@ -48,40 +45,47 @@ class ModelStage:
         process.keep_freed_memory()
         return function
 
-    def score(self, loaded: Callable[[], BlockFunction], block: pa.Table) -> Iterator[pa.Table]:
+    def score(
+        self, loaded: Callable[[], LoadedModel], block: pa.Table, thread: ModelThread | None = None
+    ) -> Iterator[pa.Table]:
+        """A block's outputs. With `thread`, that is the one which loads the model and calls it."""
         from ray_torchsource._ray.attempts import Attempt
 
+        if not block.num_rows:
+            return
         attempt = Attempt.current()
-        watch = Stopwatch()
         with compat.blaming_the_data(), attempt.on_block(self.name, "Lower its batch sizes.") as draws:
-            tables = loaded()(block, watch)
-            while True:
-                with draws:
-                    table = next(tables, None)
-                if self.reporter is not None and watch.seconds:
-                    key = (attempt.task, attempt.blocks[self.name]) if attempt.task else None
-                    self.reporter.send(0 if table is None else table.num_rows, watch.take(), key=key)
-                    self.reporter.flush()
-                if table is None:
-                    return
-                yield table
+            if thread is None:
+                outputs = outputs_of(loaded(), block, draws)
+            else:
+                outputs = thread.outputs_of(block, draws)
+            with closing(outputs):
+                for table, seconds in outputs:
+                    if self.reporter is not None and seconds:
+                        key = (attempt.task, attempt.blocks[self.name]) if attempt.task else None
+                        self.reporter.send(0 if table is None else table.num_rows, seconds, key=key)
+                        self.reporter.flush()
+                    if table is not None:
+                        loaded().note_sent(table)
+                        yield table
 
 
 class Predict:
-    """An actor. Importing it does not import torch."""
+    """An actor. With `overlaps`, it takes several calls at once. Importing it does not import torch."""
 
-    def __init__(self, stage: ModelStage) -> None:
+    def __init__(self, stage: ModelStage, overlaps: bool) -> None:
         self._stage = stage
-        self._function: BlockFunction | None = None
+        self._function: LoadedModel | None = None
+        self._thread = ModelThread(self._loaded) if overlaps else None
         with collecting_rarely():
             import ray_torchsource._ray.predict.blocks  # noqa: F401
 
             gc.freeze()  # Modules live as long as the process.
 
     def __call__(self, block: pa.Table) -> Iterator[pa.Table]:
-        yield from self._stage.score(self._loaded, block)
+        yield from self._stage.score(self._loaded, block, self._thread)
 
-    def _loaded(self) -> BlockFunction:
+    def _loaded(self) -> LoadedModel:
         # In a call, since only there does a model that ends the process get noticed.
         self._function = self._function or self._stage.load()
         return self._function
@@ -91,7 +95,7 @@ class Predict:
 class _Loaded:
     """A model that this worker keeps between the tasks of one pass. `task` is the last that used it."""
 
-    function: BlockFunction
+    function: LoadedModel
     pass_id: str
     task: str
     used: float = field(default_factory=time.monotonic)
@@ -103,7 +107,7 @@ ON_EDITED_CODE.append(_models.clear)
 
 
 def score_in_task(stage: ModelStage, block: pa.Table) -> Iterator[pa.Table]:
-    def loaded() -> BlockFunction:
+    def loaded() -> LoadedModel:
         key = stage.stored.hex()
         task, _ = compat.task_attempt()
         if key in _models and _models[key].task != task:

@@ -58,8 +58,11 @@ class CollateStage(Protocol):
         """Whether a model follows, whose outputs may be of any size."""
 
     @property
-    def rows_together(self) -> int:
-        """Each task begins at a multiple of this."""
+    def rows_held(self) -> int:
+        """The most samples that it keeps from one block for the next."""
+
+    def task_unit(self, task_rows: int, row_bytes: float) -> int:
+        """Each task, of about so many rows, begins at a multiple of this."""
 
     def __call__(self, task: int, blocks: Iterator[tuple[Samples, dict[str, float]]]) -> Iterator[pa.Table]:
         """From all of a task's blocks, each with the seconds that it took, to the task's output."""
@@ -92,7 +95,8 @@ class ReadPass:
     unseen: UnseenRows | None = None  # What is left of the epoch, if a trainer follows the rows.
 
     def share(self, task: int) -> range:
-        length, unit = self.plan.length or 0, self.collate.rows_together if self.collate else 1
+        length = self.plan.length or 0
+        unit = self.collate.task_unit(length // self.tasks, self.plan.bytes_per_row) if self.collate else 1
         if self.unseen:
             length = self.unseen.count
         units = contiguous_share(-(-length // unit), task, self.tasks)
@@ -147,7 +151,7 @@ class ReadPass:
         plan = self.plan
         guard = ReuseGuard(plan.steady_rows, reuses=plan.length is None or plan.reuses_samples)
         block_and_chunk = sizing.block_rows(plan, self.options) + sizing.chunk_rows(plan, self.options)
-        guard.expect(block_and_chunk + self.collate.rows_together)
+        guard.expect(block_and_chunk + self.collate.rows_held)
         return guard
 
     def _filled(self, task: int, ledger: Ledger) -> Iterator[Filled]:

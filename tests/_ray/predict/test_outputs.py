@@ -18,7 +18,7 @@ from tests._ray.predict.models import Calling, Witness
 
 def scored(model, rows, batch_size):
     table = pa.table({"x": np.arange(rows, dtype="float32")})
-    (scores,) = BlockPredictor(rts.TorchPredictor(model), Scoring(batch_size))(table, Stopwatch())
+    scores, _ = BlockPredictor(rts.TorchPredictor(model), Scoring(batch_size))(iter([table]), Stopwatch())
     return {name: [np.asarray(v).tolist() for v in scores[name].to_pylist()] for name in scores.column_names}
 
 

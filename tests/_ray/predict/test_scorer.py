@@ -28,7 +28,7 @@ def score(model, block, batch_size=8, *, preprocessor=None, size=None, **options
     predictor = model if isinstance(model, rts.Predictor) else rts.TorchPredictor(model)
     stages = plan_stages(preprocessor, caller_size=size, fallback_size=batch_size)
     predict = BlockPredictor(predictor, Scoring(batch_size, stages=stages, **options))
-    return next(predict(block, Stopwatch()), None)
+    return next(predict(iter([block]), Stopwatch()))
 
 
 def batch_sizes(rows, size):
@@ -113,7 +113,7 @@ def test_other_predictors_may_answer_with_a_frame_or_a_reused_array():
 
 def test_every_phase_is_timed():
     watch = Stopwatch()
-    list(BlockPredictor(rts.TorchPredictor(Witness()), Scoring(2))(ids(3), watch))
+    list(BlockPredictor(rts.TorchPredictor(Witness()), Scoring(2))(iter([ids(3)]), watch))
     assert set(watch.seconds) == {"preprocessing", "conversion", "copies", "model"}
 
 
