@@ -213,7 +213,7 @@ class Score:
         self._weights = weights_in(of_model(scorer.identity())) if checks_weights else None
         self._scorer = SegmentScorer(job, scorer)
 
-    def __call__(self, blocks: Iterator[pa.Table], _watch: Stopwatch) -> Iterator[pa.Table | None]:
+    def __call__(self, blocks: Iterator[pa.Table], watch: Stopwatch) -> Iterator[pa.Table | None]:
         if self._keeps_blocks_apart:
             for block in blocks:
                 yield from self._as_one_stream([block])
