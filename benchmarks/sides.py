@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
-CORES = len(os.sched_getaffinity(0))
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
 BATCH = 32
 
 

@@ -5,6 +5,7 @@ stream. To add one, add its line to KINDS. A kind of bad sample is a line of BAD
 read a dataset is a line of DOORS.
 """
 
+import multiprocessing
 from functools import partial
 
 import pytest
@@ -106,6 +107,30 @@ def test_setup_dataloader(kind, workers, monkeypatch):
         shares.append(epoch(setup()))
     assert all(shares)
     assert sorted(shares[0] + shares[1]) == list(range(N))
+
+
+@pytest.mark.release
+def test_a_loaders_workers_may_come_from_a_forkserver(kind):
+    build, sharding = kind
+    multiprocessing.set_forkserver_preload(["ray_torchsource._setup_dataloader", "tests.kinds"])
+
+    def epochs(method):
+        options = {"num_workers": 2, "multiprocessing_context": method, "persistent_workers": True}
+        dataset = build()
+        loader = DataLoader(dataset, 5, is_map_style(dataset) or None, collate_fn=kinds.numbers, **options)
+        loader = rts.setup_dataloader(loader, sharding=sharding, seed=3, max_errors=1)
+        return list(loader), list(loader), loader.state_dict()
+
+    assert epochs("forkserver") == epochs("fork")
+
+
+@pytest.mark.release
+def test_a_jobs_workers_may_be_spawned(kind, tmp_path, monkeypatch, caplog):
+    build, sharding = kind
+    monkeypatch.setattr(multiprocessing, "get_start_method", lambda allow_none=False: "spawn")
+    found = through_predict(build, tmp_path, "local", sharding=sharding, num_workers=1)
+    assert sorted(found) == list(range(N))
+    assert "without workers" not in caplog.text
 
 
 def through_from_torch(build, out, engine, **options):

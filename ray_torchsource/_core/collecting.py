@@ -1,10 +1,11 @@
 """Keeping the garbage collector out of the way while many objects are made."""
 
 import gc
-import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+from ray_torchsource._core.system import at_fork
 
 _NEW_OBJECTS = 500_000
 _MANY_OBJECTS = 20_000
@@ -58,4 +59,4 @@ def _after_a_fork() -> None:
         gc.freeze()
 
 
-os.register_at_fork(after_in_child=_after_a_fork)
+at_fork(after_in_child=_after_a_fork)

@@ -4,7 +4,6 @@ Saved loader states replay what was drawn under these seeds, so a seed's numbers
 """
 
 import contextlib
-import os
 import pickle
 import random
 import struct
@@ -19,6 +18,7 @@ from numpy.random import get_bit_generator, set_bit_generator  # type: ignore[at
 
 from ray_torchsource._core.held import held
 from ray_torchsource._core.permutation import mix
+from ray_torchsource._core.system import at_fork
 
 # A mark of NumPy's global generator has two parts. Loader states hold them, so they never change.
 _TWISTER = struct.Struct("=624Ii")  # The words of the Mersenne Twister, and its position in them.
@@ -263,7 +263,7 @@ class RandomStream:
 
 _turn = [threading.RLock()]
 # A thread that has the turn is not forked along, and would never give it back.
-os.register_at_fork(after_in_child=lambda: _turn.__setitem__(0, threading.RLock()))
+at_fork(after_in_child=lambda: _turn.__setitem__(0, threading.RLock()))
 
 
 @contextlib.contextmanager

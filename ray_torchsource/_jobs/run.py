@@ -10,6 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from ray_torchsource._core.storage import StrPath, redact
+from ray_torchsource._core.system import refuse_windows
 from ray_torchsource._jobs.committing import Committer, JobStats
 from ray_torchsource._jobs.engine import Engine
 from ray_torchsource._jobs.failures import ALIKE_ROWS, AllFailing, Failures, are_alike
@@ -35,6 +36,7 @@ def run(
     overwrite: bool,
     quiet: bool = False,
 ) -> Result:
+    refuse_windows(job.call)
     started = time.perf_counter()
     check_is_not_read(job.data, out)
     with opened(out, job.call, overwrite=overwrite) as folder:

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import ray
 
 from ray_torchsource._core.collecting import collecting_rarely
+from ray_torchsource._core.system import at_fork
 from ray_torchsource._ray.head import quick_head
 
 Item = TypeVar("Item")
@@ -20,7 +21,7 @@ Result = TypeVar("Result")
 
 # A forked DataLoader worker that collects its parent's garbage frees Ray objects through the parent's
 # socket, after which the parent can hang. So no child looks at what it inherited.
-os.register_at_fork(after_in_child=lambda: gc.freeze() if ray.is_initialized() else None)
+at_fork(after_in_child=lambda: gc.freeze() if ray.is_initialized() else None)
 
 
 def ensure_ray(meanwhile: Callable[[], object] = lambda: None, **options: Any) -> bool:

@@ -29,6 +29,7 @@ def run_batches(
     *,
     autocast: bool | torch.dtype | None = None,
     watch: Stopwatch | None = None,
+    moves_batches: bool = True,
 ) -> Iterator[Any]:
     """Yields `call(batch)` for each batch, as NumPy columns that share no memory with the model.
 
@@ -49,8 +50,10 @@ def run_batches(
         with watch.phase("copies"):
             return _Download(output, widen_half=bool(autocast))
 
+    if moves_batches:
+        batches = prefetch_to_device(batches, device)
     # Under `map`, a StopIteration from the model would pass for the end of the batches.
-    downloads = (launch(batch) for batch in watch.timed("copies", prefetch_to_device(batches, device)))
+    downloads = (launch(batch) for batch in watch.timed("copies", iter(batches)))
     for download in one_ahead(downloads) if has_streams(device) else downloads:
         with watch.phase("model"):
             download.wait()

@@ -164,8 +164,14 @@ class Scorer:
             samples = held.popleft()
             return self._call(batch and replace(batch, samples=samples))
 
-        device = self.adapter.device
-        return run_batches(call, prepared(), device, autocast=self._calling.autocast, watch=watch)
+        return run_batches(
+            call,
+            prepared(),
+            self.adapter.device,
+            autocast=self._calling.autocast,
+            watch=watch,
+            moves_batches=self.adapter.moves_batches,
+        )
 
     def _prepared(self, batch: Batch) -> Batch:
         self.input_names = self.adapter.input_names(batch)

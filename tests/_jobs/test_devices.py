@@ -134,6 +134,17 @@ def test_what_uses_cuda_is_fetched_outside_the_forks_and_no_sample_is_blamed(mon
     assert caplog.text.count("uses the GPU") == 1
 
 
+@pytest.mark.parametrize("call", [None, lambda model, batch: model(batch)], ids=["a function", "call"])
+def test_a_model_without_a_device_gets_its_batches_where_collate_fn_has_put_them(call):
+    def devices(batch):
+        return [batch.device.type] * len(batch)
+
+    def collate(samples):
+        return torch.tensor(samples, device="meta")
+
+    assert predictions(devices, [1, 2], call=call, collate_fn=collate, num_workers=0).tolist() == ["meta"] * 2
+
+
 def test_a_model_on_the_gpu_that_a_dataset_only_holds_costs_no_workers(monkeypatch, caplog):
     pretend_cuda_has_started(monkeypatch)
     data = Samples()

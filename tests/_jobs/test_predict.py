@@ -15,6 +15,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import ray_torchsource as rts
+from ray_torchsource._core.device import gpu_type
 from tests._jobs.data import Numbers, Stream, column, linear, sharded
 
 Pair = namedtuple("Pair", "x y")
@@ -302,12 +303,11 @@ def test_on_a_gpu_the_rows_are_a_plain_loops_and_the_model_returns_to_the_cpu(ca
 
     def hungry(output, batch):
         seen.add((output.device.type, batch[0].device.type))
-        room = torch.cuda.get_device_properties(output.device).total_memory
-        torch.empty(2 * room * (len(output) > 20), dtype=torch.uint8, device=output.device)
+        torch.empty(2**42 * (len(output) > 20), dtype=torch.uint8, device=output.device)
         return output.mean((2, 3))
 
     found = np.stack(
         predict(model, TensorDataset(images), postprocess=hungry, batch_size=64).to_pandas()["predictions"]
     )
     np.testing.assert_allclose(found, model(images).mean((2, 3)).detach(), atol=2e-3)
-    assert seen == {("cuda", "cuda")} and caplog.text.count("ran out of memory") == 1
+    assert seen == {(gpu_type(), gpu_type())} and caplog.text.count("ran out of memory") == 1

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 
+from ray_torchsource._core.device import gpu_type
 from ray_torchsource._scoring.backend.channels_last import with_channels_last
 
 
@@ -77,12 +78,13 @@ def test_a_model_with_hooks_state_or_layers_of_its_own_runs_as_it_is():
 
 
 @pytest.mark.gpu
+@pytest.mark.skipif(gpu_type() == "mps", reason="MPS keeps its layout")
 def test_on_a_gpu_only_half_precision_takes_it():
     from torchvision.models import resnet18
 
-    model, x = resnet18().cuda().eval(), torch.rand(16, 3, 224, 224, device="cuda")
+    model, x = resnet18().to(gpu_type()).eval(), torch.rand(16, 3, 224, 224, device=gpu_type())
     assert with_channels_last(model, autocast=False) is model
-    with torch.no_grad(), torch.autocast("cuda"):
+    with torch.no_grad(), torch.autocast(gpu_type()):
         expected = model(x)
         assert (
             with_channels_last(model, autocast=True)(x) - expected

@@ -13,6 +13,7 @@ from pyarrow import fs
 from ray_torchsource._core.ranges import RangeReader
 from ray_torchsource._core.remote.clients import Client
 from ray_torchsource._core.retries import MayPass, Patience
+from ray_torchsource._core.system import at_fork
 from ray_torchsource._core.uris import redact
 
 T = TypeVar("T")
@@ -166,4 +167,4 @@ def _keep_inherited_clients() -> None:
         _inherited.extend(handler._clients.values())
 
 
-os.register_at_fork(after_in_child=_keep_inherited_clients)
+at_fork(after_in_child=_keep_inherited_clients)

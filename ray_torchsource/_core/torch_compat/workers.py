@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import os
 import signal
 import sys
 import threading
@@ -22,6 +21,7 @@ from torch.utils.data._utils.collate import collate_tensor_fn, default_collate_f
 from torch.utils.data._utils.pin_memory import pin_memory
 
 from ray_torchsource._core.collecting import children_leave_garbage
+from ray_torchsource._core.system import at_fork
 
 _DYING_SECONDS = 0.5
 _STRETCH_SECONDS = 0.2
@@ -117,7 +117,7 @@ def _drop_video_converters() -> None:
         frames._thread_local = threading.local()
 
 
-os.register_at_fork(before=_drop_video_converters)
+at_fork(before=_drop_video_converters)
 
 
 def start_workers(loader: DataLoader[Any]) -> Iterator[Any]:

@@ -21,6 +21,7 @@ from xxhash import xxh3_128
 from ray_torchsource._columns.pickling import NeverStored
 from ray_torchsource._core.checks import require
 from ray_torchsource._core.ranges import RangeReader
+from ray_torchsource._core.system import refuse_windows
 from ray_torchsource._datasets.files.dataset import FileDataset, Sample
 from ray_torchsource._datasets.files.file import File
 from ray_torchsource._datasets.files.layout import FileKind
@@ -81,6 +82,7 @@ class VideoFolder(FileDataset):
         resize: int | Sequence[int] | None = None,
         crop: int | Sequence[int] | None = None,
     ) -> None:
+        refuse_windows("VideoFolder")
         require("av", extra="video")
         self._fps = _checked_fps(fps)
         self._resize = checked_size("resize", resize)

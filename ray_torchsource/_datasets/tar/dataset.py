@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 from torch.utils.data import Dataset
 
+from ray_torchsource._core.system import refuse_windows
 from ray_torchsource._datasets.files.listing import Source
 from ray_torchsource._datasets.keyed import Hashes, Indices
 from ray_torchsource._datasets.tar.catalog import KEY, Catalog
@@ -27,6 +28,7 @@ class TarDataset(Dataset[Any]):
     """
 
     def __init__(self, shards: Source, *, transform: Callable[[dict[str, Any]], Any] | None = None) -> None:
+        refuse_windows("TarDataset")
         if not (transform is None or callable(transform)):
             raise TypeError(f"transform must be a function of a sample's dict, but got {transform!r}.")
         self.transform = transform

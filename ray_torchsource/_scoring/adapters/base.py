@@ -49,12 +49,14 @@ class Adapter:
         runs_users_code: Code of the user's stands between the batch and the model, and may drop the mask.
         backend: Its faster kernels. The scorer runs each call inside it.
         device: Where the scorer puts each batch. `opened` may change it.
+        moves_batches: False leaves each batch where the dataset or `collate_fn` has put it.
         input_arguments: The user's arguments that shape the model's input, for an error's note.
     """
 
     collates = False
     runs_users_code = False
     device = torch.device("cpu")
+    moves_batches = True
     input_arguments = "inputs and collate_fn"
 
     def __init__(self, model: Any, calling: Calling) -> None:

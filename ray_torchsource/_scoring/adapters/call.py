@@ -17,7 +17,7 @@ class Call(Adapter):
     """Runs `call(model, batch)`.
 
     A module, or a tuple or dict with modules, is moved to the device. Any other object stays where it is,
-    and gets its batches on the CPU. The modules among its attributes are only put in eval mode.
+    and so do its batches. The modules among its attributes are only put in eval mode.
     """
 
     runs_users_code = True
@@ -32,6 +32,7 @@ class Call(Adapter):
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
+        self.moves_batches = bool(_modules_in(self.model))
         with contextlib.ExitStack() as stack:
             for module in reversed(_modules_in(self.model)):  # The first one's device gets the batches.
                 self.device = stack.enter_context(borrowed(module, self.calling.device))

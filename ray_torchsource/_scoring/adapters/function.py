@@ -8,8 +8,9 @@ from ray_torchsource._scoring.signatures import BOTH_FORMS, name_of, takes_one_a
 
 
 class Function(Adapter):
-    """Any callable that needs one argument. It gets each batch on the CPU."""
+    """Any callable that needs one argument. It gets each batch where that was made."""
 
+    moves_batches = False
     _has_answered = False
 
     @staticmethod
