@@ -12,6 +12,7 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
+from ray_torchsource._core.launchers import local_index
 from ray_torchsource._core.tree import is_dense, map_leaves, map_values, to_device
 
 T = TypeVar("T")
@@ -85,8 +86,8 @@ def _launchers_index(kind: str) -> int:
     # Ray Train's LOCAL_RANK need not be its device's index.
     if (named := os.environ.get(_LAUNCHERS_DEVICE, "")).startswith(f"{kind}:"):
         return torch.device(named).index
-    # A launcher that shows each process a few GPUs still counts LOCAL_RANK up. -1 means no launcher.
-    return max(int(os.environ.get("LOCAL_RANK") or 0), 0) % torch.get_device_module(kind).device_count()
+    # A launcher that shows each process a few GPUs still counts LOCAL_RANK up.
+    return local_index() % torch.get_device_module(kind).device_count()
 
 
 def release_cached_memory(device: torch.device) -> None:

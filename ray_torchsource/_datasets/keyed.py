@@ -99,6 +99,12 @@ def outline_of(keyed: Keyed) -> Keys:
     return keyed.keys(np.arange(len(keyed)))
 
 
+def shards_of(keyed: Keyed | None, indices: Indices) -> Indices | None:
+    """The number of the file that holds each sample, where one reader should have all of a file."""
+    method = getattr(keyed, "shards", None)
+    return None if method is None else method(indices)
+
+
 def file_hashes(files: Iterable[tuple[int, int, Any]]) -> Hashes:
     """Stamps from each file's size, time and label. A new class folder can change the others' labels."""
     texts = (f"{size} {time} {label}".encode() for size, time, label in files)
@@ -132,6 +138,9 @@ class _Chosen:
 
     def stamps(self, indices: Indices) -> Hashes | None:
         return self._whole.stamps(self._chosen[indices])
+
+    def shards(self, indices: Indices) -> Indices | None:
+        return shards_of(self._whole, self._chosen[indices])
 
 
 class _TorchvisionFiles:

@@ -13,9 +13,11 @@ from ray_torchsource._core.checks import column_list, is_instance, one_of, whole
 from ray_torchsource._core.device import resolve_device
 from ray_torchsource._core.storage import StrPath
 from ray_torchsource._datasets.kinds import check_dataset, is_factory, is_map_style
+from ray_torchsource._jobs import ENGINE_NAMES
 from ray_torchsource._jobs.choosing import automatic_engine, needs_ray, started_on_ray
 from ray_torchsource._jobs.engine import Engine
 from ray_torchsource._jobs.local.engine import LocalEngine
+from ray_torchsource._jobs.ranks.engine import RankEngine
 from ray_torchsource._jobs.result import Result
 from ray_torchsource._jobs.run import run
 from ray_torchsource._jobs.settings import Batching, Expand, FieldOrFunction, Job
@@ -89,7 +91,8 @@ def predict(
         device: "auto" is a GPU if there is one.
         num_workers: Processes that fetch samples. By default, one for each core.
         overwrite: Replace the rows that an earlier job left in `out`.
-        engine: "local" for `DataLoader` workers, or "ray". "auto" is Ray if it is running, RAY_ADDRESS is
+        engine: "local" for `DataLoader` workers, "ray", or "ranks" to share the job among the processes
+            that torchrun or SLURM has started. "auto" is Ray if it is running, RAY_ADDRESS is
             set, `data` is a Ray dataset or the machine has several GPUs.
     """
     job = prediction(
@@ -285,7 +288,7 @@ def prediction(
 
 def engine_for(job: Job, engine: str) -> Callable[[Job, Folder], Engine]:
     """The function that starts the engine of this name."""
-    if one_of("engine", engine, ("auto", *ENGINES)) == "auto":
+    if one_of("engine", engine, ENGINE_NAMES) == "auto":
         return automatic_engine(job)
     if engine != "ray" and needs_ray(job):
         raise ValueError(
@@ -294,4 +297,8 @@ def engine_for(job: Job, engine: str) -> Callable[[Job, Folder], Engine]:
     return ENGINES[engine]
 
 
-ENGINES: dict[str, Callable[[Job, Folder], Engine]] = {"local": LocalEngine, "ray": started_on_ray}
+ENGINES: dict[str, Callable[[Job, Folder], Engine]] = {
+    "local": LocalEngine,
+    "ray": started_on_ray,
+    "ranks": RankEngine,
+}

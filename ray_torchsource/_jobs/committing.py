@@ -4,6 +4,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -64,6 +65,10 @@ class JobStats:
         )
 
 
+def note_on_removed(rows: int) -> str:
+    return f"{rows:,} finished rows were removed, since their samples fail now."
+
+
 class Committer:
     """Commits the parts of one pass, in order."""
 
@@ -112,6 +117,7 @@ class Committer:
             limit=self._job.limit if self._source.length is None else None,
             counted=self._stored_stamps(first, samples) if self._source.is_counted else None,
             verify=self._job.options.verify,
+            agree=folder.agree if folder.is_shared else None,
         )
 
     def _stored_stamps(self, first: int, samples: int) -> Stamps:
@@ -204,8 +210,13 @@ class Committer:
             return self._meter.samples >= self._job.limit
         return self._job.limit < self._source.length
 
-    def finish(self) -> None:
-        """Once the pass has ended: the last checks, and then `_SUCCESS`."""
+    @property
+    def progress(self) -> dict[str, Any] | None:
+        """The pass's note for the record. None if it has added no rows."""
+        return self._meter.note(self._stats.totals.rows) if self._added_rows else None
+
+    def end_pass(self) -> None:
+        """Checks that every sample has come, and tells the update what that has shown."""
         total, update, failures = self._plan.work.total, self._update, self._failures
         if total is not None and self._reached[0] != total:
             raise self._out_of_step(self._reached[0], total)
@@ -213,18 +224,22 @@ class Committer:
         if update.has_seen_all:
             self._earlier_failures.clear()
         update.note_failures([failure.key for failure in failures.all if failure.key is not None])
+
+    def finish(self) -> None:
+        """For a job that has the folder to itself, after `end_pass`: the last checks, and then `_SUCCESS`."""
+        update = self._update
+        failures = self._failures
         if failures.all and not self._added_rows and not update.staying:
             raise failures.the_calls_error(f"all {len(failures.all):,} samples")
         if self._added_rows and update.staying and not self._plan.is_rechecked:
             self._identity.check_adding_unseen()
         if removed := update.finish():
-            self._plan.notes.append(f"{removed:,} finished rows were removed, since their samples fail now.")
+            self._plan.notes.append(note_on_removed(removed))
         self._identity.note_called(self._engine.finish_scoring())
         last = replace(self._folder.record, failed=self._listed_failures(), unchecked_from=None)
         if (
             self._plan.work.keys is not None
         ):  # Listed keys show which samples are finished, wherever they are.
             last.resumable_length = self._source.length
-        if self._added_rows:
-            last.progress = self._meter.note(self._stats.totals.rows)
+        last.progress = self.progress or last.progress
         self._folder.finish(last, self._engine.submit, SUCCESS if update.has_seen_all else LIMITED)

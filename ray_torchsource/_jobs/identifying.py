@@ -89,7 +89,7 @@ class IdentityCheck:
         self._job = job
         self._folder = folder
         self._record = folder.record
-        self._has_rows = len(folder.finished) > 0
+        self._has_rows = folder.is_bound
         self._had_identity = bool(folder.record.identity)
         self._unseen: list[str] = []
         # From a scorer to its `ModelFacts`. It may go to another process, so it holds no data and no model.

@@ -93,6 +93,7 @@ class Planner:
         has_digests = bool(np.any(self._stored_kinds == StampKind.DIGEST))
         self._work = Work(
             source=inventory.source,
+            shards=inventory.shards,
             needs_stamps=folder.place is not None,
             needs_digests=has_digests and self._kind != StampKind.DIGEST and job.options.verify,
         )
@@ -114,12 +115,12 @@ class Planner:
             finished = by_stamp(finished, missed) if self._job.model is not None else None  # type: ignore[assignment]
         # A sample that is found by its stamp may be taken for another, unless that is its digest.
         is_ambiguous = inventory.source.is_counted and self._kind != StampKind.DIGEST
-        parts = () if is_ambiguous else islice(self._checked_batches(), _PARTS_TO_RECHECK)
+        parts = () if is_ambiguous else islice(self.checked_batches(), _PARTS_TO_RECHECK)
         batches = [batch for part in parts for batch in sorted(part, key=len)[-_BATCHES_PER_PART:]]
         work = replace(work_on(inventory, self._work, everything), finished=finished, batches=batches)
         return Plan(replace(work, batched_chunks=self._finished.batched_chunks(batches)), self._update)
 
-    def _checked_batches(self) -> Iterator[list[Indices]]:
+    def checked_batches(self) -> Iterator[list[Indices]]:
         """For each part, the batches that a recheck may take."""
         stores_the_samples = self._job.model is None and not is_expanded(self._job, self._inventory.source)
         is_compared_already = stores_the_samples and self._kind == StampKind.DIGEST
@@ -171,7 +172,7 @@ class Planner:
             return None
         self._update.trusts_indices = inventory.keys is None
         plan.is_resumable = True
-        if inventory.stamps is None and self._job.options.verify and len(few) < len(self._finished):
+        if inventory.stamps is None and self._job.options.verify and len(few) < np.sum(assumed >= 0):
             plan.notes.append(
                 "It went on from an unfinished run, and took that run's rows as they were. If their samples "
                 "may have changed since, call it once more, which compares them all."
@@ -272,7 +273,7 @@ class Planner:
         same = np.flatnonzero((verdicts == Verdict.SAME) & ~self._is_noise)
         entry_of = np.full(len(self._finished), -1)
         entry_of[self._numbers[same]] = same
-        for batches in self._checked_batches():
+        for batches in self.checked_batches():
             if whole := [batch for batch in batches if entry_of[batch].min() >= 0]:
                 return entry_of[max(whole, key=len) if self._folder.was_complete else whole[0]]
         return None

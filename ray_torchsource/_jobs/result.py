@@ -35,7 +35,8 @@ class Result:
         seconds: How long the call took.
         pruned_rows: The rows that `prune=True` removed.
         notes: What the summary says about how the finished rows were compared.
-        complete: Whether the folder has `_SUCCESS`: a job has been through all of the data.
+        complete: Whether the folder has `_SUCCESS`: a job has been through all of the data. Among ranks,
+            it is true only for the one that has completed the folder.
     """
 
     out: str | None

@@ -68,7 +68,7 @@ class Stages:
         return work.purpose is Purpose.STORE and is_expanded(self._job, work.source)
 
     def _read_collate_score(self, work: Work) -> Generator[SegmentRef, None, None]:
-        if work.total == 0:
+        if work.total == 0 or work.shards == []:
             return
         job = self._job
         engine = self._engine

@@ -2,7 +2,7 @@
 
 import pickle
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -77,6 +77,7 @@ class Staging:
         limit: Where the job ends, for data without a length.
         counted: For data whose keys are counts: the stamps of the finished rows from `first` on, or 0.
         verify: The job's.
+        agree: The folder's `agree`, where other ranks may have settled `long_text` first.
     """
 
     place: Place | None
@@ -87,6 +88,7 @@ class Staging:
     limit: int | None
     counted: Stamps | None
     verify: bool
+    agree: Callable[[str, Any], Any] | None = None
 
     def __call__(self, *values: Segment | bytes | pa.Table) -> StagedPart:
         """`values` are segments, pickled segments or blocks of them."""
@@ -95,7 +97,7 @@ class Staging:
         part = self.begin_part(segments)
         if every := [segment.rows for segment in segments if segment.rows]:
             if part.long_text is None:
-                part.long_text = long_text_in(every[0].table, every[0].optional)
+                part.long_text = self.agreed(long_text_in(every[0].table, every[0].optional))
             table = self._joined(every, part.long_text)
             entries = Entries.joined([rows.entries for rows in every])
             if self.place is None:
@@ -107,6 +109,10 @@ class Staging:
             part.schema = table.schema
         part.seconds = time.perf_counter() - started
         return part
+
+    def agreed(self, long_text: list[str]) -> list[str]:
+        """The fields that are left out, for a folder whose first rows have these long ones."""
+        return long_text if self.agree is None else self.agree("long_text", long_text)
 
     def begin_part(self, segments: list[Segment]) -> StagedPart:
         """A part that has no rows yet. It leaves in each segment only the rows that are to be stored."""

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import xxhash
 
 from ray_torchsource._core.consuming import WouldConsume
 from ray_torchsource._core.permutation import mix, permute
@@ -14,6 +15,7 @@ from ray_torchsource._datasets.keyed import own_expand
 from ray_torchsource._datasets.kinds import advice_on_decoding, is_parquet_dataset
 from ray_torchsource._jobs.listing import BY_POSITION, Listing, by_column, listed_keys, listed_stamps
 from ray_torchsource._jobs.settings import FieldOrFunction, Job
+from ray_torchsource._jobs.sizing import rounded_up
 from ray_torchsource._jobs.work import Source, keys_at
 from ray_torchsource._reading.factory import Factory
 from ray_torchsource._reading.options import ORDER, ReadOptions
@@ -45,6 +47,8 @@ class Inventory:
         stamps: None if only the samples show them.
         keyed: Which entries `keys` has. It lacks those that are finished and have their stamps still.
         keys: None if only the samples hold them.
+        keys_digest: Of all keys in their order, if they could be listed.
+        shards: Those of a stream that the job covers. None for all.
         seconds: How long all this took.
     """
 
@@ -56,12 +60,24 @@ class Inventory:
     stamps: Stamps | None = None
     keyed: Indices | None = None
     keys: pa.ChunkedArray | None = None
+    keys_digest: str | None = None
+    shards: list[int] | None = None
     seconds: float = 0.0
 
     @property
     def is_listed(self) -> bool:
         """Whether every sample can be compared without fetching it."""
         return self.keys is not None and self.stamps is not None
+
+    def only(self, chosen: Indices) -> "Inventory":
+        """The inventory of these entries, which are in order."""
+        some = replace(self, indices=self.indices[chosen])
+        if self.stamps is not None:
+            some = replace(some, stamps=self.stamps[chosen])
+        if self.numbers is None or self.keyed is None:
+            return some
+        keyed = np.flatnonzero(np.isin(chosen, self.keyed))
+        return replace(some, numbers=self.numbers[chosen], keyed=keyed, keys=self.keys_of(chosen[keyed]))
 
     def keys_of(self, chosen: Indices) -> pa.ChunkedArray | None:
         if self.keys is None or self.keyed is None:
@@ -81,6 +97,7 @@ class Survey:
         is_preprocessed: A preprocessor may change a column of keys, so only its rows show them.
         finished: The folder's rows. None if the job's rows stay in memory.
         key_kind, shards: What the folder has, if it has rows.
+        ranks: How many share the job.
     """
 
     options: ReadOptions
@@ -91,6 +108,7 @@ class Survey:
     finished: StampedKeys | None
     key_kind: str | None
     shards: int | None
+    ranks: int = 1
 
     @classmethod
     def of(cls, job: Job, folder: Folder) -> "Survey":
@@ -109,7 +127,7 @@ class Survey:
         """Also gives the dataset that it built, if any."""
         started = time.perf_counter()
         options = self.options
-        first = Shard(0, options.num_shards or self.shards or _SHARDS, epoch=options.epoch)
+        first = Shard(0, options.num_shards or self.shards or self._usual_shards, epoch=options.epoch)
         try:
             dataset = factory.for_a_look().build(first)
         except WouldConsume:  # Each worker builds its own shard, and its samples' stamps show any change.
@@ -129,13 +147,18 @@ class Survey:
         identity = Identity() if self.finished is None else of_dataset(dataset)
         return replace(inventory, identity=identity, seconds=time.perf_counter() - started), dataset
 
+    @property
+    def _usual_shards(self) -> int:
+        """As many for each rank, unless that would give the samples other keys than on the other engines."""
+        return max(_SHARDS, self.ranks) if self.key is None else rounded_up(_SHARDS, self.ranks)
+
     def _of_stream(self, source: Source, split: Split) -> Inventory:
         for argument in "key", "stamp":
             if callable(getattr(self, argument)):
                 raise ValueError(
                     f"{source.name} is a stream, which has no index for {argument}= to take. Name a column."
                 )
-        wanted = self.options.num_shards or self.shards or split.max_shards or _SHARDS
+        wanted = self.options.num_shards or self.shards or split.max_shards or self._usual_shards
         shards = min(wanted, split.max_shards or _MOST_SHARDS)
         key_kind = source.key_kind if self.key else BY_POSITION
         return Inventory(source=replace(source, shards=shards, key_kind=key_kind), split=split)
@@ -167,9 +190,11 @@ class Survey:
         numbers = np.full(len(indices), -1)
         is_keyed = np.ones(len(indices), bool)
         kept, new_digests = [], [no_digests()]
+        of_all = xxhash.xxh3_128()
         for run in runs(len(indices)):
             keys = listing.keys(indices[run])
             digests = digests_of(keys)
+            of_all.update(digests.tobytes())
             if self.finished is not None and len(self.finished.stamps):
                 numbers[run] = self.finished.keys.find(digests)
                 if inventory.stamps is not None:
@@ -184,7 +209,8 @@ class Survey:
                 if len(repeats):
                     raise repeated_key(listing.keys(indices[repeats[:1]])[0].as_py())
         keys = pa.chunked_array(kept or [key_array([])])
-        return replace(inventory, numbers=numbers, keyed=np.flatnonzero(is_keyed), keys=keys)
+        keyed = np.flatnonzero(is_keyed)
+        return replace(inventory, numbers=numbers, keyed=keyed, keys=keys, keys_digest=of_all.hexdigest())
 
 
 def _repeated_numbers(numbers: Indices) -> Indices:

@@ -33,6 +33,7 @@ class Update:
         self._finished = folder.finished
         self._is_seen = np.zeros(len(self._finished), bool)  # Today's data has its key.
         self._is_seen[self._finished.keys.repeats] = True
+        self._is_kept = np.zeros(len(self._finished), bool)
         self._outdated = np.zeros(len(self._finished), bool)  # It goes, even if nothing replaces it.
         self._replaced = len(self._finished.keys.repeats)
         self.has_seen_all = True  # Not if the run has ended at its limit.
@@ -51,6 +52,7 @@ class Update:
     def keep(self, numbers: Indices, stamps: Stamps) -> None:
         """These rows stay. One whose stamp is of another kind takes today's."""
         self._is_seen[numbers] = True
+        self._is_kept[numbers] = True
         kinds = kinds_of(stamps)
         is_other = (kinds != StampKind.NONE) & (kinds != kinds_of(self._finished.stamps[numbers]))
         self._folder.restamp(numbers[is_other], stamps[is_other])
@@ -142,6 +144,14 @@ class Update:
             self.outdate(numbers[~self._is_seen[numbers]])
 
     @property
+    def kept(self) -> Indices:
+        return np.flatnonzero(self._is_kept)
+
+    @property
+    def outdated(self) -> Indices:
+        return np.flatnonzero(self._outdated)
+
+    @property
     def gone(self) -> Indices:
         """The samples whose key the data has not shown. A job with a limit sees only some."""
         return np.flatnonzero(~self._is_seen & ~self._outdated & self.has_seen_all)
@@ -158,10 +168,10 @@ class Update:
 
     def finish(self) -> int:
         """Returns how many rows go because their samples have failed."""
-        self._folder.drop(np.flatnonzero(self._outdated))
+        self._folder.drop(self.outdated)
         if self._job.prune:
             self._folder.drop(self.gone)
-        return int(self._finished.row_counts(np.flatnonzero(self._outdated)).sum())
+        return int(self._finished.row_counts(self.outdated).sum())
 
     def say_what_is_unvouched(self, kind: StampKind) -> None:
         kinds = kinds_of(self._finished.stamps)

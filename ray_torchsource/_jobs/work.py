@@ -75,6 +75,7 @@ class Work:
         batches: The samples' numbers for finished batches. One of them is made again when its samples go by.
         batched_chunks: Where samples are expanded, the chunks that those batches took of each, by its number.
         batch_size: In the place of the job's.
+        shards: Those of a stream that are read. None for all.
     """
 
     source: Source
@@ -88,6 +89,7 @@ class Work:
     batches: Sequence[Indices] = ()
     batched_chunks: Mapping[int, list[int]] = field(default_factory=dict)
     batch_size: int | None = None
+    shards: Sequence[int] | None = None
 
     @property
     def total(self) -> int | None:

@@ -1,10 +1,11 @@
 """Finding this process's place among the ranks."""
 
-import os
 from dataclasses import dataclass
 from typing import Any
 
 import torch.distributed as dist
+
+from ray_torchsource._core.launchers import Rank, torch_rank
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,8 @@ def find_ranks(group: dist.ProcessGroup | None) -> Ranks:
     if group is None and dist.is_available() and dist.is_initialized():
         group = dist.group.WORLD
     if group is None:
-        return _from_environment()
+        rank = torch_rank() or Rank()
+        return Ranks(rank.index, rank.count)
     count = dist.get_world_size(group)
     return Ranks(dist.get_rank(group), count, group if count > 1 else None)
 
@@ -41,12 +43,3 @@ def check_group(group: object) -> dist.ProcessGroup | None:
         f"group must be a torch.distributed process group that this rank belongs to, but got {group!r}. "
         "For a device mesh, pass mesh.get_group(name)."
     )
-
-
-def _from_environment() -> Ranks:
-    index, count = os.environ.get("RANK"), os.environ.get("WORLD_SIZE")
-    if not (index and count) or index == "-1":
-        return Ranks()
-    if not (index.isdecimal() and count.isdecimal() and int(index) < int(count)):
-        raise ValueError(f"RANK={index!r} and WORLD_SIZE={count!r} name no rank. Correct or unset them.")
-    return Ranks(int(index), int(count))

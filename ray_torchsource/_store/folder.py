@@ -7,44 +7,47 @@ of one file, and a job can be killed between any two steps. Of two parts with on
 import contextlib
 import copy
 import os
-import secrets
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
 
 from ray_torchsource._columns.schema import always_fits, common_schema, conformed
 from ray_torchsource._columns.types import LIMITED, RECORD
-from ray_torchsource._core.storage import StrPath, locate, redact
+from ray_torchsource._core.storage import STAGED, StrPath, locate, redact
 from ray_torchsource._store.entries import Entries
 from ray_torchsource._store.finished import Finished, Part, part_name, part_number, parts_among
 from ray_torchsource._store.keys import KEY, Indices, key_array
-from ray_torchsource._store.lock import LOCK, STORAGE, FolderError, locked
-from ray_torchsource._store.place import STAGED, Edit, Place
+from ray_torchsource._store.lock import JOB, LOCK, STORAGE, FolderError, Lease, leased
+from ray_torchsource._store.place import Edit, Place
 from ray_torchsource._store.record import Record
+from ray_torchsource._store.shares import files_of_ranks
 from ray_torchsource._store.stamps import Stamps, no_stamps
 
 SUCCESS = "_SUCCESS"
 Submit = Callable[..., Future[Any]]  # Runs a function where the rows may be.
+F = TypeVar("F", bound="Folder")
 
 
 class Folder:
-    """Without a `place`, the rows stay in `tables`.
+    """Without a `lease` it has no `place`, and the rows stay in `tables`.
 
     Earlier runs' parts are left alone until `settle`, so that `take_back` can undo a run that is refused.
     """
 
-    def __init__(self, place: Place | None, call: str, check_lock: Callable[[], None] = lambda: None) -> None:
-        self.place = place
+    is_shared = False  # With other ranks.
+
+    def __init__(self, call: str, lease: Lease | None = None) -> None:
+        self.lease = lease
+        self.place = None if lease is None else lease.place
         self.record = Record(call)
         self.tables: list[pa.Table] = []
         self.marker: str | None = None  # `SUCCESS` or `LIMITED`, from the last run that came to its end.
-        self._check_lock = check_lock
-        self._writer = secrets.token_hex(6)
+        self.files_of_ranks: list[str] = []  # They are deleted once this run makes them void.
         self._overwritten: list[str] = []  # They are deleted when the first new file is ready.
         self._saved: tuple[Record, pa.Schema] | None = None
         self._record_file = b""
@@ -54,6 +57,11 @@ class Folder:
     @property
     def has_key_column(self) -> bool:
         return self.record.call != "write_parquet"
+
+    @property
+    def is_bound(self) -> bool:
+        """Whether a job has to agree with the record."""
+        return len(self.finished) > 0
 
     @property
     def was_complete(self) -> bool:
@@ -78,6 +86,7 @@ class Folder:
         names = [name for name in self.place.listing() if not name.startswith((LOCK, STAGED))]
         parts = parts_among(names)
         self._check_is_ours(names, parts)
+        self.files_of_ranks = files_of_ranks(names)
         if overwrite or not parts:
             self._overwritten = parts
             return
@@ -104,7 +113,7 @@ class Folder:
     def _read_parts(self, names: list[str]) -> None:
         self.finished = Finished(self.place, names, has_key_column=self.has_key_column)
         self.parts = list(self.finished.parts)
-        self.schema = common_schema(part.schema for part in self.parts)
+        self.schema = common_schema(part.schema for part in self.parts if part.samples)
         self._dropped = [self.finished.keys.repeats]
         self._restamped: list[tuple[Indices, Stamps]] = []
 
@@ -124,6 +133,16 @@ class Folder:
         anew = "overwrite=True to replace its rows, or name a new folder."
         return FolderError(f"{where} {cause}. " + (f"{fix} Otherwise pass {anew}" if fix else f"Pass {anew}"))
 
+    def agree(self, field: str, value: Any) -> Any:
+        """Sets a field of the record, unless it has a value. Returns the one that holds for all writers."""
+        if getattr(self.record, field) is None:
+            setattr(self.record, field, value)
+        return getattr(self.record, field)
+
+    def drop_only(self, numbers: Indices) -> None:
+        """As `drop`, for a caller that chooses itself among the rows with one key."""
+        self._dropped = [numbers]
+
     def drop(self, numbers: Indices) -> None:
         """These finished samples go at the next `settle`."""
         self._dropped.append(numbers)
@@ -136,7 +155,7 @@ class Folder:
     def add(self, staged: str | pa.Table, entries: Entries, schema: pa.Schema, submit: Submit) -> None:
         """Commits a staged part. If the rows that are there do not fit its types, nothing is added."""
         wider = common_schema([self.schema, schema])
-        name = part_name(self.next_part_number, self._writer)
+        name = part_name(self.next_part_number, "0" if self.place is None else self.place.writer)
         if self.place is None:
             self.tables = [conformed(table, wider) for table in (*self.tables, staged)]
             self.schema = wider
@@ -149,17 +168,21 @@ class Folder:
         self.parts.append(Part(name, len(entries), entries.rows, wider))
 
     def _widen(self, schema: pa.Schema, submit: Submit) -> None:
+        self._check_fit(schema, submit)
+        self.schema = schema
+        for part in self.own_parts():
+            self._rewrite(part, Edit(), submit)
+
+    def _check_fit(self, schema: pa.Schema, submit: Submit) -> None:
         assert self.place is not None
         for part in self.parts:
-            wanted = [schema.field(name) for name in part.schema.names]
+            wanted = [schema.field(name) for name in part.schema.names if part.samples]
             doubtful = [f for f in wanted if not _always_fits(part.schema.field(f.name).type, f.type)]
             if doubtful:
                 submit(self.place.check_fit, part.name, pa.schema(doubtful)).result()
-        self.schema = schema
-        for part in self._own_parts():
-            self._rewrite(part, Edit(), submit)
 
-    def _own_parts(self) -> list[Part]:
+    def own_parts(self) -> list[Part]:
+        """Those that were added since the folder was read."""
         earlier = {part.name for part in self.finished.parts}
         return [part for part in self.parts if part.name not in earlier]
 
@@ -167,7 +190,12 @@ class Folder:
         if self.place is not None and (self.record, self.schema) != self._saved:
             with STORAGE:
                 self._begin_change()
-                self.record.write(self.place, self.schema)
+                self._store_record()
+
+    def _store_record(self) -> None:
+        assert self.lease is not None
+        if (self.record, self.schema) != self._saved:
+            self.lease.publish(self.record.stage(self.lease.place, self.schema), RECORD)
             self._saved = copy.deepcopy(self.record), self.schema
 
     def settle(self, submit: Submit) -> None:
@@ -177,7 +205,8 @@ class Folder:
         if self.place is not None and (edits or self._is_changed):
             self._record_file = b""
             for part in list(self.parts):
-                if part.name in edits or not part.schema.equals(self.schema):
+                is_spare = not part.samples and len(self.parts) > 1
+                if is_spare or part.name in edits or not part.schema.equals(self.schema):
                     self._rewrite(part, edits[part.name], submit)
 
     def _edits(self) -> dict[str, Edit]:
@@ -198,23 +227,41 @@ class Folder:
         """Marks the run as ended, with `last` as its record. If nothing changes, no file is touched."""
         is_marked = self.marker in (SUCCESS, marker)
         if is_marked and not self._is_changed and not self._edits() and self._is_saved(last):
+            self._delete_files_of_ranks()
             return
         if self.place is None:
             self.marker = marker
             return
         if not self.parts:  # Readers want one file.
-            nothing = pa.table({KEY: pa.nulls(0)})
-            keys = None if self.has_key_column else key_array([])
-            entries = Entries.unbatched(keys, no_stamps(0), np.empty(0, np.int64))
-            self.add(self.place.stage(nothing, entries.as_notes()), entries, nothing.schema, submit)
+            self.add(*self._stage_empty_part(), submit)
         self._begin_change()
         self.settle(submit)
         self.record = last
         self.save_record()
         self.clear_staged()
-        self._check_lock()
-        self.place.touch(marker)
+        self._mark(marker)
         self.marker = marker
+
+    def _stage_empty_part(self) -> tuple[str, Entries, pa.Schema]:
+        assert self.place is not None
+        nothing = pa.table({KEY: pa.nulls(0)})
+        keys = None if self.has_key_column else key_array([])
+        entries = Entries.unbatched(keys, no_stamps(0), np.empty(0, np.int64))
+        return self.place.stage(nothing, entries.as_notes()), entries, nothing.schema
+
+    def _mark(self, marker: str) -> None:
+        assert self.lease is not None
+        self.lease.publish(self.lease.place.stage_bytes(b""), marker)
+
+    def _delete_part(self, name: str) -> None:
+        """It empties the part first, which a job that has lost the folder cannot, though it could delete."""
+        assert self.lease is not None
+        self.lease.publish(self._stage_empty_part()[0], name)
+        self.lease.place.delete(name)
+
+    def _delete_files_of_ranks(self) -> None:
+        while self.place is not None and self.files_of_ranks:
+            self.place.delete(self.files_of_ranks.pop(0))
 
     def _is_saved(self, record: Record) -> bool:
         """But for how a killed job would go on, which is no reason to write to a complete folder."""
@@ -229,14 +276,17 @@ class Folder:
         if self.place is None or not (self._is_changed and self._record_file):
             return
         with STORAGE:
-            self._check_lock()
-            for part in reversed(self._own_parts()):
-                self.place.delete(part.name)
+            for part in reversed(self.own_parts()):
+                self._delete_part(part.name)
                 self.parts.remove(part)
-            self.place.publish(self.place.stage_bytes(self._record_file), RECORD)
-            if self.marker is not None:
-                self.place.touch(self.marker)
+            self._restore_record()
         self._is_changed = False
+
+    def _restore_record(self) -> None:
+        assert self.lease is not None
+        self.lease.publish(self.lease.place.stage_bytes(self._record_file), RECORD)
+        if self.marker is not None:
+            self._mark(self.marker)
 
     def drop_unchecked_parts(self) -> None:
         """Removes what stopped runs have added before anything showed that it was made as the other rows."""
@@ -245,41 +295,39 @@ class Folder:
             return
         for part in self.finished.parts:
             if part_number(part.name) >= first:
-                self._check_lock()
-                self.place.delete(part.name)
+                self._delete_part(part.name)
 
     def clear_staged(self) -> None:
-        if self.place is not None:
-            for name in self.place.listing():
-                if name.startswith(STAGED):
-                    self.place.delete(name)
+        if self.lease is not None:
+            self.lease.clear_staged()
 
     def _begin_change(self) -> None:
-        assert self.place is not None
-        self._check_lock()
+        assert self.lease is not None
         if self._is_changed:
             return
         # The record comes first where it stays, since it tells a later run that this one was an update.
         if self._saved is not None and self.record != self._saved[0]:
-            self.record.write(self.place, self.schema)
-        self.place.delete(SUCCESS)
-        self.place.delete(LIMITED)
+            self._store_record()
+        self.lease.check()
+        self.lease.place.delete(SUCCESS)
+        self.lease.place.delete(LIMITED)
         self._is_changed = True
+        self._delete_files_of_ranks()
         while self._overwritten:
-            self.place.delete(self._overwritten.pop())
+            self._delete_part(self._overwritten.pop())
 
     def _publish(self, staged: str, name: str) -> None:
-        assert self.place is not None
+        assert self.lease is not None
         self.save_record()
         with STORAGE:
             self._begin_change()
-            self.place.publish(staged, name)
+            self.lease.publish(staged, name)
 
     def _rewrite(self, part: Part, edit: Edit, submit: Submit) -> None:
         assert self.place is not None
         if len(edit.dropped) == part.samples and len(self.parts) > 1:
             self._begin_change()
-            self.place.delete(part.name)
+            self._delete_part(part.name)
             self.parts.remove(part)
             return
         self._publish(submit(self.place.restage, part.name, self.schema, edit).result(), part.name)
@@ -303,8 +351,30 @@ def _always_fits(kind: pa.DataType, target: pa.DataType) -> bool:
 def opened(out: StrPath | None, call: str, *, overwrite: bool) -> Iterator[Folder]:
     """The folder at `out`, locked for one job."""
     if out is None:
-        yield Folder(None, call)
+        yield Folder(call)
         return
+
+    def open_alone(lease: Lease) -> Folder:
+        if lease.claim(JOB, lambda _: True) is not None:
+            raise in_use(lease.place)
+        folder = Folder(call, lease)
+        folder.load(overwrite=overwrite)
+        return folder
+
+    with writable(out, open_alone) as folder:
+        yield folder
+
+
+def in_use(place: Place) -> FolderError:
+    return FolderError(
+        f"Another job is writing to {place.path}. Wait until it has ended, or name another folder. For "
+        'several processes to share one job, as under torchrun or SLURM, pass engine="ranks" in each.'
+    )
+
+
+@contextlib.contextmanager
+def writable(out: StrPath, open_folder: Callable[[Lease], F]) -> Iterator[F]:
+    """The folder that `open_folder` makes from a lease on `out`."""
     with contextlib.ExitStack() as stack:
         try:
             place = Place(*locate(out))
@@ -313,18 +383,15 @@ def opened(out: StrPath | None, call: str, *, overwrite: bool) -> Iterator[Folde
                 stack.callback(_remove_if_empty, place.path)
             elif place.filesystem.get_file_info(place.path).is_file:
                 raise FileExistsError("it is a file")
-            check_lock = stack.enter_context(locked(place))
-        except FolderError:
-            raise
+            lease = stack.enter_context(leased(place))
+            lease.beat()
         except (OSError, ValueError) as error:
             raise FolderError(f"{redact(os.fspath(out))} cannot be written: {redact(str(error))}") from None
-        folder = Folder(place, call, check_lock)
-        folder.load(overwrite=overwrite)
+        folder = open_folder(lease)
         try:
             yield folder
         except BaseException:
             with contextlib.suppress(OSError, FolderError):
-                check_lock()
                 folder.clear_staged()
             raise
 

@@ -75,6 +75,12 @@ class KeySet:
     def digests(self) -> Digests:
         return np.column_stack([self._high, self._low])
 
+    def last_places(self) -> Indices:
+        """For each place, the last one that has its key."""
+        last = np.empty(len(self), np.int64)
+        last[self._places] = self.find(self.digests())
+        return last
+
     def find(self, digests: Digests) -> Indices:
         """The last place of each key, or -1."""
         found, asking = np.full(len(digests), -1), np.argsort(digests[:, 0])  # In order, for the cache.

@@ -38,10 +38,11 @@ class Edit:
 
 @dataclass(frozen=True)
 class Place:
-    """Where a folder is."""
+    """Where a folder is. The names of the files that are staged through it hold the id of their `writer`."""
 
     filesystem: fs.FileSystem
     path: str
+    writer: str = ""
 
     @property
     def is_local(self) -> bool:
@@ -91,7 +92,7 @@ class Place:
 
     @contextlib.contextmanager
     def _staging(self) -> Iterator[tuple[str, pa.NativeFile]]:
-        name = f"{STAGED}{uuid.uuid4().hex}"
+        name = f"{STAGED}{self.writer}{uuid.uuid4().hex}"
         path = f"{self.path}/{name}"
         try:
             with self.store.creating(path) as file:

@@ -6,12 +6,15 @@ that holds any other kind of file, hidden or not.
 
 import dataclasses
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import pyarrow as pa
 
 from ray_torchsource._columns.types import FOLDER_VERSION, RECORD
+from ray_torchsource._datasets.parquet.files import reading
+from ray_torchsource._datasets.parquet.footer import open_parquet
 from ray_torchsource._store.lock import FolderError
 from ray_torchsource._store.place import Place
 
@@ -59,17 +62,35 @@ class Record:
     @classmethod
     def read(cls, place: Place) -> "Record":
         """From a folder of any version up to ours."""
-        with place.open(RECORD) as file:
-            fields = json.loads((file.metadata.metadata or {}).get(_NOTE, b""))
+        return cls.read_with_schema(place)[0]
+
+    @classmethod
+    def read_with_schema(cls, place: Place) -> tuple["Record", pa.Schema]:
+        notes, schema = read_notes(place, RECORD)
+        with reading(f"{place.path}/{RECORD}"):
+            fields = json.loads(notes.get(_NOTE, b""))
         if (version := fields["version"]) > FOLDER_VERSION:
             raise FolderError(
                 f"{place.path} has format version {version}, but this ray-torchsource knows up to "
                 f"{FOLDER_VERSION}. Upgrade ray-torchsource."
             )
         known = {entry.name for entry in dataclasses.fields(cls)}
-        return cls(**{name: value for name, value in fields.items() if name in known})
+        return cls(**{name: value for name, value in fields.items() if name in known}), schema
 
-    def write(self, place: Place, schema: pa.Schema) -> None:
+    def stage(self, place: Place, schema: pa.Schema) -> str:
         text = json.dumps({"version": FOLDER_VERSION, **dataclasses.asdict(self)})
-        nothing = pa.table([pa.nulls(0, kind) for kind in schema.types], schema=schema)
-        place.publish(place.stage(nothing, {_NOTE: text.encode()}), RECORD)
+        return stage_notes(place, schema, {_NOTE: text.encode()})
+
+
+def stage_notes(place: Place, schema: pa.Schema, notes: Mapping[bytes, bytes]) -> str:
+    """Stages a Parquet file that has no rows, and these notes in its footer."""
+    nothing = pa.table([pa.nulls(0, kind) for kind in schema.types], schema=schema)
+    return place.stage(nothing, notes)
+
+
+def read_notes(place: Place, name: str) -> tuple[dict[bytes, bytes], pa.Schema]:
+    """It reads the file in one go, since a job may replace it at any time."""
+    content = place.read_bytes(name)
+    with reading(f"{place.path}/{name}"):
+        file = open_parquet(pa.BufferReader(content))
+        return file.metadata.metadata or {}, file.schema_arrow.remove_metadata()

@@ -22,6 +22,14 @@ from ray_torchsource._store.lock import LOCK, FolderError, is_held
 from ray_torchsource._store.place import Place
 from ray_torchsource._store.progress import Progress
 from ray_torchsource._store.record import Record
+from ray_torchsource._store.shares import (
+    Report,
+    deals_in,
+    done_reports,
+    files_of_ranks,
+    joint_progress,
+    reports_on,
+)
 
 T = TypeVar("T")
 Listing = dict[str, fs.FileInfo]
@@ -35,6 +43,15 @@ class State(enum.StrEnum):
     LIMITED = "limited"  # It ended at its limit.
     KILLED = "killed"  # It had no time to give up its lock.
     STOPPED = "stopped"  # By an error, or by Ctrl-C.
+    WAITING = "waiting"  # Some ranks are done, and none is running.
+
+
+@dataclass(frozen=True)
+class RanksStatus:
+    """Of `count` ranks, those that are `done` with their shares."""
+
+    count: int
+    done: list[int]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,6 +67,7 @@ class Status:
         files: The parts.
         failed: The reason for each sample that was skipped, by its key.
         progress: None if no run has noted any.
+        ranks: None unless ranks have begun a job that is not yet complete.
     """
 
     place: Place
@@ -60,6 +78,7 @@ class Status:
     files: int
     failed: dict[Key, str]
     progress: Progress | None
+    ranks: RanksStatus | None
 
     @classmethod
     def of(cls, out: StrPath) -> "Status":
@@ -87,7 +106,8 @@ def _steadily(place: Place, read: Callable[[Listing], T]) -> T:
         try:
             return read(names)
         except OSError:
-            if not _has_changed_a_part(place, names):
+            has_new_reports = files_of_ranks(names) != files_of_ranks(place.listing())
+            if not (has_new_reports or _has_changed_a_part(place, names)):
                 raise
     return read(place.listing())
 
@@ -98,7 +118,7 @@ def _has_changed_a_part(place: Place, before: Listing) -> bool:
     return any(now.get(name) != (before[name].size, before[name].mtime_ns) for name in parts_among(before))
 
 
-def _status(place: Place, name: str, was_abandoned: bool, names: Collection[str]) -> Status:
+def _status(place: Place, name: str, was_abandoned: bool, names: Listing) -> Status:
     parts = parts_among(names)
     if RECORD not in names and (parts or not _has_a_lock(names)):
         raise FolderError(f"{name} has no {RECORD}, so no job has stored rows there. Name a job's folder.")
@@ -107,30 +127,45 @@ def _status(place: Place, name: str, was_abandoned: bool, names: Collection[str]
         rows = sum(threads.map(partial(_rows_in, place), parts))
     if len(set(map(part_writer, parts))) > 1:  # So a first run is watched without reading its keys.
         rows -= sum(map(len, _replaced_rows(place, names).values()))
+    failed = record.failed
+    progress = Progress.from_json(record.progress)
+    ranks = None
+    if deal := max(deals_in(place, names), key=lambda deal: names[deal.name].mtime_ns or 0, default=None):
+        ranks = RanksStatus(deal.ranks, sorted(done_reports(deal, names)))
+        with ThreadPoolExecutor(_THREADS) as threads:
+            reports = threads.map(
+                partial(Report.read, place), [file.name for file in reports_on(deal, names)]
+            )
+        by_rank = dict(zip((file.rank for file in reports_on(deal, names)), reports, strict=True))
+        failed = [*failed, *(failure for report in by_rank.values() for failure in report.failed)]
+        progress = joint_progress(deal, by_rank) or progress
     return Status(
         place=place,
-        state=_state(names, was_abandoned),
+        state=_state(names, was_abandoned, ranks),
         complete=SUCCESS in names,
         call=record.call or None,
         rows=rows,
         files=len(parts),
-        failed={failure["key"]: failure["reason"] for failure in record.failed},
-        progress=Progress.from_json(record.progress),
+        failed={failure["key"]: failure["reason"] for failure in failed},
+        progress=progress,
+        ranks=ranks,
     )
 
 
-def _has_a_lock(names: Collection[str]) -> bool:
+def _has_a_lock(names: Listing) -> bool:
     return any(name.startswith(LOCK) for name in names)
 
 
-def _state(names: Collection[str], was_abandoned: bool) -> State:
+def _state(names: Listing, was_abandoned: bool, ranks: RanksStatus | None) -> State:
     if _has_a_lock(names) and not was_abandoned:
         return State.RUNNING
     if SUCCESS in names:
         return State.COMPLETE
     if LIMITED in names:
         return State.LIMITED
-    return State.KILLED if _has_a_lock(names) else State.STOPPED
+    if _has_a_lock(names):
+        return State.KILLED
+    return State.WAITING if ranks is not None and ranks.done else State.STOPPED
 
 
 def _rows_in(place: Place, part: str) -> int:
@@ -158,5 +193,7 @@ def _tables(place: Place, names: Listing) -> list[pa.Table]:
         raise OSError(f"A job is rewriting the parts of {place.path}. Read it again when the job has ended.")
     for name, rows in replaced.items():
         by_part[name] = by_part[name].take(np.delete(np.arange(by_part[name].num_rows), rows))
-    schema = common_schema(table.schema for table in by_part.values())
-    return [table if table.schema.equals(schema) else conformed(table, schema) for table in by_part.values()]
+    # A part is emptied before it is deleted.
+    tables = [table for table in by_part.values() if table.num_rows] or list(by_part.values())
+    schema = common_schema(table.schema for table in tables)
+    return [table if table.schema.equals(schema) else conformed(table, schema) for table in tables]

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from ray_torchsource._jobs import ENGINE_NAMES
 from ray_torchsource.cli.arguments import POSITIVE, columns_option, load, options, read_options
 from ray_torchsource.cli.console import Result, reporting
 from ray_torchsource.cli.data import data_options, open_data
@@ -27,6 +28,7 @@ _FLAGS_IN_MESSAGES = {
     " version=": " --version ",
     " stamp=": " --stamp",
     " key=": " --key",
+    'engine="ranks"': "--engine ranks",
 }
 job_options = options(
     click.option(
@@ -39,9 +41,7 @@ job_options = options(
     ),
     click.option("--prune", is_flag=True, help="Remove the rows whose key is no longer in the data."),
     click.option("--expand", metavar="MODULE:NAME", help="Yields a sample's chunks. Each gets a row."),
-    click.option(
-        "--engine", type=click.Choice(["auto", "local", "ray"]), default="auto", help="Where it runs."
-    ),
+    click.option("--engine", type=click.Choice(ENGINE_NAMES), default="auto", help="Where it runs."),
     click.option("--num-workers", type=click.IntRange(min=0), help="Processes that fetch samples."),
     click.option("--overwrite", is_flag=True, help="Replace the rows that an earlier job left in OUT."),
     data_options,
@@ -169,13 +169,14 @@ def _in_flags(message: str) -> str:
 def _run(job: "Job", out: str, engine: str, overwrite: bool) -> Result:
     from ray_torchsource._jobs.calls import engine_for
     from ray_torchsource._jobs.local.engine import LocalEngine
+    from ray_torchsource._jobs.ranks.engine import RankEngine
     from ray_torchsource._jobs.run import run
     from ray_torchsource._store.lock import FolderError
 
     start = engine_for(job, engine)
     try:
         with contextlib.ExitStack() as stack:
-            if start is not LocalEngine:
+            if start not in (LocalEngine, RankEngine):
                 from ray_torchsource._ray.session import ray_for_a_command
 
                 stack.enter_context(ray_for_a_command())
@@ -189,7 +190,7 @@ def _run(job: "Job", out: str, engine: str, overwrite: bool) -> Result:
     )
     if result.pruned_rows:
         text += f" {result.pruned_rows:,} rows were pruned."
-    if not result.complete:
+    if not result.complete and start is not RankEngine:  # A rank's notes say why.
         text += " It ended at --limit, so the folder is not complete."
     text = "\n".join([text, *map(_in_flags, result.notes)])
     fields = {

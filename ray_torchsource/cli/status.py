@@ -12,15 +12,17 @@ from ray_torchsource.cli.console import Result, as_text, labelled, reporting
 
 if TYPE_CHECKING:
     from ray_torchsource._store.progress import Progress
-    from ray_torchsource._store.status import Status
+    from ray_torchsource._store.status import RanksStatus, Status
 
 _SHOWN_FAILURES = 20
+_SHOWN_RANKS = 20
 _STATES = {
     "running": "running",
     "complete": "complete",
     "limited": "ended at its limit. The same call without one does the rest.",
     "killed": "killed. The same call goes on from here.",
     "stopped": "stopped by an error or by Ctrl-C. The same call goes on from here.",
+    "waiting": "waiting for more ranks. The same call goes on from here, with any engine.",
 }
 
 
@@ -55,6 +57,7 @@ def _fields(out: str, found: "Status") -> dict[str, Any]:
         "rows": found.rows,
         "files": found.files,
         "progress": progress,
+        "ranks": None if found.ranks is None else dataclasses.asdict(found.ranks),
         "failed": [{"key": key, "reason": reason} for key, reason in found.failed.items()],
     }
 
@@ -65,6 +68,8 @@ def _text(out: str, found: "Status") -> str:
         "Job": [", ".join(filter(None, [found.call, _STATES[found.state]]))],
         "Rows": [f"{found.rows:,} in {found.files:,} file(s)"],
     }
+    if (ranks := found.ranks) is not None:
+        rows["Ranks"] = [_ranks(ranks)]
     if (progress := found.progress) is not None:
         is_under_way = found.state == "running" and not found.complete
         rows["Progress" if is_under_way else "Last run"] = [_done(progress)]
@@ -74,6 +79,16 @@ def _text(out: str, found: "Status") -> str:
     if len(found.failed) > _SHOWN_FAILURES:
         rows["Failed"].append(f"and {len(found.failed) - _SHOWN_FAILURES:,} more, which --json lists")
     return labelled(rows)
+
+
+def _ranks(ranks: "RanksStatus") -> str:
+    text = f"{len(ranks.done):,} of {ranks.count:,} done"
+    left = sorted(set(range(ranks.count)) - set(ranks.done))
+    if left:
+        text += ", and not yet " + ", ".join(map(str, left[:_SHOWN_RANKS]))
+    if len(left) > _SHOWN_RANKS:
+        text += f" and {len(left) - _SHOWN_RANKS:,} more"
+    return text
 
 
 def _done(progress: "Progress") -> str:

@@ -1,7 +1,6 @@
 """`ray-torchsource tokenize`."""
 
 import dataclasses
-import os
 import sys
 from contextlib import ExitStack
 from functools import partial
@@ -91,6 +90,7 @@ def tokenize(
     It runs on Ray (the cluster at RAY_ADDRESS, or one of its own), or on the ranks of torchrun.
     After an interruption, the same command goes on from the last finished file.
     """
+    from ray_torchsource._core.launchers import is_under_torchrun, own_rank
     from ray_torchsource._jobs.tokenize.corpus import Corpus
     from ray_torchsource._jobs.tokenize.encoder import Workers
     from ray_torchsource._jobs.tokenize.job import tokenize_corpus
@@ -98,10 +98,10 @@ def tokenize(
 
     with ExitStack() as stack:
         workers: Workers = partial(on_ray, num_workers=num_workers)
-        if "TORCHELASTIC_RUN_ID" in os.environ:
+        if is_under_torchrun():
             from ray_torchsource._jobs.tokenize import on_ranks as ranks
 
-            if os.environ["RANK"] != "0":
+            if own_rank().index:
                 ranks.serve()
                 click.get_current_context().exit()
             stack.enter_context(ranks.leading())

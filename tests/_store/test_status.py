@@ -86,7 +86,7 @@ def test_a_running_job_is_shown_and_keeps_its_lock(where, a_note_for_each_batch,
     def look():
         seen.extend([fields(out), status(out), column(rts.Result.from_folder(out))])
         if where == "disk":  # Another process finds the lock held, after this one has looked at it.
-            seen.append(in_a_fork(lambda: (lock._held_here.clear(), os._exit(7 * lock.is_held(place)))))
+            seen.append(in_a_fork(lambda: os._exit(7 * lock.is_held(place))))
 
     place = Place(*locate(out))
     options = {"postprocess": at_row_20(out, look), "batch_size": 10, "version": "1"}

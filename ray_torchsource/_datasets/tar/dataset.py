@@ -85,5 +85,8 @@ class _KeyedSamples:
     def stamps(self, indices: Indices) -> Hashes | None:
         return self._catalog.stamps(indices)
 
+    def shards(self, indices: Indices) -> Indices:
+        return self._catalog.locate(indices)[0]
+
     def outline(self) -> list[str]:
         return self._catalog.outline()

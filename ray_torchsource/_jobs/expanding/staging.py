@@ -69,7 +69,7 @@ def _write(staging: Staging, part: StagedPart, entries: Entries, pieces: list[_P
     keys = entries.keys
     assert keys is not None
     if part.long_text is None and pieces:
-        part.long_text = _long_text(pieces)
+        part.long_text = staging.agreed(_long_text(pieces))
     long_text = part.long_text or []
     per_batch = staging.per_batch_outputs([placed.piece.outline for placed in pieces])
     schema = common_schema([pa.schema({KEY: keys.type, CHUNK: pa.int64()}), staging.schema])

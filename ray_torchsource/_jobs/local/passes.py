@@ -158,10 +158,10 @@ def stream_segments(
 ) -> Generator[Segment, None, None]:
     """Each worker reads some of the shards."""
     source = preparer.work.source
-    reached = dict.fromkeys(range(source.shards or 1), Reached())
+    reached = dict.fromkeys(preparer.work.shards or range(source.shards or 1), Reached())
     count = min(plan.count, 1 if job.limit else len(reached))  # A limit takes the first rows.
     shared = _shared(preparer, job, count, _crash_log(count))
-    firsts = RawArray("q", len(reached))
+    firsts = RawArray("q", source.shards or 1)
     overlaps = Overlaps()
     # One reader alone may go on with a connection that this process has opened.
     workers = Workers(shared, plan, keeps_connections=count == 1)

@@ -1,0 +1,45 @@
+"""The engine of one rank: the local one, on the rank's part of the machine."""
+
+import os
+import threading
+from dataclasses import replace
+
+import torch
+
+from ray_torchsource._core.cores import cores
+from ray_torchsource._core.launchers import own_rank, share_of_cores
+from ray_torchsource._datasets.keyed import keyed_of, shards_of
+from ray_torchsource._jobs.local.engine import LocalEngine
+from ray_torchsource._jobs.settings import Job
+from ray_torchsource._jobs.survey import Inventory, Survey
+from ray_torchsource._scoring.scorer import Scorer
+from ray_torchsource._store.folder import Folder
+from ray_torchsource._store.keys import Indices
+
+
+class RankEngine(LocalEngine):
+    """Its GPU is the one that `resolve_device` gives any process of a launcher."""
+
+    def __init__(self, job: Job, folder: Folder) -> None:
+        super().__init__(job, folder)
+        share = share_of_cores(cores())
+        if job.num_workers is None:
+            self._workers.count = min(self._workers.count, share)
+        threads = torch.get_num_threads()
+        is_main_thread = threading.current_thread() is threading.main_thread()
+        if threads > share and is_main_thread and "OMP_NUM_THREADS" not in os.environ:
+            torch.set_num_threads(share)
+            self._to_close.callback(torch.set_num_threads, threads)
+
+    def survey(self, survey: Survey) -> Inventory:
+        return super().survey(replace(survey, ranks=own_rank().count))
+
+    def finish_scoring(self) -> Scorer | None:
+        """The last rank may have to take on other shares afterwards, and then borrows the model again."""
+        scorer = super().finish_scoring()
+        self._segment_scorer = None
+        return scorer
+
+    def shards_of(self, indices: Indices) -> Indices | None:
+        """For a map-style dataset: the tar shard of each sample, if it has such."""
+        return shards_of(keyed_of(self._dataset), indices)

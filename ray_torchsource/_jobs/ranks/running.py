@@ -1,0 +1,268 @@
+"""One rank's run: its share, and then the folder's completion if it is the last."""
+
+import contextlib
+from dataclasses import replace
+from itertools import islice
+
+import numpy as np
+
+from ray_torchsource._columns.types import LIMITED
+from ray_torchsource._core.errors import SampleError
+from ray_torchsource._jobs.committing import note_on_removed
+from ray_torchsource._jobs.failures import Failures
+from ray_torchsource._jobs.identifying import IdentityCheck
+from ray_torchsource._jobs.planning import Plan, Planner, spread, work_on
+from ray_torchsource._jobs.ranks.completing import Tally, still_holds
+from ray_torchsource._jobs.ranks.dealing import is_left, new_deal, share_of
+from ray_torchsource._jobs.ranks.engine import RankEngine
+from ray_torchsource._jobs.ranks.joining import Joiner, has_same_data
+from ray_torchsource._jobs.running import Ending, Run
+from ray_torchsource._jobs.survey import Inventory
+from ray_torchsource._jobs.work import Purpose, Work
+from ray_torchsource._store.folder import SUCCESS, Folder
+from ray_torchsource._store.keys import Key, digests_of, key_array, repeated_key
+from ray_torchsource._store.shared_folder import SharedFolder
+from ray_torchsource._store.shares import Deal, Report, deals_in, done_reports, files_of_ranks, joint_progress
+from ray_torchsource._store.stamps import Stamps, no_stamps
+
+_PROBES = 3
+_BATCHES_TO_TRY = 3
+
+
+class RankRun(Run):
+    _folder: SharedFolder
+    _engine: RankEngine
+    _deal: Deal  # The one that it follows.
+    _own_deal: Deal  # The one that it would have made, which describes its data.
+
+    def _complete(self) -> Ending:
+        folder = self._folder
+        self._join()
+        earlier_failures = len(folder.record.failed)
+        plan, failures, report = self._do_share(self._deal, [folder.rank.index])
+        self._identity.note_called(self._engine.finish_scoring())
+        # With listed keys, each rank knows whether any has work.
+        left = 0 if self._inventory.numbers is None else sum(self._own_deal.left or ())
+        if left > earlier_failures or len(plan.update.outdated):
+            folder.clear_marker()
+        folder.hand_in(report)
+
+        ending = Ending(
+            plan=plan,
+            failures=failures,
+            failed=failures.reasons,
+            rows=folder.current_rows,
+            files=len(folder.parts),
+            gone_rows=0,
+            complete=False,
+        )
+        # Each rank looks only after it has left, so of two that end together at least one finds no other.
+        if self._fully_reported() and folder.claim_to_complete() and (found := self._fully_reported()):
+            return self._complete_the_folder(*found, ending)
+        plan.notes.append(f"The share of {folder.rank} is done. The last rank to end completes the folder.")
+        return ending
+
+    def _join(self) -> None:
+        inventory = self._inventory
+        tar_shards = None if inventory.source.length is None else self._engine.shards_of(inventory.indices)
+        own = new_deal(self._job, inventory, self._folder, tar_shards, self._probe())
+        joiner = Joiner(self._folder, own, self._check_record, self._probe)
+        self._deal = joiner.join()
+        self._own_deal = joiner.own
+
+    def _check_record(self) -> None:
+        self._folder.record.seed = self._job.options.seed or 0
+        self._identity = IdentityCheck(self._job, self._folder)
+        self._identity.check_version()
+        self._identity.check_call(self._facts)
+        self._check_data()
+
+    def _probe(self) -> list[int]:
+        """The stamps of a few samples from all through the data, where no listing shows what it holds."""
+        inventory = self._inventory
+        is_needed = inventory.stamps is None and self._folder.rank.count > 1 and self._job.options.verify
+        if not is_needed or inventory.source.length is None:
+            return []
+        chosen = spread(np.arange(len(inventory.indices)), _PROBES)
+        work = work_on(inventory, Work(source=inventory.source, purpose=Purpose.LIST), chosen)
+        stamps = no_stamps(len(chosen))
+        with contextlib.closing(self._stages.look(work)) as segments:
+            for segment in segments:
+                if segment.skipped:
+                    stamps[segment.skipped.positions] = segment.skipped.entries.stamps
+        return stamps.tolist()
+
+    def _do_share(self, deal: Deal, ranks: list[int]) -> tuple[Plan, Failures, Report]:
+        folder = self._folder
+        earlier = {part.name for part in folder.parts}
+        plan, failures, committer = self._make_passes(share_of(self._inventory, deal, ranks))
+        added = [part for part in folder.own_parts() if part.name not in earlier]
+        update = plan.update
+        report = Report(
+            launch=folder.rank.launch,
+            progress=committer.progress,
+            failed=[{"key": key, "reason": reason} for key, reason in failures.reasons.items()],
+            has_seen_all=update.has_seen_all,
+            is_rechecked=plan.is_rechecked,
+            keeps_rows=len(update.kept) > 0,
+            parts=folder.findings(update.kept, update.outdated, added),
+        )
+        return plan, failures, report
+
+    def _plan(self, inventory: Inventory, missed: Stamps) -> Plan:
+        planner = Planner(self._job, inventory, self._folder, self._stages.look)
+        plan = planner.plan(missed)
+        if plan.work.total and self._deal.has_earlier_rows and not (plan.is_rechecked or plan.work.batches):
+            plan.is_rechecked = self._recheck_in_any_share(planner)
+            if not plan.is_rechecked and len(plan.update.kept):
+                self._identity.check_adding_unseen()
+        return plan
+
+    def _recheck_in_any_share(self, planner: Planner) -> bool:
+        """For a share that holds no finished batch whole. Returns whether one was made again."""
+        inventory = self._inventory
+        folder = self._folder
+        batches = [batch for part in islice(planner.checked_batches(), _BATCHES_TO_TRY) for batch in part]
+        if not batches:
+            return False
+        if inventory.numbers is None:
+            numbers = np.full(inventory.source.length or 0, -1)
+            stored = folder.finished.indices()
+            is_there = (stored >= 0) & (stored < len(numbers))
+            numbers[stored[is_there]] = np.flatnonzero(is_there)
+            numbers = numbers[inventory.indices]
+        else:
+            numbers = np.where(is_left(inventory, folder), -1, inventory.numbers)
+        is_present = np.isin(np.arange(len(folder.finished)), numbers)
+        for batch in islice((batch for batch in batches if is_present[batch].all()), _BATCHES_TO_TRY):
+            samples = inventory.only(np.flatnonzero(np.isin(numbers, batch)))
+            if Planner(self._job, samples, folder, self._stages.look).plan(no_stamps(0)).is_rechecked:
+                return True
+        return False
+
+    def _fully_reported(self) -> tuple[Deal, set[str]] | None:
+        """A deal of this data whose ranks are all done, of whichever launch, with the folder's files."""
+        names = set(self._folder.place.listing())
+        try:
+            deals = deals_in(self._folder.place, names)
+        except OSError:
+            if files_of_ranks(names) == files_of_ranks(self._folder.place.listing()):
+                raise
+            return self._fully_reported()
+        for deal in sorted(deals, key=lambda deal: deal.id != self._deal.id):
+            if has_same_data(deal, self._own_deal) and len(done_reports(deal, names)) == deal.ranks:
+                return deal, names
+        return None
+
+    def _is_of_this_launch(self, deal: Deal, name: str, report: Report) -> bool:
+        """A first run takes earlier rows as they are, and listed stamps are in the deal. Then any will do."""
+        if self._inventory.is_listed or not (deal.is_update or self._folder.was_complete):
+            return True
+        launch = self._folder.rank.launch
+        return name not in self._folder.names_at_start or (launch is not None and launch == report.launch)
+
+    def _read_again(self) -> Folder:
+        folder = Folder(self._job.call, self._folder.lease)
+        folder.load(overwrite=False)
+        folder.files_of_ranks = []  # If this rank is killed, the next one needs them.
+        if not folder.is_bound:
+            folder.record = self._folder.record
+        return folder
+
+    def _complete_the_folder(self, deal: Deal, names: set[str], ending: Ending) -> Ending:
+        folder = self._read_again()
+        reports = {}
+        for rank, name in done_reports(deal, names).items():
+            report = Report.read(self._folder.place, name)
+            if still_holds(report, folder) and self._is_of_this_launch(deal, name, report):
+                reports[rank] = report
+        if in_doubt := sorted(set(range(deal.ranks)) - set(reports)):
+            if len(deal.owners) != len(self._deal.owners):  # That launch cut the stream into other shards.
+                return ending
+            reports[in_doubt[0]] = self._do_share(deal, in_doubt)[2]
+            self._engine.finish_scoring()
+            ending.plan.notes.append(
+                f"It also went through the shares of {len(in_doubt):,} rank(s) that had ended before it "
+                "began, since the data may have changed in between."
+            )
+            folder = self._read_again()
+            if not still_holds(reports[in_doubt[0]], folder):
+                ending.plan.notes.append("Another job has changed the folder. The same call completes it.")
+                return ending
+        return self._finish(folder, deal, reports, ending)
+
+    def _finish(self, folder: Folder, deal: Deal, by_rank: dict[int, Report], ending: Ending) -> Ending:
+        job = self._job
+        place = self._folder.place
+        reports = list(by_rank.values())
+        tally = Tally(folder, reports)
+        has_seen_all = all(report.has_seen_all for report in reports)
+        keeps_gone = not job.prune
+        failed = {failure["key"]: failure["reason"] for report in reports for failure in report.failed}
+        if len(tally.repeated):
+            key = tally.repeated_key().as_py()
+            self._delete(files_of_ranks(place.listing(), deal))  # The next launch has to look again.
+            folder.record.resumable_length = None
+            folder.save_record()
+            error = repeated_key(key)
+            error.add_note("If no two have, the ranks' datasets differ. Build it alike on every rank.")
+            raise error
+        self._check_failures(failed, has_rows=len(tally.current) + keeps_gone * len(tally.gone) > 0)
+        adds = any(report.progress for report in reports)
+        keeps = any(report.keeps_rows for report in reports) or (keeps_gone and len(tally.gone) > 0)
+        if deal.has_earlier_rows and adds and keeps and not any(report.is_rechecked for report in reports):
+            self._identity.check_adding_unseen()
+
+        listed = dict(failed)
+        if not has_seen_all:  # Those past the limit were not tried again.
+            listed = self._still_failed(folder) | failed
+        last = replace(folder.record, unchecked_from=None)
+        last.failed = [{"key": key, "reason": reason} for key, reason in listed.items()]
+        if progress := joint_progress(deal, by_rank):
+            last.progress = replace(progress, total=progress.total and progress.samples).to_json()
+        if self._inventory.keys is not None:
+            last.resumable_length = self._inventory.source.length
+        gone_rows = tally.rows_of(tally.gone) if has_seen_all else 0
+        if removed := tally.rows_of(tally.outdated):
+            ending.plan.notes.append(note_on_removed(removed))
+        tally.apply(keeps_gone=keeps_gone)
+        folder.finish(last, self._engine.submit, SUCCESS if has_seen_all else LIMITED)
+        self._delete(files_of_ranks(place.listing(), None if has_seen_all else deal))
+        if folder.marker != SUCCESS:
+            ending.plan.notes.append("It ended at its limit, so the folder is not complete.")
+        return replace(
+            ending,
+            failed=failed,
+            rows=folder.rows,
+            files=len(folder.parts),
+            gone_rows=gone_rows,
+            complete=folder.marker == SUCCESS,
+        )
+
+    def _still_failed(self, folder: Folder) -> dict[Key, str]:
+        """The record's failures that have got no row since."""
+        reasons = {failure["key"]: failure["reason"] for failure in folder.record.failed}
+        keys = folder.finished.keys
+        return {
+            key: reason for key, reason in reasons.items() if keys.find(digests_of(key_array([key])))[0] < 0
+        }
+
+    def _check_failures(self, failed: dict[Key, str], *, has_rows: bool) -> None:
+        """Each rank has held only its own against `max_errors`."""
+        if not failed:
+            return
+        key, reason = next(iter(failed.items()))
+        max_errors = self._job.options.max_errors
+        start = f"{len(failed):,} samples have failed on all ranks together, such as {key!r} ({reason})."
+        if len(failed) > max_errors:
+            raise SampleError(
+                f"{start}\nThat is more than max_errors={max_errors}. Raise that, or mend the data."
+            )
+        if not has_rows:
+            raise SampleError(
+                f"{start}\nNo row is good, so the fault is more likely the call's than the data's."
+            )
+
+    def _delete(self, names: list[str]) -> None:
+        for name in names:
+            self._folder.place.delete(name)
