@@ -5,21 +5,29 @@ which the folder got no new row. A job saves rows every 20 s, so a fault that co
 """
 
 import argparse
+import itertools
 import threading
 import time
+import uuid
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 
 import numpy as np
+import pyarrow.fs
 
 import ray_torchsource as rts
+from devtools.proxy import proxy_to
+from devtools.s3 import S3
 from release_tests import job, scoring
 from release_tests.cluster import Cluster
-from release_tests.workload import Numbers, WaitingModel
+from release_tests.namespaces import HEAD
+from release_tests.workload import Numbers, WaitingModel, load_number
 
 FLAGS = scoring.FLAGS
 _POLL_SECONDS = 1.0
+_REFUSING_SECONDS = 30  # Longer than a job's lock on a store lasts without renewal.
 
 
 def host_killed(options: argparse.Namespace, cluster: Cluster) -> job.Result:
@@ -48,6 +56,29 @@ def late_host(options: argparse.Namespace, cluster: Cluster) -> job.Result:
     return figures
 
 
+def store_throttles(options: argparse.Namespace, cluster: Cluster) -> job.Result:
+    """The store of the samples and the rows answers 503: to everything for a while, then to a tenth."""
+    rows = options.rows * len(cluster.hosts)
+    folder = f"throttled-{uuid.uuid4().hex}"
+    _upload_numbers(cluster.s3.uri(f"{folder}/samples"), rows)
+    with proxy_to(cluster.s3.endpoint, host=HEAD) as proxy:
+        throttled = S3(proxy.endpoint)
+
+        def throttle() -> None:
+            requests = itertools.count()
+            proxy.refuse_for(_REFUSING_SECONDS)
+            proxy.refuses = lambda request: next(requests) % 10 == 0
+
+        def predict() -> None:
+            files = rts.Files(throttled.uri(f"{folder}/samples"), load=load_number)
+            rts.predict(_model(options), files, throttled.uri(f"{folder}/rows"))
+
+        figures = _run_with_fault(predict, throttle, cluster.s3.uri(f"{folder}/rows"), rows, cluster)
+    if not proxy.refused:
+        raise AssertionError("The store refused no request.")
+    return {**figures, "requests": len(proxy.requests), "refused_requests": proxy.refused}
+
+
 def run(name: str, options: argparse.Namespace, cluster: Cluster) -> job.Result:
     hosts = len(cluster.hosts)
     figures = globals()[name](options, cluster)
@@ -57,13 +88,36 @@ def run(name: str, options: argparse.Namespace, cluster: Cluster) -> job.Result:
 def _score(options: argparse.Namespace, cluster: Cluster, strike: Callable[[], object]) -> job.Result:
     rows = options.rows * len(cluster.hosts)
     out = scoring.new_folder(options.uri, "fault")
+    predict = partial(rts.predict, _model(options), Numbers(rows), out)
+    return _run_with_fault(predict, strike, out, rows, cluster)
+
+
+def _model(options: argparse.Namespace) -> WaitingModel:
+    return WaitingModel(options.model_milliseconds / 1000)
+
+
+def _upload_numbers(uri: str, count: int) -> None:
+    """A file for each number, which is both its name and its content."""
+    filesystem, folder = pyarrow.fs.FileSystem.from_uri(uri)
+
+    def upload(number: int) -> None:
+        with filesystem.open_output_stream(f"{folder}/{number}") as file:
+            file.write(str(number).encode())
+
+    with ThreadPoolExecutor(8) as threads:
+        list(threads.map(upload, range(count)))
+
+
+def _run_with_fault(
+    predict: Callable[[], object], strike: Callable[[], object], out: str, rows: int, cluster: Cluster
+) -> job.Result:
     names = {host.name for host in cluster.hosts}
     has_ended = threading.Event()
     with ThreadPoolExecutor(1) as thread:
         watching = thread.submit(_strike_and_watch, out, names, strike, has_ended)
         started = time.time()
         try:
-            rts.predict(WaitingModel(options.model_milliseconds / 1000), Numbers(rows), out)
+            predict()
         finally:
             has_ended.set()
     ended = time.time()

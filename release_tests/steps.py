@@ -34,6 +34,7 @@ FAULTS = {
     "host_killed": Sizes("--rows 10000", "--rows 6000"),
     "link_down": Sizes("--rows 10000", "--rows 6000"),
     "late_host": Sizes("--rows 20000", "--rows 16000"),
+    "store_throttles": Sizes("--rows 2000 --model-milliseconds 30", "--rows 1500 --model-milliseconds 30"),
 }
 NEED_HOSTS = {"ranks", *FAULTS}
 NEED_A_STORE = {"images", "scoring", *NEED_HOSTS}

@@ -2,6 +2,7 @@
 
 import socket
 import time
+from typing import BinaryIO
 
 import numpy as np
 import torch
@@ -21,6 +22,11 @@ class Numbers(torch.utils.data.Dataset):
 
     def __getitem__(self, index: int) -> torch.Tensor:
         return torch.full((WIDTH,), index)
+
+
+def load_number(file: BinaryIO) -> dict[str, torch.Tensor]:
+    """The same sample, from a file that holds the number."""
+    return {"x": torch.full((WIDTH,), int(file.read()))}
 
 
 class WaitingModel(nn.Module):
