@@ -88,7 +88,9 @@ def run(name: str, options: argparse.Namespace, cluster: Cluster) -> job.Result:
 def _score(options: argparse.Namespace, cluster: Cluster, strike: Callable[[], object]) -> job.Result:
     rows = options.rows * len(cluster.hosts)
     out = scoring.new_folder(options.uri, "fault")
-    predict = partial(rts.predict, _model(options), Numbers(rows), out)
+    # Reading is as slow as scoring, so the fault meets a running task as well as an actor.
+    numbers = Numbers(rows, options.model_milliseconds / 1000)
+    predict = partial(rts.predict, _model(options), numbers, out)
     return _run_with_fault(predict, strike, out, rows, cluster)
 
 

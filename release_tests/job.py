@@ -112,7 +112,7 @@ def publish(job: str, figures: Result, out: str | None, simulated: Sequence[str]
     if machines < len(nodes):
         shared = [f"{len(nodes)} Ray nodes share {machines} machine(s)"]
     elif any(node["NodeManagerAddress"] == HEAD for node in nodes):
-        shared = [f"{len(nodes)} hosts share one machine's cores"]
+        shared = ["the hosts share one machine's cores"]
     result = {
         "version": 1,
         "job": job,

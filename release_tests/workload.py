@@ -12,15 +12,18 @@ WIDTH = 256
 
 
 class Numbers(torch.utils.data.Dataset):
-    """Sample `i` holds the number `i`, `WIDTH` times."""
+    """Sample `i` holds the number `i`, `WIDTH` times. Fetching it takes `seconds`."""
 
-    def __init__(self, rows: int) -> None:
+    def __init__(self, rows: int, seconds: float = 0.0) -> None:
         self.rows = rows
+        self.seconds = seconds
 
     def __len__(self) -> int:
         return self.rows
 
     def __getitem__(self, index: int) -> torch.Tensor:
+        if self.seconds:
+            time.sleep(self.seconds)
         return torch.full((WIDTH,), index)
 
 

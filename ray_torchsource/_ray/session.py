@@ -18,6 +18,15 @@ from ray_torchsource._ray.head import quick_head
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+_START_VARIABLES = {
+    # The workers of a local Ray inherit it, and then all list a set of file names in one order.
+    "PYTHONHASHSEED": "0",
+    # A host that loses its link sends no reset, and its tasks are run again only once a ping from this
+    # process goes unanswered. By default that takes 5 + 2 minutes. Ray's servers allow one ping a minute.
+    "RAY_grpc_client_keepalive_time_ms": "60000",
+    "RAY_grpc_client_keepalive_timeout_ms": "20000",
+}
+
 
 # A forked DataLoader worker that collects its parent's garbage frees Ray objects through the parent's
 # socket, after which the parent can hang. So no child looks at what it inherited.
@@ -31,18 +40,23 @@ def ensure_ray(meanwhile: Callable[[], object] = lambda: None, **options: Any) -
     """
     if ray.is_initialized():
         return False
-    # Workers inherit it, and then all list a set of file names in one order.
-    is_unset = "PYTHONHASHSEED" not in os.environ
-    os.environ.setdefault("PYTHONHASHSEED", "0")
-    try:
-        # With no address, Ray would join whichever cluster last ran on this machine.
-        address = os.environ.get("RAY_ADDRESS") or "local"
-        with quick_head(meanwhile):
-            ray.init(address, include_dashboard=False, ignore_reinit_error=True, **options)
-    finally:
-        if is_unset:
-            del os.environ["PYTHONHASHSEED"]
+    # With no address, Ray would join whichever cluster last ran on this machine.
+    address = os.environ.get("RAY_ADDRESS") or "local"
+    with _environment_defaults(_START_VARIABLES), quick_head(meanwhile):
+        ray.init(address, include_dashboard=False, ignore_reinit_error=True, **options)
     return True
+
+
+@contextmanager
+def _environment_defaults(variables: dict[str, str]) -> Iterator[None]:
+    """Sets those that the user has not, and takes them back afterwards."""
+    unset = {name: value for name, value in variables.items() if name not in os.environ}
+    os.environ.update(unset)
+    try:
+        yield
+    finally:
+        for name in unset:
+            del os.environ[name]
 
 
 @contextmanager

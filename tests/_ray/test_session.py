@@ -35,6 +35,18 @@ def test_our_own_ray_is_new_and_local_with_one_hash_seed_and_no_dashboard(monkey
 
 
 @pytest.mark.release
+def test_the_driver_pings_its_workers_each_minute_unless_the_user_has_chosen():
+    script = (
+        "import os, ray; from ray_torchsource._ray.session import ensure_ray; ensure_ray();"
+        "print(ray._config.grpc_client_keepalive_time_ms(), ray._config.grpc_client_keepalive_timeout_ms(),"
+        "'RAY_grpc_client_keepalive_time_ms' in os.environ)"
+    )
+    environment = {**os.environ, "RAY_ADDRESS": "local", "RAY_grpc_client_keepalive_timeout_ms": "45000"}
+    done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
+    assert done.stdout.split() == ["60000", "45000", "False"], done.stderr
+
+
+@pytest.mark.release
 def test_a_good_job_is_quiet_and_never_joins_the_last_cluster():
     environment = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}
     script = f"import ray._private.utils as u; u.read_ray_address = lambda *_: '127.0.0.1:9'\n{JOB}"
