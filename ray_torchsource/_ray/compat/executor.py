@@ -30,6 +30,7 @@ from ray_torchsource._ray.compat.pace import EndTasksSoon, RefreshLimits
 from ray_torchsource._ray.compat.plans import has_a_stage_of_ours, note_if_held_by_write
 from ray_torchsource._ray.compat.processes import in_worker, note, take_notes, task_attempt
 from ray_torchsource._ray.compat.replays import forget_replays, replays_checked
+from ray_torchsource._ray.compat.restarts import MakeRoomForRestarts
 
 # A dataset's last `map_batches` stages may have names that begin so. The tables that they yield are then
 # never cut, and are joined only where their schemas are equal. Ray would cast them to common types.
@@ -59,6 +60,7 @@ class _WatchOurDatasets(Rule):
                 RefreshLimits,
                 EndTasksSoon,
                 FeedGpus,
+                MakeRoomForRestarts,
                 _RaiseLostErrors,
                 _NamePass,
                 _FindRandomSplits,
