@@ -52,6 +52,11 @@ class Selected(ReadsAhead):
         self._reader = SampleReader(dataset, seeder=seeder, decodes_images=True, **reader_options)
 
     @property
+    def name_in_messages(self) -> str:
+        """Tells a read to speak of the user's dataset, and not of this class."""
+        return type(self.dataset).__name__
+
+    @property
     def fetches_singly(self) -> bool:
         """Tells a read that `__getitems__` is only a loop here."""
         return not self.batched

@@ -69,4 +69,5 @@ def plan_and_build(
 def outline(dataset: Any, options: ReadOptions, *, by_factory: bool = False) -> Plan:
     """What can be known without fetching a sample."""
     split, length = split_of(dataset, options, by_factory=by_factory)
-    return Plan(name=type(dataset).__name__, split=split, length=length, live=length is None)
+    name = getattr(dataset, "name_in_messages", type(dataset).__name__)
+    return Plan(name=name, split=split, length=length, live=length is None)
