@@ -80,6 +80,41 @@ def test_the_scoring_guide_prints_what_it_shows(tmp_path):
     assert steady_lines(printed_by("\n".join(blocks_of(GUIDE)), tmp_path)) == steady_lines(shown)
 
 
+@pytest.mark.release
+@pytest.mark.model(RESNET)
+def test_the_script_of_the_guide_to_clusters_gives_the_same_rows_under_each_launcher(tmp_path):
+    import numpy as np
+    import pandas as pd
+    from PIL import Image
+
+    page = (ROOT / "docs" / "clusters.md").read_text()
+    (tmp_path / "score.py").write_text(re.findall(r"(?ms)^```py\n(.*?)^```", page)[0])
+    (tmp_path / "photos" / "cats").mkdir(parents=True)
+    for number in range(12):
+        Image.new("RGB", (300, 260), (20 * number, 0, 0)).save(tmp_path / "photos" / "cats" / f"{number}.jpg")
+    alone = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}
+
+    def score(out, engine, launcher=(), **variables):
+        command = [sys.executable, *launcher, "score.py", "photos", out, engine]
+        done = subprocess.run(command, cwd=tmp_path, env=alone | variables, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    def predictions(out):
+        return np.stack(pd.read_parquet(tmp_path / out).sort_values("key")["predictions"])
+
+    last_line = "All 12 photos are scored.\n"
+    assert last_line in page
+    assert score("laptop", "auto") == last_line
+    torchrun = ["-m", "torch.distributed.run", "--master-addr=127.0.0.1", "--nproc-per-node=2"]
+    assert last_line in score("torchrun", "ranks", torchrun)
+    array = {"SLURM_ARRAY_JOB_ID": "7", "SLURM_ARRAY_TASK_COUNT": "2"}
+    assert score("array", "ranks", SLURM_ARRAY_TASK_ID="1", **array) == ""
+    assert score("array", "ranks", SLURM_ARRAY_TASK_ID="0", **array) == last_line
+    for out in "torchrun", "array":
+        np.testing.assert_allclose(predictions(out), predictions("laptop"), atol=1e-4)
+
+
 def assert_prints_what_it_shows(page, printed):
     """Among the lines that the libraries print."""
     shown = shown_in(page).splitlines()

@@ -40,6 +40,56 @@ def job(cluster, out):
     assert not removal.is_alive() and column(result) == {n: [3.0 * n] for n in range(3000)}
 
 
+class EndsOnceHalfIsStored(Slow):
+    def __init__(self, out):
+        self.out = out
+
+    def __getitem__(self, index):
+        deadline = time.monotonic() + 120
+        while index == len(self) - 20 and rts.Result.from_folder(self.out).rows < len(self) // 2:
+            assert time.monotonic() < deadline, "No rows are stored while the input lasts."
+            time.sleep(1)
+        return super().__getitem__(index)
+
+
+class HoldsOneBatch(torch.nn.Module):
+    """Notes the node that has got sample 500, and waits there to be killed."""
+
+    def __init__(self, note):
+        super().__init__()
+        self.note = note
+
+    def forward(self, x):
+        import ray
+
+        if 500 in x and not os.path.islink(self.note):
+            os.symlink(ray.get_runtime_context().get_node_id(), self.note)
+            time.sleep(1000)
+        return x.sum(dim=1)
+
+
+def job_on_gpus(cluster, out):
+    """The lost actor's calls run again, though the others hold every GPU that is left."""
+    import threading
+
+    from ray_torchsource._ray.compat import feeding
+    from tests._jobs.data import column
+
+    feeding.IDLE_POOL_SECONDS = 1000  # So that no actor ends for being idle.
+    note = f"{out}-node"
+
+    def remove():
+        while not os.path.islink(note):
+            time.sleep(0.1)
+        (node,) = [node for node in cluster.worker_nodes if node.node_id == os.readlink(note)]
+        cluster.remove_node(node, allow_graceful=False)
+
+    threading.Thread(target=remove).start()
+    result = rts.predict(HoldsOneBatch(note), EndsOnceHalfIsStored(out), out, retries=0)
+    assert len(cluster.worker_nodes) == 2
+    assert column(result) == {n: 2.0 * n for n in range(3000)}
+
+
 def training(cluster, _):
     from examples.train_with_remote_workers import make_loader, train
 
@@ -111,7 +161,7 @@ def on_three_nodes(name, out):
         globals()[name](grow(3), out)
 
 
-@pytest.mark.parametrize("name", ["job", "training", "killed_trainer", "launchers"])
+@pytest.mark.parametrize("name", ["job", "job_on_gpus", "training", "killed_trainer", "launchers"])
 def test_on_three_nodes(name, tmp_path):
     script = f"from tests.test_on_nodes import *; on_three_nodes({name!r}, {str(tmp_path / 'out')!r})"
     done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
