@@ -67,7 +67,7 @@ class Host:
         self.name = name
         self.address = f"10.77.0.{number}"
         self._port = f"port{number}"
-        command = in_new_namespaces([sys.executable, "-m", __name__, name])
+        command = [*_UNSHARE, *_INIT, sys.executable, "-m", __name__, name]
         self._process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE)
         with self._process.stdout as said:
             if said.readline() != b"ready\n":
