@@ -121,6 +121,18 @@ def s3():
         yield server
 
 
+@pytest.fixture
+def bucket(s3):
+    """An empty folder on the S3 server; `bucket.uri(name)` names an object in it, through `bucket.proxy`."""
+    from uuid import uuid4
+
+    from devtools.proxy import proxy_to
+    from tests.bucket import Bucket
+
+    with proxy_to(s3.endpoint) as proxy:
+        yield Bucket(s3, proxy, uuid4().hex)
+
+
 @pytest.fixture(params=["local", "ray"])
 def engine(request):
     if request.param == "ray":

@@ -10,7 +10,6 @@ import uuid
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import IO, Any, TypeVar
 from urllib.parse import quote, unquote
 
@@ -259,16 +258,3 @@ def as_stored(filesystem: fs.FileSystem, path: str, uri: str) -> str:
         if filesystem.get_file_info(starts[reading]).type != fs.FileType.NotFound:
             return reading
     return readings[0]
-
-
-def partial_path(path: Path) -> Path:
-    """Where `path` is written until it is whole. No reader's pattern matches the name."""
-    return path.with_name(f".{path.name}.partial")
-
-
-def write_whole(path: Path, content: bytes) -> None:
-    with partial_path(path).open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    partial_path(path).replace(path)

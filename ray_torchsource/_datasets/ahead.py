@@ -91,6 +91,15 @@ class ReadsAhead:
             if guesses := self._guesser.after(indices, len(self)):  # type: ignore[arg-type]
                 self._announce([*indices, *guesses])
 
+    def _announced_samples(self, indices: Sequence[int]) -> list[Any]:
+        """A batch whose samples are requested together, and then made one by one."""
+        if self._guesser is not None:
+            with suppress(Exception):
+                self._announce(indices)
+            self._guess_after(indices)
+            self._guesser.pause(len(indices))
+        return [self[index] for index in indices]  # type: ignore[index]
+
 
 def reads_ahead(dataset: Any) -> bool:
     """Whether this dataset has any use for `announce`."""

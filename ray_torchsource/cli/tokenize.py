@@ -19,10 +19,15 @@ _STEPS = 1000
     required=True,
     multiple=True,
     metavar="X",
-    help="A file, folder or glob pattern (JSON, CSV, Parquet or text, compressed too), "
+    help="A file, folder or glob pattern (JSON, CSV, Parquet or text, compressed too), as a path or a URI, "
     "or a Hugging Face dataset. Repeat it to join several.",
 )
-@click.option("--output-prefix", required=True, metavar="P", help="Write P_00000.ds, P_00001.ds and so on.")
+@click.option(
+    "--output-prefix",
+    required=True,
+    metavar="P",
+    help="Write P_00000.ds, P_00001.ds and so on. It is a path or a URI.",
+)
 @click.option(
     "--tokenizer-name-or-path",
     "tokenizer",

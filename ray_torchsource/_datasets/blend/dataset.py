@@ -112,13 +112,6 @@ class Blend(ReadsAhead, Dataset[Any]):
             raise AttributeError("Only a Blend of a dataset in a store has __getitems__.")
         return self._announced_samples
 
-    def _announced_samples(self, indices: Sequence[int]) -> list[Any]:
-        assert self._guesser is not None
-        self._announce(indices)
-        self._guess_after(indices)
-        self._guesser.pause(len(indices))
-        return [self[index] for index in indices]
-
     def _announce(self, indices: Sequence[int]) -> None:
         sources, samples = self._locate(indices)
         announce_by_part(self.datasets, sources.tolist(), samples.tolist())

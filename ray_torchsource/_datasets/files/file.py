@@ -123,3 +123,11 @@ def fetch_many(
 
     with ThreadPoolExecutor(at_once, thread_name_prefix="rts-files") as threads:
         yield from threads.map(outcome, items)
+
+
+def fetch_all(fetch: Callable[[T], R], items: Iterable[T], *, together: bool = True) -> list[R]:
+    """What `fetch` gives for each item, or the first item's error. Local items need not go `together`."""
+    if not together:
+        return list(map(fetch, items))
+    with ThreadPoolExecutor(FETCHED_AT_ONCE, thread_name_prefix="rts-files") as threads:
+        return list(threads.map(fetch, items))

@@ -8,7 +8,6 @@ its storage, with the name in its field's metadata, whatever the process has imp
 import base64
 import mmap
 import re
-from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -53,10 +52,11 @@ def open_parquet(
     return pq.ParquetFile(file, metadata=metadata, page_checksum_verification=True, **options)
 
 
-def open_arrow(path: Path) -> pa.RecordBatchReader:
-    """Opens Arrow's stream format, which Hugging Face saves, or its file format, which wraps a stream."""
-    with path.open("rb") as file:
-        content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+def open_arrow(content: mmap.mmap | bytearray) -> pa.RecordBatchReader:
+    """Opens Arrow's stream format, which Hugging Face saves, or its file format, which wraps a stream.
+
+    It changes `content`, which is the whole file.
+    """
     start = 8 * (content[:6] == b"ARROW1")
     end = start + 8 + int.from_bytes(content[start + 4 : start + 8], "little")
     if content[start : start + 4] != b"\xff" * 4:

@@ -15,6 +15,7 @@ from filelock import FileLock, Timeout
 from tqdm import tqdm
 
 from ray_torchsource._datasets.files.file import fetch_many
+from ray_torchsource._datasets.remote.versions import changed
 from ray_torchsource._datasets.tar.index import (
     VERSION,
     Index,
@@ -25,7 +26,7 @@ from ray_torchsource._datasets.tar.index import (
 )
 from ray_torchsource._datasets.tar.listing import ShardFile
 from ray_torchsource._datasets.tar.members import BadArchive
-from ray_torchsource._datasets.tar.reading import ReadAhead, ShardReader, changed, gap_of
+from ray_torchsource._datasets.tar.reading import ReadAhead, ShardReader, gap_of
 from ray_torchsource._datasets.tar.scanning import scan
 
 FOLDER_VARIABLE = "RAY_TORCHSOURCE_CACHE"
@@ -70,7 +71,7 @@ def open_index(shard: ShardFile, digest: int) -> Index:
                 _build(shard, path)
                 mapped = map_index(path)
     if mapped is None or mapped[0].digest != digest:
-        raise changed(shard)
+        raise changed(shard.file)
     return mapped[1]
 
 

@@ -8,14 +8,17 @@ import numpy as np
 import pyarrow as pa
 from torch.utils.data import Dataset
 
+from ray_torchsource._core.storage import StrPath
 from ray_torchsource._core.system import refuse_windows
+from ray_torchsource._datasets.ahead import Guesser, ReadsAhead
 from ray_torchsource._datasets.files.listing import Source
 from ray_torchsource._datasets.keyed import Hashes, Indices
+from ray_torchsource._datasets.remote.cache import cache_from
 from ray_torchsource._datasets.tar.catalog import KEY, Catalog
-from ray_torchsource._datasets.tar.fetching import fetch
+from ray_torchsource._datasets.tar.fetching import SampleFetcher
 
 
-class TarDataset(Dataset[Any]):
+class TarDataset(ReadsAhead, Dataset[Any]):
     """The samples of tar shards in WebDataset's layout, by index.
 
     `001.jpg` and `001.cls` in `train-0.tar` are `{"key": "train-0.tar/001", "jpg": b"...", "cls": b"7"}`.
@@ -25,14 +28,27 @@ class TarDataset(Dataset[Any]):
         shards: A folder, a glob pattern, a URI or a brace list such as "train-{000..099}.tar", or a list of
             paths, URIs or http(s) URLs.
         transform: A function of a sample's dict, such as one that decodes it. What it returns is the sample.
+        cache_dir: A folder that keeps the samples fetched from a store, for all processes of a machine.
+        cache_limit: The most that it takes, in bytes or as "50GB". By default, half of the free space.
     """
 
-    def __init__(self, shards: Source, *, transform: Callable[[dict[str, Any]], Any] | None = None) -> None:
+    def __init__(
+        self,
+        shards: Source,
+        *,
+        transform: Callable[[dict[str, Any]], Any] | None = None,
+        cache_dir: StrPath | None = None,
+        cache_limit: int | str | None = None,
+    ) -> None:
         refuse_windows("TarDataset")
         if not (transform is None or callable(transform)):
             raise TypeError(f"transform must be a function of a sample's dict, but got {transform!r}.")
         self.transform = transform
+        cache = cache_from(cache_dir, cache_limit)
         self._catalog = Catalog(shards)
+        self._fetcher = SampleFetcher(self._catalog, cache)
+        if not self._catalog.shards.files.is_local:
+            self._guesser = Guesser()
 
     def __repr__(self) -> str:
         return f"TarDataset({len(self._catalog.shards):,} shards, {len(self._catalog):,} samples)"
@@ -47,19 +63,28 @@ class TarDataset(Dataset[Any]):
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
         # A subclass's own `__getitem__` must run, though DataLoader prefers this method.
         if type(self).__getitem__ is not TarDataset.__getitem__:
-            return [self[index] for index in indices]
+            return self._announced_samples(indices)
         return self._samples(indices)
 
     def _samples(self, indices: Sequence[int]) -> list[Any]:
+        checked = self._checked(indices)
+        self._guess_after(indices)
+        samples = self._fetcher.fetch(checked)
+        if self.transform is None:
+            return samples
+        return [self.transform(sample) for sample in samples]
+
+    def _announce(self, indices: Sequence[int]) -> None:
+        self._fetcher.announce(self._checked(indices))
+
+    def _checked(self, indices: Sequence[int]) -> Indices:
+        """The indices, with negative ones counted from the end."""
         length = len(self._catalog)
         numbers = list(map(operator.index, indices))
         for index in numbers:
             if not -length <= index < length:
                 raise IndexError(f"The index {index} is out of range for a TarDataset of {length:,} samples.")
-        samples = fetch(self._catalog, np.array(numbers, np.int64) % length)
-        if self.transform is None:
-            return samples
-        return [self.transform(sample) for sample in samples]
+        return np.array(numbers, np.int64) % length
 
     def _keyed(self) -> "_KeyedSamples":
         return _KeyedSamples(self)

@@ -1,135 +1,112 @@
-"""Reading chosen samples: neighbours in one read, and many reads at a time from a store.
+"""Reading chosen samples: from a disk with neighbours in one read, and from a store ahead of time.
 
 Each sample is read with its members' headers, which must show the name that the index has. So a shard that
 has changed under its index gives an error, and never another sample's bytes.
 """
 
-import os
-from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import lru_cache
+from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ray_torchsource._datasets.files.file import fetch_many
 from ray_torchsource._datasets.files.keys import key_of, printable
 from ray_torchsource._datasets.keyed import Indices
+from ray_torchsource._datasets.remote.cache import DiskCache
+from ray_torchsource._datasets.remote.ranges import Prefetcher, Range, joined
+from ray_torchsource._datasets.remote.versions import Versions, changed
 from ray_torchsource._datasets.tar.cache import index_path
 from ray_torchsource._datasets.tar.catalog import KEY, Catalog
 from ray_torchsource._datasets.tar.layout import groups
 from ray_torchsource._datasets.tar.listing import ShardFile
 from ray_torchsource._datasets.tar.members import BadArchive, members
-from ray_torchsource._datasets.tar.reading import LARGEST_READ, ReadAhead, ShardReader, changed, gap_of
+from ray_torchsource._datasets.tar.reading import ShardReader
 
 Sample = dict[str, Any]
-_KEPT_READERS = 8192
 
 
 class _Place(NamedTuple):
-    """Where a sample lies in its shard, and its position among those that were asked for."""
-
-    start: int
-    stop: int
-    name: str
-    position: int
-
-
-@dataclass
-class _Range:
-    """Samples that lie close together in one shard, in its order."""
+    """Where a sample lies, and the two parts of its key."""
 
     shard: ShardFile
+    range: Range
     shard_name: str
-    places: list[_Place]
-
-    @property
-    def start(self) -> int:
-        return self.places[0].start
-
-    @property
-    def stop(self) -> int:
-        return self.places[-1].stop
-
-    def has_room_for(self, place: _Place) -> bool:
-        return place.start - self.stop <= gap_of(self.shard) and place.stop - self.start <= LARGEST_READ
+    name: str
 
 
-def fetch(catalog: Catalog, indices: Indices) -> list[Sample]:
-    """The samples at these indices, none of which is negative."""
-    ranges = list(_ranges(catalog, indices))
-    if catalog.shards.files.is_local:
-        contents: Any = map(_read, ranges)
-    elif len(ranges) == 1:
-        contents = map(_read_ahead, ranges)
-    else:
-        contents = fetch_many(_read, ranges)
-    samples: list[Any] = [None] * len(indices)
-    for found, content in zip(ranges, contents, strict=True):
-        if isinstance(content, Exception):
-            raise content
-        for place in found.places:
-            samples[place.position] = _sample(found, content, place)
-    return samples
+class SampleFetcher:
+    """Reads a catalog's samples by their indices, none of which is negative."""
+
+    def __init__(self, catalog: Catalog, cache: DiskCache | None) -> None:
+        self._catalog = catalog
+        self._prefetcher: Prefetcher | None = None
+        shards = catalog.shards
+        if not shards.files.is_local:
+            self._prefetcher = Prefetcher(
+                Versions(shards.files, shards.states, asks=cache is not None), cache
+            )
+
+    def announce(self, indices: Indices) -> None:
+        if self._prefetcher is not None:
+            self._prefetcher.announce(_remote_ranges(self._places(indices)))
+
+    def fetch(self, indices: Indices) -> list[Sample]:
+        places = self._places(indices)
+        contents = _read_from_disk([place for place in places if place.shard.file.is_local])
+        if self._prefetcher is not None:
+            remote = _remote_ranges(places)
+            contents.update(zip(remote, self._prefetcher.read(remote), strict=True))
+        return [_sample(place, contents[place.range]) for place in places]
+
+    def _places(self, indices: Indices) -> list[_Place]:
+        catalog = self._catalog
+        numbers, rows = catalog.locate(indices)
+        by_shard = defaultdict(list)
+        for position, (number, row) in enumerate(zip(numbers.tolist(), rows.tolist(), strict=True)):
+            by_shard[number].append((row, position))
+        places: list[Any] = [None] * len(indices)
+        for number, wanted in by_shard.items():
+            shard = catalog.shards.shard(number)
+            shard_name = catalog.shards.names[number].as_py()
+            index = catalog.index_of(number, shard)
+            for row, position in wanted:
+                start = index.starts.item(row)
+                its_range = (number, start, index.stops.item(row) - start)
+                places[position] = _Place(shard, its_range, shard_name, index.names[row].as_py())
+        return places
 
 
-def _ranges(catalog: Catalog, indices: Indices) -> Iterator[_Range]:
-    numbers, rows = catalog.locate(indices)
-    by_shard: dict[int, list[tuple[int, int]]] = {}
-    for position, (number, row) in enumerate(zip(numbers.tolist(), rows.tolist(), strict=True)):
-        by_shard.setdefault(number, []).append((row, position))
-    for number, wanted in by_shard.items():
-        shard = catalog.shards.shard(number)
-        shard_name = catalog.shards.names[number].as_py()
-        index = catalog.index_of(number, shard)
-        current = _Range(shard, shard_name, [])
-        for row, position in sorted(wanted):
-            place = _Place(index.starts.item(row), index.stops.item(row), index.names[row].as_py(), position)
-            if current.places and not current.has_room_for(place):
-                yield current
-                current = _Range(shard, shard_name, [])
-            current.places.append(place)
-        yield current
+def _remote_ranges(places: Sequence[_Place]) -> list[Range]:
+    return [place.range for place in places if not place.shard.file.is_local]
 
 
-def _read(found: _Range) -> bytes:
-    return _reader(os.getpid(), found.shard).read(found.start, found.stop - found.start)
+def _read_from_disk(places: Sequence[_Place]) -> dict[Range, bytes]:
+    shards = {place.range[0]: place.shard for place in places}
+    contents = {}
+    for (number, first, total), covered in joined([place.range for place in places]):
+        content = ShardReader(shards[number]).read(first, total)
+        for _, start, length in covered:
+            contents[number, start, length] = content[start - first : start - first + length]
+    return contents
 
 
-def _read_ahead(found: _Range) -> bytes:
-    """For a caller that goes through a shard a few samples at a time, which would each be a request."""
-    return _reader_ahead(os.getpid(), found.shard).read(found.start, found.stop - found.start)
-
-
-@lru_cache(_KEPT_READERS)
-def _reader(process: int, shard: ShardFile) -> ShardReader:
-    """One for each process, since a forked worker must not talk over its parent's connections."""
-    return ShardReader(shard)
-
-
-@lru_cache(1)
-def _reader_ahead(process: int, shard: ShardFile) -> ReadAhead:
-    return ReadAhead(shard, _reader(process, shard).read, least=0)
-
-
-def _sample(found: _Range, content: bytes, place: _Place) -> Sample:
+def _sample(place: _Place, content: bytes) -> Sample:
     def read(start: int, length: int) -> bytes:
         return content[start : start + length]
 
-    start = place.start - found.start
-    stop = place.stop - found.start
+    stop = len(content)
     try:
-        parsed = list(groups(members(read, start, stop)))
+        parsed = list(groups(members(read, 0, stop)))
     except BadArchive:
         parsed = []
     if len(parsed) != 1 or parsed[0].stop != stop or not _is_named(parsed[0].name, place.name):
-        raise OSError(f"{changed(found.shard)} If that does not help, delete {index_path(found.shard)}.")
-    sample: Sample = {KEY: f"{found.shard_name}/{place.name}"}
+        raise OSError(f"{changed(place.shard.file)} If that does not help, delete {index_path(place.shard)}.")
+    sample: Sample = {KEY: f"{place.shard_name}/{place.name}"}
     for field, member in parsed[0].fields:
         if not field.isascii():
             field = printable(field)
         if field in sample:
             cause = "each sample's key has that field" if field == KEY else "another file has that field too"
             raise ValueError(
-                f"{printable(member.name)!r} in {found.shard.file} cannot be the field {field!r}, since "
+                f"{printable(member.name)!r} in {place.shard.file} cannot be the field {field!r}, since "
                 f"{cause}. Pack the shard again, with another ending for it."
             )
         sample[field] = content[member.content_start : member.content_stop]

@@ -40,6 +40,7 @@ class ShardList:
     Attributes:
         files: What the listing gave.
         names: What each shard's keys begin with.
+        states: Each shard's `state`.
     """
 
     def __init__(self, source: Source) -> None:
@@ -53,13 +54,13 @@ class ShardList:
             sizes.append(shard.size)
             states.append(shard.state)
         self._sizes = np.array(sizes, np.int64)
-        self._states = pa.array(states, pa.string())
+        self.states = pa.array(states, pa.string())
 
     def __len__(self) -> int:
         return len(self.files)
 
     def shard(self, number: int) -> ShardFile:
-        return ShardFile(self.files[number], self._sizes.item(number), self._states[number].as_py())
+        return ShardFile(self.files[number], self._sizes.item(number), self.states[number].as_py())
 
 
 def _listed(source: Source) -> tuple[FileList, pa.Array]:

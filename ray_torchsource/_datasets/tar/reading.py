@@ -4,12 +4,11 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import pyarrow as pa
-
+from ray_torchsource._datasets.remote.ranges import LARGEST_REQUEST
+from ray_torchsource._datasets.remote.versions import changed
 from ray_torchsource._datasets.tar.listing import ShardFile
 from ray_torchsource._datasets.tar.members import Read
 
-LARGEST_READ = 2**23
 # Up to so many bytes are quicker to read than to skip with another read.
 _GAP_ON_DISK = 2**14
 _GAP_IN_STORE = 2**20
@@ -19,22 +18,12 @@ def gap_of(shard: ShardFile) -> int:
     return _GAP_ON_DISK if shard.file.is_local else _GAP_IN_STORE
 
 
-def changed(shard: ShardFile) -> OSError:
-    return OSError(
-        f"The shard {shard.file} has changed since this TarDataset was built, or is damaged. "
-        "Build the dataset again."
-    )
-
-
 class ShardReader:
     """Reads ranges of one shard, for any threads of one process. Only `kept_open` holds a file descriptor."""
 
     def __init__(self, shard: ShardFile) -> None:
         self._shard = shard
         self._descriptor: int | None = None
-        self._in_store: pa.NativeFile | None = None
-        if not (shard.file.is_local or shard.file.is_url):
-            self._in_store = shard.file.open()  # It takes a request, so it is done once.
 
     @contextmanager
     def kept_open(self) -> Iterator[None]:
@@ -52,17 +41,15 @@ class ShardReader:
     def read(self, start: int, length: int) -> bytes:
         if self._descriptor is not None:
             content = os.pread(self._descriptor, length, start)
-        elif self._in_store is not None:
-            content = self._in_store.read_at(length, start)
         else:
             content = self._shard.file.read_range(start, length)
         if len(content) != length:
-            raise changed(self._shard)
+            raise changed(self._shard.file)
         return content
 
 
 class ReadAhead:
-    """Reads ever more than it is asked for while reads follow each other closely. Threads may share it.
+    """Reads ever more than it is asked for while reads follow each other closely.
 
     Args:
         shard: What is read.
@@ -85,7 +72,7 @@ class ReadAhead:
         wanted = max(length, self._least)
         known = b""
         if 0 <= offset <= len(held) + self._gap:
-            wanted = max(wanted, min(2 * len(held), LARGEST_READ))
+            wanted = max(wanted, min(2 * len(held), LARGEST_REQUEST))
             known = held[offset:]
         stop = min(start + wanted, self._size)
         missing_start = start + len(known)

@@ -1,12 +1,15 @@
 """Nanoset's arguments from a training config in nanotron's shape."""
 
+import io
 import math
 import os
 import reprlib
 from collections.abc import Mapping
-from typing import Any
+from typing import IO, Any
 
 import yaml
+
+from ray_torchsource._core.storage import is_uri, locate, redact
 
 _MAX_BYTES = 2**20
 _PATH_KEYS = ("dataset_folder", "dataset_path")
@@ -21,7 +24,9 @@ class _Loader(yaml.SafeLoader):
         node, seen = super().compose_mapping_node(anchor), set()
         for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
             if key.value in seen:
-                raise ValueError(f"line {key.start_mark.line + 1} repeats the key {key.value!r}. Keep one.")
+                raise ValueError(
+                    f"line {key.start_mark.line + 1} repeats the key {redact(key.value)!r}. Keep one."
+                )
             seen.add(key.value)
         return node
 
@@ -78,15 +83,24 @@ def _arguments(
 
 
 def _load(path: str | os.PathLike[str]) -> Any:
-    with open(path, "rb") as file:
-        if os.fstat(file.fileno()).st_size > _MAX_BYTES:
-            raise ValueError("it is larger than 1 MiB, the limit for a config.")
-        try:
-            return yaml.load(file, _Loader)
-        except yaml.YAMLError as error:
-            raise ValueError(f"it is not valid YAML in UTF-8: {' '.join(str(error).split())}") from error
-        except RecursionError:
-            raise ValueError("it is nested too deeply to be a config.") from None
+    with _opened(path) as file:
+        content = file.read(_MAX_BYTES + 1)
+    if len(content) > _MAX_BYTES:
+        raise ValueError("it is larger than 1 MiB, the limit for a config.")
+    try:
+        # From a stream, an error quotes no line of the file, which may hold a URI's credentials.
+        return yaml.load(io.BytesIO(content), _Loader)
+    except yaml.YAMLError as error:
+        raise ValueError(f"it is not valid YAML in UTF-8: {' '.join(str(error).split())}") from error
+    except RecursionError:
+        raise ValueError("it is nested too deeply to be a config.") from None
+
+
+def _opened(path: str | os.PathLike[str]) -> IO[bytes]:
+    if not is_uri(os.fspath(path)):
+        return open(path, "rb")
+    filesystem, full_path = locate(path)
+    return filesystem.open_input_stream(full_path)
 
 
 def _find(tree: Any, dotted: str) -> Any:
@@ -142,7 +156,7 @@ def _sources(stage: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(paths, list | dict) or not all(isinstance(path, str) for path in paths):
         raise ValueError(
             "a stage's sources must be a path, a list of paths, or lines of `path: weight` with no dashes, "
-            f"but are {reprlib.repr(paths)}."
+            f"but are {redact(reprlib.repr(paths))}."
         )
     if _find(stage, "data.dataset.dataset_max_tokens") is not None:
         raise ValueError("dataset_max_tokens is not supported. Remove it, and name fewer files.")

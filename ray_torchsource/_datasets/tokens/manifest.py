@@ -2,9 +2,8 @@
 
 import json
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
 
-from ray_torchsource._core.storage import write_whole
+from ray_torchsource._datasets.files.file import File
 
 SUFFIX = ".tokenize.json"
 VERSION = 1
@@ -27,24 +26,21 @@ class Manifest:
     shards: list[ShardRecord] = field(default_factory=list)
 
     @classmethod
-    def load(cls, prefix: str) -> "Manifest":
-        path = Path(prefix + SUFFIX)
+    def load(cls, file: File) -> "Manifest":
         try:
-            fields = json.loads(path.read_bytes())
+            fields = json.loads(file.read())
             version = fields.pop("version")
             if version <= VERSION:
                 return cls(**{**fields, "shards": [ShardRecord(**shard) for shard in fields["shards"]]})
         except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise ValueError(f"{path} is damaged ({error!r}). Tokenise again, to a new prefix.") from error
+            raise ValueError(f"{file} is damaged ({error!r}). Tokenise again, to a new prefix.") from error
         raise ValueError(
-            f"{path} has version {version}, but this release reads up to {VERSION}. Upgrade ray-torchsource."
+            f"{file} has version {version}, but this release reads up to {VERSION}. Upgrade ray-torchsource."
         )
 
-    def save(self, prefix: str) -> None:
-        write_whole(
-            Path(prefix + SUFFIX), json.dumps({"version": VERSION, **asdict(self)}, indent=1).encode()
-        )
+    def encoded(self) -> bytes:
+        return json.dumps({"version": VERSION, **asdict(self)}, indent=1).encode()
 
 
-def shard_path(prefix: str, number: int) -> Path:
-    return Path(f"{prefix}_{number:05d}.ds")
+def shard_path(prefix: str, number: int) -> str:
+    return f"{prefix}_{number:05d}.ds"

@@ -7,12 +7,15 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from ray_torchsource._core.storage import is_uri
+from ray_torchsource._core.uris import is_uri
+from ray_torchsource._datasets.files.file import File
+from ray_torchsource._datasets.remote.folders import Folders
 from ray_torchsource._datasets.tables import text
 from ray_torchsource._datasets.tables.formats import format_of
 from ray_torchsource._jobs.tokenize import formats, hugging_face
 from ray_torchsource._jobs.tokenize.columns import Values
-from ray_torchsource._jobs.tokenize.inputs import KINDS, find_files
+from ray_torchsource._jobs.tokenize.inputs import KINDS, find_files, shown
+from ray_torchsource._jobs.tokenize.opening import StoreError, with_openers
 
 logger = logging.getLogger(__name__)
 
@@ -29,16 +32,19 @@ class Corpus:
         max_errors: int = 0,
         **reading: Any,
     ) -> None:
-        self.inputs, self.empty, self._documents_read = inputs, 0, 0
+        self.inputs = list(map(shown, inputs))
+        self.empty = 0
+        self._documents_read = 0
+        self._folders = Folders()
         self._split, self._subset, self._how = (
             split,
             subset,
             formats.Reading(**reading, skip=self._skip, skips_undecodable=max_errors > 0),
         )
         self._max_errors, self.bad, self._part = max_errors, 0, ""
-        # A Path is a file, and a str is a Hugging Face dataset.
+        # A str is a Hugging Face dataset.
         self._parts = [part for name in inputs for part in self._resolve(name)]
-        self._sizes = [max(1, p.stat().st_size) if isinstance(p, Path) else 1 for p in self._parts]
+        self._sizes = [max(1, p.size) if isinstance(p, File) else 1 for p in self._parts]
         self._total, self._before, self._size = sum(self._sizes), 0, 0
         self._within: Callable[[], float] = float
 
@@ -47,23 +53,28 @@ class Corpus:
         return (self._before + self._size * self._within()) / self._total
 
     def __iter__(self) -> Iterator[bytes]:
+        files = with_openers([part for part in self._parts if isinstance(part, File)])
         for part, size in zip(self._parts, self._sizes, strict=True):
             self._before, self._size = self._before + self._size, size
-            before, self._within, self._part = self._documents_read, float, str(part)
+            before = self._documents_read
+            self._within = float
+            self._part = part.key if isinstance(part, File) else shown(part)
             try:
-                if isinstance(part, Path):
-                    kind = format_of(part)
-                    values = formats.read_file(part, kind, self._how, self._watch)
+                if isinstance(part, File):
+                    kind = format_of(Path(part.path))
+                    values = formats.read_file(*next(files), kind, self._how, self._watch)
                     yield from self._documents(values, "row" if kind == "parquet" else "line")
                 else:
                     values = hugging_face.read_dataset(
                         part, self._subset, self._split, self._how, self._watch
                     )
                     yield from self._documents(values, "row")
+            except StoreError as error:
+                raise OSError(str(error)) from error
             except ValueError as error:
-                raise ValueError(f"{part}: {error}") from error
+                raise ValueError(f"{self._part}: {error}") from error
             if self._documents_read == before and len(self._parts) > 1:
-                logger.warning("%s holds no text.", part)
+                logger.warning("%s holds no text.", self._part)
 
     def _skip(self, cause: str) -> None:
         if self.bad == self._max_errors:
@@ -111,18 +122,21 @@ class Corpus:
                 encoded = value.encode("utf-16", "surrogatepass").decode("utf-16", "replace").encode()
             yield encoded
 
-    def _resolve(self, name: str) -> Sequence[Path | str]:
-        if is_uri(name):
-            raise ValueError("--input is a URI, but only local files are read. Copy or mount it first.")
-        path = Path(name).expanduser()
-        if path.is_dir() and (self._split or self._subset or hugging_face.is_saved(path)):
-            return [str(path)]
-        if not (files := find_files(name)):
+    def _resolve(self, name: str) -> Sequence[File | str]:
+        folders = self._folders
+        store, path = folders.locate(name)
+        if folders.is_folder(store, path) and (
+            self._split or self._subset or hugging_face.is_saved(folders, store, path)
+        ):
+            return [name if is_uri(name) else os.path.expanduser(name)]
+        if not (files := find_files(name, store, path)):
             if _could_be_on_hub(name):
                 return [name]
-            raise FileNotFoundError(f"--input {name} does not exist, or holds no {KINDS}.")
+            raise FileNotFoundError(f"--input {shown(name)} does not exist, or holds no {KINDS}.")
         if self._subset or self._split not in (None, "train"):
-            raise ValueError(f"{name} is read whole: --split and --subset are for Hugging Face datasets.")
+            raise ValueError(
+                f"{shown(name)} is read whole: --split and --subset are for Hugging Face datasets."
+            )
         return files
 
 

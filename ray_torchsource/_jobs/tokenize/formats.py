@@ -2,20 +2,23 @@
 
 import codecs
 import io
+import mmap
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, islice, repeat
-from pathlib import Path
+from pathlib import PurePath
 from typing import IO, Any
 
 import pyarrow as pa
 
+from ray_torchsource._datasets.files.file import File
 from ray_torchsource._datasets.parquet.footer import extension_of, open_arrow, open_parquet
 from ray_torchsource._datasets.tables import json_text, text
 from ray_torchsource._datasets.tables.delimited import Quoting, read_rows
 from ray_torchsource._datasets.tables.formats import codec_of, decompressed
 from ray_torchsource._datasets.tables.header import HEADER_LINES, separators_for
 from ray_torchsource._jobs.tokenize.columns import Values, header_with_column, need_column
+from ray_torchsource._jobs.tokenize.opening import StoreError
 
 # An error handler that leaves a mark, which no text holds, in the place of undecodable bytes.
 _MARK, UNDECODABLE = "ray_torchsource.mark", "\udc00\uffff"
@@ -46,16 +49,18 @@ class Reading:
             raise ValueError(f"--encoding {self.encoding} is unknown. Try utf-16 or cp1252.") from None
 
 
-def read_file(path: Path, kind: str | None, how: Reading, watch: Watch) -> Values:
+def read_file(
+    listed: File, opened: Callable[[], IO[bytes]], kind: str | None, how: Reading, watch: Watch
+) -> Values:
     if kind in ("parquet", "arrow"):
-        yield from _columnar(path, kind, how.column, watch)
+        yield from _columnar(listed, opened, kind, how.column, watch)
         return
-    with path.open("rb") as raw:
-        size = max(1, path.stat().st_size)
+    with opened() as raw:
+        size = max(1, listed.size)
         watch(lambda: 1 if raw.closed else raw.tell() / size)
         # Universal newlines hold inside quoted cells too, so a file saved with CRLF gives the same tokens.
         file = io.TextIOWrapper(
-            decompressed(raw, codec_of(path)),
+            decompressed(raw, codec_of(PurePath(listed.path))),
             how.encoding or "utf-8",
             _MARK if how.skips_undecodable else "strict",
         )
@@ -118,23 +123,32 @@ def _whole(lines: Iterable[str]) -> Values:
     yield 1, document.getvalue()
 
 
-def _columnar(path: Path, kind: str, column: str, watch: Watch) -> Values:
+def _columnar(listed: File, opened: Callable[[], IO[bytes]], kind: str, column: str, watch: Watch) -> Values:
     done = 0
     try:
-        with pa.OSFile(str(path)) as file:
+        with opened() as raw:
             if kind == "parquet":
-                opened = open_parquet(file, buffer_size=2**20, pre_buffer=False)
-                name, rows = _text_column(opened.schema_arrow, column), opened.metadata.num_rows
-                batches = opened.iter_batches(batch_size=1024, columns=[name], use_threads=False)
+                parquet = open_parquet(pa.PythonFile(raw, mode="r"), buffer_size=2**20, pre_buffer=False)
+                name = _text_column(parquet.schema_arrow, column)
+                rows = parquet.metadata.num_rows
+                batches = parquet.iter_batches(batch_size=1024, columns=[name], use_threads=False)
                 watch(lambda: done / max(1, rows))
             else:
-                batches = open_arrow(path)
+                batches = open_arrow(_private_copy(listed, raw))
                 name = _text_column(batches.schema, column)
             for batch in batches:
                 yield from enumerate(batch[name].to_pylist(), done + 1)
                 done += len(batch)
+    except StoreError:
+        raise
     except (pa.ArrowException, OSError) as error:
         raise ValueError(f"it is truncated, or is not {kind.title()} ({error}). Copy it again.") from error
+
+
+def _private_copy(listed: File, raw: IO[bytes]) -> mmap.mmap | bytearray:
+    if listed.is_local:
+        return mmap.mmap(raw.fileno(), 0, access=mmap.ACCESS_COPY)
+    return bytearray(raw.read())
 
 
 def _text_column(schema: pa.Schema, column: str) -> str:

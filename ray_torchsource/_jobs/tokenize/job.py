@@ -4,7 +4,6 @@ So the bytes cannot depend on the workers, and the workers need no access to the
 """
 
 import hashlib
-import os
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import closing
@@ -12,10 +11,10 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import NamedTuple
 
-from ray_torchsource._core.storage import is_uri
 from ray_torchsource._jobs.tokenize.corpus import Corpus
+from ray_torchsource._jobs.tokenize.destination import Destination
 from ray_torchsource._jobs.tokenize.encoder import Encoded, Workers
-from ray_torchsource._jobs.tokenize.output import Output, locked
+from ray_torchsource._jobs.tokenize.output import Output
 from ray_torchsource._jobs.tokenize.tokenizer import load_encoder
 
 PIECE_BYTES = 2**19
@@ -50,15 +49,10 @@ def tokenize_corpus(
     workers: Workers,
     on_progress: Callable[[float], None],
 ) -> Summary:
-    if is_uri(prefix) or os.path.basename(prefix) in ("", ".", ".."):
-        given = "a URI" if is_uri(prefix) else repr(prefix)
-        raise ValueError(
-            f"--output-prefix must be a local path that ends in a name, such as data/wiki, but is {given}."
-        )
-    prefix = os.path.expanduser(prefix)
+    destination = Destination(prefix)
     encoder = load_encoder(tokenizer, eos_token, match_special)
-    with locked(prefix):
-        output = Output(prefix, tokenizer, encoder, shard_size)
+    with destination.locked():
+        output = Output(destination, tokenizer, encoder, shard_size)
         cutter = _Pieces(corpus, output, on_progress)
         with closing(workers(encoder, cutter.pieces())) as results:
             for number, parts in groupby(cutter.label(results), key=lambda part: part[0].shard):
@@ -68,7 +62,7 @@ def tokenize_corpus(
         output.finish(cutter.shards)
     records = output.manifest.shards
     return Summary(
-        output_prefix=prefix,
+        output_prefix=destination.name,
         documents=sum(record.documents for record in records),
         empty_documents=corpus.empty,
         bad_lines=corpus.bad,

@@ -1,48 +1,32 @@
 """Shards in datatrove's format, each whole or absent, and the record that lets a run go on."""
 
 import hashlib
-import os
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Iterable
+from typing import IO
 
 import numpy as np
-from filelock import FileLock, Timeout
 
-from ray_torchsource._core.storage import partial_path, write_whole
 from ray_torchsource._datasets.tokens.manifest import SUFFIX, Manifest, ShardRecord, shard_path
+from ray_torchsource._jobs.tokenize.destination import Destination
 from ray_torchsource._jobs.tokenize.encoder import Encoded, Encoder, parse, special_texts
 
 _MATCHED = "turned a special token's text into that token, so it goes on only with --match-special-tokens"
 
 
-@contextmanager
-def locked(prefix: str) -> Iterator[None]:
-    path = Path(prefix)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = FileLock(path.with_name(f".{path.name}.lock")).acquire(blocking=False)
-    except Timeout:
-        raise ValueError(
-            f"Another tokenize is writing {prefix}. Wait for it, or use another prefix."
-        ) from None
-    with lock:
-        yield
-
-
 class Output:
     """The files under one prefix. It refuses to mix them with the work of another tokenizer or text."""
 
-    def __init__(self, prefix: str, tokenizer: str, encoder: Encoder, shard_size: int) -> None:
-        self.prefix = prefix
+    def __init__(self, destination: Destination, tokenizer: str, encoder: Encoder, shard_size: int) -> None:
+        self._destination = destination
+        self.prefix = destination.name
         matching, literal = (
             hashlib.sha256(f"{encoder.eos_id} {encoder.definition}{mark}".encode()).hexdigest()
             for mark in ("", " literal")
         )
         digest = matching if encoder.match_special else literal
-        if os.path.exists(prefix + SUFFIX):
-            self.manifest = Manifest.load(prefix)
-        elif shard_path(prefix, 0).exists():
+        if record := destination.earlier(SUFFIX):
+            self.manifest = Manifest.load(record)
+        elif destination.earlier(_shard(0)):
             raise self._refusal(f"has files, but no {SUFFIX} that says what they hold")
         else:
             self.manifest = Manifest(tokenizer, digest, encoder.token_bytes, shard_size)
@@ -64,13 +48,14 @@ class Output:
         """Whether this shard was finished, and its files are still whole."""
         if number >= len(self.manifest.shards):
             return False
-        record, path = self.manifest.shards[number], shard_path(self.prefix, number)
+        record = self.manifest.shards[number]
         sizes = {
-            path: record.tokens * self.manifest.token_bytes,
-            Path(f"{path}.index"): record.documents * 8,
-            Path(f"{path}.metadata"): len(self._metadata(record.tokens)),
+            "": record.tokens * self.manifest.token_bytes,
+            ".index": record.documents * 8,
+            ".metadata": len(self._metadata(record.tokens)),
         }
-        return all(file.is_file() and file.stat().st_size == size for file, size in sizes.items())
+        found = {ending: self._destination.earlier(_shard(number) + ending) for ending in sizes}
+        return all(file is not None and file.size == sizes[ending] for ending, file in found.items())
 
     def check_text(self, number: int, digest: str) -> None:
         """Refuses text for this shard that differs from an earlier run's."""
@@ -85,26 +70,26 @@ class Output:
 
     def write(self, number: int, parts: Iterable[tuple[Encoded, str | None]]) -> None:
         """Writes a shard from its parts. The last comes with the digest of the shard's text."""
-        path = shard_path(self.prefix, number)
-        try:
-            ends, digest = _write_tokens(partial_path(path), parts)
+        shard = _shard(number)
+        with self._destination.writing(shard) as file:
+            ends, digest = _write_tokens(file, parts)
             if not self.manifest.shards:
                 # Readers must learn that the folder is unfinished before they can see a shard in it.
-                self.manifest.save(self.prefix)
-            write_whole(Path(f"{path}.index"), ends.tobytes())
-            write_whole(Path(f"{path}.metadata"), self._metadata(int(ends[-1])))
-            partial_path(path).replace(path)
-        finally:
-            partial_path(path).unlink(missing_ok=True)
+                self._save_manifest()
+            self._destination.write(f"{shard}.index", ends.tobytes())
+            self._destination.write(f"{shard}.metadata", self._metadata(int(ends[-1])))
         self.manifest.shards[number : number + 1] = [ShardRecord(len(ends), int(ends[-1]), digest)]
-        self.manifest.save(self.prefix)
+        self._save_manifest()
 
     def finish(self, shards: int) -> None:
         if shards < len(self.manifest.shards):
             raise self._refusal("was made from other input, which was longer")
         if not self.manifest.complete:
             self.manifest.complete = True
-            self.manifest.save(self.prefix)
+            self._save_manifest()
+
+    def _save_manifest(self) -> None:
+        self._destination.write(SUFFIX, self.manifest.encoded())
 
     def _metadata(self, tokens: int) -> bytes:
         name = " ".join(self.manifest.tokenizer.splitlines())
@@ -125,14 +110,16 @@ def _matches_as_written(encoder: Encoder) -> bool:
     return tokenizer.normalizer is None or not loose
 
 
-def _write_tokens(path: Path, parts: Iterable[tuple[Encoded, str | None]]) -> tuple[np.ndarray, str]:
+def _shard(number: int) -> str:
+    """What follows the prefix in a shard's name."""
+    return shard_path("", number)
+
+
+def _write_tokens(file: IO[bytes], parts: Iterable[tuple[Encoded, str | None]]) -> tuple[np.ndarray, str]:
     lengths = []
-    with path.open("wb") as file:
-        for encoded, digest in parts:
-            file.write(encoded.tokens.data)
-            lengths.append(encoded.lengths.copy())  # A view would pin the tokens in Ray's object store.
-            if digest is not None:
-                file.flush()
-                os.fsync(file.fileno())
-                return np.concatenate(lengths).cumsum().astype("<u8"), digest
-    raise RuntimeError(f"The tokens of {path} ended early.")
+    for encoded, digest in parts:
+        file.write(encoded.tokens.data)
+        lengths.append(encoded.lengths.copy())  # A view would pin the tokens in Ray's object store.
+        if digest is not None:
+            return np.concatenate(lengths).cumsum().astype("<u8"), digest
+    raise RuntimeError(f"The tokens of {file.name} ended early.")

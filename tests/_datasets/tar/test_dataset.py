@@ -1,7 +1,6 @@
 """Naming shards, reading them from a disk, a store and the web, and jobs and loaders over them."""
 
 import shutil
-import threading
 from itertools import islice, pairwise
 
 import numpy as np
@@ -11,7 +10,6 @@ from torch.utils.data import DataLoader
 
 import ray_torchsource as rts
 from ray_torchsource._core.storage import locate
-from ray_torchsource._datasets.tar.reading import ShardReader
 from tests._datasets.tar.shards import by_webdataset, every, number_of, numbered, packed, write_numbered
 
 
@@ -133,31 +131,58 @@ def test_s3(s3, upload, folder):
     assert "test:test" not in str(raised.value)
 
 
-def test_a_job_reads_a_store_in_order_and_in_few_requests_though_its_transform_draws(
-    s3, upload, tmp_path, reads
-):
-    source = s3.uri(upload("s.tar", numbered(range(600), padding=5000)))
-    rts.TarDataset(source)
-    assert len(reads) <= 4
-    reads.clear()
-    result = score(source, tmp_path / "out", lambda sample: number_of(sample) + int(torch.rand(())))
+def test_a_job_reads_a_store_once_and_in_few_requests_though_its_transform_draws(bucket, tmp_path):
+    bucket.put("s.tar", numbered(range(600), padding=5000))
+    rts.TarDataset(bucket.uri())
+    assert len(bucket.ranges()) <= 4
+    bucket.proxy.reset_counts()
+    result = score(bucket.uri(), tmp_path / "out", lambda sample: number_of(sample) + int(torch.rand(())))
     assert list(scores_of(result).values()) == list(range(600))
-    assert len(reads) < 30
-    assert sum(length for _, _, length in reads) < 1.2 * 600 * 6656
+    assert len(bucket.ranges()) < 10
+    assert sum(length for _, _, length in bucket.ranges()) < 1.01 * 600 * 6656
 
 
-def test_a_stores_shards_are_indexed_and_read_many_at_a_time(s3, upload, monkeypatch):
+def test_a_stores_shards_are_indexed_and_read_many_at_a_time(bucket):
     for n in range(4):
-        top = upload(f"{n}.tar", numbered([n]))
-    together = threading.Barrier(4, timeout=60)
-    read = ShardReader.read
+        bucket.put(f"{n}.tar", numbered([n]))
+    bucket.proxy.delay = 0.1
+    dataset = rts.TarDataset(bucket.uri(), transform=number_of)
+    assert bucket.proxy.most_at_once > 1
+    bucket.proxy.reset_counts()
+    assert every(dataset) == [0, 1, 2, 3]
+    assert bucket.proxy.most_at_once > 1
 
-    def waiting_for_the_others(*arguments):
-        together.wait()
-        return read(*arguments)
 
-    monkeypatch.setattr(ShardReader, "read", waiting_for_the_others)
-    assert every(rts.TarDataset(s3.uri(top), transform=number_of)) == [0, 1, 2, 3]
+@pytest.mark.parametrize("has_cache", [False, True])
+def test_a_rerun_over_a_store_reads_the_batch_that_it_checks_and_no_byte_more(bucket, tmp_path, has_cache):
+    def run(**options):
+        cache_dir = tmp_path / "cache" if has_cache else None
+        dataset = rts.TarDataset(bucket.uri(), transform=number_of, cache_dir=cache_dir)
+        options |= {"engine": "local", "num_workers": 0, "batch_size": 5}
+        return rts.predict(torch.nn.Identity(), dataset, tmp_path / "out", **options)
+
+    for n in range(3):
+        bucket.put(f"{n}.tar", numbered(range(100 * n, 100 * n + 100), padding=5000))
+    assert run().new_rows == 300
+    bucket.proxy.reset_counts()
+    assert run(verify=False).new_rows == 0
+    assert bucket.ranges() == []
+    assert run().new_rows == 0
+    assert sum(length for _, _, length in bucket.ranges()) == (0 if has_cache else 5 * 6656)
+
+
+def test_a_cache_serves_shuffled_epochs_of_shards_in_a_store_and_on_a_disk(bucket, folder, tmp_path):
+    def epoch():
+        shards = [bucket.uri("s.tar"), folder]
+        dataset = rts.TarDataset(shards, transform=number_of, cache_dir=tmp_path / "cache", cache_limit="1MB")
+        bucket.proxy.reset_counts()
+        return sorted(torch.cat(list(rts.setup_dataloader(DataLoader(dataset, 8, shuffle=True)))).tolist())
+
+    bucket.put("s.tar", numbered(range(30, 60)))
+    assert epoch() == list(range(60))
+    assert bucket.ranges()
+    assert epoch() == list(range(60))
+    assert bucket.proxy.requests == []
 
 
 def test_urls(web, tmp_path):
@@ -184,7 +209,7 @@ def test_a_rerun_reads_only_the_changed_and_new_shards_and_the_batch_that_it_che
     score(folder, out, batch_size=5)
     reads.clear()
     assert score(folder, out, batch_size=5).new_rows == 0
-    assert len({shard for shard, _, _ in reads}) <= 1
+    assert len({(shard, start + n) for shard, start, length in reads for n in range(length)}) == 5 * 1536
 
     (folder / "02.tar").write_bytes(packed((f"{n:03d}.cls", b"-1") for n in range(20, 30)))
     (folder / "03.tar").write_bytes(numbered([30]))

@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 
 from devtools.models import DISTILBERT, GPT2
-from ray_torchsource._jobs.tokenize import job, on_ray, output
+from ray_torchsource._jobs.tokenize import job, on_ray
+from ray_torchsource._jobs.tokenize.destination import Destination
 from tests import SAMPLES
 from tests._jobs.tokenize.conftest import arguments, files, save_byte_tokenizer
 
@@ -133,10 +134,9 @@ def test_a_download_that_fails_is_not_taken_for_an_absent_file(run, monkeypatch,
         run("a.txt", tokenizer="some/model")
 
 
-@pytest.mark.parametrize("argument", ["source", "prefix", "tokenizer"])
-def test_a_uri_is_refused_without_printing_its_secret(run, argument):
+def test_a_tokenizers_uri_is_refused_without_printing_its_secret(run):
     with pytest.raises(ValueError, match="is a URI") as refusal:
-        run(**{"source": "a.txt", argument: "s3://key:secret@bucket/x"})
+        run("a.txt", tokenizer="s3://key:secret@bucket/x")
     assert "secret" not in str(refusal.value)
 
 
@@ -275,7 +275,7 @@ def test_a_failed_run_leaves_no_part_of_a_shard(run, monkeypatch):
 
 
 def test_a_prefix_that_is_in_use_or_is_no_prefix_is_refused(run):
-    with output.locked("out/p"), pytest.raises(ValueError, match="Another tokenize is writing out/p"):
+    with Destination("out/p").locked(), pytest.raises(ValueError, match="Another tokenize is writing out/p"):
         run("a.txt")
     Path("out/p_00000.ds").write_bytes(b"theirs")
     with pytest.raises(ValueError, match="out/p has files"):
