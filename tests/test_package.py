@@ -39,10 +39,10 @@ def test_without_what_windows_lacks_the_loader_works_and_the_rest_names_the_syst
         for name in "fork", "register_at_fork", "pread", "sched_getaffinity", "O_PATH", "O_DIRECT":
             vars(os).pop(name, None)
         sys.modules.update(dict.fromkeys(["fcntl", "resource", "pwd", "grp"]))
-        from ray_torchsource import Files, ParquetDataset, TarDataset, VideoFolder, setup_dataloader
+        from ray_torchsource import Files, ParquetDataset, TarDataset, VideoFolder, export, setup_dataloader
         print(torch.cat(list(setup_dataloader(torch.utils.data.DataLoader(range(3)), device=None))).tolist())
         sys.platform = "win32"
-        for call in lambda: TarDataset("a.tar"), lambda: VideoFolder("videos"):
+        for call in lambda: export([1], "out"), lambda: TarDataset("a.tar"), lambda: VideoFolder("videos"):
             try:
                 call()
             except OSError as error:
@@ -50,7 +50,7 @@ def test_without_what_windows_lacks_the_loader_works_and_the_rest_names_the_syst
     """
     printed = subprocess.check_output([sys.executable, "-c", script], text=True).splitlines()
     refusal = "Windows cannot run {}, which needs Linux or macOS. Run it inside WSL 2."
-    assert printed == ["[0, 1, 2]", *map(refusal.format, ["TarDataset", "VideoFolder"])]
+    assert printed == ["[0, 1, 2]", *map(refusal.format, ["export", "TarDataset", "VideoFolder"])]
 
 
 def test_the_front_doors_are_the_only_public_modules():

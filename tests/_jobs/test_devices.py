@@ -180,3 +180,10 @@ def test_on_a_real_gpu_a_dataset_and_a_collate_fn_may_use_it(use):
     collate_fn = (lambda samples: torch.stack(samples).to(device)) if use == "collate_fn" else None
     found = predictions(model, data, collate_fn=collate_fn, num_workers=2)
     np.testing.assert_allclose(found, model(x).detach(), atol=2e-3)
+
+
+def test_the_loader_skips_no_sample_for_using_cuda_in_a_fork(monkeypatch):
+    pretend_cuda_has_started(monkeypatch)
+    loader = DataLoader(Samples(use_cuda, first=90), 8, num_workers=1)
+    with pytest.raises(RuntimeError, match="must use the 'spawn' start method"):
+        list(rts.setup_dataloader(loader, max_errors=200, device=None))

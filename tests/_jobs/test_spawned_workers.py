@@ -16,6 +16,8 @@ from torch.utils.data import DataLoader
 import ray_torchsource as rts
 from devtools.loopback import ROOT
 from ray_torchsource._core import spawning
+from ray_torchsource._core.thread_pools import pooled_libraries
+from ray_torchsource._datasets.tables.frames import frame_as_dataset
 from tests._jobs.data import Numbers, Stream
 
 # It has no guard. It sets things in a module of its own and in torch, after it has imported them.
@@ -31,15 +33,21 @@ helpers.Base.offset = 1000
 torch.set_default_dtype(torch.float64)
 Pair = collections.namedtuple("Pair", "x y")
 
+def check_the_start_method():
+    if multiprocessing.parent_process():
+        assert hasattr(sys.modules["__main__"], "__file__") == (sys.argv[1] == "fork")
+
 def dataset():
     class Local(helpers.Base):
         def __getitem__(self, index):
+            check_the_start_method()
             return Pair(torch.rand(2) + self.transform(index), helpers.scaled(index) + self.offset)
 
     return Local(lambda index: index * random.random())
 
 class Stream(torch.utils.data.IterableDataset):
     def __iter__(self):
+        check_the_start_method()
         for number in range(40):
             yield Pair(torch.rand(2) + number, helpers.scaled(number))
 
@@ -67,6 +75,38 @@ class Base:
 
     def __len__(self):
         return 40
+"""
+
+
+POOLS = {
+    "polars": """
+import polars as pl
+frame = pl.DataFrame({"n": range(200_000)})
+def total(index):
+    return frame.group_by(pl.col("n") % 20).len().height * index
+""",
+    "numba": """
+import numba
+@numba.njit(parallel=True)
+def total(index):
+    found = 0
+    for _ in numba.prange(20):
+        found += index
+    return found
+""",
+}
+USES_A_POOL = """
+import ray_torchsource as rts
+
+class Totals:
+    def __len__(self):
+        return 5
+
+    def __getitem__(self, index):
+        return {"total": total(index)}
+
+total(1)
+print(rts.export(Totals(), "out", num_workers=1, engine="local").to_pandas()["total"].tolist())
 """
 
 
@@ -110,16 +150,36 @@ def test_the_readmes_script_runs_with_spawned_workers(tmp_path):
     assert len(rts.Result.from_folder(tmp_path / "scores").to_pandas()) == 12
 
 
+@pytest.mark.release
+@pytest.mark.parametrize("library", POOLS)
+def test_a_library_whose_threads_have_started_is_not_used_in_a_fork(tmp_path, library):
+    (script := tmp_path / "script.py").write_text(POOLS[library] + USES_A_POOL)
+    assert json.loads(run(script)) == [0, 20, 40, 60, 80]
+
+
+def test_only_the_libraries_that_a_dataset_or_a_function_uses_count():
+    import polars as pl
+
+    def imports(sample):
+        import polars.selectors  # noqa: F401
+
+    holds = Numbers()
+    holds.frame = pl.DataFrame({"n": [1]})
+    names = eval("lambda path: pl.read_csv(path)", {"pl": pl})
+    assert pooled_libraries(holds) == pooled_libraries(imports) == pooled_libraries(names) == {"polars"}
+    assert pooled_libraries(Numbers(), None, frame_as_dataset(holds.frame)) == set()
+
+
 def test_a_spawned_worker_reads_a_local_class_with_a_lambda(spawned, tmp_path, caplog):
-    with_pid = lambda row: {**row, "pid": os.getpid()}  # noqa: E731
+    noted = lambda row: {**row, "has_script": hasattr(sys.modules["__main__"], "__file__")}  # noqa: E731
 
     class Local(Stream):
         def __iter__(self):
-            return map(with_pid, super().__iter__())
+            return map(noted, super().__iter__())
 
     rows = exported(Local(range(30)), tmp_path, num_workers=1)
     assert list(rows["id"]) == [f"r{number}" for number in range(30)]
-    assert os.getpid() not in set(rows["pid"]) and not caplog.text
+    assert not rows["has_script"].any() and not caplog.text
 
 
 @pytest.mark.release

@@ -67,7 +67,8 @@ class LocalEngine:
             self._to_close.enter_context(generators_restored(self._job.expand))
             # Samples may come to be drawn in this process, even in a job that begins with workers.
             self._to_close.enter_context(generators_restored(self._dataset))
-            self._workers.fit_to(self._dataset)
+            collate_fn = self._job.batching and self._job.batching.collate_fn
+            self._workers.fit_to(self._dataset, [collate_fn, self._job.expand])
             if source.length is not None:
                 self._indexed = IndexedPasses(source.readable(self._dataset), self._job, self._workers)
             elif (source.shards or 1) > 1 and _is_read_once(self._job.data):

@@ -16,6 +16,7 @@ from ray_torchsource._core import spawning
 from ray_torchsource._core.errors import is_from_a_bad_fork
 from ray_torchsource._core.forks import cut_connections, holds_gpu_memory, reopen_files
 from ray_torchsource._core.hangs import watch_for_hangs
+from ray_torchsource._core.thread_pools import has_started_threads, pooled_libraries
 from ray_torchsource._jobs.local.fetching import Shared
 from ray_torchsource._jobs.local.messages import WorkerMessage
 from ray_torchsource._reading.workers import RestartingWorkers
@@ -52,16 +53,24 @@ class WorkerPlan:
         self.users_init = users_init
         self.forks = _should_fork()
         self._name = "dataset"
+        self._libraries: set[str] = set()
 
     @property
     def context(self) -> BaseContext:
         return multiprocessing.get_context("fork") if self.forks else spawning.Context()
 
-    def fit_to(self, dataset: Any) -> None:
-        """Call it before the first workers start."""
+    def fit_to(self, dataset: Any, functions: Iterable[object]) -> None:
+        """Call it before the first workers start. `functions` are the user's others that they run."""
         self._name = type(dataset).__name__
         if self.count and holds_gpu_memory(dataset):
             self.for_the_gpu()
+        if self.count and self.forks:
+            self._libraries = pooled_libraries(dataset, self.users_init, *functions)
+
+    def avoid_thread_pools(self) -> None:
+        """Call it before each start of workers, since this process may start such a pool at any time."""
+        if any(map(has_started_threads, self._libraries)):
+            self.forks = False
 
     def without_workers(self, reason: str) -> None:
         logger.warning("This %s %s. So it is fetched without workers.", self._name, reason)
@@ -115,6 +124,7 @@ class Workers:
             if has_died and not self._plan.forks and not self._has_started.value:
                 raise spawning.CannotBeSent("the worker ended as it loaded them")
             self._has_started.value = False
+            self._plan.avoid_thread_pools()
             return self._loader(count, *source(is_restart or has_died))
 
         messages = RestartingWorkers(loader_for_the_rest, self._shared.crashes)
