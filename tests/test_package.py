@@ -33,6 +33,7 @@ def test_the_loader_and_our_datasets_import_no_ray_and_no_framework_unasked():
     assert printed.splitlines() == ["[]", "['accelerate']"]
 
 
+@pytest.mark.release
 def test_without_what_windows_lacks_the_loader_works_and_the_rest_names_the_systems():
     script = """if True:
         import os, sys, filelock, pyarrow, torch
