@@ -16,7 +16,8 @@ LABELS = {"waiting": "__getitem__, waiting", "decoding": "__getitem__, decoding"
 class Report:
     """A job's totals so far. `seconds` is summed over workers, and `workers` is the most at one time.
 
-    `backend` names the kernels that a whole job's model ran on.
+    `backend` names the kernels that a whole job's model ran on. Under `autocast` or in int8, `drift` has
+    for each output how far a few rows were from their exact values.
     """
 
     rows_read: int
@@ -28,6 +29,7 @@ class Report:
         default_factory=lambda: FOR_A_MONITOR, repr=False, compare=False
     )
     backend: str | None = None
+    drift: dict[str, dict[str, float]] = field(default_factory=dict)
 
     @property
     def rows(self) -> int:
@@ -61,8 +63,21 @@ class Report:
                 label, workers = LABELS.get(phase, phase), self.workers[phase]
                 lines.append(f"{label:<22}{seconds:>10,.2f}{workers:>9}{seconds / workers:>12,.2f}")
         if self.backend is not None:
-            lines += ["", f"Back end: {self.backend}."]
+            lines += ["", f"Back end: {self.backend}.", *self._drift_in_words()]
         return "\n".join([*lines, "", f"Bottleneck: {self.bottleneck}. {self.advice}"])
+
+    def _drift_in_words(self) -> list[str]:
+        lines = []
+        for column, figures in self.drift.items():
+            parts = []
+            if "mean_cosine" in figures:
+                parts.append("mean cosine {mean_cosine:.4f}, least {least_cosine:.4f}".format(**figures))
+            if "largest_difference" in figures:
+                parts.append("largest difference {largest_difference:.3g}".format(**figures))
+            if figures["unequal_rows"] or not parts:
+                parts.append("{unequal_rows} unequal".format(**figures))
+            lines.append(f"{column!r} against {figures['rows']} exact row(s): {', '.join(parts)}.")
+        return lines
 
     def _skips(self) -> str:
         shown = ", ".join(map(str, self.skipped[:10])) + ", ..." * (len(self.skipped) > 10)

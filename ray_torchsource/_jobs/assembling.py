@@ -176,6 +176,17 @@ class SegmentBatch:
     def keys(self) -> pa.Array:
         return self.assembly.keys(self.rows)
 
+    def first_row(self) -> Batch:
+        """As a batch of its own, which the assembly knows nothing of."""
+        assert self.batch is not None
+        if self.assembly.collator.function is None:
+            alone: Batch | BadSample = restacked(self.batch, 0, 1)
+        else:
+            alone = self.assembly.collation().single(self.rows[0])
+        if isinstance(alone, BadSample):
+            raise ValueError(alone.reason)
+        return replace(alone, number=self.batch.number, samples=self.batch.samples and self.batch.samples[:1])
+
     def split(self, cuts: Sequence[int]) -> Iterator["SegmentBatch"]:
         """A batch of ours is cut. One of a `collate_fn` is made again from its samples."""
         assert self.batch is not None

@@ -24,6 +24,9 @@ from ray_torchsource._jobs.segments import Failed, Rows, Segment
 from ray_torchsource._store.entries import Entries
 
 _TEXTS = pa.list_(pa.string())
+_GAP = pa.struct(
+    {"column": pa.string(), "is_equal": pa.bool_(), "difference": pa.float64(), "cosine": pa.float64()}
+)
 # The attributes of `Segment` that go into the report, and those of its `Rows`.
 _OF_THE_SEGMENT = {
     "shard": pa.int64(),
@@ -32,6 +35,7 @@ _OF_THE_SEGMENT = {
     "timings": pa.map_(pa.string(), pa.map_(pa.string(), pa.float64())),
     "weights": pa.string(),
     "tolerance": pa.float64(),
+    "gaps": pa.list_(_GAP),
     "backends": pa.map_(pa.string(), pa.string()),
 }
 _OF_THE_ROWS = {"batch_size": pa.int64(), "optional": _TEXTS, "doubtful": _TEXTS}

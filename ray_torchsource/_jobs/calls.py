@@ -25,6 +25,7 @@ from ray_torchsource._jobs.tables import table_as_dataset
 from ray_torchsource._reading.options import ReadOptions, takes_read_options
 from ray_torchsource._scoring.adapters import check_model
 from ray_torchsource._scoring.adapters.base import Calling
+from ray_torchsource._scoring.quantizing import check_precision
 from ray_torchsource._scoring.running import check_autocast
 from ray_torchsource._scoring.signatures import accepts, name_of, wants_samples
 from ray_torchsource._store.folder import Folder
@@ -52,6 +53,7 @@ def predict(
     batch_size: int | None = None,
     preprocess_batch_size: int | str | None = None,
     autocast: bool | torch.dtype | None = None,
+    precision: str | None = None,
     device: str | torch.device | None = "auto",
     num_workers: int | None = None,
     overwrite: bool = False,
@@ -88,6 +90,7 @@ def predict(
         batch_size: The most rows in one call of the model. By default it follows from a sample's size.
         preprocess_batch_size: The most rows in one call of a checkpoint's preprocessor.
         autocast: True for the device's usual half precision, or a dtype.
+        precision: "int8" to score on CPUs with integers of 8 bits, which is faster and less exact.
         device: "auto" is a GPU if there is one.
         num_workers: Processes that fetch samples. By default, one for each core.
         overwrite: Replace the rows that an earlier job left in `out`.
@@ -109,7 +112,7 @@ def predict(
             num_workers=num_workers,
         ),
         model,
-        Calling(column_list("inputs", inputs), postprocess, autocast, device, call=call),
+        Calling(column_list("inputs", inputs), postprocess, autocast, device, call=call, precision=precision),
         Batching(keep=column_list("keep", keep), collate_fn=collate_fn, batch_size=batch_size),
         preprocess_batch_size,
     )
@@ -261,6 +264,9 @@ def prediction(
             "not. An example is call=lambda model, batch: model.generate(**batch)."
         )
     check_autocast(calling.autocast)
+    check_precision(calling)
+    if calling.precision is not None:
+        calling = replace(calling, device="cpu")
     if str(calling.device) not in ("auto", "cuda", "xpu"):  # Those may be a cluster's.
         resolve_device(calling.device)
     loaders = job.batching or Batching()

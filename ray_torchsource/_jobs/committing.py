@@ -22,6 +22,7 @@ from ray_torchsource._jobs.rechecking import check_batch
 from ray_torchsource._jobs.segments import Segment, naming_keys
 from ray_torchsource._jobs.settings import Job
 from ray_torchsource._jobs.staging import StagedPart, Staging
+from ray_torchsource._scoring.drift import Gap, summarized
 from ray_torchsource._store.entries import Entries
 from ray_torchsource._store.folder import SUCCESS, Folder
 from ray_torchsource._store.keys import SeenKeys, digests_of, repeated_key
@@ -43,6 +44,7 @@ class JobStats:
         self.totals = Totals(seconds={"factory": seconds}, workers={"factory": 1})
         self._weights = weights
         self._notices: set[str] = set()
+        self._gaps: list[Gap] = []
         self._backends: dict[str, str] = {}  # Each worker's latest.
 
     def note(self, segment: Segment) -> None:
@@ -52,6 +54,7 @@ class JobStats:
         for notice in set(segment.notices) - self._notices:
             logger.warning(notice)
         self._notices.update(segment.notices)
+        self._gaps += [Gap(**gap) for gap in segment.gaps]
         self._backends.update(segment.backends)
         for worker, seconds in segment.timings.items():
             self.totals.add(seconds, worker)
@@ -60,6 +63,7 @@ class JobStats:
         predicted = Totals(self.totals.rows if job.model is not None else 0)
         report = make_report(self.totals, predicted, sorted(failure.sample for failure in failures.all))
         report = replace(report, backend=" and ".join(sorted(set(self._backends.values()))) or None)
+        report = replace(report, drift=summarized(self._gaps))
         return replace(
             report, advice_by_phase=advice.for_a_job(plan.work.source.decoding_advice, on_ray=on_ray)
         )

@@ -2,9 +2,8 @@
 
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
-from ray_torchsource._jobs.identifying import ModelFacts
 from ray_torchsource._jobs.preparing import Preparer
 from ray_torchsource._jobs.segments import Recheck, Segment
 from ray_torchsource._jobs.settings import Job
@@ -13,6 +12,7 @@ from ray_torchsource._jobs.survey import Inventory, Survey
 from ray_torchsource._scoring.scorer import Scorer
 from ray_torchsource._store.folder import Folder
 
+T = TypeVar("T")
 Pipeline = Any  # The engine's own form of a pass that has not run yet, such as a generator or a Ray dataset.
 
 
@@ -46,7 +46,7 @@ class Engine(Protocol):
     on_ray: bool
     writers: int  # How many parts are staged at once.
 
-    def describe_model(self, describe: Callable[[Scorer], ModelFacts]) -> ModelFacts:
+    def describe_model(self, describe: Callable[[Scorer], T]) -> T:
         """Runs `describe` where the model can be built."""
 
     def survey(self, survey: Survey) -> Inventory:

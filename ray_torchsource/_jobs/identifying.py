@@ -8,6 +8,7 @@ from torch import nn
 from ray_torchsource._core.seeding import RandomStream, in_turn
 from ray_torchsource._jobs.settings import Job
 from ray_torchsource._scoring.adapters import adapter_for
+from ray_torchsource._scoring.quantizing import check_can_be_quantized
 from ray_torchsource._scoring.scorer import Scorer
 from ray_torchsource._scoring.weights import weights_digest
 from ray_torchsource._store.folder import Folder
@@ -62,6 +63,8 @@ def facts_of(job: Job, scorer: Scorer, *, is_stored: bool, is_version_1: bool) -
         sorts=adapter.sorts(),
         generates=adapter.generates(),
     )
+    if job.calling.precision is not None:
+        check_can_be_quantized(adapter)
     if not is_stored:
         return facts
     calling = job.calling
@@ -78,6 +81,8 @@ def facts_of(job: Job, scorer: Scorer, *, is_stored: bool, is_version_1: bool) -
     )
     if calling.call is not None:  # A folder that was made without one has no such part.
         identity |= of_function("call", calling.call, model=model)
+    if calling.precision is not None:
+        identity |= of_settings(precision=calling.precision)
     old_digest = weights_digest(model) if is_version_1 and isinstance(model, nn.Module) else None
     return replace(facts, identity=identity, weights=weights_in(identity), version_1_weights=old_digest)
 

@@ -16,9 +16,9 @@ from ray_torchsource._columns.layout import Carry
 from ray_torchsource._columns.pickling import dumps
 from ray_torchsource._datasets.kinds import is_factory
 from ray_torchsource._jobs.blocks import segments_in
-from ray_torchsource._jobs.engine import Pipeline, SegmentRef
+from ray_torchsource._jobs.engine import Pipeline, SegmentRef, T
 from ray_torchsource._jobs.failures import ALIKE_ROWS
-from ray_torchsource._jobs.identifying import ModelFacts, scorer_of
+from ray_torchsource._jobs.identifying import scorer_of
 from ray_torchsource._jobs.listing import BY_POSITION, by_column
 from ray_torchsource._jobs.preparing import Preparer
 from ray_torchsource._jobs.ray_steps import Collate, Score
@@ -69,7 +69,7 @@ class RayEngine:
                 calling=replace(job.calling, device="auto" if self._pool.gpus else "cpu"),
             )
 
-    def describe_model(self, describe: Callable[[Scorer], ModelFacts]) -> ModelFacts:
+    def describe_model(self, describe: Callable[[Scorer], T]) -> T:
         if self._is_built_by_workers:  # Its files may be where the workers are, and not here.
             return whole.call(partial(_described, describe, self._job), num_gpus=self._pool.gpus)
         return describe(scorer_of(self._users_job))
@@ -215,7 +215,7 @@ def _load_program(content: bytes) -> Any:
     return torch.export.load(io.BytesIO(content))
 
 
-def _described(describe: Callable[[Scorer], ModelFacts], job: Job) -> ModelFacts:
+def _described(describe: Callable[[Scorer], T], job: Job) -> T:
     return describe(scorer_of(job))
 
 

@@ -110,6 +110,7 @@ class Result:
     def _summary(self) -> str:
         report = self.report()
         lines = [repr(self).removeprefix("Result(").removesuffix(")") + ".", *self.notes]
+        lines += report._drift_in_words()
         if self.new_rows:
             lines.append(f"Bottleneck: {report.bottleneck}. {report.advice}")
         return "\n".join(lines)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ray_torchsource._jobs.calibrating import calibrate
 from ray_torchsource._jobs.committing import Committer, JobStats
 from ray_torchsource._jobs.engine import Engine
 from ray_torchsource._jobs.failures import ALIKE_ROWS, AllFailing, Failures, are_alike
@@ -93,6 +94,7 @@ class Run:
             raise
 
     def _complete(self) -> Ending:
+        self._calibrate()
         plan, failures, committer = self._make_passes(self._inventory)
         committer.finish()
         folder = self._folder
@@ -105,6 +107,10 @@ class Run:
             gone_rows=plan.update.gone_rows,
             complete=folder.marker == SUCCESS,
         )
+
+    def _calibrate(self) -> None:
+        source = self._inventory.source
+        calibrate(self._job, source, self._folder, self._engine, self._stages.collate, self._facts.weights)
 
     def _plan(self, inventory: Inventory, missed: Stamps) -> Plan:
         plan = Planner(self._job, inventory, self._folder, self._stages.look).plan(missed)

@@ -28,6 +28,7 @@ from ray_torchsource._jobs.segments import Recheck, Segment, in_words
 from ray_torchsource._jobs.settings import Job
 from ray_torchsource._reading.samples import BadSample, Failure
 from ray_torchsource._scoring.collating import Collation
+from ray_torchsource._scoring.drift import Gap, Schedule, notices_a_call
 from ray_torchsource._scoring.outputs import Outputs
 from ray_torchsource._scoring.scorer import Raised, Scorer
 from ray_torchsource._store.keys import KEY
@@ -53,9 +54,13 @@ class SegmentScorer:
         self._cutter = BatchCutter(job.batching.batch_size, scorer)
         self._last_passed_on = time.monotonic()
         self._bad_samples = BadSamples()
+        self._schedule = Schedule()
+        self._gaps: list[Gap] = []  # Since the last segment was passed on.
         with contextlib.ExitStack() as stack:
             stack.enter_context(scorer.adapter.opened())
             self._tolerance = scorer.tolerance()
+            is_inexact = bool(job.calling.autocast or job.calling.precision)
+            self._compares = is_inexact and not notices_a_call(scorer.adapter.modules())
             self.close = stack.pop_all().close
 
     def score(self, segments: Iterable[Segment], *, by_the_clock: bool) -> Iterator[Segment]:
@@ -152,6 +157,8 @@ class SegmentScorer:
             else:
                 self._cutter.note_outputs(len(batch), table.nbytes)
                 batch.assembly.add(batch.rows, table)
+                if self._compares and self._schedule.picks(len(batch)):
+                    self._compare(batch, watch)
                 yield
                 return
 
@@ -165,6 +172,11 @@ class SegmentScorer:
         for smaller in self._cutter.after_an_error(batch):
             for part, again in self._scorer.score([smaller], watch, self._name_keys):
                 yield from self._settle(part, again, watch)
+
+    def _compare(self, batch: SegmentBatch, watch: Stopwatch) -> None:
+        # The rows are good already, so nothing that goes wrong here may end the job.
+        with watch.phase("model"), contextlib.suppress(Exception):
+            self._gaps += self._scorer.gaps(batch.first_row())
 
     def _name_keys(self, error: Exception, batches: Iterable[SegmentBatch]) -> None:
         """Adds these batches' keys to an error that is no single row's, or raises that the device is lost."""
@@ -200,6 +212,8 @@ class SegmentScorer:
         self._last_passed_on = time.monotonic()
         self._bad_samples.note(segment)
         segment.tolerance = self._tolerance
+        segment.gaps = [gap._asdict() for gap in self._gaps]
+        self._gaps = []
         segment.backends = [(str(this_process()), self._scorer.adapter.backend.name)]
         return segment.with_seconds(watch)
 

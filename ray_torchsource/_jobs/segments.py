@@ -130,6 +130,7 @@ class Segment:
         timings: For each worker that has had it, the seconds per phase since that worker's last segment.
         weights: The digest of the scoring worker's weights, if it has built the model itself.
         tolerance: The scorer's.
+        gaps: The fields of each `Gap` that the scorer has found since its last segment.
         backends: The name of the scorer's back end so far, by its worker.
         expansion: For a segment of chunks, the samples that they were made from. See `expanding/`.
     """
@@ -145,6 +146,7 @@ class Segment:
     timings: dict[str, dict[str, float]] = field(default_factory=dict)
     weights: str | None = None
     tolerance: float = 0.0
+    gaps: Sequence[dict[str, Any]] = ()
     backends: Sequence[tuple[str, str]] = ()
     expansion: "Expansion | None" = None
 

@@ -64,6 +64,16 @@ class Stages:
             for ref in refs:
                 yield from [ref.value.samples] if self._expands(work) else self._engine.fetch(ref)
 
+    def collate(self, work: Work) -> Generator[Segment, None, None]:
+        """Runs the first two stages, and yields segments with their batches. Their keys mean nothing."""
+        job = self._job
+        assert job.batching is not None
+        batching = replace(job.batching, model_collates=self._facts.collates)
+        job = replace(job, batching=batching, stamp=None, key=job.key if job.preprocesses_samples else None)
+        with closing(self._engine.run(self._engine.read(Preparer(job, work)))) as refs:
+            for ref in refs:
+                yield from self._engine.fetch(ref)
+
     def _expands(self, work: Work) -> bool:
         return work.purpose is Purpose.STORE and is_expanded(self._job, work.source)
 

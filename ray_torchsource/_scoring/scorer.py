@@ -1,6 +1,7 @@
 """The one scorer, which `predict`, `BatchPredictor` and `TorchPredictor` all use."""
 
 import contextlib
+import copy
 import logging
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -11,9 +12,12 @@ import torch
 
 from ray_torchsource._core.device import release_cached_memory
 from ray_torchsource._core.errors import is_out_of_memory
+from ray_torchsource._core.seeding import RandomStream, in_turn
 from ray_torchsource._core.timing import Stopwatch
 from ray_torchsource._core.tree import cast, copied, summary
-from ray_torchsource._scoring.adapters.base import Adapter
+from ray_torchsource._scoring.adapters.base import Adapter, Calling
+from ray_torchsource._scoring.backend.backend import FLOAT32
+from ray_torchsource._scoring.drift import Gap, gaps_between
 from ray_torchsource._scoring.inputs import ATTENTION_MASK, Batch
 from ray_torchsource._scoring.outputs import OutputKinds, Outputs, check_rows, name_outputs
 from ray_torchsource._scoring.padding import PaddingWatch
@@ -79,6 +83,8 @@ class Scorer:
 
     def tolerance(self) -> float:
         """How far one row's outputs can differ between two runs, as a share of the largest."""
+        if self._calling.precision:  # Where a float's rounding moves an integer, all later layers see that.
+            return 1e-1
         if self._calling.autocast or self.adapter.is_half_precision():
             return 5e-2
         return 1e-4 if self.adapter.device.type == "cpu" else 5e-3  # A GPU's convolutions round to TF32.
@@ -87,6 +93,34 @@ class Scorer:
         """The outputs of one batch, as it is."""
         (answer,) = self._run([batch], Stopwatch())
         return answer
+
+    def model_alone(self, batch: Batch) -> Raised | None:
+        """Calls the model on the CPU, for its layers to be watched."""
+        prepared = self._prepared(batch)
+        try:
+            with torch.no_grad(), self.adapter.backend.running(self.adapter.modules):
+                self.adapter(prepared)
+        except Exception as error:
+            return Raised(error)
+        return None
+
+    def gaps(self, row: Batch) -> list[Gap]:
+        """Scores a batch of one row as the job does, and exactly. Neither call leaves a trace."""
+        quick = self._aside(row, self._calling)
+        with self.adapter.backend.computing_in(FLOAT32):
+            exact = self._aside(row, replace(self._calling, autocast=None))
+        if isinstance(quick, Raised) or isinstance(exact, Raised):
+            return []
+        return list(gaps_between(quick, exact))
+
+    def _aside(self, batch: Batch, calling: Calling) -> Outputs | Raised:
+        scorer = copy.copy(self)
+        scorer._calling = calling
+        scorer.output_kinds = copy.deepcopy(self.output_kinds)
+        device = self.adapter.device
+        devices = [] if device.type == "cpu" else [device]
+        with in_turn(), torch.random.fork_rng(devices, device_type=device.type), RandomStream(0):
+            return scorer(replace(batch, value=copied(batch.value)))
 
     def score(
         self,

@@ -37,6 +37,7 @@ class Record:
         model_version: The user's word for the identity.
         weights: The digest that stood for the model in version 1. It goes once there is an identity.
         tolerance: How far rounding can move an output, as a share of the largest. The loosest of any run.
+        calibration: For a job in int8, the settings of its "layers", and the digest of their "weights".
         long_text: The fields that the default `keep` leaves out.
         resumable_length: The dataset's length, if a killed job can go on without comparing its rows.
         unchecked_from: From this number on, parts were added before a finished batch was made again.
@@ -53,6 +54,7 @@ class Record:
     model_version: str | None = None
     weights: str | None = None
     tolerance: float = 0.0
+    calibration: dict[str, Any] | None = None
     long_text: list[str] | None = None
     resumable_length: int | None = None
     unchecked_from: int | None = None

@@ -100,6 +100,7 @@ def export(data: str, out: str, engine: str, overwrite: bool, **flags: Any) -> R
 @click.option(
     "--autocast", type=click.Choice(["float16", "bfloat16"]), help="Run the model in this precision."
 )
+@click.option("--precision", type=click.Choice(["int8"]), help="Score on CPUs with integers of 8 bits.")
 @click.option(
     "--dtype",
     type=click.Choice(["float16", "bfloat16", "float32", "float64", "int32", "int64"]),
@@ -131,11 +132,13 @@ def predict(checkpoint: str, data: str, out: str, engine: str, overwrite: bool, 
 
     model = open_model(checkpoint, build, trust=flags.pop("trust"))
     autocast, dtype = ((name := flags.pop(flag)) and getattr(torch, name) for flag in ("autocast", "dtype"))
+    precision = flags.pop("precision")
     inputs, keep = flags.pop("feature_columns"), flags.pop("keep_columns")
     size, preprocess_size = flags.pop("batch_size"), flags.pop("preprocess_batch_size")
     pool = {name: value for name in _POOL if (value := flags.pop(name)) is not None}
     job = replace(_job("predict", data, flags), pool=pool)
     calling = Calling(inputs if inputs is None else tuple(inputs), postprocess, autocast, "auto", dtype, call)
+    calling = replace(calling, precision=precision)
     batching = Batching(keep=keep, collate_fn=collate, batch_size=size)
     return _run(prediction(job, model, calling, batching, preprocess_size, build), out, engine, overwrite)
 

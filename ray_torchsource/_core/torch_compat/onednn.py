@@ -73,3 +73,70 @@ def convolution(
         return kernel(x, *shared, then.name, then.scalars, "")
     name = None if then == Activation() else then.name
     return kernel.binary(x, residual, *shared, "add", 1.0, name, then.scalars, "")
+
+
+class Grid(NamedTuple):
+    """The 256 numbers that a tensor of `uint8` stands for: `(value - zero) * step`."""
+
+    step: float
+    zero: int
+
+
+class Quantized(NamedTuple):
+    """A tensor of `uint8`, with what its values mean."""
+
+    values: Tensor
+    grid: Grid
+
+
+class Int8Weight(NamedTuple):
+    """A packed weight of `int8`, with the step of each output channel, and as many zeros."""
+
+    packed: Tensor
+    steps: Tensor
+    zeros: Tensor
+
+
+_UNIT_GRID = Grid(1.0, 0)
+
+
+def packed_int8_matrix(weight: Tensor, steps: Tensor) -> Int8Weight:
+    packed = torch.ops.onednn.qlinear_prepack(weight.contiguous(), None)
+    return Int8Weight(packed, steps, torch.zeros(len(steps), dtype=torch.int64))
+
+
+def int8_linear(x: Quantized, weight: Int8Weight) -> Tensor:
+    """As `torch.nn.functional.linear` without a bias, in float32."""
+    output = *_UNIT_GRID, torch.float32
+    return torch.ops.onednn.qlinear_pointwise(x.values, *x.grid, *weight, None, *output, "none", [], "")
+
+
+def packed_int8_filters(
+    weight: Tensor, steps: Tensor, geometry: Geometry, grid: Grid, input_shape: torch.Size
+) -> Int8Weight:
+    """The weight in the layout that suits this input. It is right for any other input too."""
+    packed = torch.ops.onednn.qconv_prepack(weight.contiguous(), steps, *grid, *geometry, input_shape)
+    return Int8Weight(packed, steps, torch.zeros(len(steps), dtype=torch.int64))
+
+
+def int8_convolution(
+    x: Quantized,
+    filters: Int8Weight,
+    bias: Tensor,
+    geometry: Geometry,
+    residual: Quantized | Tensor | None,
+    then: Activation,
+    grid: Grid | None,
+) -> Tensor:
+    """`then(conv2d(x) + residual)`, on this grid or else in float32. Tensors are channels-last.
+
+    The residual must have the result's type, and is overwritten.
+    """
+    inputs = x.values, *x.grid, *filters
+    output = (*_UNIT_GRID, torch.float32) if grid is None else (*grid, None)
+    activation = then.name, then.scalars, ""
+    kernel = torch.ops.onednn.qconv2d_pointwise
+    if residual is None:
+        return kernel(*inputs, bias, *geometry, *output, *activation)
+    values, its_grid = residual if isinstance(residual, Quantized) else (residual, _UNIT_GRID)
+    return kernel.binary(*inputs, values, bias, *geometry, *output, *its_grid, "sum", 1.0, *activation)

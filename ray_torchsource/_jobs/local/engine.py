@@ -1,6 +1,7 @@
 """The local engine's side of a job. It imports no Ray."""
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future
@@ -12,8 +13,8 @@ from ray_torchsource._core.cores import cores
 from ray_torchsource._core.device import has_streams
 from ray_torchsource._core.seeding import generators_restored, in_turn
 from ray_torchsource._datasets.kinds import is_factory
-from ray_torchsource._jobs.engine import SegmentRef, is_urgent
-from ray_torchsource._jobs.identifying import ModelFacts, scorer_of
+from ray_torchsource._jobs.engine import SegmentRef, T, is_urgent
+from ray_torchsource._jobs.identifying import scorer_of
 from ray_torchsource._jobs.local.passes import IndexedPasses, stream_segments
 from ray_torchsource._jobs.local.threads import sharing_cores, threads_within_quota
 from ray_torchsource._jobs.local.workers import WorkerPlan
@@ -56,8 +57,11 @@ class LocalEngine:
         count = min(cores(), _MOST_WORKERS) if job.num_workers is None else job.num_workers
         self._workers = WorkerPlan(count, job.worker_init_fn)
 
-    def describe_model(self, describe: Callable[[Scorer], ModelFacts]) -> ModelFacts:
-        self._scorer = scorer_of(self._job)
+    @functools.cached_property
+    def _scorer(self) -> Scorer:
+        return scorer_of(self._job)
+
+    def describe_model(self, describe: Callable[[Scorer], T]) -> T:
         return describe(self._scorer)
 
     def survey(self, survey: Survey) -> Inventory:

@@ -38,6 +38,7 @@ class RankRun(Run):
     def _complete(self) -> Ending:
         folder = self._folder
         self._join()
+        self._calibrate()
         earlier_failures = len(folder.record.failed)
         plan, failures, report = self._do_share(self._deal, [folder.rank.index])
         self._identity.note_called(self._engine.finish_scoring())

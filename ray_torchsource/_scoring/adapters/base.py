@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -23,6 +23,9 @@ class Calling:
     device: str | torch.device | None = "auto"
     dtype: torch.dtype | None = None  # For the inputs. Only the command sets it.
     call: Callable[..., Any] | None = None
+    precision: str | None = None
+    # For int8. The job fills it before it scores, and every copy of this `Calling` shares it.
+    calibration: dict[str, Any] = field(default_factory=dict, compare=False)
 
     @property
     def wants_samples(self) -> bool:
@@ -63,7 +66,8 @@ class Adapter:
         """Leaves the model as it is, since a job may want no more than its identity."""
         self.model = model
         self.calling = calling
-        self.backend = Backend(autocast=bool(calling.autocast))
+        calibration = calling.calibration if calling.precision else None
+        self.backend = Backend(autocast=bool(calling.autocast), calibration=calibration)
 
     @staticmethod
     def takes(model: Any, calling: Calling) -> bool:

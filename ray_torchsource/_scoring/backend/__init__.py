@@ -14,5 +14,6 @@ A convolutional network without side effects runs as a program of fused kernels:
 
 All other code runs as it is, and `products.py` only gives its linear layers another kernel.
 
-`backend.py` is what the scorer sees of both.
+`arithmetic.py` names the kernels of float32, and `int8/` has those of int8.
+`backend.py` is what the scorer sees.
 """

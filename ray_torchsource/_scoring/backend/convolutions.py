@@ -20,12 +20,6 @@ class NotFinite(ValueError):
     """A fused ReLU would turn NaN into 0, where torch's passes it on."""
 
 
-def float_kernels(convolutions: list[Convolution], packed: Packed) -> Kernels:
-    """A kernel for each of a graph's convolutions."""
-    finite = finite_nodes(convolutions)
-    return {convolution.last: FloatKernel(convolution, packed, finite) for convolution in convolutions}
-
-
 def finite_nodes(convolutions: list[Convolution]) -> set[fx.Node]:
     """Those that need no check, since a kernel or a pooling has made them from checked tensors."""
     results = {convolution.last for convolution in convolutions}

@@ -3,7 +3,7 @@
 Those are a batch norm, the addition of a residual and an activation, in that order.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -56,6 +56,10 @@ class Convolution:
         tensors = [self.weight, self.bias, *(self.norm or ())[:4]]
         return *map(id, tensors), self.norm and self.norm.eps, repr(self.geometry)
 
+    def without_activation(self) -> "Convolution":
+        """Without its residual too."""
+        return replace(self, residual=None, activation=Activation())
+
     def folded(self) -> tuple[Tensor, Tensor]:
         """The weight and the bias that do the batch norm's work too."""
         weight = self.weight.detach()
@@ -104,12 +108,13 @@ def _plain_convolution(node: fx.Node) -> Convolution | None:
         return None
     if len(node.meta["shape"]) != 4 or isinstance(given["padding"], str):
         return None
-    pairs = [_as_pair(given[name]) for name in ("stride", "padding", "dilation")]
+    pairs = [as_pair(given[name]) for name in ("stride", "padding", "dilation")]
     geometry = Geometry(pairs[0], pairs[1], pairs[2], given["groups"])
     return Convolution(given["input"], given["weight"], given["bias"], geometry, [node])
 
 
-def _as_pair(value: Any) -> list[int]:
+def as_pair(value: Any) -> list[int]:
+    """A size as torch takes it, for the height and the width."""
     if isinstance(value, int):
         return [value, value]
     return [value[0], value[-1]]

@@ -3,16 +3,18 @@
 import functools
 import logging
 import threading
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 
+from ray_torchsource._core.errors import is_out_of_memory
 from ray_torchsource._core.torch_compat import onednn
 from ray_torchsource._core.torch_compat.models import named_children, shallow_copy, state_of, with_children
 from ray_torchsource._core.tree import is_dense
+from ray_torchsource._scoring.backend.arithmetic import Arithmetic
 from ray_torchsource._scoring.backend.channels_last import LEAST_CONVOLUTIONS, with_channels_last
-from ray_torchsource._scoring.backend.convolutions import NotFinite, Packed, float_kernels
+from ray_torchsource._scoring.backend.convolutions import NotFinite, Packed
 from ray_torchsource._scoring.backend.fusing import convolutions_of
 from ray_torchsource._scoring.backend.programs import Program
 from ray_torchsource._scoring.backend.purity import can_be_copied, is_a_librarys, is_pure
@@ -30,6 +32,21 @@ class Owner(Protocol):
     """What a network needs of its back end."""
 
     used: set[str]
+    packed: Packed
+
+    @property
+    def arithmetic(self) -> Arithmetic:
+        """The kernels for this thread's batch."""
+
+
+class _Form(NamedTuple):
+    """All that has to be the same for a batch to go through the same program."""
+
+    shape: torch.Size
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    keywords: tuple[str, ...]
+    arithmetic: Arithmetic
 
 
 def with_fused_networks(module: nn.Module, owner: Owner) -> nn.Module:
@@ -67,8 +84,7 @@ class _Network:
         self._layers = list(module.modules())
         self._state = state_of(self._layers)
         self._lock = threading.Lock()
-        self._programs: dict[Any, Program | None] = {}  # By the input's form. None if there can be none.
-        self._packed: Packed = {}
+        self._programs: dict[_Form, Program | None] = {}  # None if there can be none.
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         with onednn.unobserved():
@@ -78,20 +94,22 @@ class _Network:
         given = [*arguments, *keywords.values()]
         if len(given) != 1 or not _is_images(given[0]) or not _is_plain_inference():
             return self._unfused(*arguments, **keywords)
-        form = (given[0].shape, given[0].stride(), given[0].dtype, *keywords)
-        program = self._program(form, given[0], list(keywords))
-        if program is not None:
-            try:
-                output = program(given[0])
-            except NotFinite:
-                return self._module(*arguments, **keywords)
-            except RuntimeError as error:  # Such as for want of memory, or of a kernel for this shape.
+        arithmetic = self._owner.arithmetic
+        form = _Form(given[0].shape, given[0].stride(), given[0].dtype, tuple(keywords), arithmetic)
+        program = self._program(form, given[0])
+        if program is None:
+            return self._unfused(*arguments, **keywords)
+        try:
+            output = program(given[0])
+        except (NotFinite, RuntimeError) as error:
+            if not arithmetic.is_exact or is_out_of_memory(error):
+                raise
+            if not isinstance(error, NotFinite):  # Such as for want of a kernel for this shape.
                 logger.debug("The program of %s failed: %s", type(self._module).__name__, error)
                 self._programs[form] = None
-            else:
-                self._owner.used.add(FUSED)
-                return output
-        return self._unfused(*arguments, **keywords)
+            return self._module(*arguments, **keywords)
+        self._owner.used.add(FUSED)
+        return output
 
     @functools.cached_property
     def _unfused(self) -> nn.Module:
@@ -99,24 +117,31 @@ class _Network:
             return with_channels_last(self._module, autocast=False)
         return _with_fused_children(self._module, self._owner)
 
-    def _program(self, form: Any, images: Tensor, keywords: list[str]) -> Program | None:
+    def _program(self, form: _Form, images: Tensor) -> Program | None:
         with self._lock:
-            if form not in self._programs and len(self._programs) < _MOST_PROGRAMS:
-                try:
-                    self._programs[form] = self._recorded(images, keywords)
-                except Exception as error:  # The module's own code may raise anything.
-                    logger.debug("%s is not fused: it %s", type(self._module).__name__, error)
-                    self._programs[form] = None
-            return self._programs.get(form)
+            if form in self._programs:
+                return self._programs[form]
+            if len(self._programs) >= _MOST_PROGRAMS:
+                if form.arithmetic.is_exact:
+                    return None
+                del self._programs[next(iter(self._programs))]
+            self._programs[form] = self._recorded(form, images)
+            return self._programs[form]
 
-    def _recorded(self, images: Tensor, keywords: list[str]) -> Program:
+    def _recorded(self, form: _Form, images: Tensor) -> Program | None:
         def call(blank: Tensor) -> Any:
-            return self._module(**{keywords[0]: blank}) if keywords else self._module(blank)
+            if form.keywords:
+                return self._module(**dict.fromkeys(form.keywords, blank))
+            return self._module(blank)
 
-        graph = recorded(call, images)
-        convolutions = convolutions_of(graph)
-        with onednn.unobserved():
-            return Program(graph, convolutions, float_kernels(convolutions, self._packed))
+        try:
+            graph = recorded(call, images)
+            convolutions = convolutions_of(graph)
+            with onednn.unobserved():
+                return Program(graph, convolutions, form.arithmetic.kernels(convolutions, self._owner.packed))
+        except Exception as error:  # The module's own code may raise anything.
+            logger.debug("%s is not fused: it %s", type(self._module).__name__, error)
+            return None
 
 
 def _is_images(value: Any) -> bool:

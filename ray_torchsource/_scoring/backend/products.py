@@ -65,7 +65,7 @@ def _is_plain_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
         return False
     if bias is not None and not (_is_plain(bias) and bias.shape == weight.shape[:1] and bias.is_contiguous()):
         return False
-    return x.ndim >= 2 and x.numel() > 0 and x.shape[-1] == weight.shape[1]
+    return x.ndim > 0 and x.numel() > 0 and x.shape[-1] == weight.shape[1]
 
 
 def _is_plain(tensor: Tensor) -> bool:

@@ -1,0 +1,46 @@
+"""A linear layer in int8."""
+
+import torch
+from torch import Tensor
+
+from ray_torchsource._core.torch_compat import onednn
+from ray_torchsource._core.torch_compat.onednn import Grid, Quantized
+from ray_torchsource._scoring.backend.int8 import LARGEST_WEIGHT
+
+_TINY = 1e-30
+_CENTRED = Grid(1.0, 128)
+
+
+def smoothing_for(weight: Tensor, largest_inputs: Tensor) -> Tensor:
+    """What to divide each input channel by, and to multiply its weights with, as in SmoothQuant.
+
+    A transformer has a few channels with far larger values, beside which the others would round to nothing.
+    """
+    largest_weights = weight.abs().amax(0)
+    # A channel that was small on a few rows may be large on others, so none counts as below the mean.
+    inputs = largest_inputs.clamp_min(largest_inputs.mean() + _TINY)
+    weights = largest_weights.clamp_min(largest_weights.mean() + _TINY)
+    return (inputs / weights).sqrt()
+
+
+class Int8Linear:
+    """It takes and gives float32. A row with NaN gives NaN."""
+
+    def __init__(self, weight: Tensor, smoothing: Tensor) -> None:
+        smoothed = weight.detach() * smoothing
+        steps = smoothed.abs().amax(1).clamp_min(_TINY) / LARGEST_WEIGHT
+        integers = smoothed.div_(steps[:, None]).round_().to(torch.int8)
+        self._weight = onednn.packed_int8_matrix(integers, steps)
+        self._factors = 1 / smoothing
+
+    def __call__(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        x = x * self._factors
+        largest = torch.maximum(x.amax(1, keepdim=True), -x.amin(1, keepdim=True))
+        steps = largest.clamp_min_(_TINY) / 127
+        integers = x.mul_(1 / steps).round_().to(torch.int8)
+        # This adds 128. Torch converts floats to `int8` several times as fast as to `uint8`.
+        values = integers.view(torch.uint8).bitwise_xor_(128)
+        result = onednn.int8_linear(Quantized(values, _CENTRED), self._weight)
+        if bias is None:
+            return result.mul_(steps)
+        return torch.addcmul(bias, result, steps, out=result)
