@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from urllib.parse import quote
 
 import boto3
+from botocore.config import Config
 from moto.server import ThreadedMotoServer
 
 BUCKET = "bucket"
@@ -21,6 +22,20 @@ class S3:
         endpoint = quote(self.endpoint, safe="")
         return f"s3://test:test@{BUCKET}/{key}?endpoint_override={endpoint}&region=us-east-1"
 
+    def client(self):
+        """boto3's client, to set up and check objects without the code under test."""
+        return boto3.client(
+            "s3",
+            endpoint_url=self.endpoint,
+            region_name="us-east-1",
+            aws_access_key_id="test",
+            aws_secret_access_key="test",
+            config=Config(retries={"total_max_attempts": 1}),
+        )
+
+    def create_bucket(self) -> dict:
+        return self.client().create_bucket(Bucket=BUCKET)
+
 
 @contextmanager
 def s3_server() -> Iterator[S3]:
@@ -30,13 +45,7 @@ def s3_server() -> Iterator[S3]:
     server.start()
     try:
         s3 = S3("http://{}:{}".format(*server.get_host_and_port()))
-        boto3.client(
-            "s3",
-            endpoint_url=s3.endpoint,
-            region_name="us-east-1",
-            aws_access_key_id="test",
-            aws_secret_access_key="test",
-        ).create_bucket(Bucket=BUCKET)
+        s3.create_bucket()
         yield s3
     finally:
         server.stop()
