@@ -21,6 +21,7 @@ from urllib.parse import urlsplit
 _PIECE = 2**18
 _LENGTH = re.compile(rb"\r\ncontent-length: *(\d+)")
 _RANGE = re.compile(rb"\r\n(?:x-ms-)?range: *bytes=([^\r]*)")
+_ACCESS_KEY = re.compile(rb" Credential=([^/]*)/")
 _SLOW_DOWN = b"<Error><Code>SlowDown</Code><Message>Too many requests.</Message></Error>"
 
 
@@ -43,6 +44,7 @@ class Proxy:
         refused: How many were answered with 503.
         bytes_down, bytes_up: What the server has sent, and what it has got.
         most_at_once: The most requests that have waited out their delay at the same time.
+        access_keys: Those that requests to S3 were signed with.
     """
 
     def __init__(self, endpoint: str, server: str, delay: float) -> None:
@@ -60,6 +62,7 @@ class Proxy:
         self.bytes_down = 0
         self.bytes_up = 0
         self.most_at_once = 0
+        self.access_keys: set[str] = set()
 
     def refuse_for(self, seconds: float) -> None:
         """Answers every request with 503, from now on for so long."""
@@ -100,6 +103,8 @@ class Proxy:
         wanted = _RANGE.search(headers)
         request = Request(method, target, wanted and wanted[1].decode())
         self.requests.append(request)
+        if signed := _ACCESS_KEY.search(head):
+            self.access_keys.add(signed[1].decode())
         await self._wait()
         if time.monotonic() < self._refusing_until or self.refuses(request):
             self.refused += 1
@@ -148,9 +153,12 @@ async def _refuse(
         to_client.write(b"HTTP/1.1 100 Continue\r\n\r\n")
     async for _ in _body(headers, from_client):
         pass
-    body = b"" if request.method == "HEAD" else _SLOW_DOWN
-    head = b"HTTP/1.1 503 Service Unavailable\r\nContent-Type: application/xml\r\nContent-Length: %d\r\n\r\n"
-    to_client.write(head % len(body) + body)
+    to_client.write(b"HTTP/1.1 503 Service Unavailable\r\n")
+    if request.method == "HEAD":  # With a Content-Type, Azure's library would parse the missing body, and abort.
+        to_client.write(b"Content-Length: 0\r\n\r\n")
+    else:
+        to_client.write(b"Content-Type: application/xml\r\nContent-Length: %d\r\n\r\n" % len(_SLOW_DOWN))
+        to_client.write(_SLOW_DOWN)
 
 
 @contextmanager

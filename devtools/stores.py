@@ -100,7 +100,16 @@ def seaweedfs() -> Iterator[S3]:
     command += ["-s3.port.iceberg=0", "-master.volumeSizeLimitMB=256", "-volume.max=64"]
     command += [f"-{name}={port}" for name, port in ports.items()]
     s3 = S3(f"http://127.0.0.1:{ports['s3.port']}")
-    with _running(command, s3.create_bucket, AWS_ACCESS_KEY_ID="test", AWS_SECRET_ACCESS_KEY="test"):
+
+    def takes_an_upload() -> bool:
+        """It answers some seconds before it has a place for objects."""
+        client = s3.client()
+        if not client.list_buckets()["Buckets"]:
+            s3.create_bucket()
+        client.put_object(Bucket=BUCKET, Key="first", Body=bytes(2**20))
+        return client.delete_object(Bucket=BUCKET, Key="first")
+
+    with _running(command, takes_an_upload, AWS_ACCESS_KEY_ID="test", AWS_SECRET_ACCESS_KEY="test"):
         yield s3
 
 
@@ -125,7 +134,10 @@ def azurite() -> Iterator[Azure]:
 def gcs_emulator() -> Iterator[Gcs]:
     (port,) = _free_ports(1)
     gcs = Gcs(f"http://127.0.0.1:{port}")
-    command = [sys.executable, "-m", "gcp_storage_emulator", "start", "--host", "127.0.0.1", "--port", str(port)]
+    # By itself it serves one connection at a time, and so blocks behind a client that keeps a file open.
+    start = "import http.server as s, runpy; s.HTTPServer = s.ThreadingHTTPServer; "
+    start += "runpy.run_module('gcp_storage_emulator', run_name='__main__')"
+    command = [sys.executable, "-c", start, "start", "--host", "127.0.0.1", "--port", str(port)]
     command += ["--in-memory", "--default-bucket", BUCKET]
 
     def has_bucket() -> bool:

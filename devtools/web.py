@@ -48,6 +48,10 @@ class _Handler(BaseHTTPRequestHandler):
         else:
             self.answer(200, content)
 
+    def do_POST(self) -> None:
+        self.body = self.rfile.read(int(self.headers["Content-Length"]))
+        self.do_GET()
+
     def answer(self, status: int, body: bytes = b"", headers: dict | None = None) -> None:
         self.send_response(status)
         for name, value in ({"Content-Length": len(body)} | (headers or {})).items():

@@ -65,19 +65,20 @@ def reopen_files() -> None:
         _replace(descriptor, own)
 
 
-def cut_connections() -> None:
+def cut_connections(port: int | None = None) -> None:
     """Makes each connection to a server look closed in this process, and leaves it open in the others.
 
     Processes that share one would read each other's answers. Most clients connect anew, and the others raise.
+    With `port`, only those to that port are cut.
     """
     for descriptor, status in _inherited():
-        if stat.S_ISSOCK(status.st_mode) and _leads_to_a_server(descriptor):
+        if stat.S_ISSOCK(status.st_mode) and _leads_to_a_server(descriptor, port):
             ours, theirs = socket.socketpair()
             theirs.close()
             _replace(descriptor, ours.detach())
 
 
-def _leads_to_a_server(descriptor: int) -> bool:
+def _leads_to_a_server(descriptor: int, port: int | None) -> bool:
     """Unlike a pair of sockets, which `multiprocessing` makes for processes to share."""
     try:
         # With this type, Python leaves the socket's blocking mode alone, which all processes share.
@@ -86,7 +87,8 @@ def _leads_to_a_server(descriptor: int) -> bool:
         return False
     try:
         is_stream = connection.getsockopt(socket.SOL_SOCKET, socket.SO_TYPE) == socket.SOCK_STREAM
-        return is_stream and bool(connection.getpeername())
+        server = connection.getpeername()
+        return is_stream and bool(server) and (port is None or server[1:2] == (port,))
     except OSError:
         return False
     finally:

@@ -3,6 +3,7 @@
 import logging
 import mmap
 import random
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
@@ -71,6 +72,8 @@ class Patience:
         began = self._note_a_failure()
         pause = FIRST_PAUSE
         while (waited := time.monotonic() - began) < PATIENCE_SECONDS:
+            if getattr(threading, "_SHUTTING_DOWN", False):  # Python waits for a pool's threads as it ends.
+                return
             if waited >= QUIET_SECONDS:
                 self._say_so()
             yield pause * _jitter.uniform(0.5, 1.0)  # Or all threads would come back at the same moment.

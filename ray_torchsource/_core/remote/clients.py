@@ -2,13 +2,17 @@
 
 import contextlib
 import errno
+import os
 import re
 from datetime import datetime
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
+from urllib.parse import urlsplit
 
 import pyarrow as pa
 from pyarrow import fs
 
+_OPEN_OBJECTS = 64
 # Arrow raises a plain OSError whatever the cause, so only the words of each vendor's library tell them apart.
 _BUSY = re.compile(
     r"AWS Error (SLOW_DOWN|SERVICE_UNAVAILABLE|INTERNAL_FAILURE|THROTTLING|REQUEST_TIMEOUT)\b"
@@ -81,34 +85,52 @@ class Client:
 
     def fetch_range(self, path: str, start: int, length: int) -> Fetched:
         with self.filesystem.open_input_file(path) as file:
-            content = b""
-            if start < file.size():
-                content = file.read_at(min(length, file.size() - start), start)
-            return Fetched(content, self._version_of(path, file))
+            return self._range_of(path, file, start, length)
+
+    def _range_of(self, path: str, file: pa.NativeFile, start: int, length: int) -> Fetched:
+        content = b""
+        if start < file.size():
+            content = file.read_at(min(length, file.size() - start), start)
+        return Fetched(content, self._version_of(path, file))
+
+    def version(self, path: str) -> Version:
+        info = self.filesystem.get_file_info(path)
+        if not info.is_file:
+            raise FileNotFoundError(f"{path} does not exist.")
+        return Version(info.size, (info.mtime_ns or 0) // 10**9)
+
+    def _version_of(self, path: str, file: pa.NativeFile) -> Version:
+        return self.version(path)
+
+    def upload(self, path: str, content: pa.Buffer) -> None:
+        # In one call, since Arrow publishes whatever a stream holds when an exception closes it.
+        with self.filesystem.open_output_stream(path, compression=None) as stream:
+            stream.write(content)
+
+
+class EtagClient(Client):
+    """A store that tells an object's ETag and time as it is opened, and has no rename."""
+
+    renames = False
 
     def version(self, path: str) -> Version:
         with self.filesystem.open_input_file(path) as file:
             return self._version_of(path, file)
 
     def _version_of(self, path: str, file: pa.NativeFile) -> Version:
-        told = {name.lower(): value.decode() for name, value in file.metadata().items()}
-        written = told.get("last-modified") or told.get("updated")
-        if written is None:
-            return Version(file.size(), (self.filesystem.get_file_info(path).mtime_ns or 0) // 10**9)
-        return Version(file.size(), int(datetime.fromisoformat(written).timestamp()), told.get("etag", ""))
-
-    def upload(self, path: str, content: pa.Buffer) -> None:
-        # In one call, since Arrow publishes whatever a stream holds when an exception closes it.
-        with self._open_for_upload(path) as stream:
-            stream.write(content)
-
-    def _open_for_upload(self, path: str) -> pa.NativeFile:
-        return self.filesystem.open_output_stream(path, compression=None)
+        told = file.metadata()
+        written = datetime.fromisoformat(told["Last-Modified"].decode())
+        return Version(file.size(), int(written.timestamp()), told.get("ETag", b"").decode())
 
 
 class GcsClient(Client):
     uploads_whole = True
     renames = False
+
+    def __init__(self, filesystem: fs.FileSystem) -> None:
+        super().__init__(filesystem)
+        # Opening takes two requests, and one holds the GIL. An open object stays at its version.
+        self._opened = lru_cache(_OPEN_OBJECTS)(filesystem.open_input_file)
 
     @classmethod
     def at(cls, uri: str) -> Client:
@@ -116,6 +138,21 @@ class GcsClient(Client):
         if "retry_limit_seconds=" not in uri:
             uri += ("&" if "?" in uri else "?") + "retry_limit_seconds=2"
         return super().at(uri)
+
+    def is_out_of_reach(self, error: Exception) -> bool:
+        """Arrow reports an object as closed whose first bytes did not come."""
+        return super().is_out_of_reach(error) or "operation on closed file" in str(error)
+
+    def fetch_range(self, path: str, start: int, length: int) -> Fetched:
+        try:
+            return self._range_of(path, self._opened(path), start, length)
+        except (OSError, ValueError):  # The version that was opened may have been replaced.
+            self._opened.cache_clear()
+            return self._range_of(path, self._opened(path), start, length)
+
+    def _version_of(self, path: str, file: pa.NativeFile) -> Version:
+        written = datetime.fromisoformat(file.metadata()["updated"].decode())
+        return Version(file.size(), int(written.timestamp()))
 
     def list(self, selector: fs.FileSelector) -> list[fs.FileInfo]:
         """Arrow's own listing omits a folder that has no placeholder object, as most have not."""
@@ -133,10 +170,25 @@ class GcsClient(Client):
         return list(found.values())
 
 
-class AzureClient(Client):
+class AzureClient(EtagClient):
     """Arrow begins an upload by writing an empty blob, and moves only in a hierarchical namespace."""
 
-    renames = False
+    def __init__(self, filesystem: fs.FileSystem, port: int) -> None:
+        super().__init__(filesystem)
+        _cut_in_forks(port)
+
+    @classmethod
+    def at(cls, uri: str) -> Client:
+        usual_port = 80 if "enable_tls=false" in uri else 443
+        return cls(fs.FileSystem.from_uri(uri)[0], urlsplit(uri).port or usual_port)
+
+
+@cache
+def _cut_in_forks(port: int) -> None:
+    """Azure's library has one pool of connections for all clients, which a fork would go on using."""
+    from ray_torchsource._core.forks import cut_connections
+
+    os.register_at_fork(after_in_child=partial(cut_connections, port))
 
 
 class FsspecClient(Client):
@@ -158,12 +210,6 @@ class FsspecClient(Client):
         if start >= version.size:
             return Fetched(b"", version)
         return Fetched(self._fsspec.cat_file(path, start=start, end=start + length), version)
-
-    def version(self, path: str) -> Version:
-        info = self.filesystem.get_file_info(path)
-        if not info.is_file:
-            raise FileNotFoundError(f"{path} does not exist.")
-        return Version(info.size, (info.mtime_ns or 0) // 10**9)
 
     def upload(self, path: str, content: pa.Buffer) -> None:
         if not self._is_an_object_store:

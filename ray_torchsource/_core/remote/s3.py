@@ -26,7 +26,7 @@ from botocore.exceptions import BotoCoreError, ClientError, HTTPClientError
 from botocore.exceptions import ConnectionError as NoConnection
 from pyarrow import fs
 
-from ray_torchsource._core.remote.clients import Client, Fetched, Version
+from ray_torchsource._core.remote.clients import EtagClient, Fetched, Version
 from ray_torchsource._core.retries import MayPass
 
 _CONNECTIONS = 256
@@ -40,11 +40,10 @@ def options_of(filesystem: fs.S3FileSystem) -> dict[str, Any]:
     return options
 
 
-class S3Client(Client):
+class S3Client(EtagClient):
     """A client for the store that `options`, the arguments of Arrow's `S3FileSystem`, describe."""
 
     uploads_whole = True
-    renames = False
 
     def __init__(self, options: dict[str, Any]) -> None:
         self._options = options | {"allow_delayed_open": True}  # A small upload then takes one request.

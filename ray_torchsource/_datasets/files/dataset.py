@@ -1,32 +1,31 @@
 """`Files`, and the base that it shares with the datasets of images, audio and video."""
 
 import io
-import os
-import threading
-import time
-from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import IO, Any, ClassVar
 
 import pyarrow as pa
 from torch.utils.data import Dataset
 
-from ray_torchsource._datasets.files.file import File, fetch_many
+from ray_torchsource._datasets.ahead import Guesser, ReadsAhead
+from ray_torchsource._datasets.files.file import File
 from ray_torchsource._datasets.files.keys import key_of, name_of
 from ray_torchsource._datasets.files.layout import FileKind, find_classes
 from ray_torchsource._datasets.files.listing import Source, list_files
 from ray_torchsource._datasets.files.metadata import find_metadata
+from ray_torchsource._datasets.files.upcoming import Started, upcoming_of
 from ray_torchsource._datasets.keyed import Hashes, Indices, file_hashes
 
 Sample = dict[str, Any]
 
 
-class FileDataset(Dataset[Sample]):
+class FileDataset(ReadsAhead, Dataset[Sample]):
     """A sample for each listed file: the fields that a subclass makes of it, `label`, `path` and metadata."""
 
     _kind: ClassVar[FileKind]
     _has_labels: ClassVar[bool] = True
     _later_fields: ClassVar[tuple[str, ...]] = ()  # Those that a sample's rows get when it is expanded.
+    _fetches_early: ClassVar[bool] = True  # Whether files are fetched before their batch is asked for.
 
     def __init__(self, source: Source) -> None:
         self._files = list_files(source, self._kind)
@@ -34,6 +33,8 @@ class FileDataset(Dataset[Sample]):
         self._metadata = find_metadata(self._files)
         self.classes = self._find_classes()
         self.class_to_idx = {name: label for label, name in enumerate(self.classes)}
+        if self._fetches_early and not self._files.is_local:
+            self._guesser = Guesser()
 
     def __repr__(self) -> str:
         facts = [f"{len(self._files):,} {self._kind.noun}s"]
@@ -48,27 +49,42 @@ class FileDataset(Dataset[Sample]):
 
     def __getitem__(self, index: int) -> Sample:
         file = self._files[index]
-        content = None if file.is_local else _failed_batch.take(file)
-        if content is None:
-            content = self._fetch(file)
-        return self._sample(index, file, content)
+        if file.is_local:
+            return self._sample(index, file, self._fetch(file))
+        self._guess_after([index])
+        return self._sample(index, file, self._fetched(int(index), file, {}))
 
     def __getitems__(self, indices: Sequence[int]) -> list[Sample]:
-        # A subclass's own `__getitem__` must run, though DataLoader prefers this method.
-        if self._files.is_local or type(self).__getitem__ is not FileDataset.__getitem__:
+        if self._files.is_local:
             return [self[index] for index in indices]
-        files = [self._files[index] for index in indices]
-        outcomes = fetch_many(self._fetch, files)
-        contents = []
+        self._announce(indices)
+        # A subclass's own `__getitem__` must run, though DataLoader prefers this method.
+        if type(self).__getitem__ is not FileDataset.__getitem__:
+            return [self[index] for index in indices]
+        self._guess_after(indices)
+        taken: dict[int, Started] = {}
         samples = []
         try:
-            for index, file, content in zip(indices, files, outcomes, strict=True):
-                contents.append(content)
-                samples.append(self._sample(index, file, content))
+            for index in map(int, indices):
+                file = self._files[index]
+                samples.append(self._sample(index, file, self._fetched(index, file, taken)))
         except Exception:
-            _failed_batch.keep(files, [*contents, *outcomes])
+            upcoming_of(self._files).put_back(taken)
             raise
         return samples
+
+    def _announce(self, indices: Sequence[int]) -> None:
+        if len(self) == len(self._files):  # A subclass with a length of its own has other indices.
+            upcoming_of(self._files).announce(self._files, map(int, indices), self._fetch)
+
+    def _fetched(self, index: int, file: File, taken: dict[int, Started]) -> Any:
+        """What `_fetch` gives, from the file's request if it was announced. That is noted in `taken`."""
+        upcoming = upcoming_of(self._files)
+        started = taken.get(index) or upcoming.take(index, self._fetch)
+        if started is None:
+            return upcoming.fetch_now(file, self._fetch)
+        taken[index] = started
+        return started.outcome.result()
 
     def _fetch(self, file: File) -> Any:
         """The part of making a sample that waits for a server. Many run at a time, in threads.
@@ -82,8 +98,6 @@ class FileDataset(Dataset[Sample]):
         raise NotImplementedError
 
     def _sample(self, index: int, file: File, content: Any) -> Sample:
-        if isinstance(content, Exception):
-            raise content
         sample = self._fields(file, content)
         if self.classes:
             sample["label"] = self._label(file.key)
@@ -182,7 +196,7 @@ class _KeyedFiles:
         return self._files.keys.take(indices)
 
     def stamps(self, indices: Indices) -> Hashes | None:
-        if self._files.has_urls:
+        if not self._files.has_times:
             return None
         sizes = self._files.sizes[indices].tolist()
         times = self._files.times[indices].tolist()
@@ -190,32 +204,3 @@ class _KeyedFiles:
         if (metadata := self._dataset._metadata) is not None:
             labels = [f"{label} {row}" for label, row in zip(labels, metadata.texts(indices), strict=True)]
         return file_hashes(zip(sizes, times, labels, strict=True))
-
-
-class _FailedBatch(threading.local):
-    """What was fetched for this thread's last batch, if that failed.
-
-    A reader then asks for the batch's samples one by one, to find the bad one. Without this, one dead URL
-    would have all the others downloaded again, and one at a time.
-    """
-
-    _FRESH_SECONDS = 60.0
-
-    def __init__(self) -> None:
-        self.keep([], [])
-
-    def keep(self, files: list[File], contents: list[Any]) -> None:
-        self._left = deque(pair for pair in zip(files, contents, strict=True) if not pair[0].is_local)
-        self._process = os.getpid()
-        self._deadline = time.monotonic() + self._FRESH_SECONDS
-
-    def take(self, file: File) -> Any:
-        """The content or the error of the batch's next file. Any other file gets None, and ends the batch."""
-        is_fresh = self._process == os.getpid() and time.monotonic() < self._deadline
-        if self._left and is_fresh and self._left[0][0] == file:
-            return self._left.popleft()[1]
-        self._left.clear()
-        return None
-
-
-_failed_batch = _FailedBatch()

@@ -121,8 +121,11 @@ def fetch_many(
         except Exception as error:
             return error
 
-    with ThreadPoolExecutor(at_once, thread_name_prefix="rts-files") as threads:
+    threads = ThreadPoolExecutor(at_once, thread_name_prefix="rts-files")
+    try:
         yield from threads.map(outcome, items)
+    finally:
+        threads.shutdown(wait=False, cancel_futures=True)  # Ctrl-C must not wait for a store that is away.
 
 
 def fetch_all(fetch: Callable[[T], R], items: Iterable[T], *, together: bool = True) -> list[R]:

@@ -39,6 +39,7 @@ class FileList:
         self.keys = pa.array([file.key for file in files], pa.large_string())
         self.sizes = np.array([file.size for file in files], np.int64)
         self.times = np.array([file.mtime_ns for file in files], np.int64)
+        self._has_any_time = bool(self.times.any())
         if root is None:
             numbers = {store: number for number, store in enumerate(self.stores)}
             self._store_numbers = np.array([numbers[file.store] for file in files], np.int32)
@@ -62,9 +63,9 @@ class FileList:
         return map(self.__getitem__, range(len(self)))
 
     @property
-    def has_urls(self) -> bool:
-        """Whether some files have no size and time, so that only their content shows a change."""
-        return None in self.stores
+    def has_times(self) -> bool:
+        """False for URLs, and for a store that gives none. Then only a file's content shows a change."""
+        return None not in self.stores and (self.is_local or self._has_any_time)
 
     @property
     def is_local(self) -> bool:

@@ -73,6 +73,7 @@ class VideoFolder(FileDataset):
 
     _kind = VIDEOS
     _later_fields = ("image", "seconds")
+    _fetches_early = False  # A video may be gigabytes.
 
     def __init__(
         self,

@@ -66,7 +66,7 @@ class Catalog:
         return pc.binary_join_element_wise(self.shards.names.take(numbers), in_order, slash)
 
     def stamps(self, indices: Indices) -> Hashes | None:
-        if self.shards.files.has_urls:
+        if not self.shards.files.has_times:
             return None
         numbers, _ = self.locate(indices)
         return self._stamps[numbers]
