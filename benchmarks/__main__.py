@@ -15,6 +15,7 @@ SUITES = [
     "expanding",
     "updating",
     "tar_shards",
+    "stores",
     "reading",
     "streams",
     "predicting",

@@ -154,7 +154,9 @@ async def _refuse(
     async for _ in _body(headers, from_client):
         pass
     to_client.write(b"HTTP/1.1 503 Service Unavailable\r\n")
-    if request.method == "HEAD":  # With a Content-Type, Azure's library would parse the missing body, and abort.
+    if (
+        request.method == "HEAD"
+    ):  # With a Content-Type, Azure's library would parse the missing body, and abort.
         to_client.write(b"Content-Length: 0\r\n\r\n")
     else:
         to_client.write(b"Content-Type: application/xml\r\nContent-Length: %d\r\n\r\n" % len(_SLOW_DOWN))

@@ -1,6 +1,6 @@
-"""Real servers and emulators of object stores on loopback, and mounts of a bucket. `make stores` installs them.
+"""Servers and emulators of object stores on loopback, and mounts of a bucket.
 
-Each server has one empty bucket, and its `uri(key)` holds all that a client needs.
+`make stores` installs them. Each server has one empty bucket, and `uri(key)` holds all that a client needs.
 """
 
 import base64
@@ -94,7 +94,9 @@ def _succeeds(check: Callable[[], object]) -> bool:
 @contextmanager
 def seaweedfs() -> Iterator[S3]:
     """A real S3 server, which checks signatures."""
-    names = [f"{server}.port{kind}" for server in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")]
+    names = [
+        f"{server}.port{kind}" for server in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")
+    ]
     ports = dict(zip(names, _free_ports(len(names)), strict=True))
     command = [SEAWEEDFS, "server", "-s3", "-dir=.", "-ip=127.0.0.1", "-master.telemetry=false"]
     command += ["-s3.port.iceberg=0", "-master.volumeSizeLimitMB=256", "-volume.max=64"]

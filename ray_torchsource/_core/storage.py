@@ -34,7 +34,8 @@ T = TypeVar("T")
 STAGED = ".staged-"  # How the name of a file begins that is not yet published.
 _CANNOT_RENAME = (errno.ENOSYS, errno.EOPNOTSUPP, errno.EPERM, errno.EXDEV)
 _THROUGH_FSSPEC = ("fsspec+", "hf://")
-_CLIENTS = {"gcs": GcsClient, "abfs": AzureClient}
+_LOCAL_THROUGH_FSSPEC = ("fsspec+file://", "fsspec+local://")
+_CLIENTS: dict[str, type[Client]] = {"gcs": GcsClient, "abfs": AzureClient}
 _PERCENT_ESCAPE = re.compile(r"%[0-9A-Fa-f]{2}")
 
 
@@ -220,22 +221,22 @@ def _escaped(uri: str) -> str:
 
 def _opened(uri: str) -> tuple[fs.FileSystem, str]:
     escaped = _escaped(uri)
-    filesystem, path = fs.FileSystem.from_uri(escaped)
-    if isinstance(filesystem, fs.LocalFileSystem):
-        return filesystem, path
     connect: Callable[[], Client]
-    if uri.startswith(_THROUGH_FSSPEC):
-        if uri.startswith(("fsspec+file://", "fsspec+local://")):
-            return fs.LocalFileSystem(), path
-        connect = partial(FsspecClient.at, escaped)
-    elif filesystem.type_name == "s3":
+    if uri.lower().startswith("s3://"):
         from ray_torchsource._core.remote import s3  # botocore is slow to import.
 
-        connect = partial(s3.S3Client, s3.options_of(filesystem))
+        options, path = s3.parse(escaped)
+        connect = partial(s3.S3Client, options)
     else:
-        connect = partial(_CLIENTS.get(filesystem.type_name, Client).at, escaped)
-    host = redact(split_uri(uri)[0]).replace("***@", "")
-    return fs.PyFileSystem(Remote(host, connect)), path
+        filesystem, path = fs.FileSystem.from_uri(escaped)
+        if isinstance(filesystem, fs.LocalFileSystem) or uri.startswith(_LOCAL_THROUGH_FSSPEC):
+            return fs.LocalFileSystem(), path
+        kind = _CLIENTS.get(filesystem.type_name, Client)
+        if uri.startswith(_THROUGH_FSSPEC):
+            kind = FsspecClient
+        connect = partial(kind.at, escaped)
+    name = redact(split_uri(uri)[0]).replace("***@", "")
+    return fs.PyFileSystem(Remote(name, connect)), path
 
 
 def as_stored(filesystem: fs.FileSystem, path: str, uri: str) -> str:

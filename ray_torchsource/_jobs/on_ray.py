@@ -146,14 +146,20 @@ class RayEngine:
         return whole.call(partial(_scored_again, job, recheck), num_cpus=0)
 
     def submit(self, function: Any, *arguments: Any) -> Future[Any]:
+        if self._is_in_memory():
+            return in_a_thread(function, arguments)
         # A local path means this machine's disk, which other nodes need not share.
         is_here = self._folder.place is None or self._folder.place.is_local
         return whole.submit(function, *arguments, here=is_here)
 
     def stage(self, staging: Staging, values: list[Any], nbytes: int) -> Future[StagedPart]:
-        if nbytes <= _DRIVERS_BYTES:
+        if nbytes <= _DRIVERS_BYTES or self._is_in_memory():
             return in_a_thread(staging, whole.fetched(values))
         return self.submit(staging, *values)
+
+    def _is_in_memory(self) -> bool:
+        """Whether the folder is one that only this process sees."""
+        return self._folder.place is not None and self._folder.place.store.is_in_memory
 
     def finish_scoring(self) -> None:
         """The workers had only copies."""

@@ -8,6 +8,7 @@ Arrow lists, writes and deletes. Two things are done without it:
   most 25 requests in flight.
 """
 
+import contextlib
 import threading
 from email.utils import parsedate_to_datetime
 from functools import lru_cache
@@ -30,14 +31,23 @@ from ray_torchsource._core.remote.clients import EtagClient, Fetched, Version
 from ray_torchsource._core.retries import MayPass
 
 _CONNECTIONS = 256
+# For each request. Our own tries repeat a whole listing or upload, which may take thousands.
+_ARROW_TRIES = 3
 _TIMEOUT = urllib3.Timeout(connect=5.0, read=20.0)
 _BUSY = (408, 429, 500, 502, 503, 504)
 
 
-def options_of(filesystem: fs.S3FileSystem) -> dict[str, Any]:
-    """The arguments that build the file system again, with the region that Arrow has looked up."""
+def parse(uri: str) -> tuple[dict[str, Any], str]:
+    """The arguments of Arrow's `S3FileSystem` for an escaped URI, with the bucket's region, and the path."""
+    scheme, _, rest = uri.partition("://")
+    has_keys = "@" in urlsplit(uri).netloc
+    if not has_keys:  # Or Arrow would set up its own search for credentials, which stalls in a fork.
+        uri = f"{scheme}://none:none@{rest}"
+    filesystem, path = fs.FileSystem.from_uri(uri)
     _, (options,) = filesystem.__reduce__()
-    return options
+    if not has_keys:
+        options.update(access_key=None, secret_key=None, session_token=None)
+    return options, path
 
 
 class S3Client(EtagClient):
@@ -47,6 +57,7 @@ class S3Client(EtagClient):
 
     def __init__(self, options: dict[str, Any]) -> None:
         self._options = options | {"allow_delayed_open": True}  # A small upload then takes one request.
+        self._options["retry_strategy"] = fs.AwsStandardS3RetryStrategy(_ARROW_TRIES)
         self._lock = threading.Lock()
         self._session: Any = None
         self._credentials: Any = None
@@ -54,7 +65,7 @@ class S3Client(EtagClient):
         self._pool = urllib3.PoolManager(
             maxsize=_CONNECTIONS, ca_certs=options.get("tls_ca_file_path") or None
         )
-        self._reads_directly = True
+        self._get_works: bool | None = None  # Whether our own GET does, which the first read shows.
 
     @property
     def filesystem(self) -> fs.FileSystem:
@@ -96,7 +107,7 @@ class S3Client(EtagClient):
         if response is not None and response.status == 200:
             return response.data
         content = super().read(path)
-        self._reads_directly = False
+        self._get_works = bool(self._get_works)
         return content
 
     def fetch_range(self, path: str, start: int, length: int) -> Fetched:
@@ -108,16 +119,16 @@ class S3Client(EtagClient):
             return Fetched(response.data, version)
         fetched = super().fetch_range(path, start, length)
         if start < fetched.version.size:
-            self._reads_directly = False
+            self._get_works = bool(self._get_works)
         return fetched
 
     def _get(self, path: str, headers: dict[str, str]) -> urllib3.BaseHTTPResponse | None:
         """One signed GET.
 
-        Where it gives no content, the caller asks Arrow, which names the cause. If Arrow can read what this
-        cannot, as in a directory bucket or under a private certificate, it gets all further reads.
+        Where it gives no content, the caller asks Arrow, which names the cause. If only Arrow can read from
+        this store, as from a directory bucket or under a private certificate, it gets all further reads.
         """
-        if not self._reads_directly:
+        if self._get_works is False:
             return None
         bucket, _, key = path.partition("/")
         if {".", ".."} & set(key.split("/")):  # urllib3 would resolve these, and so ask for another key.
@@ -139,12 +150,14 @@ class S3Client(EtagClient):
                 redirect=False,
                 decode_content=False,  # An object that is stored with a Content-Encoding stays as it is.
             )
-        except urllib3.exceptions.SSLError:
-            return None
         except urllib3.exceptions.HTTPError as error:
-            raise ConnectionError(f"{path} could not be read: {error}") from None
+            if self._get_works:
+                raise ConnectionError(f"{path} could not be read: {error}") from None
+            return None
         if response.status in _BUSY:
             raise MayPass(f"it answered {response.status} {response.reason}")
+        if response.status in (200, 206):
+            self._get_works = True
         return response
 
 
@@ -155,10 +168,19 @@ def _bucket_url(bucket: str, region: str, scheme: str, endpoint: str) -> str:
         return f"{endpoint.rstrip('/')}/{bucket}/"
     if endpoint:
         return f"{scheme}://{endpoint.rstrip('/')}/{bucket}/"
-    # botocore knows each region's hosts, and reads the user's settings. This sends nothing.
-    config = Config(signature_version=UNSIGNED, s3={"us_east_1_regional_endpoint": "regional"})
+    # botocore knows each region's hosts, and reads the user's settings. Its request is stopped unsent.
+    urls = []
+
+    def stop(request: Any, **_: Any) -> None:
+        urls.append(request.url)
+        raise StopIteration
+
+    config = Config(signature_version=UNSIGNED)
     client = botocore.session.Session().create_client("s3", region, use_ssl=scheme == "https", config=config)
-    return client.generate_presigned_url("get_object", {"Bucket": bucket, "Key": "key"}).removesuffix("key")
+    client.meta.events.register("request-created", stop)
+    with contextlib.suppress(StopIteration):
+        client.get_object(Bucket=bucket, Key="key")
+    return urls[0].removesuffix("key")
 
 
 @lru_cache
