@@ -7,7 +7,7 @@ ON_EVERY_RAY := tests/_ray tests/test_contract.py
 # Modules are compiled when first imported. Without that cache, every Ray worker would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint release bench models
+.PHONY: demo test lint release bench models stores
 
 demo: .venv/.demo
 	$(BIN)/python -m examples.demo
@@ -21,13 +21,13 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-release: models .venv/oldest-ray .venv/seaweedfs
+release: models .venv/oldest-ray stores
 	$(BIN)/python -m devtools.models --release
 	ALL_EXAMPLES=1 $(BIN)/python -m pytest -q -m 'release or hypothesis'
 	PYTHONPATH=$(CURDIR)/.venv/oldest-ray $(BIN)/python -m pytest -q $(ON_EVERY_RAY)
 	$(BIN)/python -m release_tests
 
-bench: models .venv/peers
+bench: models .venv/peers .venv/seaweedfs
 	$(BIN)/python -m devtools.models --release
 	$(BIN)/python -m benchmarks $(SUITES)
 
@@ -54,6 +54,18 @@ models: .venv/.dev
 # The release tests' S3 server.
 .venv/seaweedfs: | $(BIN)/python
 	micromamba create --yes --quiet --prefix $(CURDIR)/$@ --channel conda-forge seaweedfs
+
+# What devtools/stores.py starts.
+stores: .venv/seaweedfs .venv/azurite .venv/rclone .venv/emulators
+
+.venv/azurite: | $(BIN)/python
+	npm install --silent --no-audit --no-fund --prefix $@ azurite
+
+.venv/rclone: | $(BIN)/python
+	micromamba create --yes --quiet --prefix $(CURDIR)/$@ --channel conda-forge rclone
+
+.venv/emulators: | $(BIN)/python
+	$(INSTALL) --target $@ gcp-storage-emulator mfusepy
 
 .venv/oldest-ray: .venv/.dev
 	rm -rf $@

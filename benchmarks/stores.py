@@ -81,7 +81,9 @@ def write_photos(folder: Path, s3: S3, count: int) -> None:
 
 def compare(folder: Path, far: S3, count: int, passes: int, seconds: float, options: dict) -> Row:
     sources = {"disk": str(folder / "photos"), "store": far.uri("photos")}
-    sides = {name: partial(score, source, folder / "out", seconds, options) for name, source in sources.items()}
+    sides = {
+        name: partial(score, source, folder / "out", seconds, options) for name, source in sources.items()
+    }
     taken = race(sides, passes=passes, warm=0)
     what = "resized to 224" if options else "of 640 x 640"
     return Row(

@@ -222,7 +222,7 @@ def test_a_wrong_password_fails_at_once_and_is_not_shown(seaweedfs, azurite, mon
         seaweedfs.uri("a").replace(":test@", ":wrong@"),
         azurite.uri("a").replace("sig=", "sig=wrong"),
     ):
-        with pytest.raises(OSError, match="ACCESS_DENIED|403") as raised:
+        with pytest.raises(OSError, match=r"ACCESS_DENIED|403") as raised:
             rts.Files(wrong)
         assert "wrong" not in str(raised.value)
 

@@ -156,7 +156,7 @@ def test_once_one_request_has_given_up_the_next_does_not_wait_again(proxy, hasty
     proxy.refuse_for(600)
     for _ in range(2):
         proxy.reset_counts()
-        with pytest.raises(OSError, match="s3://bucket has been busy or out of reach.*503"):
+        with pytest.raises(OSError, match=r"s3://bucket has been busy or out of reach.*503"):
             store.read(path)
     assert len(proxy.requests) == 1
 
@@ -242,5 +242,5 @@ def test_credentials_are_renewed_before_they_end_and_a_refusal_is_final(
         assert file.read() == store.read(path) == b"content"
     assert first_keys and proxy.access_keys and not first_keys & proxy.access_keys
     (tmp_path / "token").write_text("another token")
-    with pytest.raises(PermissionError, match="No credentials for S3 could be had.*AccessDenied"):
+    with pytest.raises(PermissionError, match=r"No credentials for S3 could be had.*AccessDenied"):
         store.read(path)
