@@ -127,4 +127,5 @@ def _forget_the_parents_requests() -> None:
 
 
 _by_list: WeakKeyDictionary[FileList, Upcoming] = WeakKeyDictionary()
-os.register_at_fork(after_in_child=_forget_the_parents_requests)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_the_parents_requests)
