@@ -188,7 +188,8 @@ def _cut_in_forks(port: int) -> None:
     """Azure's library has one pool of connections for all clients, which a fork would go on using."""
     from ray_torchsource._core.forks import cut_connections
 
-    os.register_at_fork(after_in_child=partial(cut_connections, port))
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=partial(cut_connections, port))
 
 
 class FsspecClient(Client):

@@ -57,10 +57,10 @@ class FileDataset(ReadsAhead, Dataset[Sample]):
     def __getitems__(self, indices: Sequence[int]) -> list[Sample]:
         if self._files.is_local:
             return [self[index] for index in indices]
-        self._announce(indices)
         # A subclass's own `__getitem__` must run, though DataLoader prefers this method.
         if type(self).__getitem__ is not FileDataset.__getitem__:
-            return [self[index] for index in indices]
+            return self._announced_samples(indices)
+        self._announce(indices)
         self._guess_after(indices)
         taken: dict[int, Started] = {}
         samples = []
