@@ -122,13 +122,20 @@ def seed_all(seed: int, generators: Generators = GENERATORS) -> None:
 
 
 class DrawWatch:
-    """Tells which of the generators were drawn from since it was made."""
+    """Tells which of the generators were drawn from since it was made, and can undo that."""
 
     def __init__(self, generators: Generators = GENERATORS) -> None:
-        self._marks = {name: (generator.mark, generator.mark()) for name, generator in generators.items()}
+        self._generators = generators
+        self._marks = {name: generator.mark() for name, generator in generators.items()}
 
-    def drawn(self) -> frozenset[str]:
-        return frozenset(name for name, (mark, before) in self._marks.items() if mark() != before)
+    def drawn(self) -> dict[str, Any]:
+        """The present mark of each generator that has moved, by its name."""
+        marks = {name: generator.mark() for name, generator in self._generators.items()}
+        return {name: mark for name, mark in marks.items() if mark != self._marks[name]}
+
+    def undo(self) -> None:
+        for name, generator in self._generators.items():
+            generator.restore(self._marks[name])
 
 
 class MT19937(np.random.MT19937):
@@ -162,38 +169,25 @@ def _numpy_state_if_spare() -> Any:
     return state if state["has_gauss"] else None
 
 
-class DrawTrap:
-    """Undoes whatever a `with` block draws from `generators`, and gives their names in `drawn`.
+class NumpyDecoy:
+    """Stands in for NumPy's global generator inside `with`, and tells whether the block has used it.
 
-    Args:
-        generators: Those that the block is not expected to draw from.
-        with_decoy: Put a decoy in the place of NumPy's global generator, whose state is slow to copy. That
-            drops a spare normal draw, and no other thread may be using the generator.
+    That is far quicker than a `DrawWatch`, which copies the state twice. But it drops a spare normal draw,
+    and no other thread may be using the generator.
     """
 
-    def __init__(self, generators: Generators, *, with_decoy: bool) -> None:
-        self.drawn: set[str] = set()
-        self._marked = dict(generators)
-        self._decoy = None
-        if with_decoy and "numpy" in generators:
-            del self._marked["numpy"]
-            self._decoy = np.random.MT19937(_DECOY_SEED)
-            self._twin = np.random.MT19937(_DECOY_SEED)  # It gives the decoy's numbers, until that is used.
+    def __init__(self) -> None:
+        self.was_used = False
+        self._decoy = np.random.MT19937(_DECOY_SEED)
+        self._twin = np.random.MT19937(_DECOY_SEED)  # It gives the decoy's numbers, until that is used.
 
     def __enter__(self) -> None:
-        self._marks = {name: generator.mark() for name, generator in self._marked.items()}
-        if self._decoy is not None:
-            self._numpy = get_bit_generator()
-            set_bit_generator(self._decoy)
+        self._outside = get_bit_generator()
+        set_bit_generator(self._decoy)
 
     def __exit__(self, *_: object) -> None:
-        self.drawn = {name for name, mark in self._marks.items() if self._marked[name].mark() != mark}
-        for name in self.drawn:
-            self._marked[name].restore(self._marks[name])
-        if self._decoy is not None:
-            if get_bit_generator().random_raw(2).tolist() != self._twin.random_raw(2).tolist():
-                self.drawn.add("numpy")
-            set_bit_generator(self._numpy)
+        self.was_used = get_bit_generator().random_raw(2).tolist() != self._twin.random_raw(2).tolist()
+        set_bit_generator(self._outside)
 
 
 class RandomStream:
@@ -276,9 +270,8 @@ def in_turn() -> Iterator[None]:
 @contextlib.contextmanager
 def generators_restored(dataset: object) -> Iterator[None]:
     """Puts the generators that a dataset holds back as they were."""
-    marks = [(generator, generator.mark()) for generator in held_generators(dataset).values()]
+    watch = DrawWatch(held_generators(dataset))
     try:
         yield
     finally:
-        for generator, mark in marks:
-            generator.restore(mark)
+        watch.undo()

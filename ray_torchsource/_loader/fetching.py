@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, Dataset, Subset, get_worker_info
 
 from ray_torchsource._core.checks import is_instance
 from ray_torchsource._core.permutation import mix, scramble
-from ray_torchsource._core.seeding import RandomStream
+from ray_torchsource._core.seeding import RandomStream, generators_restored
 from ray_torchsource._core.torch_compat.workers import WorkerError, show_in_worker_info, start_workers
 from ray_torchsource._datasets.ahead import announce, reads_ahead, with_upcoming
 from ray_torchsource._loader import epochs
@@ -119,7 +119,7 @@ class Fetcher:
         return call_seeded(seeder_of(self.collate), self.collate, samples, seed)
 
     def look(self) -> tuple[Contents | None, Exception | None]:
-        with seeder_of(self.dataset).aside():
+        with generators_restored(self.dataset):  # Each probe sets the global ones aside.
             return attempt(look_at, self.dataset, length_of(self.dataset), self.crashes)
 
     def _make(

@@ -15,6 +15,7 @@ What becomes of a sample that is still bad is for the caller's `ErrorBudget` to 
 import reprlib
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 from torch.utils.data import Subset
@@ -99,6 +100,8 @@ class SampleReader:
         take that many bytes, and `room_left` then says how many they have left.
         """
         self.room_left = None
+        if self._retries:
+            seeds = cache(seeds)
         samples = self._seeded(indices, seeds, room)
         for _ in range(self._retries):
             for row in self._rows_to_retry(samples):

@@ -9,8 +9,8 @@ import torch
 
 from ray_torchsource._core.seeding import (
     GENERATORS,
-    DrawTrap,
     DrawWatch,
+    NumpyDecoy,
     RandomStream,
     held_generators,
     seed_all,
@@ -86,22 +86,29 @@ def test_nested_streams_keep_their_spare_normal_draws_and_numpys_own_ways_work_i
         (draw, {"random", "numpy", "torch"}),
     ],
 )
-@pytest.mark.parametrize("with_decoy", [False, True])
-def test_a_trap_names_and_undoes_the_draws_of_a_block(block, names, with_decoy):
+def test_a_watch_names_and_undoes_the_draws_of_a_block(block, names):
     def draw():
         return random.random(), np.random.rand(), torch.rand(()).item()
 
     seed_all(3)
     expected = [draw() for _ in range(4)]
     seed_all(3)
-    trap = DrawTrap(GENERATORS, with_decoy=with_decoy)
     found = []
     for inside in (int, int, block):
         found.append(draw())
-        with trap:
-            inside()
-    assert trap.drawn == names
+        watch = DrawWatch()
+        inside()
+        drawn = watch.drawn()
+        watch.undo()
+    assert drawn.keys() == names
     assert [*found, draw()] == expected
+
+    decoy = NumpyDecoy()
+    watch = DrawWatch()
+    with decoy:
+        block()
+    assert decoy.was_used == ("numpy" in names)
+    assert "numpy" not in watch.drawn()
 
 
 def test_a_stream_sets_further_generators_aside():
@@ -149,4 +156,4 @@ def test_generators_are_found_wherever_a_dataset_holds_them_and_each_draws_its_o
     assert not set(drawn(1)) & set(drawn(2))
     watch = DrawWatch(generators)
     steps["b"]()
-    assert watch.drawn() == {".transform.0.b.legacy"}
+    assert watch.drawn().keys() == {".transform.0.b.legacy"}

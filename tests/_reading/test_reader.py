@@ -70,3 +70,16 @@ def test_a_none_is_tried_again_only_among_samples_with_fields():
 def test_room_ends_a_chunk_early_and_an_error_stands_in_its_samples_place():
     samples = SampleReader([b"x" * 10] * 3).read([0, 7, 1, 2], room=15)
     assert [type(sample) for sample in samples] == [bytes, Failure, bytes]
+
+
+def test_a_chunks_seeds_are_worked_out_once_for_all_its_retries():
+    calls = []
+
+    def seeds():
+        calls.append(None)
+        return range(12)
+
+    dataset = Moody([1] * 12, [2] * 12)
+    samples = SampleReader(dataset, seeder=Seeder(dataset), retries=2).read(range(12), seeds)
+    assert samples == [(index, random.Random(index).random()) for index in range(12)]
+    assert len(calls) == 1

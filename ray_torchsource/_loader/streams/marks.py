@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
-from ray_torchsource._core.seeding import GENERATORS
+from ray_torchsource._core.seeding import GENERATORS, DrawWatch
 from ray_torchsource._loader.log import say_once
 from ray_torchsource._loader.text import as_text, from_text
 
@@ -68,16 +68,12 @@ class Tap:
         return stream
 
 
-class Drawn:
+class Drawn(DrawWatch):
     """The states of the global generators that have changed since this was made."""
-
-    def __init__(self) -> None:
-        self._first = {name: generator.mark() for name, generator in GENERATORS.items()}
 
     def states(self) -> dict[str, Any]:
         """In the form that a loader's state holds."""
-        marks = {name: generator.mark() for name, generator in GENERATORS.items()}
-        changed: dict[str, Any] = {name: mark for name, mark in marks.items() if mark != self._first[name]}
+        changed = self.drawn()
         if "random" in changed:
             _, (*words, position), spare_normal = changed["random"]
             changed["random"] = _PYTHON_TWISTER.pack(position, *words), spare_normal

@@ -277,7 +277,9 @@ class ReadPass:
         seeder = None
         # Threads share the generators, and a dataset that goes by turn must not be asked for a sample twice.
         if options.seed is not None and options.io_threads == 1 and not self.plan.in_turn:
-            seeder = Seeder(built.dataset, self.plan.draws, before_again=begin_again)
+            seeder = Seeder(
+                built.dataset, self.plan.draws, own=built.own_generators, before_again=begin_again
+            )
         reader = SampleReader(
             built.dataset,
             batched=self.plan.batched,

@@ -23,4 +23,4 @@ def probe(dataset: MapStyle, index: int, own: Generators, crashes: CrashLog | No
         seed_all(mix(index), own)
         watch = DrawWatch({**GENERATORS, **own})
         (sample,) = SampleReader(dataset, crashes=crashes).read([index])
-        return Probe(sample, fingerprint(sample) if is_good(sample) else None, watch.drawn())
+        return Probe(sample, fingerprint(sample) if is_good(sample) else None, frozenset(watch.drawn()))

@@ -186,7 +186,7 @@ class Heads:
                     watch, deadline = DrawWatch(generators), time.perf_counter() + _HEAD_SECONDS
                 elif count is None and len(head) >= FEW // 2 and time.perf_counter() > deadline:
                     break
-            self.drawn |= watch.drawn()
+            self.drawn |= frozenset(watch.drawn())
         return head
 
     def per_sample(self, shard: Shard) -> frozenset[str]:
