@@ -83,12 +83,7 @@ class ConsumptionWatch:
 
     def __exit__(self, *_: object) -> None:
         _watching.watch = self._outer_watch
-        if self._outer_hook is None or callable(self._outer_hook):
-            self._set_hook(self._outer_hook)
-            return
-        self._set_hook(None)
-        if hasattr(self._outer_hook, "enable"):  # cProfile's hook is no function that could be set again.
-            self._outer_hook.enable()
+        restore_hook(self._set_hook, self._outer_hook)
 
     def note(self, step: str) -> None:
         if self.step is None and not _is_importing():
@@ -110,6 +105,13 @@ class ConsumptionWatch:
             return
         if _reaches_outside(module):
             self.note(module)  # type: ignore[arg-type]
+
+
+def restore_hook(set_hook: Callable[[Any], None], hook: Any) -> None:
+    """Puts back what `sys.getprofile` or `sys.gettrace` gave."""
+    set_hook(hook if callable(hook) else None)
+    if not callable(hook) and hasattr(hook, "enable"):  # cProfile's is no function that could be set again.
+        hook.enable()
 
 
 def harmlessly(function: Callable[[], T]) -> T:

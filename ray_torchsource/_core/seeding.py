@@ -29,6 +29,7 @@ _DECOY_SEED = mix(0, 1)  # No dataset's own seed.
 class Generator(NamedTuple):
     """A random generator of Python, NumPy or torch, behind one interface."""
 
+    source: Any  # The generator itself.
     seed: Callable[[int], object]
     mark: Callable[[], object]  # Gives an equal value until something draws.
     restore: Callable[[Any], object]  # Goes back to a mark.
@@ -59,18 +60,21 @@ def _restore_numpy(mark: Any) -> None:
 
 def _of_torch(generator: torch.Generator, seed: Callable[[int], object]) -> Generator:
     return Generator(
+        generator,
         seed,
         lambda: generator.get_state().numpy().tobytes(),
         lambda mark: generator.set_state(torch.frombuffer(bytearray(mark), dtype=torch.uint8)),
     )
 
 
+# The objects behind the functions of `random` and `numpy.random`.
+_PYTHONS = random.random.__self__  # type: ignore[attr-defined]
+_NUMPYS = np.random.rand.__self__  # type: ignore[attr-defined]
 GENERATORS = {
-    "random": Generator(random.seed, random.getstate, random.setstate),
-    "numpy": Generator(lambda seed: np.random.seed(_numpy_key(seed)), _numpy_mark, _restore_numpy),
+    "random": Generator(_PYTHONS, random.seed, random.getstate, random.setstate),
+    "numpy": Generator(_NUMPYS, lambda seed: np.random.seed(_numpy_key(seed)), _numpy_mark, _restore_numpy),
     "torch": _of_torch(torch.default_generator, torch.default_generator.manual_seed),
 }
-_GLOBAL_METHODS: Any = random.random, np.random.rand
 Generators = dict[str, Generator]
 # These seed their own generators, so that their shuffles agree between shards.
 _SEED_THEMSELVES = ("torch.utils.data.datapipes.", "torchdata.", "datasets.", "webdataset.", "tempfile")
@@ -93,14 +97,15 @@ def all_generators(dataset: object) -> dict[str, Generator]:
 def as_generator(value: Any, salt: int) -> Generator | None:
     """None for anything but a generator of the user's own. `salt` makes its seeds differ from another's."""
     kind = type(value)
-    if value is torch.default_generator or any(value is f.__self__ for f in _GLOBAL_METHODS):
+    if any(value is generator.source for generator in GENERATORS.values()):
         return None
     if issubclass(kind, random.Random) and not issubclass(kind, random.SystemRandom):
-        return Generator(lambda seed: value.seed(mix(seed, salt)), value.getstate, value.setstate)
+        return Generator(value, lambda seed: value.seed(mix(seed, salt)), value.getstate, value.setstate)
     if issubclass(kind, torch.Generator):
         return _of_torch(value, lambda seed: value.manual_seed(mix(seed, salt)))
     if issubclass(kind, np.random.RandomState) and value.get_state(False)["bit_generator"] == "MT19937":
         return Generator(
+            value,
             lambda seed: value.seed(_numpy_key(mix(seed, salt))),
             lambda: pickle.dumps(value.get_state()),
             lambda mark: value.set_state(pickle.loads(mark)),
@@ -108,6 +113,7 @@ def as_generator(value: Any, salt: int) -> Generator | None:
     if issubclass(kind, np.random.Generator):
         bits = value.bit_generator
         return Generator(
+            value,
             lambda seed: setattr(bits, "state", type(bits)(mix(seed, salt)).state),
             lambda: pickle.dumps(bits.state),
             lambda mark: setattr(bits, "state", pickle.loads(mark)),

@@ -141,4 +141,4 @@ def _quick_pcg(bits: Any, salt: int) -> Generator:
             "uinteger": 0,
         }
 
-    return Generator(seed, lambda: bits.state, lambda mark: setattr(bits, "state", mark))
+    return Generator(bits, seed, lambda: bits.state, lambda mark: setattr(bits, "state", mark))

@@ -15,6 +15,7 @@ from ray_torchsource._core.seeding import (
     held_generators,
     seed_all,
 )
+from ray_torchsource._core.torch_compat.generators import seeding_noted
 
 
 def draw():
@@ -157,3 +158,21 @@ def test_generators_are_found_wherever_a_dataset_holds_them_and_each_draws_its_o
     watch = DrawWatch(generators)
     steps["b"]()
     assert watch.drawn().keys() == {".transform.0.b.legacy"}
+
+
+@pytest.mark.parametrize("make", [random.Random, np.random.RandomState])
+def test_watching_for_a_seed_changes_neither_a_generator_nor_its_copies_even_after_an_error(make):
+    def normal(generator):
+        return generator.gauss() if make is random.Random else generator.randn()
+
+    plain, watched = make(1), make(1)
+    expected = [normal(plain) for _ in range(4)]
+    drawn = [normal(watched)]
+    with pytest.raises(OSError), seeding_noted(watched) as outer, seeding_noted(watched) as inner:
+        copy = pickle.loads(pickle.dumps(watched))
+        drawn += [normal(watched), normal(watched)]
+        raise OSError
+    assert not (outer.is_seeded or inner.is_seeded)
+    assert pickle.dumps(watched).count(b"ray_torchsource") == 0
+    assert [*drawn, normal(watched)] == expected
+    assert [normal(copy) for _ in range(3)] == expected[1:]

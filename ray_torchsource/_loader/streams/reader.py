@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from torch.utils.data import get_worker_info
 
 from ray_torchsource._core.permutation import mix
-from ray_torchsource._core.seeding import RandomStream
+from ray_torchsource._core.seeding import GENERATORS, RandomStream, seed_all
 from ray_torchsource._loader import state
 from ray_torchsource._loader.agreement import Proof
 from ray_torchsource._loader.carried import Carried, Turn, plain
@@ -157,23 +157,25 @@ class Reader:
         opening, head, rest = self._opening, list[Any](), iter(())
         with self._randomness, opening.around, ExitStack() as at_the_end:
             at_the_end.callback(opening.has_begun)
-            set_up = SetUp(self._task.epoch_seed if opening.splits_itself else None)
+            if opening.splits_itself:
+                seed_all(self._task.epoch_seed)
             try:
-                rest = opener()  # type: ignore[assignment]
-                head += islice(rest, 1)
+                with SetUp(GENERATORS if opening.splits_itself else {}) as set_up:
+                    rest = opener()  # type: ignore[assignment]
+                    head += islice(rest, 1)
                 opening.has_begun()
                 sample = digest(head[0]) if head and self._stream.proves else 0
-                drawn = set_up.drawn()
+                drawn = self._drawn.drawn()
                 opening.splits_itself &= any(opening.asked()) or not self._stream.needs_gate
                 if opening.splits_itself:
-                    set_up.end(lambda _: self._seed)
+                    set_up.seed_the_rest(lambda _: self._seed)
                 head += islice(rest, min(HEAD, self._size * opening.copies) - 1)
             except Exception as error:
                 if opening.is_on_trial and isinstance(error, AttributeError):
                     return Start(opening.shard, has_failed_trial=True), [], iter(())
                 if opening.copies > 1:
                     raise
-                head, sample, drawn = [], 0, frozenset()
+                head, sample, drawn = [], 0, {}
                 self._ahead = [Run([], error)]
                 self._number = 1
         asked = opening.asked()

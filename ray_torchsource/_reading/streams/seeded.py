@@ -6,7 +6,7 @@ from itertools import chain, islice
 from typing import Any
 
 from ray_torchsource._core.permutation import mix
-from ray_torchsource._core.seeding import Generators
+from ray_torchsource._core.seeding import Generators, seed_all
 from ray_torchsource._datasets.kinds import is_map_style
 from ray_torchsource._reading.streams.set_up import SetUp
 
@@ -41,12 +41,13 @@ def seeded_stream(
         seed = _GENERATOR_FUNCTION_SEED if isinstance(dataset, Iterator) else epoch_seed
         for_samples = {name: each for name, each in generators.items() if name not in draws.deciding}
         early = for_samples.keys() if is_map_style(dataset) else for_samples.keys() & draws.per_sample
-        set_up = SetUp(seed, {name: each for name, each in for_samples.items() if name not in early})
+        seed_all(seed)
         for name in early:
             generators[name].seed(sample_seed(name))
-        samples = open_stream()
-        first = list(islice(samples, 1))
-        set_up.end(sample_seed, dataset)
+        with SetUp({name: each for name, each in for_samples.items() if name not in early}) as set_up:
+            samples = open_stream()
+            first = list(islice(samples, 1))
+        set_up.seed_the_rest(sample_seed)
         yield first
         yield samples
 

@@ -82,16 +82,85 @@ def test_a_set_up_that_draws_much_is_not_taken_for_one_that_seeds(draw):
     assert len({*first, *second}) == 8
 
 
-def test_a_held_generator_that_the_stream_seeds_again_is_left_to_it():
-    class HeldOut(IterableDataset):
-        def __init__(self):
-            self.rng = random.Random()
+def test_a_set_up_that_draws_tens_of_millions_is_not_either():
+    def noisy():
+        np.random.bytes(50_000_000)
+        yield from (np.random.rand() for _ in range(2))
 
+    assert read(noisy, seed=1)[1] != read(noisy, seed=1, epoch=1)[1]
+
+
+GLOBAL_STATES = [
+    (random.getstate, random.setstate),
+    (np.random.get_state, np.random.set_state),
+    (torch.get_rng_state, torch.set_rng_state),
+]
+
+
+@pytest.mark.parametrize("kind", range(3))
+def test_a_seed_that_is_set_for_a_moment_leaves_the_noise_to_the_read(kind):
+    draw, seed, (save, restore) = GLOBAL_DRAWS[kind], GLOBAL_SEEDS[kind], GLOBAL_STATES[kind]
+
+    def noisy(shard_index, num_shards):
+        draw()
+        state = save()
+        seed(0)
+        draw()
+        restore(state)
+        yield from ((shard_index, draw()) for _ in range(5))
+
+    noise = read(noisy, 2, "item_1", seed=1)
+    assert len({*noise[1:5], *noise[6:]}) == 8
+
+
+class OwnRandom(random.Random):
+    pass
+
+
+SEEDABLE = {
+    "Python's": lambda: random.Random(0),
+    "a subclass": lambda: OwnRandom(0),
+    "NumPy's": lambda: np.random.RandomState(0),
+    "torch's": lambda: torch.Generator().manual_seed(0),
+}
+
+
+class Filtered(IterableDataset):
+    """Keeps a fifth of its rows. With `rewinds`, those are always the same."""
+
+    def __init__(self, make, rewinds):
+        self.rng = make()
+        self.rewinds = rewinds
+        self.seed = 0
+
+    def rewind(self):
+        is_torch = isinstance(self.rng, torch.Generator)
+        (self.rng.manual_seed if is_torch else self.rng.seed)(self.seed)
+
+    def draw(self):
+        is_torch = isinstance(self.rng, torch.Generator)
+        return torch.rand((), generator=self.rng).item() if is_torch else self.rng.random()
+
+    def __iter__(self):
+        if self.rewinds:
+            self.rewind()
+        return (number for number in range(500) if self.draw() < 0.2)
+
+
+@pytest.mark.parametrize("kind", SEEDABLE)
+def test_a_held_generator_that_a_helper_seeds_again_is_left_to_the_stream(kind):
+    held_out = partial(Filtered, SEEDABLE[kind], rewinds=True)
+    assert read(held_out) == read(held_out, epoch=1) == list(held_out())
+
+
+@pytest.mark.parametrize("kind", SEEDABLE)
+def test_a_stream_that_only_mentions_a_seed_draws_anew_in_each_epoch(kind):
+    class Mentions(Filtered):
         def __iter__(self):
-            self.rng.seed(0)
-            return (number for number in range(500) if self.rng.random() < 0.2)
+            return (self.seed + number for number in super().__iter__())
 
-    assert read(HeldOut) == read(HeldOut, epoch=1) == list(HeldOut())
+    noisy = partial(Mentions, SEEDABLE[kind], rewinds=False)
+    assert read(noisy, seed=1) == read(noisy, seed=1) != read(noisy, seed=1, epoch=1)
 
 
 @pytest.mark.parametrize("draw", GLOBAL_DRAWS)
