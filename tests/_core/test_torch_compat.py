@@ -24,10 +24,11 @@ def test_a_worker_can_be_hidden():
     assert next(workers.iterate_as_worker(hidden, workers.EmulatedWorker(0, 2, 0, None))) is None
 
 
-def test_only_reading_the_id_counts_as_asking():
+def test_a_worker_notes_what_it_is_asked_of_its_share():
     worker = workers.EmulatedWorker(2, 3, 7, "data")
-    assert (worker.num_workers, worker.seed, worker.dataset, worker.asked) == (3, 7, "data", False)
-    assert (worker.id, worker.asked) == (2, True)
+    assert (worker.seed, worker.dataset, worker.asked) == (7, "data", set())
+    assert (worker.num_workers, worker.asked) == (3, {"num_workers"})
+    assert (worker.id, worker.asked) == (2, {"num_workers", "id"})
 
 
 def test_branches_lead_from_the_end_of_a_datapipe_to_each_source():

@@ -5,7 +5,7 @@ import math
 import signal
 import sys
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from queue import Empty
@@ -28,19 +28,35 @@ _STRETCH_SECONDS = 0.2
 
 
 class EmulatedWorker:
-    """What `get_worker_info()` returns in a worker. `asked` tells whether anything has read its id."""
+    """What `get_worker_info()` gives a stream. It notes whether the stream asks for its share.
+
+    Attributes:
+        asked: Which of "id" and "num_workers" have been read.
+        when_asked: It is called each time that one of them is.
+    """
 
     def __init__(self, index: int, count: int, seed: int, dataset: object) -> None:
         self._index = index
-        self.num_workers = count
+        self.count = count
         self.seed = seed
         self.dataset = dataset
-        self.asked = False
+        self.asked: set[str] = set()
+        self.when_asked: Callable[[], None] | None = None
 
     @property
     def id(self) -> int:
-        self.asked = True
+        self._note("id")
         return self._index
+
+    @property
+    def num_workers(self) -> int:
+        self._note("num_workers")
+        return self.count
+
+    def _note(self, name: str) -> None:
+        self.asked.add(name)
+        if self.when_asked:
+            self.when_asked()
 
 
 class iterate_with(Iterator[Any]):

@@ -1,5 +1,7 @@
 """What each kind of stream tells a reader: which samples are that reader's, and how to get them."""
 
+import os
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -15,6 +17,8 @@ from ray_torchsource._loader.agreement import Proof
 from ray_torchsource._loader.state import Place
 from ray_torchsource._reading.reuse import ReuseGuard
 from ray_torchsource._reading.sameness.sample_digests import field_digests
+
+_GATE_SECONDS = 0.0005
 
 
 class Form(IntEnum):
@@ -105,15 +109,28 @@ class Opening:
     proofs: list[Proof] = field(default_factory=list)  # Steps inside the stream add theirs.
 
 
-class Gate(ABC):
-    """Tells a rank's other workers whether worker 0's stream divides itself among them."""
+class Gate:
+    """Tells a rank's other workers whether worker 0's stream divides itself among them.
 
-    @abstractmethod
-    def decide(self, *, splits: bool) -> None: ...
+    Args:
+        cells: A task's shared memory, whose last cell is the gate's.
+    """
 
-    @abstractmethod
+    UNDECIDED, SPLITS, ALONE = range(3)
+
+    def __init__(self, cells: Any) -> None:
+        self._cells = cells
+
+    def decide(self, *, splits: bool) -> None:
+        if self._cells[-1] == self.UNDECIDED:
+            self._cells[-1] = self.SPLITS if splits else self.ALONE
+
     def splits(self) -> bool:
         """Waits for the decision."""
+        parent = os.getppid()
+        while self._cells[-1] == self.UNDECIDED and os.getppid() == parent:
+            time.sleep(_GATE_SECONDS)
+        return bool(self._cells[-1] == self.SPLITS)
 
 
 class Setting(NamedTuple):

@@ -6,12 +6,11 @@ from typing import Any
 from torch.utils.data import get_worker_info
 
 from ray_torchsource._core.torch_compat.hugging_face import reshuffles_safely
-from ray_torchsource._core.torch_compat.workers import Replaced, worker_info_as
+from ray_torchsource._core.torch_compat.workers import EmulatedWorker, Replaced, worker_info_as
 from ray_torchsource._loader.streams import hugging_face_graph as graph
 from ray_torchsource._loader.streams.base import Form, Opening, Setting, Stream, Task, within_rank
 from ray_torchsource._loader.streams.hugging_face_split import Splitter
 from ray_torchsource._loader.streams.hugging_face_steps import Whole
-from ray_torchsource._loader.streams.plain import WorkerView
 from ray_torchsource._loader.streams.unsplit import may_split_by_rank
 from ray_torchsource._reading.sameness.sample_digests import digest
 
@@ -54,7 +53,9 @@ class HuggingFaceStream(Stream):
         step = self.dataset._ex_iterable
         # A generator may divide itself by the number of workers, which would split it twice.
         if get_worker_info() is not None and graph.has_users_source(step):
-            opening.around = Replaced(worker_info_as(WorkerView(0, 1, task.epoch_seed >> 2, self.dataset)))
+            opening.around = Replaced(
+                worker_info_as(EmulatedWorker(0, 1, task.epoch_seed >> 2, self.dataset))
+            )
         opening.follows_seed = graph.is_unseeded_anywhere(step)
         step = graph.with_seeds(step, task.seed, self._names)
         if reshuffles_safely(self.dataset):

@@ -1,6 +1,7 @@
 """Streams that we know nothing about, but what they show as they run."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from torch.utils.data import ChainDataset, get_worker_info
@@ -8,7 +9,7 @@ from torch.utils.data import ChainDataset, get_worker_info
 from ray_torchsource._core.checks import is_instance
 from ray_torchsource._core.torch_compat.hugging_face import reshuffles_safely
 from ray_torchsource._core.torch_compat.web_dataset import with_one_node
-from ray_torchsource._core.torch_compat.workers import Replaced, worker_info_as
+from ray_torchsource._core.torch_compat.workers import EmulatedWorker, Replaced, worker_info_as
 from ray_torchsource._loader.log import say_once
 from ray_torchsource._loader.streams import unsplit
 from ray_torchsource._loader.streams.base import (
@@ -25,41 +26,6 @@ from ray_torchsource._loader.streams.base import (
 from ray_torchsource._loader.streams.web_stages import seeded_inside
 
 
-class WorkerView:
-    """What `get_worker_info()` gives a stream. It notes whether the stream asks for its share."""
-
-    def __init__(self, index: int, count: int, seed: int, dataset: object, gate: Gate | None = None) -> None:
-        self._index = index
-        self._count = count
-        self._gate = gate
-        self.seed = seed
-        self.dataset = dataset
-        self.asked = Asked()
-
-    @property
-    def id(self) -> int:
-        self._note(self.asked._replace(id=True))
-        return self._index
-
-    @property
-    def num_workers(self) -> int:
-        self._note(self.asked._replace(num_workers=True))
-        return self._count
-
-    def close_gate(self) -> None:
-        """The stream has given a sample without asking, so no other worker reads. It may yet ask later."""
-        if self._gate is not None:
-            self._gate.decide(splits=False)
-            self._gate = None
-            self._count = 1
-
-    def _note(self, asked: Asked) -> None:
-        self.asked = asked
-        if self._gate is not None:
-            self._gate.decide(splits=True)
-            self._gate = None
-
-
 class _OpaqueStream(Stream):
     """What both ways of dividing an unknown stream have in common."""
 
@@ -69,7 +35,7 @@ class _OpaqueStream(Stream):
         self.dataset = dataset
         self._name = type(dataset).__name__
 
-    def _opening(self, task: Task, setting: Setting, view: WorkerView | None, **share: Any) -> Opening:
+    def _opening(self, task: Task, setting: Setting, view: EmulatedWorker | None, **share: Any) -> Opening:
         def samples() -> Iterator[Any]:
             tell_epoch(self.dataset, task)
             return iter(setting.tap(self.dataset))
@@ -77,15 +43,15 @@ class _OpaqueStream(Stream):
         def asked() -> Asked:
             if view is None:
                 return setting.init
-            return setting.init._replace(id=view.asked.id, num_workers=view.asked.num_workers)
+            return setting.init._replace(id="id" in view.asked, num_workers="num_workers" in view.asked)
 
         seeded = seeded_inside(self.dataset, task.epoch_seed, task.epoch)
         around = Replaced(worker_info_as(view), *with_one_node(), *seeded)
         return Opening(samples, around=around, asked=asked, follows_seed=bool(seeded), **share)
 
-    def _view(self, task: Task, index: int, count: int, gate: Gate | None = None) -> WorkerView:
+    def _view(self, task: Task, index: int, count: int) -> EmulatedWorker:
         # As in a DataLoader, `seed - id` is the same in all workers.
-        return WorkerView(index, count, (task.epoch_seed >> 2) + index, self.dataset, gate)
+        return EmulatedWorker(index, count, (task.epoch_seed >> 2) + index, self.dataset)
 
     def _is_split_by_init_alone(
         self, starts: Sequence[Sequence[Start]], gather: Callable[[Any], list[Any]]
@@ -122,7 +88,7 @@ class PlainStream(_OpaqueStream):
         if task.form == Form.SPLIT_BY_INIT:
             view = self._view(task, task.reader, task.readers)
             return self._opening(task, setting, view, shard=task.reader, splits_itself=True)
-        share = {"shard": task.worker, "copy": task.share, "copies": task.sharers}
+        share: dict[str, Any] = {"shard": task.worker, "copy": task.share, "copies": task.sharers}
         if setting.gate is None:
             return self._opening(
                 task, setting, self._view(task, 0, 1) if get_worker_info() else None, **share
@@ -141,10 +107,10 @@ class PlainStream(_OpaqueStream):
             setting.gate.decide(splits=True)
             view = self._view(task, 0, task.workers)
         else:
-            view = self._view(task, 0, task.workers, setting.gate)
-        opening = self._opening(task, setting, view, splits_itself=True, **share)
-        opening.has_begun = view.close_gate
-        return opening
+            view = self._view(task, 0, task.workers)
+            view.when_asked = partial(setting.gate.decide, splits=True)
+            share["has_begun"] = partial(_close_gate, setting.gate, view)
+        return self._opening(task, setting, view, splits_itself=True, **share)
 
     def revised(
         self, task: Task, starts: Sequence[Sequence[Start]], gather: Callable[[Any], list[Any]]
@@ -258,6 +224,14 @@ class UntouchedStream(Stream):
             tell_epoch(self.dataset, task)
         elif reshuffles_safely(self.dataset) and self.dataset.epoch != task.epoch:
             self.dataset.set_epoch(task.epoch)
+
+
+def _close_gate(gate: Gate, view: EmulatedWorker) -> None:
+    """After the first sample. If the stream has not asked, no other worker reads. It may yet ask later."""
+    view.when_asked = None
+    if not view.asked:
+        gate.decide(splits=False)
+        view.count = 1
 
 
 def ranks_differ(name: str, how: str) -> ValueError:

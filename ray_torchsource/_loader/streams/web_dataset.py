@@ -9,10 +9,9 @@ from torch.utils.data import get_worker_info
 
 from ray_torchsource._core.permutation import mix
 from ray_torchsource._core.torch_compat.web_dataset import with_one_node
-from ray_torchsource._core.torch_compat.workers import Replaced, worker_info_as
+from ray_torchsource._core.torch_compat.workers import EmulatedWorker, Replaced, worker_info_as
 from ray_torchsource._loader.streams.base import Form, Opening, Setting, Stream, Task, tell_epoch, within_rank
 from ray_torchsource._loader.streams.dealer import Dealer, Prover, own_sources, share_of
-from ray_torchsource._loader.streams.plain import WorkerView
 from ray_torchsource._loader.streams.unsplit import may_split_by_rank, without_root
 from ray_torchsource._loader.streams.web_stages import flat_stages, is_pipeline, name_of, seeded, shuffles
 from ray_torchsource._reading.sameness.sample_digests import digest
@@ -73,7 +72,7 @@ class WebDatasetStream(Stream):
                 return opening
             if opening.copies == 1:
                 opening.shard, opening.copy, opening.copies = 0, task.share, task.sharers
-            alone = WorkerView(0, 1, task.epoch_seed >> 2, self.dataset) if get_worker_info() else None
+            alone = EmulatedWorker(0, 1, task.epoch_seed >> 2, self.dataset) if get_worker_info() else None
             opening.around = Replaced(worker_info_as(alone), *with_one_node())
             stages = self._seeded(given, task, 0)
         elif not (stages := self._share(stages, task, opening)):

@@ -3,7 +3,6 @@
 import io
 import os
 import pickle
-import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence, Sized
 from dataclasses import dataclass, replace
@@ -16,7 +15,13 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_in
 from ray_torchsource._core.held import held
 from ray_torchsource._core.permutation import mix
 from ray_torchsource._core.seeding import seed_all
-from ray_torchsource._core.torch_compat.workers import Replaced, WorkerError, pinned, worker_info_as
+from ray_torchsource._core.torch_compat.workers import (
+    EmulatedWorker,
+    Replaced,
+    WorkerError,
+    pinned,
+    worker_info_as,
+)
 from ray_torchsource._loader.carried import Carried
 from ray_torchsource._loader.lockstep import try_pack
 from ray_torchsource._loader.own_state import has_state
@@ -25,15 +30,11 @@ from ray_torchsource._loader.state import OtherSamples
 from ray_torchsource._loader.streams.base import Asked, Form, Gate, Setting, Start, Stream, Task
 from ray_torchsource._loader.streams.batching import Batching, with_held
 from ray_torchsource._loader.streams.marks import Drawn, Resume
-from ray_torchsource._loader.streams.plain import WorkerView
 from ray_torchsource._loader.streams.reader import Reader, Run
 from ray_torchsource._loader.streams.reports import Reports
 
 # What a worker's message holds.
 _BATCH, _TAIL, _ERROR, _REFUSAL, _DROPPED, _START, _END = range(7)
-# The last cell of a task's shared memory is the gate's.
-_UNDECIDED, _SPLITS, _ALONE = range(3)
-_GATE_SECONDS = 0.0005
 
 # In a resumed pass, it stands for each batch that a worker has passed over.
 SKIPPED = object()
@@ -90,10 +91,10 @@ class Workers:
 
             def later(first: _Message) -> Any:
                 splits = first.kind == _START and any(first.content[0].asked)
-                return task, resumes, _SPLITS if splits else _ALONE
+                return task, resumes, Gate.SPLITS if splits else Gate.ALONE
 
             messages = self._remote.messages(
-                (task, resumes, _UNDECIDED), key, later if self._is_gated else None
+                (task, resumes, Gate.UNDECIDED), key, later if self._is_gated else None
             )
         else:
             if resumes:  # They reach only workers that start now.
@@ -171,21 +172,6 @@ def _as_if_read(messages: Iterator[_Message], skipped: Sequence[int]) -> Iterato
         turn += 1
 
 
-class _SharedGate(Gate):
-    def __init__(self, cells: Any) -> None:
-        self._cells = cells
-
-    def decide(self, *, splits: bool) -> None:
-        if self._cells[-1] == _UNDECIDED:
-            self._cells[-1] = _SPLITS if splits else _ALONE
-
-    def splits(self) -> bool:
-        parent = os.getppid()
-        while self._cells[-1] == _UNDECIDED and os.getppid() == parent:
-            time.sleep(_GATE_SECONDS)
-        return bool(self._cells[-1] == _SPLITS)
-
-
 class _WorkerDataset(IterableDataset):
     """What each worker iterates over."""
 
@@ -213,7 +199,7 @@ class _WorkerDataset(IterableDataset):
         # rank's own: a launcher that forks or pickles the loader must not share it among ranks.
         if self._owner != (owner := os.getpid()):
             self._shared, self._owner = self._shared.clone().share_memory_(), owner
-        self.assign((task, resumes, _UNDECIDED))
+        self.assign((task, resumes, Gate.UNDECIDED))
 
     def assign(self, start: tuple[Task, dict[int, Resume], int]) -> None:
         task, self.resumes, gate = start
@@ -228,20 +214,20 @@ class _WorkerDataset(IterableDataset):
             index, count = task.reader, task.readers
         elif task.form == Form.ONE_READER and not index:
             count = 1
-        view = WorkerView(index, count, _worker_info().seed, dataset)
+        view = EmulatedWorker(index, count, _worker_info().seed, dataset)
         numbers, lengths = _numbers_and_lengths(dataset)
         with Replaced(worker_info_as(view)):
             self._init(index)
         after = _numbers_and_lengths(dataset)
         self._asked = Asked(
-            init_counted=view.asked.num_workers,
+            init_counted="num_workers" in view.asked,
             init_changed=after != (numbers, lengths),
             init_cut=any(after[1].get(path, length) != length for path, length in lengths.items()),
         )
 
     def __iter__(self) -> Iterator[_Message]:
         task, resumes, self.resumes = self._task(), self.resumes, {}
-        gate = _SharedGate(self._cells()) if task.workers > 1 else None
+        gate = Gate(self._cells()) if task.workers > 1 else None
         # Anew for each pass, or a persistent worker's draws would depend on the passes before.
         seed_all(mix(task.seed, task.epoch, task.rank, task.worker, 0))
         drawn = Drawn() if has_state(self._stream.dataset) else None

@@ -103,7 +103,7 @@ def read_as_worker(dataset: Any, shard: Shard) -> Iterator[Any]:
 
 def _first_if_asked(samples: Iterator[Any], worker: EmulatedWorker) -> Iterator[Any]:
     for sample in samples:
-        if not worker.asked:
+        if "id" not in worker.asked:
             raise ValueError(
                 f'sharding="worker_info" was passed, but {type(worker.dataset).__name__} gave a sample '
                 "without reading get_worker_info().id, so every shard would repeat the same rows. "
