@@ -1,14 +1,15 @@
 """Making a map-style dataset's batches, in this process or in its DataLoader's workers."""
 
+import copy
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import chain, cycle, islice
+from multiprocessing.context import get_spawning_popen
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch.utils.data import DataLoader, Dataset, Subset, get_worker_info
 
 from ray_torchsource._core.checks import is_instance
@@ -20,8 +21,8 @@ from ray_torchsource._loader import epochs
 from ray_torchsource._loader.dealing import Step
 from ray_torchsource._loader.lockstep import try_pack
 from ray_torchsource._loader.seeded import call_seeded, seeder_of
-from ray_torchsource._loader.skipping import RankBudget
 from ray_torchsource._loader.source import Options, Piece, attempt, iterate, length_of, rebuild
+from ray_torchsource._reading.budget import ErrorBudget
 from ray_torchsource._reading.crashes import WorkersCrashLog
 from ray_torchsource._reading.reader import SampleReader, has_getitems
 from ray_torchsource._reading.reuse import ReuseGuard
@@ -73,8 +74,13 @@ class Fetcher:
         self._calls = epochs.Calls.count
 
     def __getstate__(self) -> dict[str, Any]:
-        # Without its epoch, a dataset that has none pickles alike in each.
-        return vars(self) | {"_seeder": None, "_epoch": self._epoch if self.followers else None}
+        return vars(self) | {
+            "_seeder": None,
+            "_epoch": self._epoch if self.followers else None,  # A dataset without one pickles alike in each.
+            "crashes": self.crashes
+            if get_spawning_popen()
+            else None,  # Its memory goes only to a new worker.
+        }
 
     def init_worker(self, number: int) -> None:
         show_in_worker_info(self.dataset.users if self._is_positions else self.dataset)
@@ -224,7 +230,9 @@ class Fetching:
         if self._remote:
             self._remote.refresh()
         self._feed = _Feed()
-        self._loader = self._rebuilt(sampler=self._feed)
+        self._loader = rebuild(
+            self._original, self._fetcher, worker_init_fn=self._fetcher.init_worker, sampler=self._feed
+        )
 
     def look(self) -> Contents:
         if self._remote:
@@ -239,26 +247,21 @@ class Fetching:
         return contents
 
     def _look_in_a_worker(self) -> tuple[Contents | None, Any]:
+        fetcher = copy.copy(self._fetcher)  # A pass may be under way, and keeps its own log.
         options = {"num_workers": 1, "persistent_workers": False, "pin_memory": False, "timeout": 0}
-        loader = self._rebuilt(sampler=[()], **options)
+        loader = rebuild(self._original, fetcher, worker_init_fn=fetcher.init_worker, sampler=[()], **options)
         if not self._max_errors:
             (answer,) = iterate(loader, 0)
             return answer
-        log_of_the_pass = self._fetcher.crashes
-        self._fetcher.crashes = crashes = WorkersCrashLog(_shared_cells(1))
-        try:
-            answers = RestartingWorkers(
-                lambda _: loader, crashes, partial(iterate, seed=0, start=start_workers)
-            )
-            return next(answers)
-        finally:
-            self._fetcher.crashes = log_of_the_pass
+        fetcher.crashes = WorkersCrashLog(1)
+        start = partial(iterate, seed=0, start=start_workers)
+        return next(RestartingWorkers(lambda _: loader, fetcher.crashes, start))
 
     def pieces(
         self, steps: Iterator[tuple[Step, bool]], epoch: Epoch, key: int, spares: Any
     ) -> Iterator[Piece]:
         sent: deque[tuple[Step, Any]] = deque()  # The steps in flight, each with its request.
-        budget = RankBudget(type(self._fetcher.dataset).__name__, self._max_errors)
+        budget = ErrorBudget(self._max_errors, "This rank")
 
         def requests() -> Iterator[Any]:
             for (step, loose), upcoming in self._with_upcoming(steps):
@@ -292,7 +295,7 @@ class Fetching:
                 indices = indices.tolist() if hasattr(indices, "tolist") else list(indices)
             if type(batch) is WithoutBad:
                 batch, indices, repeated, bad = batch
-                error = budget.spend(bad)
+                error = budget.spend(bad, type(self._fetcher.dataset).__name__)
                 size = len(indices)
             if error is not None:
                 yield Piece(error=error.unwrap() if type(error) is WorkerError else error)
@@ -317,7 +320,7 @@ class Fetching:
         crashes = self._fetcher.crashes
         # Persistent workers keep their log, unless it blames an index, which may now mean another sample.
         if crashes is None or crashes.has_deaths or not self._original.persistent_workers:
-            crashes = WorkersCrashLog(_shared_cells(self._original.num_workers))
+            crashes = WorkersCrashLog(self._original.num_workers)
             self.restart()
 
         def loader_for_the_rest(is_restart: bool) -> DataLoader:
@@ -331,9 +334,6 @@ class Fetching:
             loader_for_the_rest, crashes, partial(iterate, seed=key, start=start_workers)
         )
 
-    def _rebuilt(self, **changes: Any) -> DataLoader:
-        return rebuild(self._original, self._fetcher, worker_init_fn=self._fetcher.init_worker, **changes)
-
 
 class _Feed:
     """A sampler that gives the current pass's requests, so that persistent workers outlive a pass."""
@@ -346,11 +346,6 @@ class _Feed:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Feed, ()
-
-
-def _shared_cells(workers: int) -> torch.Tensor:
-    """A tensor, since that can be pickled with the loader, and reaches workers however they are started."""
-    return torch.zeros(2 * workers, dtype=torch.int64, device="cpu").share_memory_()
 
 
 def is_blend(dataset: object) -> bool:

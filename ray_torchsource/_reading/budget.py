@@ -1,7 +1,7 @@
 """The error budget: how many bad samples a pass may skip, and the error for one too many."""
 
 import logging
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 
 from ray_torchsource._core.errors import InWorker, SampleError
 from ray_torchsource._reading.samples import BadSample
@@ -47,6 +47,13 @@ class ErrorBudget:
                 "Skipped %s (%d of max_errors=%d): %s", label, self.used, self.max_errors, bad.reason
             )
         return True
+
+    def spend(self, bad_samples: Iterable[BadSample], of: str) -> SampleError | None:
+        """Skips these samples of the dataset `of`, and returns the error for one too many."""
+        for bad in bad_samples:
+            if not self.skip(bad):
+                return sample_error(bad, of, self.fix_for(bad))
+        return None
 
     def fix_for(self, bad: BadSample) -> str:
         """What a user can do about a sample that was not skipped."""

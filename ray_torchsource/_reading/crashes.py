@@ -6,6 +6,7 @@ suspect. A sample that has ended two processes is a bad sample, and is not fetch
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from multiprocessing import RawArray
 from numbers import Integral
 from typing import Any
 
@@ -47,12 +48,12 @@ class WorkersCrashLog(CrashLog):
     """The notes of a `DataLoader`'s workers. The process that starts them reads the notes of those that die.
 
     Args:
-        cells: Two 64-bit integers for each worker, in shared memory: what it fetches, and its index.
+        workers: How many there are.
     """
 
-    def __init__(self, cells: Any) -> None:
+    def __init__(self, workers: int) -> None:
         super().__init__()
-        self._cells = cells
+        self._cells = RawArray("q", 2 * workers)  # For each worker, what it fetches and its index.
         self._own: Any = [0, 0]  # This process's two cells. One that is no worker has nobody to tell.
         self._deaths: Counter[int] = Counter()
         self._deadly_batches: set[int] = set()  # By their first indices.
@@ -61,8 +62,7 @@ class WorkersCrashLog(CrashLog):
 
     def become_worker(self, worker: int) -> None:
         """Call it as a worker starts."""
-        cells = self._cells.numpy() if hasattr(self._cells, "numpy") else self._cells
-        self._own = memoryview(cells).cast("B").cast("q")[2 * worker : 2 * worker + 2]
+        self._own = memoryview(self._cells).cast("B").cast("q")[2 * worker : 2 * worker + 2]
 
     def enter(self, index: Any) -> None:
         number = index if type(index) is int else _number_of(index)
@@ -86,9 +86,8 @@ class WorkersCrashLog(CrashLog):
     def blame(self, dead_workers: list[int], error: Exception) -> None:
         """Reads the dead workers' notes, once all have stopped. Raises if it is no use going on."""
         self.has_deaths = True
-        notes = {(int(self._cells[2 * worker]), int(self._cells[2 * worker + 1])) for worker in dead_workers}
-        for cell in range(len(self._cells)):
-            self._cells[cell] = _NOTHING
+        notes = {(self._cells[2 * worker], self._cells[2 * worker + 1]) for worker in dead_workers}
+        self._cells[:] = [_NOTHING] * len(self._cells)
         for what, number in notes:
             if what == _A_BATCH:
                 self._deadly_batches.add(number)

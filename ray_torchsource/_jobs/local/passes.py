@@ -27,10 +27,6 @@ def _shared(preparer: Preparer, job: Job, workers: int, crashes: WorkersCrashLog
     return Shared(preparer, job.key, crashes, SharedMemory(workers, PREFETCHED + 1))
 
 
-def _crash_log(workers: int) -> WorkersCrashLog:
-    return WorkersCrashLog(RawArray("q", 2 * workers))
-
-
 class Chunks(Iterator[range]):
     """A sampler of the positions that each worker fetches at once. Its owner moves and resizes it."""
 
@@ -54,7 +50,7 @@ class IndexedPasses:
         self._dataset = dataset
         self._job = job
         self._plan = plan
-        self._crashes = _crash_log(plan.count)
+        self._crashes = WorkersCrashLog(plan.count)
         self._row_bytes: float | None = None
         self._goes_by_turn = False
 
@@ -160,7 +156,7 @@ def stream_segments(
     source = preparer.work.source
     reached = dict.fromkeys(preparer.work.shards or range(source.shards or 1), Reached())
     count = min(plan.count, 1 if job.limit else len(reached))  # A limit takes the first rows.
-    shared = _shared(preparer, job, count, _crash_log(count))
+    shared = _shared(preparer, job, count, WorkersCrashLog(count))
     firsts = RawArray("q", source.shards or 1)
     overlaps = Overlaps()
     # One reader alone may go on with a connection that this process has opened.

@@ -6,9 +6,9 @@ from typing import Any
 from ray_torchsource._loader.agreement import Agreement, Proof
 from ray_torchsource._loader.channel import Channel
 from ray_torchsource._loader.meeting import PATIENCE_SECONDS
-from ray_torchsource._loader.skipping import RankBudget
 from ray_torchsource._loader.streams.plain import ranks_differ, readers_are_copies
 from ray_torchsource._loader.streams.reader import End
+from ray_torchsource._reading.budget import ErrorBudget
 
 _DIFFERENCE = "difference"
 
@@ -23,7 +23,7 @@ class Reports:
         self._name = name
         self._rank = rank
         self._are_copies = are_copies
-        self._budget = RankBudget(name, max_errors)
+        self._budget = ErrorBudget(max_errors, "This rank")
         self._agreement = Agreement(board, self._difference)
         self._news: list[Any] = []
         self._totals: dict[int, tuple[int, int]] = {}
@@ -44,7 +44,7 @@ class Reports:
                 self._agreement.show(self._proofs)
             except ValueError:
                 self._tell(_DIFFERENCE)
-        return self._budget.spend(bad)
+        return self._budget.spend(bad, self._name)
 
     def ended(self, worker: int, end: End) -> None:
         if end.total or end.carried:
