@@ -2,7 +2,7 @@
 
 import pickle
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from itertools import chain, islice, repeat
 from typing import Any, NamedTuple
@@ -20,7 +20,7 @@ from ray_torchsource._loader.state import HEAD
 from ray_torchsource._loader.streams.base import Setting, Start, Stream, Task
 from ray_torchsource._loader.streams.marks import Check, Drawn, Mark, Resume, Tap
 from ray_torchsource._reading.sameness.contents import is_opaque
-from ray_torchsource._reading.sameness.sample_digests import MASK, digest, field_digests, total_digest
+from ray_torchsource._reading.sameness.sample_digests import MASK, digest, field_digests
 from ray_torchsource._reading.stream_reader import GoodSamples
 from ray_torchsource._reading.streams.set_up import SetUp
 
@@ -235,12 +235,10 @@ class Reader:
         samples: list[Any] = []
         error = None
         try:
-            if self._proves or (self._sums and opening.copies > 1):
+            if self._proves or self._sums:
                 self._take_with_digests(samples, number)
             else:
                 samples += islice(self._samples, opening.copy, self._size * opening.copies, opening.copies)
-                if self._sums:
-                    self._add_to_total(total_digest(samples), map(digest, samples))
         except Exception as raised:
             samples, error = [], raised
         check = (number, self._stream.batch_digest(samples)) if samples else None
@@ -263,10 +261,7 @@ class Reader:
         finally:
             if self._proves:
                 opening.proofs.append(Proof(f"shard{opening.shard}", number, digest(digests), opening.copies))
-        self._add_to_total(sum(digests), digests)
-
-    def _add_to_total(self, total: int, digests: Iterable[int]) -> None:
-        self._total = (self._total + total) & MASK
+        self._total = (self._total + sum(digests)) & MASK
         if len(self._different) < 2:
             self._different.update(digests)
 

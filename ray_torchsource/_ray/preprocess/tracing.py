@@ -5,14 +5,13 @@ an output gets its input's numbers only where that is proved: there are as many 
 came through unchanged tell each row of the input from every other.
 """
 
-from collections.abc import Hashable
-
 import numpy as np
 import pyarrow as pa
 
 from ray_torchsource._columns.types import is_number
-from ray_torchsource._ray.blocks.ray_types import dense_view
+from ray_torchsource._ray.blocks.exporting import to_numpy
 from ray_torchsource._ray.row_numbers import Numbers, with_numbers
+from ray_torchsource._store.digests import digests_of_samples
 
 
 class RowTracer:
@@ -50,35 +49,12 @@ def stayed_in_place(block: pa.Table, output: pa.Table, start: int = 0) -> bool:
     unchanged = [block[name] for name in shared if _are_equal(before[name], output[name])]
     if len(unchanged) == block.num_columns:  # Rows that are equal in all of them can stand in for each other.
         return True
-    keys: list[list[Hashable]] = []
+    keys = []  # Rows whose digests differ have different values.
     for column in sorted(unchanged, key=lambda column: column.nbytes):
-        keys.append([key for chunk in column.chunks for key in _row_keys(chunk)])
+        keys.append(digests_of_samples(list(to_numpy(column))).tolist())
         if len(set(zip(*keys, strict=True))) == block.num_rows:
             return True
     return False
-
-
-def _row_keys(array: pa.Array) -> list[Hashable]:
-    """A small key for each row. Rows whose keys differ have different values."""
-    rows = dense_view(array)
-    if rows is None:
-        return [_key_of(value) for value in array]
-    if rows.ndim == 1:
-        return rows.tolist()
-    return [hash(row.tobytes()) for row in rows]
-
-
-def _key_of(value: pa.Scalar) -> Hashable:
-    if not value.is_valid:
-        return None
-    if isinstance(value, pa.ExtensionScalar):
-        return _key_of(value.value)
-    if isinstance(value, pa.StructScalar):
-        return tuple(_key_of(field) for field in value.values())
-    if isinstance(value, pa.ListScalar):
-        items = dense_view(value.values)
-        return hash(tuple(_row_keys(value.values)) if items is None else items.tobytes())
-    return hash(value.as_py())
 
 
 def _are_equal(first: pa.ChunkedArray, second: pa.ChunkedArray) -> bool:

@@ -8,7 +8,6 @@ import functools
 import marshal
 import zlib
 from collections.abc import Mapping, Sequence
-from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -64,31 +63,6 @@ def _of_sequence(items: Sequence[Any], seed: int) -> int:
     for item in items:
         seed = digest(item, seed)
     return (seed + len(items) + 1) & MASK
-
-
-def total_digest(samples: Sequence[Any]) -> int:
-    """A digest that adds up: that of all samples is the sum of those of any parts, in any order.
-
-    It goes field by field, which takes a fraction of the time of a digest of each sample.
-    """
-    if samples and set(map(type, samples)) == {dict} and len(set(map(tuple, samples))) == 1:
-        columns = [(_of_key(key), [sample[key] for sample in samples]) for key in samples[0]]
-    elif samples and set(map(type, samples)) == {tuple} and len(set(map(len, samples))) == 1:
-        columns = [(_of_key(place), list(column)) for place, column in enumerate(zip(*samples, strict=True))]
-    elif len(samples) > 1 and not {dict, tuple}.isdisjoint(map(type, samples)):
-        return sum(total_digest([sample]) for sample in samples) & MASK
-    else:
-        columns = [(1, list(samples))]
-    return sum(weight * _sum_of_digests(column) for weight, column in columns if weight) & MASK
-
-
-def _sum_of_digests(values: list[Any]) -> int:
-    kinds = set(map(type, values))
-    if kinds <= _SCALARS:
-        return sum(map(xxh3_64_intdigest, map(marshal.dumps, values, repeat(_MARSHAL_VERSION))))
-    if kinds == {np.ndarray} and not any(dtype.hasobject for dtype in {value.dtype for value in values}):
-        return sum(map(xxh3_64_intdigest, map(np.ndarray.tobytes, values)))
-    return sum(map(digest, values))
 
 
 def field_digests(samples: Sequence[Any]) -> tuple[int, ...]:
