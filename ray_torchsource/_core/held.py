@@ -64,7 +64,7 @@ def _contents(value: Any) -> Iterable[tuple[object, Any]]:
         return [("self", value.__self__), ("function", value.__func__)]
     if issubclass(kind, functools.partial):
         return [("function", value.func), *enumerate(value.args), *value.keywords.items()]
-    found: list[tuple[object, Any]] = [*_attributes(value), ("class", kind)]
+    found: list[tuple[object, Any]] = [*(attributes_of(value) or {}).items(), ("class", kind)]
     if issubclass(kind, dict):
         items = [item for item in islice(dict.items(value), _MAX_ITEMS) if type(item[0]) in (str, int)]
         found += [] if _are_records([child for _, child in items]) else items
@@ -84,14 +84,23 @@ def _are_records(values: list[Any] | tuple[Any, ...]) -> bool:
     )
 
 
-def _attributes(value: Any) -> Iterator[tuple[str, Any]]:
+def attributes_of(value: Any) -> dict[str, Any] | None:
+    """An instance's own attributes, read without any of its code. None if it can have none."""
     try:
-        yield from list(object.__getattribute__(value, "__dict__").items())
+        attributes = dict(object.__getattribute__(value, "__dict__"))
     except AttributeError:
-        for cls in type(value).__mro__:
-            for name, slot in vars(cls).items() if "__slots__" in vars(cls) else ():
-                if type(slot) is MemberDescriptorType and hasattr(value, name):
-                    yield name, slot.__get__(value)
+        attributes = None
+    for base in type(value).__mro__:
+        if not vars(base).get("__slots__"):
+            continue
+        attributes = attributes or {}
+        for name, slot in vars(base).items():
+            if type(slot) is MemberDescriptorType:
+                try:
+                    attributes[name] = slot.__get__(value)
+                except AttributeError:  # Not assigned yet.
+                    continue
+    return attributes
 
 
 def _class_contents(cls: type) -> Iterator[tuple[str, Any]]:

@@ -176,3 +176,13 @@ def test_watching_for_a_seed_changes_neither_a_generator_nor_its_copies_even_aft
     assert pickle.dumps(watched).count(b"ray_torchsource") == 0
     assert [*drawn, normal(watched)] == expected
     assert [normal(copy) for _ in range(3)] == expected[1:]
+
+
+def test_a_generator_in_a_slot_is_found_beside_ordinary_attributes():
+    class Slotted(torch.utils.data.Dataset):
+        __slots__ = ("rng",)
+
+    dataset = Slotted()
+    dataset.rng = random.Random()
+    dataset.other = random.Random()
+    assert held_generators(dataset).keys() == {".rng", ".other"}

@@ -9,7 +9,7 @@ import random
 import re
 import sys
 import weakref
-from types import FunctionType, MemberDescriptorType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -143,22 +143,3 @@ def plain_text(value: Any) -> str | None:
         if issubclass(cls, base):
             return base.__repr__(value)
     return None
-
-
-def attributes_of(value: Any) -> dict[str, Any] | None:
-    """An instance's own attributes, read without any of its code. None if it can have none."""
-    try:
-        attributes = dict(object.__getattribute__(value, "__dict__"))
-    except AttributeError:
-        attributes = None
-    for base in type(value).__mro__:
-        if not vars(base).get("__slots__"):
-            continue
-        attributes = attributes or {}
-        for name, slot in vars(base).items():
-            if type(slot) is MemberDescriptorType:
-                try:
-                    attributes[name] = slot.__get__(value)
-                except AttributeError:  # Not assigned yet.
-                    continue
-    return attributes

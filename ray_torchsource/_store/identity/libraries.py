@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from ray_torchsource._core.held import attributes_of
 from ray_torchsource._core.torch_compat.pipelines import PIPELINE_OPTIONS
 from ray_torchsource._store.identity.digests import Digest, hashed, of_weights
 from ray_torchsource._store.identity.graphs import script_contents
-from ray_torchsource._store.identity.kinds import ARRAYS, attributes_of, comes_from, is_users_class
+from ray_torchsource._store.identity.kinds import ARRAYS, comes_from, is_users_class
 from ray_torchsource._store.identity.tensors import file_digest
 
 _MODULE_BOOKKEEPING = frozenset(vars(nn.Module())) | {

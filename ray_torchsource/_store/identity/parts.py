@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 from torch.utils.data import Dataset
 
+from ray_torchsource._core.held import attributes_of
 from ray_torchsource._datasets.keyed import own_settings
 from ray_torchsource._scoring.weights import unwrapped
 from ray_torchsource._store.identity import kinds
@@ -106,7 +107,7 @@ def _function_name(function: Any) -> str:
 def _sources(dataset: Any, wrappers: tuple[Any, ...]) -> Iterator[tuple[Any, ...]]:
     """Each dataset that wraps no other, after the `Subset`, `ConcatDataset` and the like around it."""
     layers = (*wrappers, dataset)
-    attributes = kinds.attributes_of(dataset) or {}
+    attributes = attributes_of(dataset) or {}
     held = [attributes.get("dataset")]
     several = attributes.get("datasets")
     if isinstance(several, dict):
@@ -129,7 +130,7 @@ def _is_dataset(value: Any) -> bool:
 
 
 def _transforms(dataset: Any) -> dict[str, Any]:
-    attributes = kinds.attributes_of(dataset) or {}
+    attributes = attributes_of(dataset) or {}
     transforms = {}
     for name in _TRANSFORMS:
         value = attributes.get(name)

@@ -7,7 +7,8 @@ preprocessors their settings and fitted `stats_`. So each counts by its attribut
 import functools
 from typing import Any
 
-from ray_torchsource._store.identity.kinds import attributes_of, comes_from, is_users_class
+from ray_torchsource._core.held import attributes_of
+from ray_torchsource._store.identity.kinds import comes_from, is_users_class
 from ray_torchsource._store.identity.libraries import without_bookkeeping
 
 _TRANSFORMING_METHODS = frozenset(

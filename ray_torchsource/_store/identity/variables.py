@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from ray_torchsource._core.code import CALL_METHODS, Read, closure_of, effects_of, function_of
+from ray_torchsource._core.held import attributes_of
 from ray_torchsource._store.identity import kinds
 from ray_torchsource._store.identity.state import State
 
@@ -59,7 +60,7 @@ class Variables:
             return {name: value}
         if kinds.is_irrelevant(type(value)) or issubclass(type(value), type):
             return {name: value}
-        attributes = kinds.attributes_of(value) or {}
+        attributes = attributes_of(value) or {}
         wanted = {read.attributes[0] if read.attributes else "" for read in reads}
         if not is_module and not wanted <= attributes.keys():
             return {name: value}

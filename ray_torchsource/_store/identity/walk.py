@@ -18,6 +18,7 @@ from ray_torchsource._core.code import (
     layers_of,
     reached_methods,
 )
+from ray_torchsource._core.held import attributes_of
 from ray_torchsource._scoring.weights import unwrapped
 from ray_torchsource._store.identity import kinds, libraries, preprocessors
 from ray_torchsource._store.identity.bytecode import bytecode_digest, source_digest
@@ -204,7 +205,7 @@ class Walk:
             digest = self._not_seen(value)
         else:
             digest = combined("sequence", map(self.digest, items))
-        if kinds.is_users_class(type(value)) and kinds.attributes_of(value) is not None:
+        if kinds.is_users_class(type(value)) and attributes_of(value) is not None:
             return combined("subclass", [digest, self._object(value)])
         return digest
 
@@ -288,7 +289,7 @@ class Walk:
         is_ordinary = is_ordinary and not kinds.is_preprocessor(cls)
         if is_ordinary and call.methods and (kinds.is_closed(cls) or not call.hands_on_self):
             # A data module's `collate` says nothing of its folder or its number of workers.
-            attributes = self._class_settings(cls, call) | (kinds.attributes_of(holder) or {})
+            attributes = self._class_settings(cls, call) | (attributes_of(holder) or {})
             read = {key: value for key, value in attributes.items() if key in call.reads}
             return combined(
                 "method", [self._methods(call.methods), self._members("", self._settings(read, call))]
@@ -331,7 +332,7 @@ class Walk:
 
     def _object(self, value: Any) -> Digest:
         cls = type(value)
-        attributes = kinds.attributes_of(value)
+        attributes = attributes_of(value)
         if cls is object:  # A sentinel.
             return word("object")
         if attributes is None or libraries.is_onnx_session(cls):

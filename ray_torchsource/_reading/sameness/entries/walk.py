@@ -13,6 +13,7 @@ import torch
 from torch.utils.data import Subset
 
 from ray_torchsource._core.checks import is_instance
+from ray_torchsource._core.held import attributes_of
 from ray_torchsource._datasets.keyed import outline_of, own_keyed
 from ray_torchsource._datasets.kinds import is_map_style
 from ray_torchsource._reading.sameness.entries.choosing import FEW, digests_of_lists
@@ -137,9 +138,7 @@ def _attributes(holder: Any, fetching: Fetching) -> dict[str, Any]:
             member = vars(cls)[name]
             if isinstance(member, list | tuple | dict | np.ndarray) and not name.startswith("__"):
                 found[name] = member
-            elif name in vars(cls).get("__slots__", ()):
-                found[name] = getattr(holder, name, None)
-    return found | dict(getattr(holder, "__dict__", {}))
+    return found | (attributes_of(holder) or {})
 
 
 def _of_hugging_face(dataset: Any) -> Digests:
