@@ -7,9 +7,6 @@ from pathlib import PurePosixPath
 from urllib.parse import unquote
 
 import pyarrow as pa
-from pyarrow import fs
-
-from ray_torchsource._core.listing import list_infos
 
 _NOT_DATA = (".crc", ".json", ".md", ".txt", ".yaml", ".yml", "$folder$")
 _KEY_AND_VALUE = re.compile(r"/([^/=]*)=([^/]*)(?=/)")
@@ -30,11 +27,6 @@ def reading(path: str) -> Iterator[None]:
             f"{path} could not be read ({str(error).strip()}). "
             "If it is damaged or is no Parquet file, write it again or move it away."
         ) from error
-
-
-def list_files(filesystem: fs.FileSystem, path: str) -> tuple[str, list[str]]:
-    root, found = list_infos(filesystem, path, "a Parquet file, a folder or a glob pattern")
-    return root, [info.path for info in found]
 
 
 def is_hidden(root: str, path: str) -> bool:

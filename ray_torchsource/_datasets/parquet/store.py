@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 from pyarrow import fs
 
 from ray_torchsource._columns.schema import always_fits, common, plain
+from ray_torchsource._core.listing import list_infos
 from ray_torchsource._core.permutation import mix
 from ray_torchsource._core.storage import StrPath, locate, redact
 from ray_torchsource._datasets.parquet import files
@@ -200,7 +201,8 @@ def _find_all(
 
 def _find_files(filesystem: fs.FileSystem, path: str) -> tuple[str, list[str], dict[str, Field]]:
     """The root, the data files, and the fields if they are a Petastorm store's."""
-    root, found = files.list_files(filesystem, path)
+    root, entries = list_infos(filesystem, path, "a Parquet file, a folder or a glob pattern")
+    found = [entry.path for entry in entries]
     if found == [root]:
         return root, found, {}
     whole = root == path

@@ -2,11 +2,11 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from itertools import islice
 from traceback import walk_stack
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
@@ -82,7 +82,7 @@ def evaluation_pieces(loader: Any, trainer: Any, reading: Reading) -> Iterator[P
     twin = evaluation_twin(loader, trainer)
     gather = partial(_gather, trainer)
     count = partial(_count_labels, trainer, trainer._get_num_items_in_batch)
-    with _replaced(trainer, gather_function=gather, _get_num_items_in_batch=count):
+    with patch.multiple(trainer, create=True, gather_function=gather, _get_num_items_in_batch=count):
         yield from twins.pieces_of(loader, twin, reading)
 
 
@@ -103,19 +103,6 @@ def _count_labels(trainer: Any, original: Any, *arguments: Any) -> Any:
     """
     if not trainer.args.average_tokens_across_devices or trainer.args.world_size == 1:
         return original(*arguments)
-    with _replaced(trainer.args, average_tokens_across_devices=False):
+    with patch.multiple(trainer.args, average_tokens_across_devices=False):
         count = original(*arguments)
     return None if count is None else count * trainer.args.world_size
-
-
-@contextmanager
-def _replaced(owner: object, **values: Any) -> Iterator[None]:
-    attributes = vars(owner)
-    before = {name: attributes[name] for name in values if name in attributes}
-    attributes.update(values)
-    try:
-        yield
-    finally:
-        for name in values:
-            attributes.pop(name, None)
-        attributes.update(before)

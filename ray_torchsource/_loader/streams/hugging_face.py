@@ -1,5 +1,6 @@
 """A Hugging Face `IterableDataset`, split at its sources or else before its costly steps."""
 
+from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,11 +14,6 @@ from ray_torchsource._loader.streams.hugging_face_split import Splitter
 from ray_torchsource._loader.streams.hugging_face_steps import Whole
 from ray_torchsource._loader.streams.unsplit import may_split_by_rank
 from ray_torchsource._reading.sameness.sample_digests import digest
-
-
-class _Unheard(list[Any]):
-    def append(self, proof: Any) -> None:
-        pass
 
 
 class HuggingFaceStream(Stream):
@@ -62,7 +58,7 @@ class HuggingFaceStream(Stream):
             step = graph.at_epoch(step, task.epoch)
         if task.readers > 1:
             # Where the ranks compare all their rows, a rank's workers need not compare theirs as well.
-            proofs = opening.proofs if opening.copies == 1 else _Unheard()
+            proofs: Any = opening.proofs if opening.copies == 1 else deque(maxlen=0)
             step = Splitter(task, self._names, proofs).share(step, trusts=self._trusts)
         share = graph.dataset_of(self.dataset, Whole(step, task.workers))
 

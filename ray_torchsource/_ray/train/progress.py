@@ -11,7 +11,6 @@ autograd recorded anything between one batch and the next, which tells three kin
 A loop that never uses autograd shows none of this. All that it was handed counts as seen.
 """
 
-import copy
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
@@ -21,6 +20,7 @@ import numpy as np
 import torch
 from ray.data import DataIterator
 
+from ray_torchsource._core.tree import copied
 from ray_torchsource._ray import compat
 from ray_torchsource._ray.row_numbers import UNKNOWN, Numbers, Ranges, ranges_of, union
 
@@ -112,7 +112,7 @@ class Progress:
     def _until_trained_on(self, batch: Any, handed: "_Handed") -> Iterator[Any]:
         """The batch once, and again each time that a loop which has just resumed skips it."""
         while self._skips_left and handed.numbers is not None:
-            yield _copy_of(batch)
+            yield copied(batch)  # A loop may change a batch before it decides to skip it.
             if handed.was_trained_on():
                 self._skips_left = 0
                 return
@@ -151,14 +151,6 @@ def position_of(snapshots: Sequence[Snapshot]) -> Position:
         ranges += snapshot["seen"]
     position["seen"] = union(ranges)
     return position
-
-
-def _copy_of(batch: Any) -> Any:
-    """A loop may change a batch before it decides to skip it."""
-    try:
-        return copy.deepcopy(batch)
-    except Exception:  # A collate_fn may return anything.
-        return batch
 
 
 class _Handed:
