@@ -170,13 +170,9 @@ class SampleReader:
         dataset = self.dataset
         crashes = self._crashes
         guard = None if self._guard is None or self._guard.is_idle else self._guard
-        has_steps = bool(seed or crashes or guard or self._decodes_images or room is not None)
         samples: list[Any] = []
         for index in indices:
             try:
-                if not has_steps:
-                    samples.append(dataset[index])
-                    continue
                 if crashes:
                     crashes.enter(index)
                 if seed:
