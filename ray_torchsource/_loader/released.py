@@ -13,7 +13,7 @@ Nothing here may change, since `tests/samples` holds states and the batches that
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.utils.data import IterDataPipe
 
@@ -28,8 +28,8 @@ from ray_torchsource._loader.indexed import IndexedSource
 from ray_torchsource._loader.own_state import has_state
 from ray_torchsource._loader.parquet import ParquetSource
 from ray_torchsource._loader.ranks import Ranks
-from ray_torchsource._loader.rules import Rules
 from ray_torchsource._loader.state import Place, Saved
+from ray_torchsource._loader.streams import kinds
 from ray_torchsource._loader.streams.base import Form, Opening, Setting, Start, Stream, Task, even_groups
 from ray_torchsource._loader.streams.plain import ranks_differ
 from ray_torchsource._loader.streams.source import StreamedSource
@@ -211,6 +211,19 @@ def stream_for(dataset: Any, sharding: str, version: int) -> Stream:
     if isinstance(dataset, IterDataPipe):
         return _SplitStream(dataset, version, "auto", already_split=True)
     return _UntouchedStream(dataset, version, already_split=True)
+
+
+class Rules(NamedTuple):
+    """The classes by which one version deals an epoch.
+
+    The defaults are today's. Without `parquet`, a ParquetDataset is a stream like any other.
+    """
+
+    indexed: type[IndexedSource] = IndexedSource
+    parquet: type[ParquetSource] | None = ParquetSource
+    streamed: type[StreamedSource] = StreamedSource
+    stream_for: Callable[[Any, str], Stream] = kinds.stream_for
+    of_dataloader2: Callable[[Stream], Stream] = lambda todays: todays
 
 
 RULES = {

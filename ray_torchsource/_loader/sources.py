@@ -9,7 +9,6 @@ from ray_torchsource._core.checks import is_instance
 from ray_torchsource._datasets.kinds import is_parquet_dataset
 from ray_torchsource._loader import released, subclasses
 from ray_torchsource._loader.memory import Memory
-from ray_torchsource._loader.rules import Rules
 from ray_torchsource._loader.source import WORKER_SETTINGS, Options, Source, unchanged
 from ray_torchsource._loader.streams.batching import Batching
 from ray_torchsource._loader.streams.dataloader2 import dataloader2_stream
@@ -24,7 +23,7 @@ _SETTINGS = (*WORKER_SETTINGS, "collate_fn", "worker_init_fn")
 
 def source_for(loader: Any, options: Options, memory: Memory, version: int, nested: Nested) -> Source:
     """The source that deals an epoch as `version` of the state does."""
-    rules = released.RULES.get(version, Rules())
+    rules = released.RULES.get(version, released.Rules())
     of_batches = Batching(None, False, unchanged)
     if is_dataloader2(loader):
         if options.remote_workers:
