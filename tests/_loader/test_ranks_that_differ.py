@@ -225,6 +225,23 @@ def test_ranks_that_share_a_queue_get_all_of_it(on_real_ranks):
     assert sorted(flat(shares)) == list(range(600))
 
 
+class FromPartitions(FromAQueue):
+    def __iter__(self):
+        worker = get_worker_info()
+        for items in self.items[worker.id :: worker.num_workers] if worker else self.items:
+            yield from FromAQueue(items)
+
+
+def test_ranks_that_divide_a_queues_partitions_lose_nothing_to_a_look(on_real_ranks):
+    with multiprocessing.managers.SyncManager(("127.0.0.1", 0)) as manager:
+        queues = [manager.Queue(), manager.Queue()]
+        for number in range(200):
+            queues[number % 2].put(number)
+        options = {"sharding": "worker_info"}
+        shares = on_real_ranks(2, lambda group: read(group, FromPartitions(queues), options, batch_size=10))
+    assert sorted(flat(shares)) == list(range(200))
+
+
 @pytest.mark.parametrize("peeker", [0, 1])
 @pytest.mark.parametrize("dataset", [range(24), Ids(24)], ids=["map", "stream"])
 def test_any_rank_may_peek_alone_before_and_inside_a_pass(on_real_ranks, dataset, peeker):

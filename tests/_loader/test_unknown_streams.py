@@ -141,3 +141,21 @@ def test_a_worker_init_fn_may_split_by_its_argument_alone():
 
     loader = rts.setup_dataloader(DataLoader(Ids(20), 4, num_workers=2, worker_init_fn=split))
     assert sorted(ids(loader)) == list(range(20))
+
+
+@pytest.mark.parametrize("seeds", [False, True])
+@pytest.mark.parametrize("module", [random, np.random])
+def test_the_shards_draw_alike_only_if_the_stream_seeds_the_generator(monkeypatch, module, seeds):
+    class Noise(IterableDataset):
+        def __iter__(self):
+            if seeds:
+                module.seed(0)
+            return ((get_worker_info().id, module.random()) for _ in range(4))
+
+    def later_draws(rank):
+        monkeypatch.setenv("RANK", rank)
+        loader = rts.setup_dataloader(DataLoader(Noise(), None), sharding="worker_info", seed=1)
+        return [noise for _, noise in loader][1:]
+
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert (later_draws("0") == later_draws("1")) == seeds

@@ -2,6 +2,11 @@
 
 Such a stream would be split twice, which none of its readers can see. A stream may hand out each sample
 once, as a queue does, so samples are looked at only where that cannot lose any in silence.
+
+The user's code is searched for the rank because samples alone cannot tell. Ranks that each drain their own
+partitions of a queue give disjoint samples, just as ranks that split twice do, and a look would use those up.
+And no two ranks run a filter on the same row once we have dealt out the sources. The search only picks the
+more careful way of reading, and it is a comparison of samples that refuses.
 """
 
 import functools
