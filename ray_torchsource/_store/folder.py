@@ -22,7 +22,7 @@ from ray_torchsource._core.storage import STAGED, StrPath, locate, redact
 from ray_torchsource._store.entries import Entries
 from ray_torchsource._store.finished import Finished, Part, part_name, part_number, parts_among
 from ray_torchsource._store.keys import KEY, Indices, key_array
-from ray_torchsource._store.lock import JOB, LOCK, STORAGE, FolderError, Lease, leased
+from ray_torchsource._store.lock import EVERY_ROLE, JOB, LOCK, STORAGE, FolderError, Lease, leased
 from ray_torchsource._store.place import Edit, Place
 from ray_torchsource._store.record import Record
 from ray_torchsource._store.shares import files_of_ranks
@@ -355,7 +355,7 @@ def opened(out: StrPath | None, call: str, *, overwrite: bool) -> Iterator[Folde
         return
 
     def open_alone(lease: Lease) -> Folder:
-        if lease.claim(JOB, lambda _: True) is not None:
+        if lease.claim(JOB, rivals=EVERY_ROLE) is not None:
             raise in_use(lease.place)
         folder = Folder(call, lease)
         folder.load(overwrite=overwrite)

@@ -20,7 +20,7 @@ import tempfile
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -37,7 +37,7 @@ _BEATS_TO_EXPIRE = 10
 _MOST_SECONDS_BETWEEN_CLOCKS = 15 * 60  # S3 answers no client whose clock is further off.
 _FIRST_PAUSE_SECONDS = 0.02
 Listing = dict[str, fs.FileInfo]
-Roles = Callable[[str], bool]
+Roles = Container[str]
 
 _process_of: dict[str, int] = {}  # The id of the process, for each writer that was made here.
 _pauses = random.SystemRandom()  # The user's generator stays as it is, and ranks may have seeded it alike.
@@ -53,6 +53,14 @@ class FolderError(ValueError):
     """The folder cannot take this job."""
 
 
+class _EveryRole:
+    def __contains__(self, role: object) -> bool:
+        return True
+
+
+EVERY_ROLE = _EveryRole()
+
+
 @dataclass
 class _Files:
     """One writer's files in a listing: the role of each claim, and the time of each file, by name."""
@@ -64,6 +72,9 @@ class _Files:
     def latest(self) -> float | None:
         """In seconds by the store's clock. None where it keeps no times."""
         return max(filter(None, self.times.values()), default=None)
+
+    def roles_among(self, roles: Roles) -> list[str]:
+        return [role for role in self.roles.values() if role in roles]
 
     def has_beaten_since(self, earlier: "_Files") -> bool:
         return not self.times.items() <= earlier.times.items()
@@ -113,28 +124,43 @@ class Lease:
         self._roles: list[str] = []
         self._beats = 0
 
-    def claim(self, role: str, rivals: Roles, waits_for: Roles = lambda _: False) -> str | None:
+    def claim(self, role: str, *, rivals: Roles, waits_for: Roles = ()) -> str | None:
         """Claims `role`, once no other writer has one of the `rivals`. Dead ones are evicted.
 
         It waits for a live writer whose role is among `waits_for`. For any other it gives up, and returns
         that role.
         """
-        while True:
+        for _ in _tries():
             before, blocking = self._outlast(rivals, waits_for)
-            if blocking is not None:
-                return blocking
-            self._roles.append(role)
-            self.place.touch(self._name(role))
-            after = self.place.listing()
-            if not self._others(after, rivals):
-                self._clear_abandoned(before, after)
-                return None
-            self.release(role)
-            time.sleep(_pauses.uniform(0, 5 * _FIRST_PAUSE_SECONDS))
+            if blocking is not None or self._try_to_claim(role, rivals, before):
+                break
+        return blocking
 
-    def live_role(self, roles: Roles) -> str | None:
-        """One of these roles that another writer has and is alive to use. Dead ones are evicted."""
-        return self._outlast(roles, lambda _: False)[1]
+    def wait_for(self, role: str, rivals: Roles, is_needed: Callable[[], bool]) -> bool:
+        """As `claim`, but it waits for any rival, as long as the role `is_needed`. True if it has claimed."""
+        for _ in _tries():
+            if not is_needed():
+                break
+            listing = self.place.listing()
+            if self._others(listing, rivals):
+                self._outlast(rivals, rivals)
+            elif self._try_to_claim(role, rivals, listing):
+                return True
+        return False
+
+    def is_in_use(self, roles: Roles) -> bool:
+        """Whether another writer is alive that has one of these roles. Dead ones are evicted."""
+        return self._outlast(roles, ())[1] is not None
+
+    def _try_to_claim(self, role: str, rivals: Roles, before: Listing) -> bool:
+        """`before` is a listing without rivals."""
+        self.announce(role)
+        after = self.place.listing()
+        if self._others(after, rivals):
+            self.release(role)
+            return False
+        self._clear_abandoned(before, after)
+        return True
 
     def announce(self, role: str) -> None:
         """Claims a role that has no rivals."""
@@ -190,13 +216,14 @@ class Lease:
         """The other writers that have one of these roles."""
         writers = _writers(listing)
         writers.pop(self.writer, None)
-        return {writer: files for writer, files in writers.items() if any(map(roles, files.roles.values()))}
+        return {writer: files for writer, files in writers.items() if files.roles_among(roles)}
 
     def _outlast(self, rivals: Roles, waits_for: Roles) -> tuple[Listing, str | None]:
         """Watches the rivals. Returns a listing that has none, or the role of one that is alive."""
         watched: dict[str, tuple[_Files, float]] = {}  # Each one's files, and since when they have been so.
-        pause = _FIRST_PAUSE_SECONDS
+        tries = _tries()
         while True:
+            next(tries)
             asked = time.monotonic()
             listing = self.place.listing()
             if not (others := self._others(listing, rivals)):
@@ -205,18 +232,18 @@ class Lease:
             for writer, files in others.items():
                 earlier, since = watched.setdefault(writer, (files, time.monotonic()))
                 is_alive = _is_running_here(writer)
+                if is_alive and not self.place.is_local:  # In a store, a paused job loses its folder.
+                    is_alive = None
                 if is_alive is None and files.has_beaten_since(earlier):
                     watched[writer] = files, time.monotonic()
                     is_alive = True
                 silence = max(asked - since, now - files.latest if now and files.latest else 0)
                 if is_alive:
-                    for role in filter(rivals, files.roles.values()):
-                        if not waits_for(role):
+                    for role in files.roles_among(rivals):
+                        if role not in waits_for:
                             return listing, role
                 elif is_alive is False or silence > _BEATS_TO_EXPIRE * BEAT_SECONDS:
                     self._evict(writer, files)
-            time.sleep(_pauses.uniform(0, pause))
-            pause = min(2 * pause, BEAT_SECONDS / 2)
 
     def _evict(self, writer: str, files: _Files) -> None:
         for name in sorted(files.times):  # So its turn to write, if it has one, ends last.
@@ -231,6 +258,15 @@ class Lease:
             is_others_beat = name.startswith(LOCK) and f"-{_BEAT}" in name and self.writer not in name
             if (is_others_beat or name.startswith(STAGED)) and not any(writer in name for writer in present):
                 self.place.delete(name)
+
+
+def _tries() -> Iterator[None]:
+    """Yields without end, after random pauses that grow, so that rivals fall out of step."""
+    longest = _FIRST_PAUSE_SECONDS
+    while True:
+        yield
+        time.sleep(_pauses.uniform(0, longest))
+        longest = min(2 * longest, BEAT_SECONDS)
 
 
 @contextlib.contextmanager

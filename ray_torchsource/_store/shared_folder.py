@@ -6,7 +6,7 @@ folder does that. The record is the one file that all ranks change, so they take
 
 import contextlib
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -20,7 +20,7 @@ from ray_torchsource._core.storage import StrPath
 from ray_torchsource._store.finished import Part, parts_among
 from ray_torchsource._store.folder import Folder, Submit, in_use, writable
 from ray_torchsource._store.keys import Indices
-from ray_torchsource._store.lock import JOB, STORAGE, FolderError, Lease
+from ray_torchsource._store.lock import EVERY_ROLE, JOB, STORAGE, FolderError, Lease
 from ray_torchsource._store.place import Place
 from ray_torchsource._store.record import Record
 from ray_torchsource._store.shares import Deal, Finding, Findings, Report, report_name, reports_on
@@ -63,7 +63,7 @@ class SharedFolder(Folder):
 
     def open(self) -> None:
         role = f"{_RANK}{self.rank.index}-of-{self.rank.count}"
-        rival = self.lease.claim(role, (JOB, _COMPLETING, role).__contains__, _COMPLETING.__eq__)
+        rival = self.lease.claim(role, rivals={JOB, _COMPLETING, role}, waits_for={_COMPLETING})
         if rival == JOB:
             raise in_use(self.place)
         if rival is not None:
@@ -84,17 +84,23 @@ class SharedFolder(Folder):
             f"{self.place.path} {cause}. " + (f"{fix} Otherwise n{anew}" if fix else f"N{anew}")
         )
 
+    def turn_to_read(self) -> contextlib.AbstractContextManager[bool]:
+        """While it lasts, no rank changes the record or a deal. Any number of ranks share it."""
+        return self._turn(_READING, {_WRITING}, lambda: True)
+
+    def turn_to_write(self, is_needed: Callable[[], bool]) -> contextlib.AbstractContextManager[bool]:
+        """Gives whether this rank has it. Many want to write the same, so each waits only while it must."""
+        return self._turn(_WRITING, {_WRITING, _READING}, is_needed)
+
     @contextlib.contextmanager
-    def turn(self, *, writes: bool) -> Iterator[None]:
-        """While it lasts, no other rank changes the record or a deal. Those that only read share a turn."""
-        role = _WRITING if writes else _READING
-        rivals = (_WRITING, _READING) if writes else (_WRITING,)
+    def _turn(self, role: str, rivals: set[str], is_needed: Callable[[], bool]) -> Iterator[bool]:
         with STORAGE:
-            self.lease.claim(role, rivals.__contains__, rivals.__contains__)
+            has_turn = self.lease.wait_for(role, rivals, is_needed)
             try:
-                yield
+                yield has_turn
             finally:
-                self.lease.release(role)
+                if has_turn:
+                    self.lease.release(role)
 
     def has_new_parts(self, names: set[str]) -> bool:
         return not set(parts_among(names)) <= set(self._empty_parts)
@@ -120,10 +126,9 @@ class SharedFolder(Folder):
             self.lease.publish(self.record.stage(self.place, self.schema), RECORD)
             self._base = copy.deepcopy(self.record)
 
-    def is_followed(self, deals: list[Deal] | None = None) -> bool:
-        """Whether a rank is alive that follows one of these deals, or any."""
-        prefixes = _FOLLOWING if deals is None else tuple(_FOLLOWING + deal.id for deal in deals)
-        return self.lease.live_role(lambda role: role.startswith(prefixes)) is not None
+    def is_followed(self, deals: list[Deal]) -> bool:
+        """Whether a rank is alive that follows one of these deals."""
+        return self.lease.is_in_use({_FOLLOWING + deal.id for deal in deals})
 
     def follow(self, deal: Deal, names: set[str]) -> None:
         """In a turn. What this rank has reported before is void, since it does its share again."""
@@ -169,25 +174,24 @@ class SharedFolder(Folder):
             self._saved = self._base, self.schema
 
     def _merge(self, changes: dict[str, Any], *, is_first: bool = False) -> Record:
-        """Returns the record that is stored now. It raises if the ranks' columns have no common types."""
+        """Returns the record that is stored now. It raises if the ranks' columns have no common types.
 
-        def merged() -> tuple[Record, pa.Schema, bool]:
+        With `is_first`, a field that has a value keeps it.
+        """
+        record = self.record
+        wider = self.schema
+
+        def differs() -> bool:
+            nonlocal record, wider
             stored, schema = Record.read_with_schema(self.place)
-            record = replace(stored, **changes)
-            record.tolerance = max(record.tolerance, stored.tolerance)
-            if None not in (record.unchecked_from, stored.unchecked_from):
-                record.unchecked_from = min(record.unchecked_from or 0, stored.unchecked_from or 0)
-            if is_first and any(getattr(stored, name) is not None for name in changes):
-                record = stored
+            is_taken = is_first and any(getattr(stored, name) is not None for name in changes)
+            record = stored if is_taken else _with_changes(stored, changes)
             wider = common_schema([schema, self.schema])
-            return record, wider, record != stored or wider != schema
+            return record != stored or wider != schema
 
-        record, _, differs = merged()
-        if differs:
-            with self.turn(writes=True):
-                record, schema, differs = merged()
-                if differs:
-                    self.lease.publish(record.stage(self.place, schema), RECORD)
+        with self.turn_to_write(differs) as has_turn:
+            if has_turn and differs():
+                self.lease.publish(record.stage(self.place, wider), RECORD)
         return record
 
     def _widen(self, schema: pa.Schema, submit: Submit) -> None:
@@ -246,7 +250,16 @@ class SharedFolder(Folder):
 
     def claim_to_complete(self) -> bool:
         """Takes the folder for this rank alone. False while another writer lives, which will try later."""
-        return self.lease.claim(_COMPLETING, lambda _: True) is None
+        return self.lease.claim(_COMPLETING, rivals=EVERY_ROLE) is None
+
+
+def _with_changes(stored: Record, changes: dict[str, Any]) -> Record:
+    """Of two ranks' values, the more cautious holds."""
+    record = replace(stored, **changes)
+    record.tolerance = max(record.tolerance, stored.tolerance)
+    if record.unchecked_from is not None and stored.unchecked_from is not None:
+        record.unchecked_from = min(record.unchecked_from, stored.unchecked_from)
+    return record
 
 
 @contextlib.contextmanager

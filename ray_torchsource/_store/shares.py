@@ -40,7 +40,7 @@ class Deal:
         id: A random one.
         ranks: How many there are.
         data: A digest of the keys and stamps that can be listed, and of what else all ranks must share.
-        probes: The stamps of a few samples, where none can be listed. 0 for one that has none.
+        probes: Digests of a few samples, where no stamp can be listed. 0 for one that has none.
         limit: The job's.
         launch: The first rank's.
         is_update: The folder had been complete, so its rows have to be compared.
@@ -138,8 +138,12 @@ def report_name(deal: Deal, rank: int, writer: str, *, is_done: bool) -> str:
     return f"{_PREFIX}{deal.id}-{rank}-{writer}{ending}.parquet"
 
 
+def deal_names(names: Iterable[str]) -> list[str]:
+    return sorted(filter(_DEAL.fullmatch, names))
+
+
 def deals_in(place: Place, names: Iterable[str]) -> list[Deal]:
-    return [Deal.read(place, name) for name in sorted(filter(_DEAL.fullmatch, names))]
+    return [Deal.read(place, name) for name in deal_names(names)]
 
 
 def reports_on(deal: Deal, names: Iterable[str]) -> list[ReportFile]:

@@ -35,6 +35,7 @@ from tests._jobs.data import (
     snapshot,
     write_photo,
 )
+from tests._jobs.killing import at_step, kill
 
 
 def killed_after(parts):
@@ -93,22 +94,7 @@ def test_a_job_that_is_killed_at_random_steps_ends_with_each_key_once(seed, tmp_
         return {"predictions": output, "extra": [[0.5] * (1 + (n > 30)) if n > 10 else None for n in output]}
 
     def until(step):
-        def dying(function):
-            def run(*given, **options):
-                take_step()
-                result = function(*given, **options)
-                take_step()
-                return result
-
-            return run
-
-        def take_step():
-            if next(steps) == step:
-                os.kill(os.getpid(), signal.SIGKILL)
-
-        steps = iter(range(10**6))
-        for name in "stage", "publish", "delete", "touch":
-            setattr(Place, name, dying(getattr(Place, name)))
+        at_step(step, kill)
         predict(Shade(), Photos(root), out, batch_size=8, postprocess=widening, num_workers=0)
 
     kills = 0

@@ -75,7 +75,7 @@ class LocalEngine:
             self._workers.fit_to(self._dataset, [collate_fn, self._job.expand])
             if source.length is not None:
                 self._indexed = IndexedPasses(source.readable(self._dataset), self._job, self._workers)
-            elif (source.shards or 1) > 1 and _is_read_once(self._job.data):
+            elif (source.shards or 1) > 1 and is_read_once(self._job.data):
                 inventory = _in_one_shard(inventory)
             elif (source.shards or 1) > 1 and self._job.options.verify:
                 inventory = self._with_shards_compared(inventory)
@@ -159,7 +159,7 @@ def _in_one_shard(inventory: Inventory) -> Inventory:
     return replace(inventory, source=replace(inventory.source, shards=1))
 
 
-def _is_read_once(data: object) -> bool:
+def is_read_once(data: object) -> bool:
     """Whether this is a stream object around an iterator, which its first shard would use up for the next."""
     if is_factory(data):
         return False

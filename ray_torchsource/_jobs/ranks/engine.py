@@ -7,11 +7,16 @@ from dataclasses import replace
 import torch
 
 from ray_torchsource._core.cores import cores
+from ray_torchsource._core.fingerprint import checksum
 from ray_torchsource._core.launchers import own_rank, share_of_cores
+from ray_torchsource._core.seeding import in_turn
+from ray_torchsource._core.torch_compat.web_dataset import shard_urls
 from ray_torchsource._datasets.keyed import keyed_of, shards_of
-from ray_torchsource._jobs.local.engine import LocalEngine
+from ray_torchsource._jobs.local.engine import LocalEngine, is_read_once
 from ray_torchsource._jobs.settings import Job
 from ray_torchsource._jobs.survey import Inventory, Survey
+from ray_torchsource._reading.streams import Shard
+from ray_torchsource._reading.streams.disjoint import Heads, giving_up_harmful_looks
 from ray_torchsource._scoring.scorer import Scorer
 from ray_torchsource._store.folder import Folder
 from ray_torchsource._store.keys import Indices
@@ -39,6 +44,21 @@ class RankEngine(LocalEngine):
         scorer = super().finish_scoring()
         self._segment_scorer = None
         return scorer
+
+    def probe_of_stream(self) -> int:
+        """A digest of how a stream begins, or 0 where a look would take a sample for good."""
+        if (urls := shard_urls(self._dataset)) is not None:  # Each machine may keep them in another folder.
+            return 1 + checksum([os.path.basename(url).partition("?")[0] for url in urls])
+        if is_read_once(self._job.data):
+            return 0
+        factory = self._factory
+        heads = Heads(factory.for_a_look().build, self._job.options.sharding, by_factory=factory.takes_shard)
+        with in_turn(), giving_up_harmful_looks(factory.name):
+            for sample in heads.take(Shard(0, 1, epoch=self._job.options.epoch), 1):
+                # Other processors round differently.
+                leaves = [(leaf.exact, [f"{x:.2g}" for x in leaf.floats]) for leaf in sample.values()]
+                return 1 + checksum(repr(leaves))
+        return 0
 
     def shards_of(self, indices: Indices) -> Indices | None:
         """For a map-style dataset: the tar shard of each sample, if it has such."""

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from ray_torchsource._store.lock import FolderError
 from ray_torchsource._store.shared_folder import SharedFolder
-from ray_torchsource._store.shares import Deal, deals_in, done_reports, files_of_ranks
+from ray_torchsource._store.shares import Deal, deal_names, deals_in, done_reports, files_of_ranks
 
 logger = logging.getLogger(__name__)
 
@@ -37,26 +37,34 @@ class Joiner:
         self._folder = folder
         self._check_record = check_record
         self._probe = probe
+        self._names: set[str] = set()  # The folder's files at the last try.
         self.own = own
 
     def join(self) -> Deal:
         """Ranks that have nothing to write join side by side."""
-        deal = self._try_to_join(may_write=False) or self._try_to_join(may_write=True)
-        assert deal is not None
+        deal = None
+        while deal is None:
+            with self._folder.turn_to_read():
+                deal = self._try_to_join(may_write=False)
+            if deal is None:
+                with self._folder.turn_to_write(self._has_no_new_deal) as has_turn:
+                    deal = self._try_to_join(may_write=True) if has_turn else None
         return deal
 
+    def _has_no_new_deal(self) -> bool:
+        return set(deal_names(self._folder.place.listing())) <= self._names
+
     def _try_to_join(self, *, may_write: bool) -> Deal | None:
-        with self._folder.turn(writes=may_write):
-            names = set(self._folder.place.listing())
-            if deal := self._deal_to_follow(names, may_write=may_write):
-                self._folder.follow(deal, names)
-            return deal
+        self._names = set(self._folder.place.listing())
+        if deal := self._deal_to_follow(self._names, may_write=may_write):
+            self._folder.follow(deal, self._names)
+        return deal
 
     def _deal_to_follow(self, names: set[str], *, may_write: bool) -> Deal | None:
         """None if this rank has to write first."""
         folder = self._folder
         deals = deals_in(folder.place, names)
-        if not len(folder.finished) and not self._takes_the_record(names):
+        if not len(folder.finished) and not self._takes_the_record(deals, names):
             if not may_write:
                 return None
             self._delete(deals, names)
@@ -83,14 +91,14 @@ class Joiner:
         folder.lease.publish(deal.stage(folder.place, folder.schema), deal.name)
         return deal
 
-    def _takes_the_record(self, names: set[str]) -> bool:
+    def _takes_the_record(self, deals: list[Deal], names: set[str]) -> bool:
         """For a folder that had no rows. A record that differs gives way, unless rows or ranks rely on it."""
         folder = self._folder
         try:
             folder.adopt_record(names)
             self._check_record()
         except FolderError:
-            if folder.has_new_parts(names) or folder.is_followed():
+            if folder.has_new_parts(names) or folder.is_followed(deals):
                 raise
             return False
         return folder.is_bound
@@ -112,7 +120,8 @@ class Joiner:
                 f"The ranks' datasets differ: {self._folder.rank} has other samples, in another order or "
                 f"with other stamps, or another seed, than the ranks before it in {self._folder.place.path}. "
                 "Give every rank the whole dataset, and sort what comes from os.listdir, glob or a set. If "
-                "each machine has its own copy of the files, with other times, pass stamp=."
+                "each machine has its own copy of the files, with other times, pass stamp=. If only the samples' "
+                "rounding differs, pass verify=False."
             )
 
     def _warn_of_lost_reports(self, others: list[Deal], names: set[str]) -> None:

@@ -79,11 +79,13 @@ class RankRun(Run):
         self._check_data()
 
     def _probe(self) -> list[int]:
-        """The stamps of a few samples from all through the data, where no listing shows what it holds."""
+        """Digests of a few samples, where no listing shows what it holds."""
         inventory = self._inventory
         is_needed = inventory.stamps is None and self._folder.rank.count > 1 and self._job.options.verify
-        if not is_needed or inventory.source.length is None:
+        if not is_needed:
             return []
+        if inventory.source.length is None:
+            return [self._engine.probe_of_stream()]
         chosen = spread(np.arange(len(inventory.indices)), _PROBES)
         work = work_on(inventory, Work(source=inventory.source, purpose=Purpose.LIST), chosen)
         stamps = no_stamps(len(chosen))
@@ -168,6 +170,8 @@ class RankRun(Run):
         folder.files_of_ranks = []  # If this rank is killed, the next one needs them.
         if not folder.is_bound:
             folder.record = self._folder.record
+        if folder.was_complete:  # A killed update has to compare again.
+            folder.record.resumable_length = None
         return folder
 
     def _complete_the_folder(self, deal: Deal, names: set[str], ending: Ending) -> Ending:

@@ -109,14 +109,21 @@ class Gate:
 
     def __init__(self):
         self._reached = FORK.Event()
+        self._has_stopped = FORK.Event()
         self._opened = FORK.Event()
 
     def stop_here(self):
+        self._has_stopped.set()
         self._reached.set()
         assert self._opened.wait(60)
 
+    def pass_by(self):
+        self._reached.set()
+
     def wait(self):
+        """Returns whether the job has stopped, and not passed by."""
         assert self._reached.wait(60)
+        return self._has_stopped.is_set()
 
     def open(self):
         self._opened.set()

@@ -221,6 +221,17 @@ def test_each_tar_shard_is_read_by_one_rank(out, tmp_path):
     assert len(readers) == kinds.N and sorted(rank for _, rank in by_shard) == [0, 0, 1, 2]
 
 
+@pytest.mark.parametrize("kind", [kinds.web_dataset, kinds.hugging_face, kinds.datapipe, kinds.parquet])
+def test_every_kind_of_stream_gives_each_sample_once(kind, out, tmp_path):
+    kinds.write_files(tmp_path)
+    for rank in range(2):
+        with as_rank(rank, 2):
+            result = rts.export(kind(tmp_path), out, engine="ranks", num_workers=0)
+        assert result.new_rows == kinds.N // 2
+    rows = result.to_arrow().drop_columns("key").to_pylist()
+    assert sorted(kinds.numbers(rows)) == list(range(kinds.N)) and result.complete
+
+
 def test_parts_whose_columns_differ_between_ranks_end_in_one_schema(out):
     def widening(output, batch):
         return {"y": output, "extra": [[0.5] * int(y) if y > 12 else None for y in output]}
@@ -281,6 +292,12 @@ def test_a_task_of_an_array_whose_dataset_differs_is_refused(keying, out, slurm)
     backwards = Rows(dict(reversed(counting(20).items())))
     with pytest.raises(ValueError, match="The ranks' datasets differ: rank 1 of 2"):
         next(slurm("7", 2, backwards, out, only=[1], **keying))
+
+
+def test_a_stream_that_each_rank_has_split_already_is_refused(out, slurm):
+    next(slurm("7", 2, Stream(range(0, 20, 2)), out))
+    with pytest.raises(ValueError, match="Give every rank the whole dataset"):
+        next(slurm("7", 2, Stream(range(1, 20, 2)), out, only=[1]))
 
 
 def test_samples_that_differ_at_each_fetch_are_no_other_dataset(out, slurm):
