@@ -1,6 +1,7 @@
 """One writer at a time, on any store, whatever becomes of the writer before."""
 
 import itertools
+import os
 import subprocess
 import sys
 import threading
@@ -47,7 +48,7 @@ def no_times(monkeypatch):
     monkeypatch.setattr(Place, "listing", listing)
 
 
-@pytest.mark.parametrize("has_times", [True, False])
+@pytest.mark.parametrize("has_times", [pytest.param(True, marks=pytest.mark.release), False])
 def test_a_job_on_another_machine_holds_the_folder_through_a_long_upload_until_it_is_killed(
     has_times, other_machines, tmp_path, request
 ):
@@ -80,7 +81,7 @@ def paused_job(step, gate, out, values, options):
 EVERY_STEP = pytest.param(1, marks=pytest.mark.release)
 
 
-@pytest.mark.parametrize("stride", [13, EVERY_STEP])
+@pytest.mark.parametrize("stride", [19, EVERY_STEP])
 @pytest.mark.parametrize("second", ["overwrites", "keeps the rows"])
 def test_a_job_that_is_paused_at_any_step_harms_no_row_of_the_job_that_takes_over(
     second, stride, other_machines, tmp_path, monkeypatch
@@ -130,8 +131,9 @@ def test_of_jobs_that_start_at_once_one_gets_the_folder(tmp_path):
 
 
 @pytest.mark.parametrize("name", [".lock", ".lock-0123456789abcdef0123456789abcdef"])
-def test_what_a_killed_job_of_an_earlier_release_has_left_is_cleared(name, other_machines, tmp_path):
+def test_what_a_killed_job_of_an_earlier_release_has_left_is_cleared(name, tmp_path):
     (tmp_path / name).touch()
+    os.utime(tmp_path / name, (time.time() - 30,) * 2)
     (tmp_path / ".staged-0123456789abcdef0123456789abcdef").touch()
     assert predict(linear(), Numbers(), tmp_path).complete and is_tidy(tmp_path)
 

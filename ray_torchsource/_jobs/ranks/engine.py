@@ -37,7 +37,14 @@ class RankEngine(LocalEngine):
             self._to_close.callback(torch.set_num_threads, threads)
 
     def survey(self, survey: Survey) -> Inventory:
-        return super().survey(replace(survey, ranks=own_rank().count))
+        ranks = own_rank().count
+        inventory = super().survey(replace(survey, ranks=ranks))
+        if ranks > 1 and self._job.options.sharding == "none" and shard_urls(self._dataset) is not None:
+            raise ValueError(
+                'With sharding="none" only rank 0 reads, and a WebDataset may give it only its own files. Pass '
+                'sharding="worker_info", which divides the files among the ranks.'
+            )
+        return inventory
 
     def finish_scoring(self) -> Scorer | None:
         """The last rank may have to take on other shares afterwards, and then borrows the model again."""

@@ -117,11 +117,11 @@ class Joiner:
         is_same_launch = launch is not None and any(deal.launch == launch for deal in others)
         if is_same_launch or self._folder.is_followed(others):
             raise FolderError(
-                f"The ranks' datasets differ: {self._folder.rank} has other samples, in another order or "
-                f"with other stamps, or another seed, than the ranks before it in {self._folder.place.path}. "
-                "Give every rank the whole dataset, and sort what comes from os.listdir, glob or a set. If "
-                "each machine has its own copy of the files, with other times, pass stamp=. If only the samples' "
-                "rounding differs, pass verify=False."
+                f"The ranks' datasets differ: {self._folder.rank} has other samples, another order, other "
+                f"stamps or another seed than the ranks before it in {self._folder.place.path}. Give every "
+                "rank the whole dataset, and sort what comes from os.listdir, glob or a set. If each machine "
+                "has its own copy of the files, with other times, pass stamp=. If the samples differ only by "
+                "rounding, pass verify=False."
             )
 
     def _warn_of_lost_reports(self, others: list[Deal], names: set[str]) -> None:

@@ -1,6 +1,7 @@
 """One rank's run: its share, and then the folder's completion if it is the last."""
 
 import contextlib
+import logging
 from dataclasses import replace
 from itertools import islice
 
@@ -20,10 +21,12 @@ from ray_torchsource._jobs.running import Ending, Run
 from ray_torchsource._jobs.survey import Inventory
 from ray_torchsource._jobs.work import Purpose, Work
 from ray_torchsource._store.folder import SUCCESS, Folder
-from ray_torchsource._store.keys import Key, digests_of, key_array, repeated_key
+from ray_torchsource._store.keys import Indices, Key, digests_of, key_array, repeated_key
 from ray_torchsource._store.shared_folder import SharedFolder
 from ray_torchsource._store.shares import Deal, Report, deals_in, done_reports, files_of_ranks, joint_progress
 from ray_torchsource._store.stamps import Stamps, no_stamps
+
+logger = logging.getLogger(__name__)
 
 _PROBES = 3
 _BATCHES_TO_TRY = 3
@@ -70,6 +73,22 @@ class RankRun(Run):
         joiner = Joiner(self._folder, own, self._check_record, self._probe)
         self._deal = joiner.join()
         self._own_deal = joiner.own
+        if self._folder.rank.index == 0:
+            self._warn_of_idle_ranks(tar_shards)
+
+    def _warn_of_idle_ranks(self, tar_shards: Indices | None) -> None:
+        source = self._inventory.source
+        split = self._inventory.split
+        shards = source.shards if tar_shards is None else len(np.unique(tar_shards))
+        if shards is not None and shards < self._deal.ranks:
+            reason = f" It is not split, since {split.reason}" if split and split.reason else ""
+            logger.warning(
+                "This %s has %d shard(s), and each is read by one rank, so the others of the %d stay idle.%s",
+                source.name,
+                shards,
+                self._deal.ranks,
+                reason,
+            )
 
     def _check_record(self) -> None:
         self._folder.record.seed = self._job.options.seed or 0

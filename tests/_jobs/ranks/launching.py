@@ -75,20 +75,20 @@ def is_tidy(out):
     return {name[:5] for name in names(out)} == {"part-", "_SUCC", ".job."}
 
 
+def _answer(function, answering):
+    torch.set_num_threads(1)  # OpenMP's threads do not survive a fork.
+    try:
+        answering.send(function())
+    except Exception as error:
+        answering.send(f"{type(error).__name__}: {error}")
+
+
 class Fork:
     """Calls a function in another process. `outcome` waits for what it returns, or for its error's text."""
 
-    def __init__(self, function):
-        self._answer, answering = FORK.Pipe(duplex=False)
-
-        def run():
-            torch.set_num_threads(1)  # OpenMP's threads do not survive a fork.
-            try:
-                answering.send(function())
-            except Exception as error:
-                answering.send(f"{type(error).__name__}: {error}")
-
-        self.process = FORK.Process(target=run)
+    def __init__(self, function, context=FORK):
+        self._answer, answering = context.Pipe(duplex=False)
+        self.process = context.Process(target=_answer, args=(function, answering))
         self.process.start()
         answering.close()
 

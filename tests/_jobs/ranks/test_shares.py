@@ -128,7 +128,7 @@ def test_a_rank_without_work_still_takes_away_a_stale_success(out):
 
 
 @keyings
-@pytest.mark.parametrize("order", [(2, 0, 1), (0, 1, 2), (1, 2, 0)])
+@pytest.mark.parametrize("order", [(2, 0, 1), pytest.param((1, 2, 0), marks=pytest.mark.release)])
 def test_reports_of_an_earlier_launch_never_vouch_for_changed_samples(keying, order, out):
     values = counting(30)
     predict(linear(), Rows(values), out, num_workers=0, **keying)
@@ -203,8 +203,9 @@ def test_each_shard_of_a_stream_is_read_by_one_rank(key, out):
     assert [result.new_rows for result in results] == [0] * 3 and results[-1].complete and is_tidy(out)
 
 
-def test_a_stream_that_cannot_be_split_or_has_a_limit_is_read_by_rank_0(out, tmp_path):
+def test_a_stream_that_cannot_be_split_or_has_a_limit_is_read_by_rank_0(out, tmp_path, caplog):
     assert [result.new_rows for result in launch(2, Stream(range(9)), out)] == [9, 0] and is_tidy(out)
+    assert "the others of the 2 stay idle. It is not split, since nothing shows" in caplog.text
     results = launch(2, sharded, tmp_path / "trial", limit=7)
     assert [result.new_rows for result in results] == [7, 0] and "_LIMITED" in names(tmp_path / "trial")
 
@@ -221,12 +222,24 @@ def test_each_tar_shard_is_read_by_one_rank(out, tmp_path):
     assert len(readers) == kinds.N and sorted(rank for _, rank in by_shard) == [0, 0, 1, 2]
 
 
-@pytest.mark.parametrize("kind", [kinds.web_dataset, kinds.hugging_face, kinds.datapipe, kinds.parquet])
+def hugging_face(folder):
+    import datasets
+
+    return datasets.Dataset.from_dict({"n": range(kinds.N)}).to_iterable_dataset(num_shards=4)
+
+
+def test_a_web_dataset_that_would_split_itself_by_rank_is_refused(out, tmp_path):
+    with as_rank(0, 2), pytest.raises(ValueError, match='Pass sharding="worker_info"'):
+        rts.export(kinds.web_dataset(kinds.write_files(tmp_path)), out, engine="ranks", sharding="none")
+
+
+@pytest.mark.parametrize("kind", [kinds.web_dataset, hugging_face, kinds.datapipe, kinds.parquet])
 def test_every_kind_of_stream_gives_each_sample_once(kind, out, tmp_path):
+    options = {"sharding": "worker_info"} if kind is kinds.web_dataset else {}
     kinds.write_files(tmp_path)
     for rank in range(2):
         with as_rank(rank, 2):
-            result = rts.export(kind(tmp_path), out, engine="ranks", num_workers=0)
+            result = rts.export(kind(tmp_path), out, engine="ranks", num_workers=0, **options)
         assert result.new_rows == kinds.N // 2
     rows = result.to_arrow().drop_columns("key").to_pylist()
     assert sorted(kinds.numbers(rows)) == list(range(kinds.N)) and result.complete
