@@ -4,6 +4,7 @@ import os
 import re
 from dataclasses import dataclass
 
+_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _TASKS_ON_NODES = re.compile(r"(\d+)(?:\(x(\d+)\))?")  # SLURM writes 4,4,4,2 as "4(x3),2".
 
 
@@ -12,7 +13,7 @@ class Rank:
     """Rank `index` of `count`.
 
     Args:
-        launch: What the ranks that were started together share, and no others do. Only SLURM tells.
+        launch: What the ranks that were started together share, and no others do. None if nothing tells.
     """
 
     index: int = 0
@@ -35,7 +36,15 @@ def torch_rank() -> Rank | None:
         return None
     if not (index.isdecimal() and count.isdecimal() and int(index) < int(count)):
         raise ValueError(f"RANK={index!r} and WORLD_SIZE={count!r} name no rank. Correct or unset them.")
-    return Rank(int(index), int(count))
+    return Rank(int(index), int(count), _torchrun_launch())
+
+
+def _torchrun_launch() -> str | None:
+    """On one machine torchrun draws an id. On several the user gives one, and may give it again."""
+    run = os.environ.get("TORCHELASTIC_RUN_ID", "")
+    if not _UUID.fullmatch(run) or os.environ.get("LOCAL_WORLD_SIZE") != os.environ["WORLD_SIZE"]:
+        return None
+    return f"{run}.{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
 
 
 def own_rank() -> Rank:

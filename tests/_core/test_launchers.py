@@ -5,6 +5,9 @@ import pytest
 
 from ray_torchsource._core.launchers import Rank, local_index, own_rank, share_of_cores
 
+RUN = "0b5e1c1e-7a52-4c8e-9d55-3f1a2b4c5d6e"
+TORCHRUN = f"RANK=1 WORLD_SIZE=2 TORCHELASTIC_RUN_ID={RUN}"
+
 
 def environment(text):
     """`S_` is short for `SLURM_`."""
@@ -22,6 +25,9 @@ def array(own, first, last, count, step=1):
     [
         ("", Rank(0, 1)),
         ("RANK=3 WORLD_SIZE=8", Rank(3, 8)),
+        (f"{TORCHRUN} LOCAL_WORLD_SIZE=2 TORCHELASTIC_RESTART_COUNT=3", Rank(1, 2, f"{RUN}.3")),
+        (f"{TORCHRUN} LOCAL_WORLD_SIZE=1", Rank(1, 2)),
+        ("RANK=1 WORLD_SIZE=2 LOCAL_WORLD_SIZE=2 TORCHELASTIC_RUN_ID=none", Rank(1, 2)),
         ("RANK=11 WORLD_SIZE=16 S_PROCID=1 S_NTASKS=2 S_JOB_ID=5 S_STEP_ID=0", Rank(11, 16)),
         ("WORLD_SIZE=8 S_PROCID=5 S_NTASKS=8 S_JOB_ID=5 S_STEP_ID=2", Rank(5, 8, "5.2")),
         ("S_PROCID=1 S_NTASKS=8 S_STEP_NUM_TASKS=2", Rank(1, 2)),

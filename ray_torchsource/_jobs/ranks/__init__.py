@@ -6,6 +6,6 @@
     completing.py    The rank that finds every report, and no other rank alive, keeps those rows, drops the
                      rest, and writes `_SUCCESS`.
 
-A launch with another number of ranks makes a deal of its own, of what is left by then.
+A launch with another id or number of ranks makes a deal of its own, of what is left by then.
 `_store/shares.py` has the files, and `_store/shared_folder.py` what a rank may do to the folder.
 """

@@ -41,8 +41,8 @@ class RankEngine(LocalEngine):
         inventory = super().survey(replace(survey, ranks=ranks))
         if ranks > 1 and self._job.options.sharding == "none" and shard_urls(self._dataset) is not None:
             raise ValueError(
-                'With sharding="none" only rank 0 reads, and a WebDataset may give it only its own files. Pass '
-                'sharding="worker_info", which divides the files among the ranks.'
+                'With sharding="none" only rank 0 reads, and a WebDataset may give it only its own files. '
+                'Pass sharding="worker_info", which divides the files among the ranks.'
             )
         return inventory
 

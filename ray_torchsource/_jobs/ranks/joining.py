@@ -81,15 +81,23 @@ class Joiner:
             self._delete(others, names)
 
         deals = [deal for deal in deals if has_same_data(deal, self.own)]
-        for deal in deals:
-            if (deal.ranks, len(deal.owners)) == (self.own.ranks, len(self.own.owners)):
-                return deal
+        if fitting := list(filter(self._fits, deals)):
+            return min(fitting, key=lambda deal: sum(deal.left or ()))  # The latest.
         if not may_write:
             return None
         is_update = any(deal.is_update for deal in [self.own, *deals, *others])
         deal = replace(self.own, is_update=is_update)
         folder.lease.publish(deal.stage(folder.place, folder.schema), deal.name)
         return deal
+
+    def _fits(self, deal: Deal) -> bool:
+        """A launch that knows itself starts all its ranks, so it can divide what is left anew.
+
+        Any other rank may be the only one that is started again, and has to keep its share.
+        """
+        own = self.own
+        has_same_shape = deal.ranks == own.ranks and len(deal.owners) == len(own.owners)
+        return has_same_shape and own.launch in (None, deal.launch)
 
     def _takes_the_record(self, deals: list[Deal], names: set[str]) -> bool:
         """For a folder that had no rows. A record that differs gives way, unless rows or ranks rely on it."""

@@ -78,6 +78,11 @@ def test_what_eight_ranks_have_left_is_divided_evenly_among_three(keying, out):
     assert column(results[-1]) == tripled(counting(96)) and is_tidy(out)
 
 
+def test_a_second_array_of_the_same_size_divides_what_is_left_anew(out, slurm):
+    next(slurm("1", 2, Numbers(40), out))
+    assert [result.new_rows for result in slurm("2", 2, Numbers(40), out)] == [10, 10] and is_tidy(out)
+
+
 @pytest.mark.release_on_ray
 def test_another_engine_finishes_what_ranks_began(engine, out):
     score(1, 4, Numbers(40), out)
