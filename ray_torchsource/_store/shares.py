@@ -12,7 +12,9 @@ import enum
 import json
 import re
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,6 +27,7 @@ from ray_torchsource._store.progress import Progress
 from ray_torchsource._store.record import read_notes, stage_notes
 from ray_torchsource._store.stamps import Stamps
 
+_THREADS = 16
 _PREFIX = ".ranks-"
 _DEAL = re.compile(r"\.ranks-[0-9a-f]+\.parquet")
 _REPORT = re.compile(r"\.ranks-([0-9a-f]+)-(\d+)-[0-9a-f]+(-done)?\.parquet")
@@ -154,6 +157,12 @@ def reports_on(deal: Deal, names: Iterable[str]) -> list[ReportFile]:
 def done_reports(deal: Deal, names: Iterable[str]) -> dict[int, str]:
     """The name of the report of each rank that is done."""
     return {file.rank: file.name for file in reports_on(deal, names) if file.is_done}
+
+
+def read_reports(place: Place, names: dict[int, str]) -> dict[int, Report]:
+    """Both are by rank."""
+    with ThreadPoolExecutor(_THREADS) as threads:
+        return dict(zip(names, threads.map(partial(Report.read, place), names.values()), strict=True))
 
 
 def files_of_ranks(names: Iterable[str], deal: Deal | None = None) -> list[str]:

@@ -23,11 +23,11 @@ from ray_torchsource._store.place import Place
 from ray_torchsource._store.progress import Progress
 from ray_torchsource._store.record import Record
 from ray_torchsource._store.shares import (
-    Report,
     deals_in,
     done_reports,
     files_of_ranks,
     joint_progress,
+    read_reports,
     reports_on,
 )
 
@@ -132,11 +132,8 @@ def _status(place: Place, name: str, was_abandoned: bool, names: Listing) -> Sta
     ranks = None
     if deal := max(deals_in(place, names), key=lambda deal: names[deal.name].mtime_ns or 0, default=None):
         ranks = RanksStatus(deal.ranks, sorted(done_reports(deal, names)))
-        with ThreadPoolExecutor(_THREADS) as threads:
-            reports = threads.map(
-                partial(Report.read, place), [file.name for file in reports_on(deal, names)]
-            )
-        by_rank = dict(zip((file.rank for file in reports_on(deal, names)), reports, strict=True))
+        latest = {file.rank: file.name for file in reports_on(deal, names)} | done_reports(deal, names)
+        by_rank = read_reports(place, latest)
         failed = [*failed, *(failure for report in by_rank.values() for failure in report.failed)]
         progress = joint_progress(deal, by_rank) or progress
     return Status(

@@ -2,28 +2,24 @@
 
 import contextlib
 import logging
-from dataclasses import replace
 from itertools import islice
 
 import numpy as np
 
-from ray_torchsource._columns.types import LIMITED
-from ray_torchsource._core.errors import SampleError
-from ray_torchsource._jobs.committing import note_on_removed
 from ray_torchsource._jobs.failures import Failures
 from ray_torchsource._jobs.identifying import IdentityCheck
 from ray_torchsource._jobs.planning import Plan, Planner, spread, work_on
-from ray_torchsource._jobs.ranks.completing import Tally, still_holds
+from ray_torchsource._jobs.ranks.completing import Completion, still_holds
 from ray_torchsource._jobs.ranks.dealing import is_left, new_deal, share_of
 from ray_torchsource._jobs.ranks.engine import RankEngine
 from ray_torchsource._jobs.ranks.joining import Joiner, has_same_data
 from ray_torchsource._jobs.running import Ending, Run
 from ray_torchsource._jobs.survey import Inventory
 from ray_torchsource._jobs.work import Purpose, Work
-from ray_torchsource._store.folder import SUCCESS, Folder
-from ray_torchsource._store.keys import Indices, Key, digests_of, key_array, repeated_key
+from ray_torchsource._store.folder import Folder
+from ray_torchsource._store.keys import Indices
 from ray_torchsource._store.shared_folder import SharedFolder
-from ray_torchsource._store.shares import Deal, Report, deals_in, done_reports, files_of_ranks, joint_progress
+from ray_torchsource._store.shares import Deal, Report, deals_in, done_reports, files_of_ranks, read_reports
 from ray_torchsource._store.stamps import Stamps, no_stamps
 
 logger = logging.getLogger(__name__)
@@ -176,12 +172,18 @@ class RankRun(Run):
                 return deal, names
         return None
 
-    def _is_of_this_launch(self, deal: Deal, name: str, report: Report) -> bool:
-        """A first run takes earlier rows as they are, and listed stamps are in the deal. Then any will do."""
-        if self._inventory.is_listed or not (deal.is_update or self._folder.was_complete):
-            return True
+    def _may_trust(self, report: Report, name: str, deal: Deal, folder: Folder) -> bool:
+        """One that is older than this rank may be from an earlier launch, and the data changed since."""
         launch = self._folder.rank.launch
-        return name not in self._folder.names_at_start or (launch is not None and launch == report.launch)
+        if name not in self._folder.names_at_start or (launch is not None and launch == report.launch):
+            return True
+        if report.failed:  # Every launch tries those again.
+            return False
+        if self._inventory.is_listed:  # The deal has a digest of every stamp.
+            return True
+        # As on any engine, a first run goes on without comparing, unless a rank has come upon a change.
+        is_first_run = not (deal.is_update or self._folder.was_complete)
+        return is_first_run and folder.record.resumable_length == self._inventory.source.length
 
     def _read_again(self) -> Folder:
         folder = Folder(self._job.call, self._folder.lease)
@@ -195,11 +197,12 @@ class RankRun(Run):
 
     def _complete_the_folder(self, deal: Deal, names: set[str], ending: Ending) -> Ending:
         folder = self._read_again()
-        reports = {}
-        for rank, name in done_reports(deal, names).items():
-            report = Report.read(self._folder.place, name)
-            if still_holds(report, folder) and self._is_of_this_launch(deal, name, report):
-                reports[rank] = report
+        done = done_reports(deal, names)
+        reports = {
+            rank: report
+            for rank, report in read_reports(self._folder.place, done).items()
+            if still_holds(report, folder) and self._may_trust(report, done[rank], deal, folder)
+        }
         if in_doubt := sorted(set(range(deal.ranks)) - set(reports)):
             if len(deal.owners) != len(self._deal.owners):  # That launch cut the stream into other shards.
                 return ending
@@ -213,80 +216,12 @@ class RankRun(Run):
             if not still_holds(reports[in_doubt[0]], folder):
                 ending.plan.notes.append("Another job has changed the folder. The same call completes it.")
                 return ending
-        return self._finish(folder, deal, reports, ending)
-
-    def _finish(self, folder: Folder, deal: Deal, by_rank: dict[int, Report], ending: Ending) -> Ending:
-        job = self._job
-        place = self._folder.place
-        reports = list(by_rank.values())
-        tally = Tally(folder, reports)
-        has_seen_all = all(report.has_seen_all for report in reports)
-        keeps_gone = not job.prune
-        failed = {failure["key"]: failure["reason"] for report in reports for failure in report.failed}
-        if len(tally.repeated):
-            key = tally.repeated_key().as_py()
-            self._delete(files_of_ranks(place.listing(), deal))  # The next launch has to look again.
-            folder.record.resumable_length = None
-            folder.save_record()
-            error = repeated_key(key)
-            error.add_note("If no two have, the ranks' datasets differ. Build it alike on every rank.")
-            raise error
-        self._check_failures(failed, has_rows=len(tally.current) + keeps_gone * len(tally.gone) > 0)
-        adds = any(report.progress for report in reports)
-        keeps = any(report.keeps_rows for report in reports) or (keeps_gone and len(tally.gone) > 0)
-        if deal.has_earlier_rows and adds and keeps and not any(report.is_rechecked for report in reports):
-            self._identity.check_adding_unseen()
-
-        listed = dict(failed)
-        if not has_seen_all:  # Those past the limit were not tried again.
-            listed = self._still_failed(folder) | failed
-        last = replace(folder.record, unchecked_from=None)
-        last.failed = [{"key": key, "reason": reason} for key, reason in listed.items()]
-        if progress := joint_progress(deal, by_rank):
-            last.progress = replace(progress, total=progress.total and progress.samples).to_json()
-        if self._inventory.keys is not None:
-            last.resumable_length = self._inventory.source.length
-        gone_rows = tally.rows_of(tally.gone) if has_seen_all else 0
-        if removed := tally.rows_of(tally.outdated):
-            ending.plan.notes.append(note_on_removed(removed))
-        tally.apply(keeps_gone=keeps_gone)
-        folder.finish(last, self._engine.submit, SUCCESS if has_seen_all else LIMITED)
-        self._delete(files_of_ranks(place.listing(), None if has_seen_all else deal))
-        if folder.marker != SUCCESS:
-            ending.plan.notes.append("It ended at its limit, so the folder is not complete.")
-        return replace(
-            ending,
-            failed=failed,
-            rows=folder.rows,
-            files=len(folder.parts),
-            gone_rows=gone_rows,
-            complete=folder.marker == SUCCESS,
-        )
-
-    def _still_failed(self, folder: Folder) -> dict[Key, str]:
-        """The record's failures that have got no row since."""
-        reasons = {failure["key"]: failure["reason"] for failure in folder.record.failed}
-        keys = folder.finished.keys
-        return {
-            key: reason for key, reason in reasons.items() if keys.find(digests_of(key_array([key])))[0] < 0
-        }
-
-    def _check_failures(self, failed: dict[Key, str], *, has_rows: bool) -> None:
-        """Each rank has held only its own against `max_errors`."""
-        if not failed:
-            return
-        key, reason = next(iter(failed.items()))
-        max_errors = self._job.options.max_errors
-        start = f"{len(failed):,} samples have failed on all ranks together, such as {key!r} ({reason})."
-        if len(failed) > max_errors:
-            raise SampleError(
-                f"{start}\nThat is more than max_errors={max_errors}. Raise that, or mend the data."
-            )
-        if not has_rows:
-            raise SampleError(
-                f"{start}\nNo row is good, so the fault is more likely the call's than the data's."
-            )
-
-    def _delete(self, names: list[str]) -> None:
-        for name in names:
-            self._folder.place.delete(name)
+        if (
+            self._inventory.keys is not None
+        ):  # Listed keys show which samples are finished, wherever they are.
+            resumable_length = self._inventory.source.length
+        else:
+            resumable_length = folder.record.resumable_length
+        completion = Completion(self._job, folder, deal, reports)
+        completion.check(self._identity)
+        return completion.finish(ending, resumable_length, self._engine.submit)

@@ -163,17 +163,24 @@ def test_a_rank_may_begin_the_whole_job_before_another_has_begun_the_trial(out):
     assert result.complete and column(result) == tripled(counting(30)) and is_tidy(out)
 
 
-def test_max_errors_counts_the_failures_of_all_ranks(out):
-    data = Numbers(30, bad=[0, 11, 29])
-    options = {"retries": 0, "max_errors": 2}
-    assert [list(score(rank, 3, data, out, **options).failed) for rank in (0, 1)] == [[0], [11]]
-    assert list(rts.Result.from_folder(out).failed) == [0, 11]
+def test_max_errors_counts_the_failures_of_all_ranks_and_a_later_launch_tries_them_again(out, slurm):
+    ranks = slurm("1", 3, Numbers(30, bad=[1, 11, 28]), out, retries=0, max_errors=2)
+    assert [list(next(ranks).failed) for _ in range(2)] == [[1], [11]]
+    assert list(rts.Result.from_folder(out).failed) == [1, 11]
     with pytest.raises(rts.SampleError, match=r"3 samples have failed on all ranks(.|\n)*max_errors=2"):
-        score(2, 3, data, out, **options)
+        next(ranks)
     assert "_SUCCESS" not in names(out)
-    result = score(2, 3, data, out, retries=0, max_errors=3)
-    assert (result.complete, result.rows, list(result.failed)) == (True, 27, [0, 11, 29])
+    result = score(0, 3, Numbers(30, bad=[28]), out, retries=0, max_errors=2)
+    assert (result.complete, result.rows, list(result.failed)) == (True, 29, [28])
     assert launch(3, Numbers(30), out)[-1].rows == 30 and not rts.Result.from_folder(out).failed
+
+
+def test_a_change_that_one_rank_finds_in_a_first_run_has_every_share_compared(out):
+    for rank in 0, 1:
+        score(rank, 3, Rows(counting(30)), out, key=id_of)
+    values = counting(30) | {n: 100 + n for n in [*range(1, 10), 17]}
+    score(0, 3, Rows(values), out, key=id_of)
+    assert column(score(2, 3, Rows(values), out, key=id_of)) == tripled(values) and is_tidy(out)
 
 
 def test_a_share_may_fail_whole_but_not_the_job(out, tmp_path):
