@@ -15,7 +15,7 @@ from ray_torchsource._core.storage import Store, locate
 from ray_torchsource._datasets.files.file import File
 from ray_torchsource._datasets.remote.folders import Folders
 from ray_torchsource._jobs.tokenize.inputs import shown
-from ray_torchsource._store.lock import JOB, leased
+from ray_torchsource._store.lock import EVERY_ROLE, JOB, leased
 from ray_torchsource._store.place import Place
 
 
@@ -55,7 +55,7 @@ class Destination:
             return
         with leased(Place(self._store.filesystem, path)) as lease:
             lease.beat()
-            if lease.claim(JOB, rivals=lambda role: True) is not None:
+            if lease.claim(JOB, rivals=EVERY_ROLE) is not None:
                 raise in_use
             self._check_lock = lease.check
             yield
