@@ -21,10 +21,13 @@ def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m release_tests", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of: {', '.join(names)}")
     parser.add_argument("--small", action="store_true", help="small sizes on two hosts, to check the jobs")
+    parser.add_argument("--hosts", type=int, choices=range(1, 7), help="run on only this many worker hosts")
     parser.add_argument("--out", type=Path, default=ROOT / "out" / "release", help="the folder for the JSON")
     options = parser.parse_args()
     if unknown := set(options.names) - set(names):
         parser.error(f"no job or fault is named {', '.join(sorted(unknown))}; choose from {', '.join(names)}")
+    if options.hosts == 1 and set(options.names or names) & set(FAULTS):
+        parser.error("a fault needs two hosts or more; with --hosts 1, name only jobs")
     options.names = [name for name in names if name in (options.names or names)]
     return options
 
@@ -34,14 +37,19 @@ def main() -> int:
     out = options.out.resolve()
     out.mkdir(parents=True, exist_ok=True)
     command = [sys.executable, "-m", "release_tests.driver", "--out", str(out)]
+    host_counts = [1, 6]
     if options.small:
         command.append("--small")
+        host_counts = [2]
+    if options.hosts:
+        host_counts = [options.hosts]
+    command += [f"--nodes={count}" for count in host_counts]
 
     obstacle = namespaces.why_not_allowed()
     if obstacle is None:
         if not SEAWEEDFS.exists():
             sys.exit(f"The S3 server {SEAWEEDFS} is missing. Install it with: make .venv/seaweedfs")
-        command = namespaces.in_new_namespaces([*command, "--hosts", *options.names])
+        command = namespaces.in_new_namespaces([*command, "--separate", *options.names])
     else:
         print(f"Namespaces are not allowed here ({obstacle}).", file=sys.stderr)
         print("So the jobs run on Ray nodes that share this machine's disk and network.", file=sys.stderr)

@@ -49,14 +49,11 @@ def run_steps(
     options: argparse.Namespace, resize: Callable[[int], object], s3: "S3", hosts: "Cluster | None" = None
 ) -> int:
     """Runs each step, also after one has failed, and prints the figures. Returns the exit code."""
-    node_counts = [1, 6]
-    if options.small:
-        node_counts = [2]
     results = []
     failed = []
-    for nodes in node_counts:
+    for nodes in options.nodes:
         for name in options.names:
-            if (name == "ceilings" or name in FAULTS) and nodes != node_counts[-1]:
+            if (name == "ceilings" or name in FAULTS) and nodes != options.nodes[-1]:
                 continue
             begin_step(f"{name} on {nodes} node(s)")
             resize(nodes)
@@ -77,16 +74,17 @@ def main() -> int:
     parser = argparse.ArgumentParser()
     parser.add_argument("names", nargs="+")
     parser.add_argument("--small", action="store_true")
-    parser.add_argument("--hosts", action="store_true", help="this runs in new namespaces")
+    parser.add_argument("--separate", action="store_true", help="this runs in new namespaces")
+    parser.add_argument("--nodes", type=int, action="append", required=True)
     parser.add_argument("--out", type=Path, required=True)
     options = parser.parse_args()
     begin_step("starting the cluster")
-    if options.hosts:
+    if options.separate:
         become_head(kept=[options.out])
     confine()
 
     # These import Ray and boto3, which must come after confine().
-    if options.hosts:
+    if options.separate:
         from release_tests.cluster import Cluster
 
         cluster = Cluster(logs=options.out)
