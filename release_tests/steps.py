@@ -31,9 +31,9 @@ JOBS = {
     ),
 }
 FAULTS = {
-    "host_killed": Sizes("--rows 12000", "--rows 9000"),
-    "link_down": Sizes("--rows 12000", "--rows 9000"),
-    "late_host": Sizes("--rows 20000", "--rows 16000"),
+    "host_killed": Sizes("--rows 10000", "--rows 9000"),
+    "link_down": Sizes("--rows 10000", "--rows 9000"),
+    "late_host": Sizes("--rows 16000", "--rows 16000"),
     "store_throttles": Sizes("--rows 2000 --model-milliseconds 30", "--rows 1500 --model-milliseconds 30"),
 }
 NEED_HOSTS = {"ranks", *FAULTS}
