@@ -216,6 +216,36 @@ def test_a_job_waits_while_the_store_answers_503_for_8_seconds(name, request):
 
 
 @pytest.mark.release
+def test_a_large_upload_that_is_refused_halfway_appears_only_whole(seaweedfs):
+    content = np.random.default_rng(0).bytes(25 * 2**20)
+    client = seaweedfs.client()
+    seen_early = []
+
+    def refuses(request):
+        seen_early.extend(client.list_objects_v2(Bucket="bucket", Prefix="large").get("Contents", []))
+        return "partNumber=2" in request.target and proxy.refused < 3
+
+    with proxy_to(seaweedfs.endpoint) as proxy:
+        proxy.refuses = refuses
+        write(S3(proxy.endpoint).uri("large"), content)
+    assert (proxy.refused, seen_early) == (3, [])
+    assert client.get_object(Bucket="bucket", Key="large")["Body"].read() == content
+
+
+@pytest.mark.release
+def test_a_server_and_keys_from_the_environment_take_one_request(seaweedfs, monkeypatch):
+    write(seaweedfs.uri(f"plain/{NAME}~+"), b"content")
+    with proxy_to(seaweedfs.endpoint) as proxy:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.endpoint)
+        monkeypatch.setenv("AWS_ACCESS_KEY_ID", "test")
+        monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "test")
+        files = rts.Files("s3://bucket/plain")
+        proxy.reset_counts()
+        assert files[0]["data"] == b"content"
+    assert len(proxy.requests) == 1
+
+
+@pytest.mark.release
 def test_a_wrong_password_fails_at_once_and_is_not_shown(seaweedfs, azurite, monkeypatch):
     monkeypatch.setattr(retries, "retried", lambda request, pauses: request())
     for wrong in (

@@ -61,7 +61,7 @@ class Patience:
         try:
             result = retried(request, self._pauses())
         except MayPass as failure:
-            raise OSError(
+            raise TimeoutError(
                 f"The store {self._name} has been busy or out of reach for {PATIENCE_SECONDS:.0f} s "
                 f"({failure}). Try again when it is back."
             ) from None

@@ -67,6 +67,10 @@ class Store:
     def __reduce__(self) -> tuple[type, tuple[fs.FileSystem]]:
         return Store, (self.filesystem,)
 
+    def __deepcopy__(self, copies: dict[int, Any]) -> "Store":
+        """A copy would connect, and look for credentials, again."""
+        return self
+
     @property
     def is_in_memory(self) -> bool:
         """Whether its files are this process's alone."""

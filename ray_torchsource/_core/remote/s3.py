@@ -29,6 +29,7 @@ from pyarrow import fs
 
 from ray_torchsource._core.remote.clients import EtagClient, Fetched, Version
 from ray_torchsource._core.retries import MayPass
+from ray_torchsource._core.uris import split_uri
 
 _CONNECTIONS = 256
 # For each request. Our own tries repeat a whole listing or upload, which may take thousands.
@@ -39,12 +40,12 @@ _BUSY = (408, 429, 500, 502, 503, 504)
 
 def parse(uri: str) -> tuple[dict[str, Any], str]:
     """The arguments of Arrow's `S3FileSystem` for an escaped URI, with the bucket's region, and the path."""
-    scheme, _, rest = uri.partition("://")
-    has_keys = "@" in urlsplit(uri).netloc
+    has_keys = "@" in split_uri(uri)[0]
     if not has_keys:  # Or Arrow would set up its own search for credentials, which stalls in a fork.
-        uri = f"{scheme}://none:none@{rest}"
+        uri = uri.replace("://", "://none:none@", 1)
     filesystem, path = fs.FileSystem.from_uri(uri)
     _, (options,) = filesystem.__reduce__()
+    options["region"] = filesystem.region
     if not has_keys:
         options.update(access_key=None, secret_key=None, session_token=None)
     return options, path

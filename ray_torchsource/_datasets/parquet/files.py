@@ -20,7 +20,7 @@ def reading(path: str) -> Iterator[None]:
     """Puts the file's name on whatever goes wrong with its contents."""
     try:
         yield
-    except MemoryError:
+    except (MemoryError, TimeoutError):  # Neither is the fault of the file.
         raise
     except (OSError, ValueError, pa.ArrowException) as error:
         raise OSError(
