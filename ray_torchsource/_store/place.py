@@ -4,6 +4,7 @@ import contextlib
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
@@ -48,7 +49,7 @@ class Place:
     def is_local(self) -> bool:
         return isinstance(self.filesystem, fs.LocalFileSystem)
 
-    @property
+    @cached_property
     def store(self) -> Store:
         return Store(self.filesystem)
 
@@ -64,10 +65,6 @@ class Place:
     def read_bytes(self, name: str) -> bytes:
         with reading(path := f"{self.path}/{name}"):
             return self.store.read(path)
-
-    def write(self, name: str, content: bytes) -> None:
-        """Writes a file that appears whole. On S3 and GCS that is one upload, with no copy."""
-        self.store.write(f"{self.path}/{name}", content)
 
     def stage(self, table: pa.Table, notes: Mapping[bytes, bytes]) -> str:
         """Writes a Parquet file under a hidden name, and returns that. `publish` makes it appear whole."""

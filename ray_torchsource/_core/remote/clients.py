@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import os
 import re
 from datetime import datetime
 from functools import cache, lru_cache, partial
@@ -12,6 +11,9 @@ from urllib.parse import urlsplit
 import pyarrow as pa
 from pyarrow import fs
 
+from ray_torchsource._core.system import at_fork
+
+BUSY_STATUSES = (408, 429, 500, 502, 503, 504)
 _OPEN_OBJECTS = 64
 # Arrow raises a plain OSError whatever the cause, so only the words of each vendor's library tell them apart.
 _BUSY = re.compile(
@@ -188,8 +190,7 @@ def _cut_in_forks(port: int) -> None:
     """Azure's library has one pool of connections for all clients, which a fork would go on using."""
     from ray_torchsource._core.forks import cut_connections
 
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=partial(cut_connections, port))
+    at_fork(after_in_child=partial(cut_connections, port))
 
 
 class FsspecClient(Client):
@@ -201,7 +202,7 @@ class FsspecClient(Client):
 
     def is_busy(self, error: Exception) -> bool:
         status = getattr(error, "code", None) or getattr(error, "status_code", None)
-        return getattr(error, "errno", None) == errno.EBUSY or status in (408, 429, 500, 502, 503, 504)
+        return getattr(error, "errno", None) == errno.EBUSY or status in BUSY_STATUSES
 
     def read(self, path: str) -> bytes:
         return self._fsspec.cat_file(path)

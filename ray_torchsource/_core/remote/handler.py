@@ -13,14 +13,13 @@ from pyarrow import fs
 from ray_torchsource._core.ranges import RangeReader
 from ray_torchsource._core.remote.clients import Client
 from ray_torchsource._core.retries import MayPass, Patience
-from ray_torchsource._core.system import at_fork
 from ray_torchsource._core.uris import redact
 
 T = TypeVar("T")
 
-_handlers: "weakref.WeakValueDictionary[int, Remote]" = weakref.WeakValueDictionary()
-# A forked worker keeps its parent's clients for good. Freeing one would close the parent's connections.
-_inherited: list[Client] = []
+# By the ids of the process and the handler. A forked worker never frees its parent's, which would close the
+# parent's connections. They are no attributes, so that no look at a dataset walks into a client.
+_clients: dict[tuple[int, int], Client] = {}
 
 
 class Remote(fs.FileSystemHandler):
@@ -37,8 +36,7 @@ class Remote(fs.FileSystemHandler):
         self._connect = connect
         self._has_answered = has_answered
         self._patience = Patience(name)
-        self._clients: dict[int, Client] = {}
-        _handlers[id(self)] = self
+        weakref.finalize(self, _forget_client, id(self))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Remote, (self.name, self._connect, self._has_answered)
@@ -48,10 +46,8 @@ class Remote(fs.FileSystemHandler):
 
     @property
     def client(self) -> Client:
-        process = os.getpid()
-        if process not in self._clients:
-            self._clients.setdefault(process, self._connect())
-        return self._clients[process]
+        key = (os.getpid(), id(self))
+        return _clients.get(key) or _clients.setdefault(key, self._connect())
 
     def call(self, request: Callable[[Client], T]) -> T:
         """Runs a request, which must do no harm if it is repeated."""
@@ -162,9 +158,5 @@ class _Upload(io.BytesIO):
             self._upload(content)
 
 
-def _keep_inherited_clients() -> None:
-    for handler in list(_handlers.values()):
-        _inherited.extend(handler._clients.values())
-
-
-at_fork(after_in_child=_keep_inherited_clients)
+def _forget_client(handler: int) -> None:
+    _clients.pop((os.getpid(), handler), None)

@@ -27,7 +27,7 @@ from botocore.exceptions import BotoCoreError, ClientError, HTTPClientError
 from botocore.exceptions import ConnectionError as NoConnection
 from pyarrow import fs
 
-from ray_torchsource._core.remote.clients import EtagClient, Fetched, Version
+from ray_torchsource._core.remote.clients import BUSY_STATUSES, EtagClient, Fetched, Version
 from ray_torchsource._core.retries import MayPass
 from ray_torchsource._core.uris import split_uri
 
@@ -35,7 +35,6 @@ _CONNECTIONS = 256
 # For each request. Our own tries repeat a whole listing or upload, which may take thousands.
 _ARROW_TRIES = 3
 _TIMEOUT = urllib3.Timeout(connect=5.0, read=20.0)
-_BUSY = (408, 429, 500, 502, 503, 504)
 
 
 def parse(uri: str) -> tuple[dict[str, Any], str]:
@@ -84,8 +83,6 @@ class S3Client(EtagClient):
     def _keys(self) -> ReadOnlyCredentials | None:
         """Those in the URI, or else those that the AWS command line would use. None where there are none."""
         options = self._options
-        if options["anonymous"]:
-            return None
         if options["access_key"]:
             return ReadOnlyCredentials(options["access_key"], options["secret_key"], None)
         try:
@@ -99,7 +96,7 @@ class S3Client(EtagClient):
             raise ConnectionError(f"No credentials for S3 could be had: {error}") from None
         except (BotoCoreError, ClientError) as error:
             answer = getattr(error, "response", {})
-            if answer.get("ResponseMetadata", {}).get("HTTPStatusCode") in _BUSY:
+            if answer.get("ResponseMetadata", {}).get("HTTPStatusCode") in BUSY_STATUSES:
                 raise MayPass(str(error)) from None
             raise PermissionError(f"No credentials for S3 could be had: {error}") from None
 
@@ -108,7 +105,7 @@ class S3Client(EtagClient):
         if response is not None and response.status == 200:
             return response.data
         content = super().read(path)
-        self._get_works = bool(self._get_works)
+        self._note_that_arrow_has_read()
         return content
 
     def fetch_range(self, path: str, start: int, length: int) -> Fetched:
@@ -120,8 +117,12 @@ class S3Client(EtagClient):
             return Fetched(response.data, version)
         fetched = super().fetch_range(path, start, length)
         if start < fetched.version.size:
-            self._get_works = bool(self._get_works)
+            self._note_that_arrow_has_read()
         return fetched
+
+    def _note_that_arrow_has_read(self) -> None:
+        if self._get_works is None:
+            self._get_works = False
 
     def _get(self, path: str, headers: dict[str, str]) -> urllib3.BaseHTTPResponse | None:
         """One signed GET.
@@ -135,7 +136,8 @@ class S3Client(EtagClient):
         if {".", ".."} & set(key.split("/")):  # urllib3 would resolve these, and so ask for another key.
             return None
         options = self._options
-        base = _bucket_url(bucket, options["region"], options["scheme"], options["endpoint_override"])
+        with self._lock:  # Or each thread would look it up.
+            base = _bucket_url(bucket, options["region"], options["scheme"], options["endpoint_override"])
         if _is_behind_a_proxy(base):
             return None
         request = AWSRequest("GET", base + quote(key), headers)
@@ -155,7 +157,7 @@ class S3Client(EtagClient):
             if self._get_works:
                 raise ConnectionError(f"{path} could not be read: {error}") from None
             return None
-        if response.status in _BUSY:
+        if response.status in BUSY_STATUSES:
             raise MayPass(f"it answered {response.status} {response.reason}")
         if response.status in (200, 206):
             self._get_works = True

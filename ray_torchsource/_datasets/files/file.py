@@ -110,9 +110,7 @@ class File:
             raise OSError(f"{self} could not be downloaded: {error}.") from None
 
 
-def fetch_many(
-    fetch: Callable[[T], R], items: Iterable[T], at_once: int = FETCHED_AT_ONCE
-) -> Iterator[R | Exception]:
+def fetch_many(fetch: Callable[[T], R], items: Iterable[T]) -> Iterator[R | Exception]:
     """What `fetch` gives or raises for each item, in order. Many wait for their servers at a time."""
 
     def outcome(item: T) -> R | Exception:
@@ -121,7 +119,7 @@ def fetch_many(
         except Exception as error:
             return error
 
-    threads = ThreadPoolExecutor(at_once, thread_name_prefix="rts-files")
+    threads = ThreadPoolExecutor(FETCHED_AT_ONCE, thread_name_prefix="rts-files")
     try:
         yield from threads.map(outcome, items)
     finally:

@@ -1,6 +1,5 @@
 """Fetching the files that will be read next, many at a time, while earlier ones are decoded."""
 
-import os
 import threading
 import time
 from collections import OrderedDict
@@ -10,6 +9,7 @@ from functools import cache
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
+from ray_torchsource._core.system import at_fork
 from ray_torchsource._datasets.files.file import FETCHED_AT_ONCE, UNKNOWN, File
 from ray_torchsource._datasets.files.listing import FileList
 
@@ -127,5 +127,4 @@ def _forget_the_parents_requests() -> None:
 
 
 _by_list: WeakKeyDictionary[FileList, Upcoming] = WeakKeyDictionary()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_the_parents_requests)
+at_fork(after_in_child=_forget_the_parents_requests)
