@@ -8,6 +8,8 @@ from ray_torchsource._core.torch_compat.onednn import Grid, Quantized
 from ray_torchsource._scoring.backend.int8 import LARGEST_WEIGHT
 
 _TINY = 1e-30
+_CACHED_VALUES = 2**19  # For each thread.
+_LEAST_ROWS = 256  # Each step reads all the weights.
 _CENTRED = Grid(1.0, 128)
 
 
@@ -34,13 +36,22 @@ class Int8Linear:
         self._factors = 1 / smoothing
 
     def __call__(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        result = x.new_empty(len(x), len(self._weight.steps))
+        # A few rows at a time, so that the steps between find them in the CPU's cache.
+        rows = max(_LEAST_ROWS, _CACHED_VALUES * torch.get_num_threads() // max(x.shape[1], result.shape[1]))
+        for some, their_result in zip(x.split(rows), result.split(rows), strict=True):
+            self._fill(their_result, some, bias)
+        return result
+
+    def _fill(self, result: Tensor, x: Tensor, bias: Tensor | None) -> None:
         x = x * self._factors
         largest = torch.maximum(x.amax(1, keepdim=True), -x.amin(1, keepdim=True))
         steps = largest.clamp_min_(_TINY) / 127
         integers = x.mul_(1 / steps).round_().to(torch.int8)
         # This adds 128. Torch converts floats to `int8` several times as fast as to `uint8`.
         values = integers.view(torch.uint8).bitwise_xor_(128)
-        result = onednn.int8_linear(Quantized(values, _CENTRED), self._weight)
+        products = onednn.int8_linear(Quantized(values, _CENTRED), self._weight)
         if bias is None:
-            return result.mul_(steps)
-        return torch.addcmul(bias, result, steps, out=result)
+            torch.mul(products, steps, out=result)
+        else:
+            torch.addcmul(bias, products, steps, out=result)
