@@ -226,14 +226,18 @@ def test_a_network_inside_the_users_own_code_is_fused():
         lambda model: model.c.register_forward_hook(lambda _, inputs, output: -output),
     ],
 )
-def test_a_change_between_batches_is_seen(change):
+@pytest.mark.parametrize("through_the_copy", [False, True])
+def test_a_change_between_batches_is_seen(change, through_the_copy):
     model = Plain().eval()
+    twin = copy.deepcopy(model)
     backend = Backend(autocast=False)
     faster = backend.faster(model)
     torch.testing.assert_close(faster(images()), model(images()))
     assert backend.name == FUSED
-    change(model)
-    torch.testing.assert_close(faster(images()), model(images()))
+    for changed in twin, faster if through_the_copy else model:
+        torch.manual_seed(0)
+        change(changed)
+    torch.testing.assert_close(faster(images()), twin(images()))
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, 3e38])

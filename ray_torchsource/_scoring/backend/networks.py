@@ -23,9 +23,8 @@ from ray_torchsource._scoring.backend.recording import recorded
 logger = logging.getLogger(__name__)
 
 FUSED = "fused convolutions"
-_MOST_PROGRAMS = (
-    16  # For one network. Where shapes keep changing, recording each would cost more than it gains.
-)
+# For one network. Where shapes keep changing, recording each would cost more than it gains.
+_MOST_PROGRAMS = 16
 
 
 class Owner(Protocol):
@@ -55,9 +54,7 @@ def with_fused_networks(module: nn.Module, owner: Owner) -> nn.Module:
         return module
     if isinstance(module, nn.ModuleList | nn.ModuleDict) or not is_pure(module):  # The two are never called.
         return _with_fused_children(module, owner)
-    duplicate = shallow_copy(module)
-    duplicate.forward = _Network(module, owner)
-    return duplicate
+    return _Network(module, owner).duplicate
 
 
 def _with_fused_children(module: nn.Module, owner: Owner) -> nn.Module:
@@ -75,6 +72,9 @@ class _Network:
     """Stands in for the `forward` of a pure module. A batch of images goes through the program for its shape.
 
     Whatever a program cannot do, the module does itself, and so it raises the errors that it always has.
+
+    Attributes:
+        duplicate: A shallow copy of the module, whose `forward` this is.
     """
 
     def __init__(self, module: nn.Module, owner: Owner) -> None:
@@ -83,14 +83,21 @@ class _Network:
         self._owner = owner
         self._layers = list(module.modules())
         self._state = state_of(self._layers)
+        self.duplicate = shallow_copy(module)
+        self.duplicate.forward = self
+        self._state_of_duplicate = state_of([self.duplicate])
         self._lock = threading.Lock()
         self._programs: dict[_Form, Program | None] = {}  # None if there can be none.
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         with onednn.unobserved():
             is_changed = state_of(self._layers) != self._state
-        if is_changed:  # By the user's code, so the packed weights and the graphs may be wrong.
+            is_duplicate_changed = state_of([self.duplicate]) != self._state_of_duplicate
+        # The user's code has changed one of the two, so the packed weights and the graphs may be wrong.
+        if is_changed:
             return self._module(*arguments, **keywords)
+        if is_duplicate_changed:
+            return type(self._module).forward(self.duplicate, *arguments, **keywords)
         given = [*arguments, *keywords.values()]
         if len(given) != 1 or not _is_images(given[0]) or not _is_plain_inference():
             return self._unfused(*arguments, **keywords)
@@ -137,6 +144,8 @@ class _Network:
         try:
             graph = recorded(call, images)
             convolutions = convolutions_of(graph)
+            if not convolutions:  # Such as in float64.
+                return None
             with onednn.unobserved():
                 return Program(graph, convolutions, form.arithmetic.kernels(convolutions, self._owner.packed))
         except Exception as error:  # The module's own code may raise anything.
