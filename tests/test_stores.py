@@ -171,6 +171,16 @@ def test_a_range_comes_with_the_version_that_it_is_from(uri):
 
 
 @pytest.mark.release
+def test_two_ranks_share_a_folder_on_each_store(uri, monkeypatch, no_workers):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    for rank in (1, 0):
+        monkeypatch.setenv("RANK", str(rank))
+        result = rts.export(pa.table({"n": range(100)}), uri("out"), engine="ranks")
+        assert result.complete == (rank == 0)
+    assert sorted(result.to_arrow()["n"].to_pylist()) == list(range(100))
+
+
+@pytest.mark.release
 def test_a_job_on_ray_writes_to_each_store(cluster, uri, monkeypatch):
     monkeypatch.setattr("ray_torchsource._jobs.on_ray._DRIVERS_BYTES", 0)
     result = rts.export(pa.table({"n": range(100)}), uri("out"), engine="ray")
