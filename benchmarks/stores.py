@@ -96,7 +96,7 @@ def compare(folder: Path, far: S3, count: int, passes: int, seconds: float, opti
 
 
 def run(quick: bool) -> Iterable[Row]:
-    count = 100 if quick else 1000
+    count = 100 if quick else 800
     passes = 1 if quick else 3
     with tempfile.TemporaryDirectory() as folder, seaweedfs() as s3, far_away(s3) as far:
         write_photos(Path(folder), s3, count)

@@ -104,11 +104,12 @@ def seaweedfs() -> Iterator[S3]:
     s3 = S3(f"http://127.0.0.1:{ports['s3.port']}")
 
     def takes_an_upload() -> bool:
-        """It answers some seconds before it has a place for objects."""
+        """It answers some 20 s before it makes room for objects."""
         client = s3.client()
         if not client.list_buckets()["Buckets"]:
             s3.create_bucket()
-        client.put_object(Bucket=BUCKET, Key="first", Body=bytes(2**20))
+        for _ in range(8):  # The very first may get through early.
+            client.put_object(Bucket=BUCKET, Key="first", Body=os.urandom(2**17))
         return client.delete_object(Bucket=BUCKET, Key="first")
 
     with _running(command, takes_an_upload, AWS_ACCESS_KEY_ID="test", AWS_SECRET_ACCESS_KEY="test"):
