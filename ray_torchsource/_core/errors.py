@@ -1,6 +1,7 @@
 """The exception that users catch, and the kinds of others' that we tell apart."""
 
 import re
+from collections.abc import Iterator
 from typing import Any
 
 # Only the allocators of CUDA and XPU raise an OutOfMemoryError. For the others, only the text tells.
@@ -46,13 +47,21 @@ def breaks_the_device(error: Exception) -> bool:
 
 def is_from_a_bad_fork(error: BaseException | None) -> bool:
     """Whether a GPU was used in a fork of a process that had started its driver. No retry there can help."""
+    raised = (cause for cause in causes_of(error) if isinstance(cause, RuntimeError | InWorker))
+    return any(_BAD_FORK.search(str(cause)) for cause in raised)
+
+
+def causes_of(error: BaseException | None) -> Iterator[BaseException]:
+    """The error, the one that led to it, and so on."""
     seen = set()
     while error is not None and id(error) not in seen:
-        if isinstance(error, RuntimeError | InWorker) and _BAD_FORK.search(str(error)):
-            return True
+        yield error
         seen.add(id(error))
         error = error.__cause__ or error.__context__
-    return False
+
+
+class MissingOnNode(FileNotFoundError):
+    """A worker's node lacks a file that the driver has. No sample is at fault, so none may be skipped."""
 
 
 class UnstorableError(SampleError):

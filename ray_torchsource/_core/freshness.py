@@ -25,7 +25,7 @@ def forget_edited_modules(process_started: float) -> bool:
     All of them go, since any may hold a value that it took from the edited one.
     """
     edited = False
-    for path in (modules := _users_modules()).values():
+    for path in (modules := users_modules()).values():
         if (version := _version(path)) is not None:
             # A module that others imported, unseen by us, is current if it is older than the process.
             unchanged = version[0] / 1e9 < process_started
@@ -40,11 +40,12 @@ def forget_edited_modules(process_started: float) -> bool:
 
 def note_modules() -> None:
     """Records the versions of the modules that were imported since `forget_edited_modules`."""
-    for path in _users_modules().values():
+    for path in users_modules().values():
         _module_versions.setdefault(path, _version(path))
 
 
-def _users_modules() -> dict[str, str]:
+def users_modules() -> dict[str, str]:
+    """The source file of each module of the user's that this process has imported, but for the script."""
     found = {}
     for name, module in list(sys.modules.items()):
         # Not getattr, which would make a lazy module load.

@@ -91,6 +91,12 @@ def _place_in_array() -> tuple[int, int]:
     return ids.index(own), length
 
 
+def is_one_of_several_ranks() -> bool:
+    """Whether a launcher has started other processes beside this one, each with a GPU of its own in mind."""
+    counts = os.environ.get("WORLD_SIZE"), os.environ.get("SLURM_STEP_NUM_TASKS")
+    return any(count not in (None, "", "1") for count in counts)
+
+
 def local_index() -> int:
     """This process's number among the ranks on its machine. 0 without a launcher."""
     for name in "LOCAL_RANK", "SLURM_LOCALID":

@@ -55,6 +55,7 @@ def predict(
     autocast: bool | torch.dtype | None = None,
     precision: str | None = None,
     device: str | torch.device | None = "auto",
+    num_gpus_per_worker: float | None = None,
     num_workers: int | None = None,
     overwrite: bool = False,
     engine: str = "auto",
@@ -92,6 +93,7 @@ def predict(
         autocast: True for the device's usual half precision, or a dtype.
         precision: "int8" to score on CPUs with integers of 8 bits, which is faster and less exact.
         device: "auto" is a GPU if there is one.
+        num_gpus_per_worker: On Ray, the GPUs for each copy of the model. A fraction shares one.
         num_workers: Processes that fetch samples. By default, one for each core.
         overwrite: Replace the rows that an earlier job left in `out`.
         engine: "local" for `DataLoader` workers, "ray", or "ranks" to share the job among the processes
@@ -116,6 +118,8 @@ def predict(
         Batching(keep=column_list("keep", keep), collate_fn=collate_fn, batch_size=batch_size),
         preprocess_batch_size,
     )
+    if num_gpus_per_worker is not None:
+        job = replace(job, pool={"num_gpus_per_worker": num_gpus_per_worker})
     if job.calling.inputs == ():
         raise ValueError("inputs is empty. Name a field, or leave it out.")
     return run(job, out, engine_for(job, engine), overwrite=overwrite)

@@ -1,8 +1,8 @@
 """The Ray engine: a `TorchDatasource` reads and collates, `map_batches` scores, and tasks stage."""
 
 import contextlib
-import io
-import pickle
+import logging
+import time
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future
 from dataclasses import replace
@@ -10,10 +10,10 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
 
 from ray_torchsource._columns.layout import Carry
-from ray_torchsource._columns.pickling import dumps
+from ray_torchsource._columns.pickling import pickle_with_buffers
+from ray_torchsource._core.device import GPU_TYPES
 from ray_torchsource._datasets.kinds import is_factory
 from ray_torchsource._jobs.blocks import segments_in
 from ray_torchsource._jobs.engine import Pipeline, SegmentRef, T
@@ -30,17 +30,21 @@ from ray_torchsource._jobs.staging import StagedPart, Staging
 from ray_torchsource._jobs.survey import Inventory, Survey
 from ray_torchsource._jobs.work import Purpose, Source
 from ray_torchsource._jobs.writing import in_a_thread
-from ray_torchsource._ray import whole
-from ray_torchsource._ray.checkpoint.torch_checkpoint import TorchCheckpoint
+from ray_torchsource._ray import compat, whole
 from ray_torchsource._ray.pools import Pool
 from ray_torchsource._ray.predict.mapping import asked_pool, gpu_actors
+from ray_torchsource._ray.predict.shipping import ShippedModel
 from ray_torchsource._ray.read.shipping import ShippedDataset, UnpicklableError
 from ray_torchsource._ray.session import cluster_cpus
 from ray_torchsource._reading.factory import Factory
 from ray_torchsource._scoring.adapters import kind_of
+from ray_torchsource._scoring.borrowing import gpus_of
 from ray_torchsource._scoring.scorer import Scorer
 from ray_torchsource._store.folder import Folder
 
+logger = logging.getLogger(__name__)
+
+_LOOK_FOR_GPUS_SECONDS = 5
 _CPUS_PER_WRITER = 8
 _EXPANDED_IN_A_TASK = 256
 _TASKS_PER_CPU = 4
@@ -49,7 +53,7 @@ _DRIVERS_BYTES = 2**20  # A part this small is not worth a writer's process, whi
 
 
 class RayEngine:
-    """Making one raises UnpicklableError if the dataset or the model cannot leave this process."""
+    """Making one raises UnpicklableError if the data, the model or a function cannot be sent away."""
 
     on_ray = True
 
@@ -57,17 +61,36 @@ class RayEngine:
         self.writers = 2 + cluster_cpus() // _CPUS_PER_WRITER
         self._folder = folder
         self._users_job = job
-        self._job = replace(job, data=None)  # What goes to the workers.
-        if not job.is_ray_dataset:
-            self._factory = Factory(job.data if is_factory(job.data) else ShippedDataset(job.data))
+        self._job = replace(job, data=None, worker_init_fn=None)  # What goes to the workers.
+        _check_functions_can_be_sent(job)
+        # As in a DataLoader, it does not run where there are to be no workers.
+        self._worker_init_fn = None if job.num_workers == 0 else job.worker_init_fn
+        if is_factory(job.data):
+            self._factory = Factory(job.data)
+        elif not job.is_ray_dataset:
+            self._factory = Factory(ShippedDataset(job.data, self._worker_init_fn))
+        self._awaits_gpus = False
+        self._shipped: ShippedModel | None = None
         if job.model is not None:
             self._pool = _pool_for(job)
-            self._is_built_by_workers = kind_of(job.model, job.calling) is None
-            self._job = replace(
-                self._job,
-                model=job.model if self._is_built_by_workers else _as_factory(job.model),
-                calling=replace(job.calling, device="auto" if self._pool.gpus else "cpu"),
+            self._awaits_gpus = (
+                job.calling.device == "auto" and not self._pool.gpus and "num_gpus_per_worker" not in job.pool
             )
+            self._is_built_by_workers = kind_of(job.model, job.calling) is None
+            if not self._is_built_by_workers:
+                self._shipped = ShippedModel(job.model)
+            self._job = self._scoring_on("auto" if self._pool.gpus else "cpu")
+
+    def _scoring_on(self, device: str) -> Job:
+        """The job for a worker that scores."""
+        job = replace(self._job, calling=replace(self._job.calling, device=device))
+        if self._shipped is None:
+            return job
+        model = self._users_job.model
+        is_spread = len(gpus_of(model)) > 1
+        # A function may send its batches to the GPU on which it has its weights.
+        stays = is_spread if device == "auto" else not isinstance(model, torch.nn.Module)
+        return replace(job, model=self._shipped.factory(None if stays else device))
 
     def describe_model(self, describe: Callable[[Scorer], T]) -> T:
         if self._is_built_by_workers:  # Its files may be where the workers are, and not here.
@@ -101,7 +124,10 @@ class RayEngine:
         if work.source.length is None:
             options = replace(options, seed=options.seed or 0, num_shards=work.source.shards)
         else:
-            source = selecting(self._factory, work, job.options, job.key, preparer.gather_for)
+            as_a_worker = self._worker_init_fn is not None
+            source = selecting(
+                self._factory, work, job.options, job.key, preparer.gather_for, as_a_worker=as_a_worker
+            )
             options = replace(options, seed=None)
         if work.source.is_parquet:  # It is no longer a stream.
             options = replace(options, num_shards=None, sharding="auto")
@@ -113,6 +139,8 @@ class RayEngine:
         data, goes_by_turn = whole.read(
             source, options, collate, tasks=tasks, at_once=job.num_workers, in_order=in_order
         )
+        if on_gpu and work.total is None and job.limit is None:  # Each shard of a stream is one task.
+            compat.interleave_read_tasks(data.context)
         if goes_by_turn and job.options.verify:
             work.check_begins_at_the_start()
         return data
@@ -129,10 +157,23 @@ class RayEngine:
         return whole.scored(pipeline, build, self._pool, on_actors=on_actors)
 
     def run(self, pipeline: Pipeline) -> Generator[SegmentRef, None, None]:
+        next_look = 0.0
         for reference, rows, nbytes in whole.blocks(pipeline):
+            if time.monotonic() >= next_look:
+                self._tell_of_late_gpus()
+                next_look = time.monotonic() + _LOOK_FOR_GPUS_SECONDS
             # Until a row is good, the call itself may be wrong, and then the pass should end at once.
             is_in_doubt = self._job.options.max_errors >= ALIKE_ROWS and not self._folder.rows
             yield SegmentRef(reference, rows, nbytes, urgent=is_in_doubt)
+
+    def _tell_of_late_gpus(self) -> None:
+        if self._awaits_gpus and whole.has_gpus():
+            self._awaits_gpus = False
+            logger.warning(
+                "GPUs have joined the cluster since this job began, and it goes on scoring on CPUs. To use "
+                'them, stop it and call again, which keeps the finished rows. With device="cuda", a job '
+                "waits for GPUs."
+            )
 
     def fetch(self, ref: SegmentRef) -> Iterator[Segment]:
         (block,) = whole.fetched([ref.value])
@@ -142,8 +183,7 @@ class RayEngine:
         if recheck.samples is None:
             return recheck
         # The pass may hold every CPU and GPU until this has answered.
-        job = replace(self._job, calling=replace(self._job.calling, device="cpu"))
-        return whole.call(partial(_scored_again, job, recheck), num_cpus=0)
+        return whole.call(partial(_scored_again, self._scoring_on("cpu"), recheck), num_cpus=0)
 
     def submit(self, function: Any, *arguments: Any) -> Future[Any]:
         if self._is_in_memory():
@@ -162,7 +202,7 @@ class RayEngine:
         return self._folder.place is not None and self._folder.place.store.is_in_memory
 
     def finish_scoring(self) -> None:
-        """The workers had only copies."""
+        self._tell_of_late_gpus()
 
     def close(self) -> None:
         """The workers had only copies."""
@@ -179,46 +219,41 @@ def _tasks_that_expand(samples: int, source: Source) -> int:
 def _pool_for(job: Job) -> Pool:
     """The scoring workers. Each has a GPU if the job's device asks for one, unless the user has chosen."""
     if job.calling.device == "auto":
-        wants_gpu = whole.has_gpus()
+        gpus = int(whole.has_gpus())
     else:
-        wants_gpu = torch.device(job.calling.device or "cpu").type in ("cuda", "xpu")
+        device = torch.device(job.calling.device or "cpu")
+        gpus = int(device.type in GPU_TYPES)
+        if gpus and device.index is not None:
+            logger.warning(
+                "Ray gives each worker a GPU of its own choice, so this job is not kept to %s.", device
+            )
+    if gpus and len(own := gpus_of(job.model)) > 1:  # Each copy lies on its worker's GPUs as the model does.
+        gpus = 1 + max(device.index for device in own)
     return asked_pool(
         job.pool.get("min_scoring_workers"),
         job.pool.get("max_scoring_workers"),
         job.pool.get("num_cpus_per_worker"),
-        job.pool.get("num_gpus_per_worker", int(wants_gpu)),
+        job.pool.get("num_gpus_per_worker", gpus),
     )
 
 
-def _as_factory(model: Any) -> Callable[[], Any]:
-    """It gives a copy, since the user's model may be on a device that the workers lack."""
-    file = io.BytesIO()
-    try:
-        if isinstance(model, torch.export.ExportedProgram):
-            torch.export.save(model, file)
-            return partial(_load_program, file.getvalue())
-        if not isinstance(model, nn.Module):
-            return partial(pickle.loads, dumps(model))
-        if isinstance(model, torch.jit.ScriptModule):
-            torch.jit.save(model, file)
-            return partial(_load_script, file.getvalue())
-        factory = TorchCheckpoint.from_model(model).get_model
-        if any(isinstance(layer, torch.fx.GraphModule) for layer in model.modules()):
-            factory()  # A graph is traced anew as it is loaded, and that is what may fail.
-        return factory
-    except Exception as error:
-        raise UnpicklableError(
-            f"This {type(model).__name__} cannot be sent to Ray's workers ({error.__cause__ or error}). "
-            "To score there, pass a function that builds it."
-        ) from error
-
-
-def _load_script(content: bytes) -> nn.Module:
-    return torch.jit.load(io.BytesIO(content), map_location="cpu")
-
-
-def _load_program(content: bytes) -> Any:
-    return torch.export.load(io.BytesIO(content))
+def _check_functions_can_be_sent(job: Job) -> None:
+    functions = {"key": job.key, "stamp": job.stamp, "expand": job.expand}
+    functions |= {"call": job.calling.call, "postprocess": job.calling.postprocess}
+    if job.batching is not None:
+        functions["collate_fn"] = job.batching.collate_fn
+    if job.model is not None and kind_of(job.model, job.calling) is None:
+        functions["model"] = job.model
+    if is_factory(job.data):
+        functions["data"] = job.data
+    for name, function in functions.items():
+        try:
+            pickle_with_buffers(function)
+        except Exception as error:
+            raise UnpicklableError(
+                f"This function cannot be sent to Ray's workers: {name} ({error}). To run it there, have it "
+                "open its files, locks and connections itself."
+            ) from error
 
 
 def _described(describe: Callable[[Scorer], T], job: Job) -> T:

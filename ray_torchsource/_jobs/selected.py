@@ -10,6 +10,7 @@ import numpy as np
 from torch.utils.data import Subset
 
 from ray_torchsource._core.permutation import mix
+from ray_torchsource._core.torch_compat.workers import as_the_only_worker
 from ray_torchsource._datasets.ahead import Guesser, ReadsAhead, announce, reads_ahead
 from ray_torchsource._jobs.listing import key_of_bad_sample, listed_keys
 from ray_torchsource._jobs.settings import FieldOrFunction
@@ -116,12 +117,27 @@ class Selected(ReadsAhead):
         return sample
 
 
+class _SelectedInAWorker(Selected):
+    """For a dataset that a `worker_init_fn` has set up. It may ask `get_worker_info()` for each sample."""
+
+    def read(self, positions: list[int], room: int | None = None) -> list[Any]:
+        with as_the_only_worker(self.dataset):
+            return super().read(positions, room)
+
+
 def selecting(
-    factory: Factory, work: Work, options: ReadOptions, key: FieldOrFunction, gathers: Callable[[Any], Any]
+    factory: Factory,
+    work: Work,
+    options: ReadOptions,
+    key: FieldOrFunction,
+    gathers: Callable[[Any], Any],
+    *,
+    as_a_worker: bool,
 ) -> Callable[[], Any]:
     """A factory of the selected samples, which checks each new build against the keys that were listed.
 
-    `gathers` tells of a dataset whether its samples are to be read as stacked fields.
+    `gathers` tells of a dataset whether its samples are to be read as stacked fields. With
+    `as_a_worker`, `get_worker_info()` answers while they are fetched.
     """
 
     def build() -> Any:
@@ -135,6 +151,8 @@ def selecting(
             )
         if gathers(dataset):
             return Subset(dataset, work.indices)  # type: ignore[arg-type]
+        if as_a_worker and options.io_threads == 1:  # Threads would undo each other's answer.
+            return _SelectedInAWorker(dataset, work, options, key)
         return Selected(dataset, work, options, key)
 
     build.is_snapshot = factory.is_snapshot  # type: ignore[attr-defined]

@@ -64,8 +64,7 @@ class Job:
     calling: Calling = field(default_factory=Calling)
     batching: Batching | None = None
     limit: int | None = None
-    # Only the commands set these.
-    read_tasks: int | None = None
+    read_tasks: int | None = None  # Only the commands set it.
     pool: Mapping[str, Any] = field(
         default_factory=dict
     )  # Ray's scoring workers, as `BatchPredictor` names them.

@@ -1,4 +1,4 @@
-"""A Ray head that starts and stops sooner. This is outside `compat`, whose import loads Ray Data."""
+"""Finding a Ray head, or starting one sooner. This is outside `compat`, whose import loads Ray Data."""
 
 import os
 import time
@@ -6,10 +6,24 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from ray._private import services
 from ray._private.node import Node
 
 _RAYLET_SECONDS = 10  # After these, Ray's own wait takes over.
 _LOWEST_PRIORITY = 19
+
+
+def running_cluster() -> str | None:
+    """The address of the cluster that `ray start` last made on this machine, if that is still running.
+
+    Its note outlives a crash or a reboot, and Ray would then try for minutes to reach it.
+    """
+    address = services.find_bootstrap_address(None)
+    if not address:
+        return None
+    services.find_gcs_addresses.cache_clear()
+    ports = {running.rpartition(":")[2] for running in services.find_gcs_addresses()}
+    return address if address.rpartition(":")[2] in ports else None
 
 
 @contextmanager

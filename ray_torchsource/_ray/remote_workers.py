@@ -20,6 +20,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from ray_torchsource._columns.pickling import Pickled, pickle_with_buffers
 from ray_torchsource._core.device import can_pin_memory
 from ray_torchsource._loader.remote import Ended, Remote, Served, Settings
+from ray_torchsource._ray.driver_only import use_drivers_modules
 from ray_torchsource._ray.session import cluster_cpus, ensure_ray, free_resources
 from ray_torchsource._ray.stored_dataset import StoredDataset, pickle_dataset, store
 
@@ -32,6 +33,7 @@ _DEATHS_IN_A_BATCH = 3
 
 class _Worker:
     def load(self, stored: StoredDataset, number: int, count: int, seed: int) -> None:
+        use_drivers_modules()
         self._served = Served(stored.load(), number, count, seed)
 
     def call(self, method: str, *arguments: Any) -> Pickled:
@@ -127,8 +129,8 @@ class RemoteWorkers(Remote):
                 except RayTaskError as error:
                     self._stored = None
                     raise RuntimeError(
-                        f"A remote worker could not load the dataset ({error.cause!r}). Its code and its "
-                        "files must be on every node: pass runtime_env={'working_dir': '.'} to ray.init."
+                        f"A remote worker could not load the dataset ({error.cause!r}). Its files, and the "
+                        "libraries that it uses, must be on every node."
                     ) from error
 
     def _start(self) -> None:

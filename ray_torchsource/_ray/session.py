@@ -13,7 +13,9 @@ import ray
 
 from ray_torchsource._core.collecting import collecting_rarely
 from ray_torchsource._core.system import at_fork
-from ray_torchsource._ray.head import quick_head
+from ray_torchsource._core.uris import redact
+from ray_torchsource._ray.driver_only import announce_driver
+from ray_torchsource._ray.head import quick_head, running_cluster
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -34,17 +36,35 @@ at_fork(after_in_child=lambda: gc.freeze() if ray.is_initialized() else None)
 
 
 def ensure_ray(meanwhile: Callable[[], object] = lambda: None, **options: Any) -> bool:
-    """Joins the cluster at RAY_ADDRESS or starts a local Ray, unless Ray is running. Says if it did.
+    """Makes Ray ready to run the user's code. Says whether it had to connect.
 
-    `meanwhile` is work that may be done while a local Ray starts.
+    Unless Ray is running, it joins the cluster at RAY_ADDRESS, or else the one that `ray start` made on this
+    machine, or else starts one. `meanwhile` is work that may be done while that starts.
     """
-    if ray.is_initialized():
-        return False
-    # With no address, Ray would join whichever cluster last ran on this machine.
-    address = os.environ.get("RAY_ADDRESS") or "local"
-    with _environment_defaults(_START_VARIABLES), quick_head(meanwhile):
-        ray.init(address, include_dashboard=False, ignore_reinit_error=True, **options)
-    return True
+    refuse_ray_client()
+    must_connect = not ray.is_initialized()
+    if must_connect:
+        address = os.environ.get("RAY_ADDRESS") or running_cluster() or "local"
+        with _environment_defaults(_START_VARIABLES), quick_head(meanwhile):
+            ray.init(address, include_dashboard=False, ignore_reinit_error=True, **options)
+    announce_driver()
+    return must_connect
+
+
+def refuse_ray_client() -> None:
+    """Ray Data needs its driver on a node of the cluster."""
+    address = os.environ.get("RAY_ADDRESS", "")
+    if ray.util.client.ray.is_connected():
+        how = "This process has connected through Ray Client"
+    elif "://" in address and not ray.is_initialized():
+        how = f"RAY_ADDRESS is {redact(address)!r}"
+    else:
+        return
+    raise ValueError(
+        f"The script must run on a node of the Ray cluster. {how}, which is for reaching it from outside. "
+        "Start it with `ray job submit --address http://HEAD:8265 --working-dir . -- python SCRIPT`. To run "
+        'a job on this machine instead, pass engine="local".'
+    )
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from ray.data import Dataset, TaskPoolStrategy
 from ray.exceptions import RayTaskError
 
 from ray_torchsource._ray import compat
+from ray_torchsource._ray.driver_only import call_with_drivers_modules
 from ray_torchsource._ray.pools import Pool
 from ray_torchsource._ray.predict.mapping import map_with_model
 from ray_torchsource._ray.predict.model_thread import LoadedModel
@@ -48,8 +49,8 @@ def submit(function: Callable[..., T], *arguments: Any, here: bool) -> Future[T]
     return _apply.options(**node).remote(function, *arguments).future()
 
 
-# By value, so that its worker need not import this module, and with it torch and Ray Data.
-_apply = ray.remote(num_cpus=0, max_retries=-1)(lambda function, *arguments: function(*arguments))
+# Its worker need not import this module, and with it torch and Ray Data.
+_apply = ray.remote(num_cpus=0, max_retries=-1)(call_with_drivers_modules)
 
 
 def fetched(references: list[ray.ObjectRef]) -> Iterator[Any]:
@@ -96,9 +97,14 @@ def mapped(
     if at_once:
         compat.deliver_at_once(data.context)
 
+    stored = ray.put(step)  # So that the worker decides when to load the user's code in it.
+    loaded: list[Callable[[pa.Table], Iterator[pa.Table]]] = []
+
     def prepare(block: pa.Table) -> Iterator[pa.Table]:
         with compat.blaming_the_data():
-            yield from step(block)
+            if not loaded:
+                loaded.append(load_job(stored))
+            yield from loaded[0](block)
 
     prepare.__name__ = f"{compat.AS_YIELDED} collate"
     if gpu_batch is None:

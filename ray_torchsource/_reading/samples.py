@@ -1,11 +1,15 @@
 """What a reader gives: samples, and a `Failure` in the place of each one that it could not get."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from traceback import format_exception
 from typing import Any, NamedTuple
 
 from ray_torchsource._core.errors import is_from_a_bad_fork
 from ray_torchsource._core.storage import redact
+
+# Each raises if a sample's error is really this process's. Ray's workers add one.
+BLAMING_THE_PROCESS: set[Callable[[Exception], None]] = set()
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,8 @@ class Failure:
     def __post_init__(self) -> None:
         if is_from_a_bad_fork(self.error):  # The process is at fault, so no sample may be skipped for it.
             raise self.error
+        for check in BLAMING_THE_PROCESS:
+            check(self.error)
 
     def __deepcopy__(self, copies: dict[int, Any]) -> "Failure":
         """Samples are copied where a dataset may refill them, and an error's copy has no traceback."""

@@ -14,7 +14,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from ray_torchsource._core.device import resolve_device
+from ray_torchsource._core.device import GPU_TYPES, resolve_device
+from ray_torchsource._core.held import held
 from ray_torchsource._core.tree import NARROWED_FOR_MPS
 
 
@@ -34,6 +35,19 @@ def borrowed(module: nn.Module, device: str | torch.device | None) -> Iterator[t
     """Gives the device that the model's inputs go to."""
     with _on_device(module, device) as target, in_eval_mode(module):
         yield target
+
+
+def gpus_of(model: Any) -> set[torch.device]:
+    """The GPUs on which a model of any kind has its modules."""
+    values = [model]
+    if not isinstance(model, nn.Module):
+        values += [value for _, value, _ in held(model, stop_at=_is_module)]
+    devices = {device for module in filter(_is_module, values) for device in _devices_of(module)}
+    return {device for device in devices if device.type in GPU_TYPES}
+
+
+def _is_module(value: Any) -> bool:
+    return issubclass(type(value), nn.Module)
 
 
 def _devices_of(module: nn.Module) -> list[torch.device]:

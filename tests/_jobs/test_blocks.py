@@ -1,6 +1,7 @@
 """Segments as Arrow blocks."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pyarrow as pa
@@ -9,8 +10,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ray_torchsource._core.timing import Stopwatch
 from ray_torchsource._jobs.blocks import segments_in, to_blocks
+from ray_torchsource._jobs.ray_steps import Collate
 from ray_torchsource._jobs.segments import Failed, Rows, Segment
+from ray_torchsource._jobs.settings import Batching
+from ray_torchsource._jobs.work import Purpose
 from ray_torchsource._scoring.collating import Collated
 from ray_torchsource._scoring.inputs import Batch
 from ray_torchsource._store.entries import Entries
@@ -75,3 +80,39 @@ def test_keys_values_and_failures_are_columns_and_only_batches_are_pickled():
     assert found.rows.batches[0].batch.value.tolist() == [4, 6]
     with pytest.raises(RuntimeError, match="cut a job's block"):
         list(segments_in(block[:2]))
+
+
+@given(
+    length=st.integers(1, 3000),
+    start=st.integers(0, 600),
+    block_rows=st.integers(20, 1500),
+    row_bytes=st.sampled_from([8, 2**18, 2**20, 2**26]),
+    gpus=st.integers(1, 8),
+)
+def test_a_gpus_calls_are_whole_batches_within_64_mib(length, start, block_rows, row_bytes, gpus):
+    stop = start + length
+    preparer = SimpleNamespace(
+        batching=Batching(on_gpu=True),
+        work=SimpleNamespace(purpose=Purpose.STORE, total=stop, source=SimpleNamespace(length=stop)),
+        expands=False,
+        rows_together=1,
+        from_samples=lambda shard, first, samples, *_: (first, samples),
+    )
+    read = [range(at, min(at + block_rows, stop)) for at in range(start, stop, block_rows)]
+    sample = np.broadcast_to(np.uint8(0), row_bytes)
+    blocks = [
+        SimpleNamespace(
+            start=rows.start,
+            num_rows=len(rows),
+            values=[sample] * len(rows),
+            nbytes=row_bytes * len(rows),
+            stacked=[],
+        )
+        for rows in read
+    ]
+    calls = list(Collate(preparer, gpus)._segments(0, ((block, {}) for block in blocks), Stopwatch()))
+    ends = [first + len(samples) for first, samples in calls]
+    assert [first for first, _ in calls] == [start, *ends[:-1]]
+    assert ends[-1] == stop
+    assert all(len(samples) * row_bytes <= 2**26 for _, samples in calls)
+    assert not any(end % min(256, 2**26 // row_bytes) for end in ends[:-1])

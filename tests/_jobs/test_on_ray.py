@@ -2,10 +2,12 @@
 
 import os
 import signal
+import threading
 
 import numpy as np
 import pytest
 import torch
+from torch.utils.data import DataLoader, get_worker_info
 
 import ray_torchsource as rts
 from ray_torchsource._jobs import on_ray
@@ -121,3 +123,31 @@ def test_ray_never_cuts_the_blocks_of_a_stream_with_one_shard(cluster):
 
     result = rts.predict(linear(), Stream, sharding="none", device="cpu")
     assert column(result) == {n: [3.0 * n] for n in range(50)}
+
+
+def test_a_worker_init_fn_sets_up_each_workers_dataset(engine):
+    scale = [1]
+
+    class Opened(Numbers):
+        def __getitem__(self, index):
+            return scale[0] * self.handles[get_worker_info().id] * super().__getitem__(index)[0]
+
+    def init(worker):
+        scale[0] = 10
+        get_worker_info().dataset.handles = {worker: 10}
+
+    loader = DataLoader(Opened(20), batch_size=4, num_workers=2, worker_init_fn=init)
+    result = rts.predict(linear(), loader, device="cpu", engine=engine)
+    assert column(result) == {n: [300.0 * n] for n in range(20)}
+
+
+def test_a_job_whose_function_cannot_be_pickled_runs_on_this_machine(cluster, caplog):
+    lock = threading.Lock()
+
+    def locked(output, batch):
+        with lock:
+            return -output
+
+    result = rts.predict(linear(), Numbers(4), postprocess=locked, num_workers=0)
+    assert column(result) == {n: [-3.0 * n] for n in range(4)}
+    assert "cannot be sent to Ray's workers: postprocess" in caplog.text

@@ -1,10 +1,14 @@
 import os
 import time
+import traceback
 
 import pytest
 import ray
+from ray._private import auto_init_hook
 from ray.data._internal.execution import streaming_executor_state
 from ray.data._internal.execution.execution_callback import ExecutionCallback
+from ray.data._internal.execution.operators.actor_pool_map_operator import ActorPoolMapOperator
+from ray.data._internal.execution.operators.map_transformer import MapTransformer
 from ray.data._internal.util import _autodetect_parallelism
 
 import ray_torchsource as rts
@@ -96,20 +100,36 @@ def test_only_datasets_with_a_stage_of_ours_get_our_callbacks(cluster):
     assert ray.data.DataContext.get_current().custom_execution_callback_classes == []
 
 
+def test_a_dataset_without_a_stage_of_ours_runs_none_of_our_code(cluster):
+    def our_frames(batch):
+        frames = [frame.filename for frame in traceback.extract_stack()]
+        return {"ours": [sum("/ray_torchsource/" in name for name in frames)]}
+
+    ours = rts.from_torch(range(8)).map_batches(our_frames)
+    assert all(row["ours"] for row in ours.iter_rows())
+    assert not any(row["ours"] for row in ray.data.range(8).map_batches(our_frames).iter_rows())
+    for kind in MapTransformer, ActorPoolMapOperator:
+        homes = {getattr(value, "__module__", None) for value in vars(kind).values()}
+        assert compat.executor.__name__ not in homes
+    assert auto_init_hook.auto_init_ray.__module__ == auto_init_hook.__name__
+
+
 def test_an_error_in_a_retry_is_raised_though_ray_drops_it(cluster, tmp_path):
     def stage(batch):
         if (tmp_path / "died").exists():
             raise KeyError("only in the retry")
-        # Ray lets a task run two blocks ahead, so the first of these have been taken.
-        yield from [batch] * 8
-        time.sleep(0.5)  # A death between a block and its metadata gives another error, which names this one.
+        yield batch
+        # A death between a block and its metadata gives another error, so it waits until Ray has both.
+        while not (tmp_path / "taken").exists():
+            time.sleep(0.01)
         (tmp_path / "died").touch()
         os._exit(1)
 
     data = compat.map_tables(ray.data.range(1, override_num_blocks=1), stage, batch_size=None)
-    data.context.target_max_block_size = 1
+    compat.deliver_at_once(data.context)
     with pytest.raises(KeyError, match="only in the retry"):
-        data.materialize()
+        for _ in data.iter_internal_ref_bundles():
+            (tmp_path / "taken").touch()
 
 
 def test_an_error_that_ray_finds_missing_is_named(cluster):

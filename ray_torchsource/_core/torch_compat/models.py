@@ -1,10 +1,12 @@
 """Compiled models, hooks and state dicts."""
 
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.utils import parametrize
 
 # The child under which torch.compile's wrapper holds the model, and so a part of each state dict key.
 COMPILED_CHILD = "_orig_mod"
@@ -88,3 +90,25 @@ def exported_by_position(module: nn.Module) -> int:
     if spec is None or spec.type is not tuple or spec.num_children != 2:
         return 0
     return spec.child(0).num_children
+
+
+def reduced_in_full(layer: nn.Module) -> tuple[Any, ...] | None:
+    """For a pickler, a layer that is parametrized or compiled in place. None for any other layer."""
+    state = dict(vars(layer))
+    compiled = state.pop("_compiled_call_impl", None)
+    if compiled is None and not parametrize.is_parametrized(layer):
+        return None
+    compiler = None if compiled is None else inspect.getclosurevars(compiled).nonlocals["self"]
+    kind = parametrize.type_before_parametrizations(layer)
+    return object.__new__, (kind,), (state, compiler), None, None, _restore
+
+
+def _restore(layer: nn.Module, saved: tuple[dict[str, Any], Any]) -> None:
+    state, compiler = saved
+    vars(layer).update(state)
+    if parametrize.is_parametrized(layer):
+        parametrize._inject_new_class(layer)
+        for name in layer._modules["parametrizations"]:  # type: ignore[union-attr]
+            parametrize._inject_property(layer, name)
+    if compiler is not None:
+        layer._compiled_call_impl = compiler(layer._call_impl)

@@ -103,6 +103,11 @@ def worker_info_as(worker: object) -> tuple[object, str, object]:
     return _worker, "_worker_info", worker
 
 
+def as_the_only_worker(dataset: object) -> Replaced:
+    """Inside `with`, `get_worker_info()` is that of a DataLoader over `dataset` with one worker."""
+    return Replaced(worker_info_as(EmulatedWorker(0, 1, torch.initial_seed(), dataset)))
+
+
 def iterate_as_worker(samples: Iterable[Any], worker: EmulatedWorker | None) -> Iterator[Any]:
     """Iterates while `get_worker_info()` gives `worker`; the consumer still sees the real answer."""
     return iterate_with(samples, _worker, "_worker_info", worker)

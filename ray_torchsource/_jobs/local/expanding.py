@@ -57,6 +57,7 @@ class ExpandingIndexed(IterableDataset[WorkerMessage]):
     """A DataLoader's dataset, whose every message holds one segment of chunks."""
 
     def __init__(self, source: Indexed, shared: Shared, claims: Claims) -> None:
+        self.users = source.users
         self._source = source
         self._shared = shared
         self._claims = claims

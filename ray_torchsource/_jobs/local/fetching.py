@@ -101,6 +101,11 @@ class Indexed(_Source):
         self._early: list[Any] = []  # The first samples, if this process has fetched them already.
         self._draws = RandomStream(mix(self._options.seed or 0, TASK_DRAWS))
 
+    @property
+    def users(self) -> Any:
+        """The user's dataset."""
+        return self._dataset
+
     @cached_property
     def _selected(self) -> Selected:
         return Selected(

@@ -10,13 +10,14 @@ from multiprocessing.context import BaseContext
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, get_worker_info
 
 from ray_torchsource._core import spawning
 from ray_torchsource._core.errors import is_from_a_bad_fork
 from ray_torchsource._core.forks import cut_connections, holds_gpu_memory, reopen_files
 from ray_torchsource._core.hangs import watch_for_hangs
 from ray_torchsource._core.thread_pools import has_started_threads, pooled_libraries
+from ray_torchsource._core.torch_compat.workers import show_in_worker_info
 from ray_torchsource._jobs.local.fetching import Shared
 from ray_torchsource._jobs.local.messages import WorkerMessage
 from ray_torchsource._reading.workers import RestartingWorkers
@@ -183,6 +184,8 @@ class _Start:
                 cut_connections()
         watch_for_hangs.__wrapped__()
         if self.plan.users_init:
+            # Only a map-style dataset has that function, which often sets up `get_worker_info().dataset`.
+            show_in_worker_info(get_worker_info().dataset.users)  # type: ignore[union-attr]
             self.plan.users_init(number)
 
 

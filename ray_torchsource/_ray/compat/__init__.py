@@ -1,4 +1,4 @@
-"""Every use of a Ray internal, but for those in `head`. tests/_ray/test_compat.py pins each."""
+"""Every use of a Ray internal, but for those in `head` and `notes`. tests/_ray/test_compat.py pins each."""
 
 from ray_torchsource._ray.compat.errors import blaming_the_data, made_brief
 from ray_torchsource._ray.compat.executor import (
@@ -14,6 +14,7 @@ from ray_torchsource._ray.compat.executor import (
 from ray_torchsource._ray.compat.feeding import (
     CALLS_PER_GPU_ACTOR,
     Enough,
+    interleave_read_tasks,
     join_blocks_until,
     mark_as_gpu_stage,
 )
@@ -37,11 +38,7 @@ from ray_torchsource._ray.compat.plans import (
 from ray_torchsource._ray.compat.processes import (
     first_note,
     forget_notes,
-    in_worker,
-    note,
     process_start_time,
-    recall,
-    started_by_this_process,
     task_attempt,
     when_ray_starts_itself,
 )
@@ -58,3 +55,4 @@ from ray_torchsource._ray.compat.train import (
     stages_on_rows,
     watch_train_worker,
 )
+from ray_torchsource._ray.notes import in_worker, note, recall, started_by_this_process

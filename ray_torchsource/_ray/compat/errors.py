@@ -7,10 +7,11 @@ from typing import Any
 
 from ray.exceptions import RayError, RayTaskError, UserCodeException
 
-from ray_torchsource._core.errors import SampleError
+from ray_torchsource._core.errors import MissingOnNode, SampleError
 from ray_torchsource._core.held import is_users_file
 from ray_torchsource._core.storage import redact
-from ray_torchsource._ray.compat.processes import in_worker
+from ray_torchsource._ray.driver_only import check_is_not_a_drivers_file
+from ray_torchsource._ray.notes import in_worker
 
 _FRAMES = 3
 
@@ -39,6 +40,10 @@ def blaming_the_data() -> Iterator[None]:
     except Exception as error:
         if not in_worker() or isinstance(error, RayError):
             raise
+        try:
+            check_is_not_a_drivers_file(error)
+        except MissingOnNode as missing:
+            raise _as_users(missing) from error
         raise _as_users(error) from error
 
 

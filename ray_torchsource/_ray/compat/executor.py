@@ -20,7 +20,8 @@ from ray.data._internal.execution.interfaces.physical_operator import DataOpTask
 from ray.data._internal.execution.operators.actor_pool_map_operator import ActorPoolMapOperator
 from ray.data._internal.execution.operators.map_transformer import BatchMapTransformFn, MapTransformer
 from ray.data._internal.logical.interfaces import Rule
-from ray.data._internal.logical.optimizers import get_logical_ruleset
+from ray.data._internal.logical.optimizers import get_logical_ruleset, get_physical_ruleset
+from ray.data._internal.logical.rules import FuseOperators
 from ray.exceptions import RayError, RayTaskError
 from ray.util.debug import log_once
 
@@ -28,9 +29,10 @@ from ray_torchsource._ray.compat.errors import made_brief
 from ray_torchsource._ray.compat.feeding import FeedGpus
 from ray_torchsource._ray.compat.pace import EndTasksSoon, RefreshLimits
 from ray_torchsource._ray.compat.plans import has_a_stage_of_ours, note_if_held_by_write
-from ray_torchsource._ray.compat.processes import in_worker, note, take_notes, task_attempt
+from ray_torchsource._ray.compat.processes import take_notes, task_attempt
 from ray_torchsource._ray.compat.replays import forget_replays, replays_checked
 from ray_torchsource._ray.compat.restarts import MakeRoomForRestarts
+from ray_torchsource._ray.notes import in_worker, note
 
 # A dataset's last `map_batches` stages may have names that begin so. The tables that they yield are then
 # never cut, and are joined only where their schemas are equal. Ray would cast them to common types.
@@ -43,7 +45,9 @@ _COPIED_BYTES = 2**20
 _SPLIT_BY_POSITION = "ray_torchsource_split_by_position"
 _AT_ONCE = "ray_torchsource_at_once"
 _PASS = "ray_torchsource_pass"
+_WATCHED = "ray_torchsource_watched"
 _STDERR = threading.Lock()
+_rays_apply_transform = MapTransformer.apply_transform
 
 
 class _WatchOurDatasets(Rule):
@@ -55,6 +59,7 @@ class _WatchOurDatasets(Rule):
     def apply(self, plan: Any) -> Any:
         if has_a_stage_of_ours(plan):
             note_if_held_by_write(plan)
+            plan.context.set_config(_WATCHED, _Watched())
             callbacks = plan.context.custom_execution_callback_classes
             for callback in (
                 RefreshLimits,
@@ -70,8 +75,42 @@ class _WatchOurDatasets(Rule):
         return plan
 
 
+class _StartActorsQuietly(Rule):
+    """For the pools of a dataset that has a stage of ours, once Ray has fused what it will."""
+
+    @classmethod
+    def dependencies(cls) -> list[type[Rule]]:
+        return [FuseOperators]
+
+    def apply(self, plan: Any) -> Any:
+        if _is_watched(plan.context):
+            for op in plan.dag.post_order_iter():
+                if isinstance(op, ActorPoolMapOperator):
+                    op._actor_pool._create_actor_fn = partial(_start_actor, op)
+        return plan
+
+
 # On import, since `streaming_split` plans in another process, which imports this as it loads our stages.
+# Neither rule changes any other dataset.
 get_logical_ruleset().add(_WatchOurDatasets)
+get_physical_ruleset().add(_StartActorsQuietly)
+
+
+class _Watched:
+    """A mark in a dataset's context. A worker loads that context for each task, and so gets our wrapper."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _wrap_tasks, ()
+
+
+def _wrap_tasks() -> _Watched:
+    if in_worker():
+        MapTransformer.apply_transform = _apply_transform
+    return _Watched()
+
+
+def _is_watched(context: DataContext) -> bool:
+    return context.get_config(_WATCHED, None) is not None
 
 
 def delivering_at_once(tasks: list[ReadTask], *, if_fused: bool) -> list[ReadTask]:
@@ -96,7 +135,8 @@ def stop_execution(data: Dataset) -> None:
 
 def _apply_transform(self: MapTransformer, blocks: Iterable[Any], ctx: Any, *args: Any, **kwargs: Any) -> Any:
     """Stands around all that one task of a watched dataset does, whichever stages are fused into it."""
-    if _RaiseLostErrors not in DataContext.get_current().custom_execution_callback_classes:
+    if not _is_watched(DataContext.get_current()):  # The worker has gone on to another dataset.
+        MapTransformer.apply_transform = _rays_apply_transform
         return _rays_apply_transform(self, blocks, ctx, *args, **kwargs)
     first = list(islice(blocks := iter(blocks), 1))
     steps, if_fused = self.get_transform_fns(), getattr(first and first[0], "delivers_at_once_if_fused", None)
@@ -161,27 +201,18 @@ def _errors_kept(outputs: Iterable[Any], task: str) -> Iterator[Any]:
         raise
 
 
-def _start_actor(self: ActorPoolMapOperator, *args: Any, **kwargs: Any) -> Any:
+def _start_actor(op: ActorPoolMapOperator, *args: Any, **kwargs: Any) -> Any:
     """Ray's core prints an error about each actor that Ray Data starts, though the dataset keeps its
     arguments alive. It is written straight to stderr, so that is filtered for the moment that this takes.
     """
-    if _RaiseLostErrors not in self.data_context.custom_execution_callback_classes:
-        return _rays_start_actor(self, *args, **kwargs)
     with _STDERR, tempfile.TemporaryFile() as held, open(os.dup(2), "wb") as stderr:
         os.dup2(held.fileno(), 2)
         try:
-            return _rays_start_actor(self, *args, **kwargs)
+            return op._start_actor(*args, **kwargs)
         finally:
             os.dup2(stderr.fileno(), 2)
             held.seek(0)
             stderr.writelines(line for line in held if b"has constructor arguments in the object" not in line)
-
-
-_rays_start_actor = ActorPoolMapOperator._start_actor
-ActorPoolMapOperator._start_actor = _start_actor
-# A worker imports this module as it loads a watched dataset's context, and so before it runs the task.
-_rays_apply_transform = MapTransformer.apply_transform
-MapTransformer.apply_transform = _apply_transform
 
 
 class _RaiseLostErrors(ExecutionCallback):

@@ -5,6 +5,8 @@ import time
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from ray.data import DataContext
+from ray.data._internal.execution.bundle_queue import FIFOBundleQueue
 from ray.data._internal.execution.execution_callback import ExecutionCallback
 
 # One call is on the GPU, the scorer reads up to two ahead, and the fourth is on its way.
@@ -12,6 +14,7 @@ CALLS_PER_GPU_ACTOR = 4
 IDLE_POOL_SECONDS = 30
 _IS_GPU_STAGE = "_is_gpu_stage_of_ray_torchsource"
 _ENOUGH = "_enough_for_ray_torchsource"
+_INTERLEAVED = "ray_torchsource_interleaved"
 
 
 class Enough(NamedTuple):
@@ -29,6 +32,14 @@ def mark_as_gpu_stage(actor_class: type) -> None:
 def join_blocks_until(fn: Any, enough: Enough) -> None:
     """For a stage with a `batch_size`. Ray would gather that many rows for a call, whatever their bytes."""
     setattr(fn, _ENOUGH, enough)
+
+
+def interleave_read_tasks(context: DataContext) -> None:
+    """For a read and a GPU stage in order: only each read task's own blocks then keep their order.
+
+    Otherwise the GPUs would get the first task's blocks alone, until it has ended.
+    """
+    context.set_config(_INTERLEAVED, True)
 
 
 def is_gpu_stage(op: Any) -> bool:
@@ -52,6 +63,9 @@ class FeedGpus(ExecutionCallback):
         for op in operators:
             if (enough := _mark_of(op, _ENOUGH)) is not None:
                 _join_until(op, enough)
+            if is_gpu_stage(op) and op.data_context.get_config(_INTERLEAVED, False):
+                (read,) = op.input_dependencies
+                read._output_queue = FIFOBundleQueue()
 
     def on_execution_step(self, executor: Any) -> None:
         for pool in self._pools:

@@ -1,5 +1,6 @@
 """This process's place in its cluster, and notes that outlive it."""
 
+import sys
 from collections.abc import Callable, Collection
 from functools import cache
 
@@ -7,22 +8,28 @@ import ray
 from ray._private import auto_init_hook
 from ray.experimental import internal_kv
 
-NOTES = "ray_torchsource"
+from ray_torchsource._ray.notes import NOTES, in_worker, note, recall
+
+_rays_auto_init = auto_init_hook.auto_init_ray
 
 
-def when_ray_starts_itself(start: Callable[[], object]) -> None:
-    """Replaces the bare `ray.init()` of `read_datasource`, and lets a user call `ray.init` first."""
+def when_ray_starts_itself(start: Callable[[], object], for_a: type) -> None:
+    """Replaces the bare `ray.init()` of a `read_datasource` that gets such a source.
+
+    A user can then still call `ray.init` between making the source and reading it.
+    """
 
     def auto_init() -> None:
-        if auto_init_hook.enable_auto_connect and not ray.is_initialized():
+        caller = sys._getframe(1).f_locals
+        arguments = [*caller.get("args", ()), *caller.get("kwargs", {}).values()]
+        if auto_init_hook.enable_auto_connect and any(issubclass(type(each), for_a) for each in arguments):
             with auto_init_hook.auto_init_lock:
                 start()
+        _rays_auto_init()
+        auto_init_hook.auto_init_ray = _rays_auto_init
 
-    auto_init_hook.auto_init_ray = auto_init
-
-
-def in_worker() -> bool:
-    return ray.is_initialized() and ray.get_runtime_context().worker.mode == ray.WORKER_MODE
+    if not ray.is_initialized():
+        auto_init_hook.auto_init_ray = auto_init
 
 
 def task_attempt() -> tuple[str, int]:
@@ -38,18 +45,6 @@ def process_start_time() -> float:
     import psutil  # Ray bundles it.
 
     return psutil.Process().create_time()
-
-
-def recall(key: str) -> bytes | None:
-    """A note in the cluster's store. One named `task:ID:...` goes when that Ray Data task ends."""
-    return internal_kv._internal_kv_get(key, namespace=NOTES) if ray.is_initialized() else None
-
-
-def note(key: str, value: bytes | None) -> None:
-    if ray.is_initialized() and value is None:
-        internal_kv._internal_kv_del(key, namespace=NOTES)
-    elif ray.is_initialized():
-        internal_kv._internal_kv_put(key, value, namespace=NOTES)
 
 
 def first_note(key: str, value: bytes) -> bytes:
@@ -73,10 +68,3 @@ def take_notes(tasks: Collection[str]) -> list[tuple[str, bytes]]:
                 errors.append((task, kept))
             note(key, None)
     return errors
-
-
-def started_by_this_process() -> bool:
-    """Whether `ray.init` here started the cluster, rather than joining one that could grow."""
-    from ray._private import worker
-
-    return worker._global_node is not None and worker._global_node.is_head()

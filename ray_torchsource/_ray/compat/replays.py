@@ -13,7 +13,8 @@ from typing import Any
 import pyarrow as pa
 from ray.experimental import internal_kv
 
-from ray_torchsource._ray.compat.processes import NOTES, note, recall, task_attempt
+from ray_torchsource._ray.compat.processes import task_attempt
+from ray_torchsource._ray.notes import NOTES, note, recall
 
 _PREFIX = "replay:"
 _made = threading.local()

@@ -13,6 +13,7 @@ from ray_torchsource._ray.monitor.totals import Reporter
 from ray_torchsource._ray.pools import Pool, check_possible, current_cluster, size_pool
 from ray_torchsource._ray.predict.model_thread import LoadedModel
 from ray_torchsource._ray.predict.workers import ModelStage, Predict, score_in_task
+from ray_torchsource._ray.session import ensure_ray
 
 _ACTOR_OPTIONS = {"max_restarts", "max_task_retries", "max_concurrency", "max_pending_calls", "lifetime"}
 
@@ -62,6 +63,7 @@ def map_with_model(
         on_actors: Use actors, even where the pool and the options would allow tasks.
         enough: For actors and a `batch_size`, when to stop joining small blocks.
     """
+    ensure_ray()
     stage = ModelStage(ray.put(build), name, pool.cpus, reporter)
     if on_actors or pool.gpus or not pool.cpus or options.keys() & _ACTOR_OPTIONS:
         return _on_actors(data, stage, pool, options, enough)
@@ -116,8 +118,8 @@ def _strategy(pool: Pool, has_users_threads: bool) -> ray.data.ActorPoolStrategy
         min_size=pool.least,
         max_size=pool.most,
         initial_size=max(pool.first, pool.least),
-        # With one call at a time this only keeps Ray from moving the model off the main thread, whose
-        # heap is the one that `keep_freed_memory` tunes.
+        # A GPU actor has its own thread for the model. For any other, this only keeps Ray from moving the
+        # model off the main thread, whose heap is the one that `keep_freed_memory` tunes.
         enable_true_multi_threading=not has_users_threads,
     )
 

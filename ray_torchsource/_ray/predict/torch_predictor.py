@@ -23,6 +23,7 @@ from ray_torchsource._ray.checkpoint.torch_checkpoint import TorchCheckpoint
 from ray_torchsource._ray.predict.outputs import to_table
 from ray_torchsource._ray.predict.predictor import Predictor
 from ray_torchsource._scoring.adapters.base import Adapter, Calling
+from ray_torchsource._scoring.borrowing import gpus_of
 from ray_torchsource._scoring.inputs import Batch, argument_names
 from ray_torchsource._scoring.outputs import Outputs
 from ray_torchsource._scoring.running import check_autocast
@@ -35,7 +36,7 @@ class TorchPredictor(Predictor):
     """Runs a `torch.nn.Module` in eval mode, without gradients.
 
     Args:
-        model: It is moved to the device.
+        model: It is moved to the device, unless `use_gpu` finds it spread over several GPUs.
         preprocessor: What each batch goes through first.
         use_gpu: Score on this process's GPU.
         collate_fn: Turns a dict of NumPy columns into the model's input.
@@ -62,7 +63,11 @@ class TorchPredictor(Predictor):
         self.device = resolve_device("auto" if use_gpu else None)
         if use_gpu and self.device.type == "cpu":
             logger.warning("A GPU was asked for, but this process has none. Scoring on the CPU.")
-        self.model = model.to(self.device).eval()
+        if use_gpu and len(gpus_of(model)) > 1:  # It may fit on no single one.
+            self.device = next(model.parameters()).device
+        else:
+            model.to(self.device)
+        self.model = model.eval()
         self._argument_names = argument_names(model)
         self._collate_fn = collate_fn
         # Without a cycle, a worker frees the model as soon as it lets go of the predictor.

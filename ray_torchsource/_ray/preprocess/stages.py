@@ -24,6 +24,7 @@ from ray_torchsource._ray.preprocess.options import DEFAULT_BATCH_SIZE, BatchSiz
 from ray_torchsource._ray.preprocess.steps import Step, steps_of
 from ray_torchsource._ray.preprocess.tracing import RowTracer
 from ray_torchsource._ray.row_numbers import split_numbers
+from ray_torchsource._ray.session import ensure_ray
 from ray_torchsource._ray.worker import FreshCode
 
 # A block's output is held until it is this large, so a step that inflates its rows stays bounded.
@@ -71,6 +72,7 @@ class Stage:
 
     def apply(self, ds: Dataset, *, reporter: Reporter | None = None) -> Dataset:
         """Adds the stage to `ds`, lazily."""
+        ensure_ray()
         resources = self._resources
         sizes = [step.size for step in self.steps if isinstance(step.size, int)]
         largest = max(sizes) if len(sizes) == len(self.steps) else None

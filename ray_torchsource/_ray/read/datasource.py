@@ -28,8 +28,8 @@ from ray_torchsource._ray.read.planning import plan_and_build
 from ray_torchsource._ray.read.shipping import ShippedDataset
 from ray_torchsource._ray.read.task import CollateStage, ReadPass
 from ray_torchsource._ray.read.unseen import UnseenRows
-from ray_torchsource._ray.session import cluster_cpus, ensure_ray, first_task
-from ray_torchsource._ray.worker import load_job
+from ray_torchsource._ray.session import cluster_cpus, ensure_ray, first_task, refuse_ray_client
+from ray_torchsource._ray.worker import FreshCode, load_job
 from ray_torchsource._reading.factory import Factory
 from ray_torchsource._reading.options import ReadOptions, takes_read_options
 
@@ -58,7 +58,9 @@ class TorchDatasource(Datasource):
         **read_options: Any,
     ) -> None:
         super().__init__()
-        compat.when_ray_starts_itself(ensure_ray)
+        self._fresh_code = FreshCode()  # `streaming_split` plans in a process that Ray itself sends this to.
+        refuse_ray_client()
+        compat.when_ray_starts_itself(ensure_ray, TorchDatasource)
         self._options = options = ReadOptions(**read_options)
         if not isinstance(monitor, Monitor | None):
             raise TypeError(f"monitor must be a ray_torchsource.Monitor(), but got {monitor!r}.")
@@ -165,6 +167,7 @@ class TorchDatasource(Datasource):
         """Plans once, in a task with `task_options`, and starts the job server if the read needs one."""
         if self._plan is not None:
             return self._plan
+        ensure_ray()
         stored = [ray.put(self._factory)]  # In a list, so that the worker decides when to load it.
         plan_it = partial(_plan, stored, self._options, 2 * (slots or cluster_cpus()))
         planning = first_task(plan_it, name="plan", max_retries=_PLANNING_ATTEMPTS, **task_options)

@@ -104,7 +104,7 @@ def read_source(
     source._own_count = tasks = sizing.task_count(plan, options, slots, ordered=preserve_order)
     # What a job has made of a task's rows is written only once all earlier tasks have ended.
     is_scored = source._collate is not None and source._collate.is_scored
-    blocks = override_num_blocks or (sizing.tasks_for_a_write(plan, tasks) if is_scored else tasks)
+    blocks = override_num_blocks or (sizing.tasks_for_a_model(plan, tasks) if is_scored else tasks)
     if plan.split.max_shards == 1 and (override_num_blocks is None or plan.live):
         # More blocks than tasks stops fusion, so later stages are not tied to the one task.
         blocks = max(blocks, 2)

@@ -1,6 +1,7 @@
 """Sending a dataset object through the object store, once."""
 
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,34 +10,42 @@ import torch
 from ray.cloudpickle import CloudPickler
 
 from ray_torchsource._columns.pickling import Pickled, pickle_with_buffers
+from ray_torchsource._core.torch_compat.workers import as_the_only_worker
+from ray_torchsource._ray.session import ensure_ray
 from ray_torchsource._reading.stacked import find_gather
 
 
 class UnpicklableError(TypeError):
-    """The dataset cannot leave this process."""
+    """The dataset, the model or a function cannot leave this process."""
 
 
 class ShippedDataset:
-    """A factory that gives a new copy of `dataset` on any node."""
+    """A factory that gives a new copy of `dataset` on any node, on which `worker_init_fn` has run."""
 
     is_snapshot = True
 
-    def __init__(self, dataset: Any) -> None:
+    def __init__(self, dataset: Any, worker_init_fn: Callable[[int], None] | None = None) -> None:
         try:
-            data, buffers = pickle_with_buffers(dataset, pickler=_Pickler)
+            # In one pickle, since only then do the functions of a script share their globals.
+            data, buffers = pickle_with_buffers((dataset, worker_init_fn), pickler=_Pickler)
         except Exception as error:
             raise UnpicklableError(
                 f"This {type(dataset).__name__} cannot be pickled ({error}). To read it on the workers, "
                 "pass a function that builds it, as in from_torch(lambda: MyDataset(...))."
             ) from error
+        ensure_ray()
         # Ray would copy bytes for each reader, and shares an array.
         self._pickled = ray.put(Pickled(np.frombuffer(data, np.uint8), buffers))
         # A user's __getitem__ may write to its data, so only plain tensors are read in shared memory.
-        self._shared = find_gather(dataset) is not None
+        self._shared = find_gather(dataset) is not None and worker_init_fn is None
 
     def __call__(self) -> Any:
         pickled = ray.get(self._pickled)
-        return pickled.load_in_place() if self._shared else pickled.load()
+        dataset, worker_init_fn = pickled.load_in_place() if self._shared else pickled.load()
+        if worker_init_fn is not None:
+            with as_the_only_worker(dataset):
+                worker_init_fn(0)
+        return dataset
 
 
 class _Pickler(CloudPickler):

@@ -19,6 +19,7 @@ _FIRST_BLOCKS_SECONDS = 0.25, 0.25, 0.5
 BLOCK_BYTES = 64 * 2**20
 # Ray stores every task before it runs the first.
 _MAX_TASKS = 1000
+_MAX_SCORED_TASKS = 50_000  # For 12 TiB of samples, beside whose scoring that takes no time.
 # In order, all but the oldest task's output waits in the object store.
 _ORDERED_TASK_BYTES = 256 * 2**20
 # A model's outputs have no known size, and a write holds those of a whole task.
@@ -53,6 +54,12 @@ def tasks_for_a_write(plan: Plan, tasks: int) -> int:
     """A multiple of `tasks`, so that the waves stay whole."""
     wanted = (plan.length or 0) / _WRITTEN_TASK_ROWS
     return tasks * max(1, min(math.ceil(wanted / tasks), _MAX_TASKS // tasks))
+
+
+def tasks_for_a_model(plan: Plan, tasks: int) -> int:
+    """As `tasks_for_a_write`, and so many that those which wait their turn fit the object store."""
+    wanted = min((plan.length or 0) * plan.bytes_per_row / _ORDERED_TASK_BYTES, _MAX_SCORED_TASKS)
+    return max(tasks_for_a_write(plan, tasks), tasks * round(wanted / tasks))
 
 
 def limit_tasks(plan: Plan, options: ReadOptions, asked: int) -> int:

@@ -15,7 +15,7 @@ from torch import nn
 
 from ray_torchsource import BatchMapper, Chain, Preprocessor, TorchCheckpoint
 from ray_torchsource._ray.compat import with_own_context
-from ray_torchsource._ray.compat.processes import NOTES
+from ray_torchsource._ray.notes import NOTES
 from tests._ray.checkpoint import trusted
 from tests._ray.read.datasets import die_once, first_time
 
