@@ -30,7 +30,9 @@ def waiting_model(seconds: float, batch: dict) -> dict:
 def score(photos: str, out: Path, seconds: float, options: dict) -> dict:
     import ray_torchsource as rts
 
-    result = rts.predict(partial(waiting_model, seconds), rts.ImageFolder(photos, **options), out)
+    dataset = rts.ImageFolder(photos, **options)
+    # The default where no cluster is named. The benchmarks' settings name one.
+    result = rts.predict(partial(waiting_model, seconds), dataset, out, engine="local")
     rows = result.to_arrow().to_pydict()
     shutil.rmtree(out)
     return rows
@@ -100,5 +102,6 @@ def run(quick: bool) -> Iterable[Row]:
     passes = 1 if quick else 3
     with tempfile.TemporaryDirectory() as folder, seaweedfs() as s3, far_away(s3) as far:
         write_photos(Path(folder), s3, count)
+        score(far.uri("photos/0"), Path(folder, "out"), 0.0, {"resize": 256})  # It imports all.
         for options in ({"resize": 256, "crop": 224}, {}):
             yield compare(Path(folder), far, count, passes, 0.004, options)

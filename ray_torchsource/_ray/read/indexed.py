@@ -12,6 +12,7 @@ from ray_torchsource._columns.layout import Carry
 from ray_torchsource._core.advice import on_threads
 from ray_torchsource._core.fingerprint import Fingerprint, differences, fingerprint
 from ray_torchsource._core.seeding import RandomStream, held_generators
+from ray_torchsource._datasets.ahead import reads_ahead
 from ray_torchsource._ray.read.building import Build
 from ray_torchsource._ray.read.crashes import without_crashes
 from ray_torchsource._ray.read.plan import PROBES, TRIAL_BYTES, TRIAL_ROWS, TRIAL_SECONDS, Plan, Trial
@@ -51,6 +52,8 @@ def look_at_indexed(plan: Plan, built: Build, rebuild: Callable[[], Build], opti
         return replace(plan, seconds_per_row=copying, cpu_seconds_per_row=copying)
     if not plan.repeatable and length > 1 and _goes_by_turn(rebuild, length):
         return replace(plan, in_turn=True, probes=Description(), split=Split(plan.split.kind, 1, _IN_TURN))
+    if reads_ahead(built.dataset):  # It waited only because these few samples were not announced.
+        return plan
     advice = on_threads(plan.name, plan.seconds_per_row, plan.cpu_seconds_per_row, options.io_threads)
     return replace(plan, advice=advice)
 
