@@ -49,7 +49,7 @@ models: .venv/.dev
 
 # Only the benchmarks' own processes import these. What else they need, the tests have.
 .venv/peers: | .venv/.dev
-	$(INSTALL) --no-deps --target $@ daft spdl spdl-core spdl-io
+	$(INSTALL) --no-deps --target $@ daft spdl spdl-core spdl-io litdata tifffile obstore
 
 # The release tests' S3 server.
 .venv/seaweedfs: | $(BIN)/python

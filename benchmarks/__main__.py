@@ -22,6 +22,7 @@ SUITES = [
     "writing",
     "gpu",
     "tokens",
+    "object_store",
     "packing",
     "loader",
     "loader_kinds",

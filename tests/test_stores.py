@@ -143,6 +143,25 @@ def test_tables_parquet_and_tar_shards_are_read_in_forked_workers(uri, tmp_path)
     assert [sample["bin"] for sample in samples] == [bytes([number]) * 1000 for number in range(6)]
 
 
+def test_text_is_tokenised_and_its_windows_are_read_in_forked_workers(uri, tmp_path):
+    from ray_torchsource.cli.tokenize import tokenize
+    from tests._jobs.tokenize.conftest import arguments, save_byte_tokenizer
+
+    save_byte_tokenizer(tmp_path / "bytes")
+    write(uri("text/a.txt"), b"abc\ndefg\nhi\njklm")
+    options = {"prefix": uri("tokens/p"), "tokenizer": str(tmp_path / "bytes")}
+    tokenize.main(arguments(uri("text"), "--shard-size", "5", **options), standalone_mode=False)
+    for source in "tokens/p", "tokens", "tokens/*.ds":
+        tokens = rts.Nanoset(uri(source), sequence_length=3, positions=True, cache_dir=tmp_path / "cache")
+        samples = DataLoader(tokens, batch_size=None, num_workers=int(source == "tokens"))
+        assert sorted((s["input_ids"].tolist(), s["position_ids"].tolist()) for s in samples) == [
+            ([*b"abc", 256], [0, 1, 2, 3]),
+            ([*b"hi", 256, *b"j"], [0, 1, 2, 0]),
+            ([*b"jklm"], [0, 1, 2, 3]),
+            ([256, *b"def"], [0, 0, 1, 2]),
+        ]
+
+
 def test_a_checkpoint_is_saved_replaced_and_loaded(uri):
     for value in (1.0, 2.0):
         model = torch.nn.Linear(2, 2)

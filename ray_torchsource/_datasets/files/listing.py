@@ -120,7 +120,7 @@ def locations_of(source: Any) -> list[str]:
 
 
 def _files_of_list(locations: list[str], kind: FileKind) -> FileList:
-    stores = _Stores()
+    stores = Stores()
     files: list[File] = []
     tables: list[File] = []
     for start in range(0, len(locations), _LOOKED_UP_AT_ONCE):
@@ -135,7 +135,7 @@ def _files_of_list(locations: list[str], kind: FileKind) -> FileList:
     return FileList(_with_distinct_urls(files), tables)
 
 
-class _Stores:
+class Stores:
     """Opens each store of a list once, since that may take a request."""
 
     def __init__(self) -> None:
@@ -153,9 +153,9 @@ class _Stores:
         path = path.rstrip("/")
         if (host, options) not in self._remote:
             filesystem, full_path = open_uri(location)
-            self._remote[host, options] = Store(filesystem), full_path.rstrip("/").removesuffix(path)
+            self._remote[host, options] = Store(filesystem), f"/{full_path}".rstrip("/").removesuffix(path)
         store, prefix = self._remote[host, options]
-        return File(key_of(without_credentials(location).rstrip("/")), store, prefix + path)
+        return File(key_of(without_credentials(location).rstrip("/")), store, (prefix + path)[1:])
 
 
 def _look_up(named: File, kind: FileKind) -> tuple[list[File], list[File]]:

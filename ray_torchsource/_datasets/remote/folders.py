@@ -10,14 +10,14 @@ from ray_torchsource._core.listing import Entry, list_folder, path_bytes
 from ray_torchsource._core.storage import Store, as_stored
 from ray_torchsource._core.uris import is_uri
 from ray_torchsource._datasets.files.file import File
-from ray_torchsource._datasets.files.listing import _Stores
+from ray_torchsource._datasets.files.listing import Stores
 
 
 class Folders:
     """What folders held when each was first asked about. Threads may share it."""
 
     def __init__(self) -> None:
-        self._stores = _Stores()
+        self._stores = Stores()
         self._listings: dict[tuple[Store, str], dict[tuple[str, bool], Entry]] = {}
         self._locks: dict[object, threading.Lock] = defaultdict(threading.Lock)
 

@@ -4,6 +4,7 @@ At its end, Python waits for all that a `ThreadPoolExecutor` was given. A loop t
 hold up the exit, for minutes if the store is away.
 """
 
+import _thread
 import atexit
 import threading
 from collections.abc import Callable
@@ -35,8 +36,10 @@ class Threads:
             self._queue.put((answer, request))
             needs_another = self._count < min(self._most, len(self.unfinished))
             self._count += needs_another
-        if needs_another:
-            threading.Thread(target=self._serve, name="rts-ranges", daemon=True).start()
+        if (
+            needs_another
+        ):  # `Thread.start` waits until the thread runs, which takes milliseconds on busy cores.
+            _thread.start_new_thread(self._serve, ())
         return answer
 
     def _serve(self) -> None:

@@ -18,12 +18,21 @@ _LLMC_MAGIC = {20240520, 20240801, _LLMC_EVALUATION}
 _HEAD_BYTES = 4096  # NumPy pads its header to 64 bytes, and some other writers to a page.
 
 
+class Recorded(NamedTuple):
+    """What the record of `tokenize` says of a shard. It spares a request for the shard's own metadata."""
+
+    tokens: int
+    token_bytes: int
+    tokenizer: str
+
+
 class Listed(NamedTuple):
     """A token file and the side files that lie beside it. None has been read yet."""
 
     file: File
     document_index: File | None = None  # datatrove's `.ds.index`, or Megatron's `.idx`.
     metadata: File | None = None
+    recorded: Recorded | None = None
 
 
 class TokenFile(NamedTuple):
@@ -116,7 +125,10 @@ def _raw(listed: Listed, dtype: np.dtype | None) -> TokenFile:
 
 
 def _datatrove(listed: Listed) -> TokenFile | None:
-    file, index, metadata = listed
+    file, index, metadata, recorded = listed
+    if recorded is not None:
+        dtype = np.dtype(f"<u{recorded.token_bytes}")
+        return TokenFile(listed, dtype, recorded.tokens, tokenizer=recorded.tokenizer)
     if metadata is not None:
         lines = metadata.read().decode("utf-8-sig", "replace").splitlines()
         if len(lines) < 2 or not lines[1].strip().isdecimal():

@@ -9,7 +9,7 @@ from ray_torchsource._datasets.files.file import File
 from ray_torchsource._datasets.remote.folders import Folders
 from ray_torchsource._datasets.splits import check_one_split
 from ray_torchsource._datasets.tokens import manifest
-from ray_torchsource._datasets.tokens.files import Listed
+from ray_torchsource._datasets.tokens.files import Listed, Recorded
 
 _NANOTRON_SUFFIX = "_input_ids.npy"
 _SIDE_FILES = (".idx", ".index", ".metadata", ".loss", manifest.SUFFIX)
@@ -29,6 +29,7 @@ class Source:
     def __init__(self, location: str, folders: Folders) -> None:
         self._folders = folders
         self._store, self._path = folders.locate(location)
+        self._recorded: dict[str, Recorded] = {}  # By a shard's path.
         self.files = [self._with_side_files(file) for file in self._find()]
 
     def __str__(self) -> str:
@@ -91,7 +92,7 @@ class Source:
         if not self._store.is_local:  # So that no shard is looked up alone.
             self._folders.entries(self._store, posixpath.dirname(prefix))
         files = []
-        for number in range(len(record.shards)):
+        for number, shard in enumerate(record.shards):
             path = manifest.shard_path(prefix, number)
             file = self._file(path)
             if file is None:
@@ -99,6 +100,7 @@ class Source:
                     f"{path} is missing. Run the same tokenize command again to restore it."
                 )
             files.append(file)
+            self._recorded[path] = Recorded(shard.tokens, record.token_bytes, record.tokenizer)
         return files
 
     def _in_folder(self) -> list[File]:
@@ -120,7 +122,9 @@ class Source:
 
     def _with_side_files(self, file: File) -> Listed:
         if file.path.endswith(".ds"):
-            return Listed(file, self._file(f"{file.path}.index"), self._file(f"{file.path}.metadata"))
+            index = self._file(f"{file.path}.index")
+            metadata = self._file(f"{file.path}.metadata")
+            return Listed(file, index, metadata, self._recorded.get(file.path))
         if file.path.endswith(".bin"):
             return Listed(file, self._file(f"{file.path.removesuffix('.bin')}.idx"))
         return Listed(file)

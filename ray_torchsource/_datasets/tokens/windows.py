@@ -79,6 +79,8 @@ class Windows:
     def _views(self, places: list[Place], fetched: dict[Place, np.ndarray]) -> list[np.ndarray]:
         width = self._width
         tokens_of = self._tokens_of
+        if not fetched:
+            return [tokens_of(file)[start : start + width] for file, start in places]
         return [
             fetched[file, start] if (file, start) in fetched else tokens_of(file)[start : start + width]
             for file, start in places

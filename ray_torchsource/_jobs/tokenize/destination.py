@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from typing import IO
 
 import pyarrow as pa
-from filelock import FileLock, Timeout
 
 from ray_torchsource._core.storage import Store, locate
 from ray_torchsource._datasets.files.file import File
@@ -42,21 +41,15 @@ class Destination:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Keeps other commands from writing to this prefix. Other prefixes in its folder stay free."""
-        path = _hidden(self._path, ".lock")
-        in_use = ValueError(f"Another tokenize is writing {self.name}. Wait for it, or use another prefix.")
+        claims = _hidden(self._path, ".writers.lock")
         if self._store.is_local:
-            os.makedirs(os.path.dirname(path), exist_ok=True)
-            try:
-                held = FileLock(path).acquire(blocking=False)
-            except Timeout:
-                raise in_use from None
-            with held:
-                yield
-            return
-        with leased(Place(self._store.filesystem, path)) as lease:
+            os.makedirs(claims, exist_ok=True)
+        with leased(Place(self._store.filesystem, claims)) as lease:
             lease.beat()
             if lease.claim(JOB, rivals=EVERY_ROLE) is not None:
-                raise in_use
+                raise ValueError(
+                    f"Another tokenize is writing {self.name}. Wait for it, or use another prefix."
+                )
             self._check_lock = lease.check
             yield
 
@@ -85,6 +78,7 @@ class Destination:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
+            self._check_lock()
             self._store.move(partial_path, path)
         finally:
             self._store.delete(partial_path)
