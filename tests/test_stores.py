@@ -21,6 +21,8 @@ from devtools.proxy import proxy_to
 from devtools.s3 import S3
 from ray_torchsource._core import retries
 from ray_torchsource._core.storage import Store, locate
+from tests._jobs.data import column, linear, predict
+from tests._jobs.ranks.launching import Rows, counting, is_tidy, launch, tripled
 
 SERVERS = ["seaweedfs", "azurite", "gcs_emulator"]
 NAME = "run #2 é 100% [1]"
@@ -102,6 +104,13 @@ def brightness(batch):
 
 def stored(result):
     return {row["key"]: (row["label"], row["brightness"]) for row in result.to_arrow().to_pylist()}
+
+
+def test_ranks_update_a_folder(uri):
+    predict(linear(), Rows(counting(9)), uri("out"), key="id", num_workers=0)
+    values = {n: n + 100 * (n == 5) for n in range(2, 12)}
+    result = launch(2, Rows(values), uri("out"), key="id", prune=True)[-1]
+    assert column(result) == tripled(values) and result.complete and is_tidy(uri("out"))
 
 
 def test_a_job_reads_photos_writes_its_folder_and_follows_changes(uri):

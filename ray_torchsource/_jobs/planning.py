@@ -156,7 +156,11 @@ class Planner:
             return None
         if inventory.keys is None:
             number_at = np.full(inventory.source.length or 0, -1)
-            number_at[self._finished.indices()] = np.arange(len(self._finished))
+            indices = self._finished.indices()
+            has_repeats = len(self._finished.keys.repeats) > 0
+            if has_repeats and np.any(indices != indices[self._finished.keys.last_places()]):
+                return None  # Two ranks have each had a sample with one key.
+            number_at[indices] = np.arange(len(self._finished))
             self._numbers = number_at[inventory.indices]
         assumed = self._numbers.copy()
         verdicts = np.where(assumed < 0, Verdict.NEW, Verdict.SAME)

@@ -72,6 +72,10 @@ class SharedFolder(Folder):
                 "RANK, as torchrun and srun do, or wait until that one has ended."
             )
         self.names_at_start = set(self.place.listing())  # First, so that their reports' parts are loaded.
+        self.read()
+
+    def read(self) -> None:
+        """Takes in the parts and the record as they are now."""
         self.load(overwrite=False)
         self._empty_parts = self._overwritten
         self._overwritten = []

@@ -6,7 +6,6 @@ import subprocess
 import sys
 import threading
 import time
-import uuid
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -26,7 +25,6 @@ from tests._jobs.ranks.launching import (
     counting,
     held_at_its_first_part,
     is_tidy,
-    launch,
     tripled,
 )
 
@@ -82,7 +80,7 @@ EVERY_STEP = pytest.param(1, marks=pytest.mark.release)
 
 
 @pytest.mark.parametrize("stride", [19, EVERY_STEP])
-@pytest.mark.parametrize("second", ["overwrites", "keeps the rows"])
+@pytest.mark.parametrize("second", [pytest.param("overwrites", marks=pytest.mark.release), "keeps the rows"])
 def test_a_job_that_is_paused_at_any_step_harms_no_row_of_the_job_that_takes_over(
     second, stride, other_machines, tmp_path, monkeypatch
 ):
@@ -136,15 +134,6 @@ def test_what_a_killed_job_of_an_earlier_release_has_left_is_cleared(name, tmp_p
     os.utime(tmp_path / name, (time.time() - 30,) * 2)
     (tmp_path / ".staged-0123456789abcdef0123456789abcdef").touch()
     assert predict(linear(), Numbers(), tmp_path).complete and is_tidy(tmp_path)
-
-
-@pytest.mark.parametrize("scheme", ["fsspec+memory", "fsspec+file"])
-def test_a_job_and_its_update_by_ranks_work_through_fsspec(scheme, tmp_path):
-    out = f"{scheme}://{tmp_path}/{uuid.uuid4().hex}/out"
-    predict(linear(), Rows(counting(9)), out, key="id")
-    values = {n: n + 100 * (n == 5) for n in range(2, 12)}
-    result = launch(2, Rows(values), out, key="id", prune=True)[-1]
-    assert column(result) == tripled(values) and rts.Result.from_folder(out).complete and is_tidy(out)
 
 
 @pytest.mark.release

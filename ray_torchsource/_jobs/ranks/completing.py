@@ -13,7 +13,7 @@ from ray_torchsource._jobs.identifying import IdentityCheck
 from ray_torchsource._jobs.running import Ending
 from ray_torchsource._jobs.settings import Job
 from ray_torchsource._store.folder import SUCCESS, Folder, Submit
-from ray_torchsource._store.keys import Indices, Key, digests_of, key_array, repeated_key
+from ray_torchsource._store.keys import Indices, Key, digests_of, key_array
 from ray_torchsource._store.shares import Deal, Finding, Report, deal_names, files_of_ranks, joint_progress
 
 _THREADS = 16
@@ -90,25 +90,12 @@ class Completion:
         self._keeps_gone_rows = not job.prune and len(self._tally.gone) > 0
 
     def check(self, identity: IdentityCheck) -> None:
-        self._check_repeats()
         self._check_failures()
         adds = any(report.progress for report in self._reports)
         keeps = self._keeps_gone_rows or any(report.keeps_rows for report in self._reports)
         is_rechecked = any(report.is_rechecked for report in self._reports)
         if self._deal.has_earlier_rows and adds and keeps and not is_rechecked:
             identity.check_adding_unseen()
-
-    def _check_repeats(self) -> None:
-        """For keys that only the samples hold. Each rank has seen only its own."""
-        if not len(self._tally.repeated):
-            return
-        folder = self._folder
-        error = repeated_key(folder.finished.keys_of(self._tally.repeated[:1])[0].as_py())
-        error.add_note("If no two have, the ranks' datasets differ. Build it alike on every rank.")
-        self._delete_files_of_ranks(self._deal)  # The next launch has to compare every sample.
-        folder.record.resumable_length = None
-        folder.save_record()
-        raise error
 
     def _check_failures(self) -> None:
         """Each rank has held only its own against `max_errors`."""

@@ -9,7 +9,7 @@ import numpy as np
 from ray_torchsource._jobs.failures import Failures
 from ray_torchsource._jobs.identifying import IdentityCheck
 from ray_torchsource._jobs.planning import Plan, Planner, spread, work_on
-from ray_torchsource._jobs.ranks.completing import Completion, still_holds
+from ray_torchsource._jobs.ranks.completing import Completion, Tally, still_holds
 from ray_torchsource._jobs.ranks.dealing import is_left, new_deal, share_of
 from ray_torchsource._jobs.ranks.engine import RankEngine
 from ray_torchsource._jobs.ranks.joining import Joiner, has_same_data
@@ -185,6 +185,15 @@ class RankRun(Run):
         is_first_run = not (deal.is_update or self._folder.was_complete)
         return is_first_run and folder.record.resumable_length == self._inventory.source.length
 
+    def _compare_all(self) -> Report:
+        """For keys that only the samples hold, where two ranks have had the same one.
+
+        Either samples have moved since an earlier launch, or two have one key, and then this raises.
+        """
+        self._folder.read()
+        self._folder.record.resumable_length = None
+        return self._do_share(self._deal, list(range(self._deal.ranks)))[2]
+
     def _read_again(self) -> Folder:
         folder = Folder(self._job.call, self._folder.lease)
         folder.load(overwrite=False)
@@ -203,24 +212,27 @@ class RankRun(Run):
             for rank, report in read_reports(self._folder.place, done).items()
             if still_holds(report, folder) and self._may_trust(report, done[rank], deal, folder)
         }
-        if in_doubt := sorted(set(range(deal.ranks)) - set(reports)):
-            if len(deal.owners) != len(self._deal.owners):  # That launch cut the stream into other shards.
-                return ending
+        in_doubt = sorted(set(range(deal.ranks)) - set(reports))
+        if in_doubt and len(deal.owners) != len(self._deal.owners):  # That launch had other shards.
+            return ending
+        if in_doubt:
             reports[in_doubt[0]] = self._do_share(deal, in_doubt)[2]
-            self._engine.finish_scoring()
+            folder = self._read_again()
             ending.plan.notes.append(
                 f"It also went through the shares of {len(in_doubt):,} rank(s) that had ended before it "
                 "began, since the data may have changed in between."
             )
+        if not all(still_holds(report, folder) for report in reports.values()):
+            ending.plan.notes.append("Another job has changed the folder. The same call completes it.")
+            return ending
+        if self._inventory.keys is None and len(Tally(folder, list(reports.values())).repeated):
+            reports = {0: self._compare_all()}
             folder = self._read_again()
-            if not still_holds(reports[in_doubt[0]], folder):
-                ending.plan.notes.append("Another job has changed the folder. The same call completes it.")
-                return ending
-        if (
-            self._inventory.keys is not None
-        ):  # Listed keys show which samples are finished, wherever they are.
-            resumable_length = self._inventory.source.length
-        else:
+        self._engine.finish_scoring()
+
+        # Listed keys show which samples are finished, wherever they are.
+        resumable_length = self._inventory.source.length
+        if self._inventory.keys is None:
             resumable_length = folder.record.resumable_length
         completion = Completion(self._job, folder, deal, reports)
         completion.check(self._identity)

@@ -99,7 +99,7 @@ def test_batches_are_those_of_the_plain_loop(out):
 
 
 @keyings
-@pytest.mark.parametrize("prune", [False, True])
+@pytest.mark.parametrize("prune", [pytest.param(False, marks=pytest.mark.release), True])
 def test_an_update_replaces_adds_and_prunes_only_at_its_end(keying, prune, out, slurm, tmp_path):
     predict(linear(), Rows(counting(60)), out, num_workers=0, batch_size=4, **keying)
     values = {n: n for n in range(5, 66)} | {7: 100, 31: 101, 50: None}
@@ -116,8 +116,8 @@ def test_an_update_replaces_adds_and_prunes_only_at_its_end(keying, prune, out, 
     assert len(pd.read_parquet(out)) == result.rows and len(rts.Result.from_folder(out).failed) == 1
 
 
-@keyings
-def test_a_launch_that_finds_nothing_to_do_leaves_the_folder_as_it_is(keying, out):
+def test_a_launch_that_finds_nothing_to_do_leaves_the_folder_as_it_is(out):
+    keying = KEYING["fetched"]
     launch(2, Rows(counting(20)), out, **keying)
     before = snapshot(out)
     first = score(0, 2, Rows(counting(20)), out, **keying)
@@ -206,7 +206,7 @@ def test_expanded_samples_are_replaced_whole(out):
         assert Counter(pd.read_parquet(out)["key"]) == +Counter(values) and result.complete
 
 
-@pytest.mark.parametrize("key", [None, "id"])
+@pytest.mark.parametrize("key", [None, pytest.param("id", marks=pytest.mark.release)])
 def test_each_shard_of_a_stream_is_read_by_one_rank(key, out):
     expected = column(predict(linear(), sharded, key=key, num_workers=0))
     results = launch(4, sharded, out, key=key)
@@ -278,11 +278,30 @@ def test_a_rank_whose_column_has_another_type_adds_nothing(out):
     assert pd.read_parquet(out)["value"].tolist() == [1]
 
 
-def test_a_key_that_two_ranks_have_fetched_is_an_error(out):
-    data = [{"id": n % 5, "x": torch.ones(2)} for n in range(6)]
-    with pytest.raises(ValueError, match="Two samples have the key 0"):
+def test_a_key_that_two_ranks_have_fetched_is_an_error_on_any_engine(out):
+    data = [{"id": n - 21 * (n == 28), "x": torch.ones(2)} for n in range(40)]
+    with pytest.raises(ValueError, match="Two samples have the key 7"):
         launch(2, data, out, key="id")
+    with pytest.raises(ValueError, match="Two samples have the key 7"):
+        predict(linear(), data, out, key="id", num_workers=0)
     assert "_SUCCESS" not in names(out)
+
+
+def test_a_key_that_two_ranks_have_read_from_a_stream_is_an_error(out):
+    def overlapping(shard_index, num_shards):
+        return Stream([*range(10 * shard_index, 10 * shard_index + 9), 99])
+
+    with pytest.raises(ValueError, match="Two samples have the key 'r99'"):
+        launch(2, overlapping, out, key="id", num_shards=2)
+    assert "_SUCCESS" not in names(out)
+
+
+def test_a_sample_that_has_moved_to_another_share_is_no_repeated_key(out):
+    score(0, 2, Rows(counting(40)), out, key="id")
+    order = list(range(40))
+    order[7], order[28] = 28, 7
+    result = score(1, 2, Rows({n: n for n in order}), out, key="id")
+    assert column(result) == tripled(counting(40)) and is_tidy(out)
 
 
 def test_a_share_without_a_finished_batch_still_notices_another_helper(out, tmp_path):

@@ -49,7 +49,9 @@ def together(functions, method):
     return [fork.outcome() for fork in [Fork(partial(meeting, function)) for function in functions]]
 
 
-@pytest.mark.parametrize("method", ["turn_to_read", "agree", "hand_in"])
+@pytest.mark.parametrize(
+    "method", ["turn_to_read", pytest.param("agree", marks=pytest.mark.release), "hand_in"]
+)
 def test_ranks_that_race_leave_one_record_and_one_of_them_completes(method, out):
     data = [{"x": torch.full((2,), float(n)), "text": "a" * (1 + 300 * (n >= 8))} for n in range(16)]
     outcomes = together([partial(completes, rank, 4, data, out) for rank in range(4)], method)
