@@ -163,10 +163,10 @@ def _mounted(command: list, **variables: str) -> Iterator[Path]:
 
 
 @contextmanager
-def rclone_mount(s3: S3) -> Iterator[Path]:
+def rclone_mount(s3: S3, *flags: str) -> Iterator[Path]:
     """The bucket as a folder, with rclone's defaults: a file is written once, from start to end."""
     command = [RCLONE, "mount", "--config", "", "--s3-provider", "Other", "--s3-endpoint", s3.endpoint]
-    command += ["--s3-access-key-id", "test", "--s3-secret-access-key", "test", f":s3:{BUCKET}"]
+    command += ["--s3-access-key-id", "test", "--s3-secret-access-key", "test", *flags, f":s3:{BUCKET}"]
     with _mounted(command) as folder:
         yield folder
 

@@ -6,6 +6,7 @@ import shutil
 import uuid
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -21,8 +22,17 @@ from devtools.proxy import proxy_to
 from devtools.s3 import S3
 from ray_torchsource._core import retries
 from ray_torchsource._core.storage import Store, locate
+from ray_torchsource._store import lock
 from tests._jobs.data import column, linear, predict
-from tests._jobs.ranks.launching import Rows, counting, is_tidy, launch, tripled
+from tests._jobs.ranks.launching import (
+    Rows,
+    counting,
+    held_at_its_first_part,
+    is_tidy,
+    launch,
+    score,
+    tripled,
+)
 
 SERVERS = ["seaweedfs", "azurite", "gcs_emulator"]
 NAME = "run #2 é 100% [1]"
@@ -111,6 +121,21 @@ def test_ranks_update_a_folder(uri):
     values = {n: n + 100 * (n == 5) for n in range(2, 12)}
     result = launch(2, Rows(values), uri("out"), key="id", prune=True)[-1]
     assert column(result) == tripled(values) and result.complete and is_tidy(uri("out"))
+
+
+@pytest.mark.release
+def test_two_mounts_of_one_bucket_share_one_lock(fuse, seaweedfs, monkeypatch):
+    monkeypatch.setattr(lock, "_is_running_here", lambda writer: None)  # As on two machines.
+    mount = partial(stores.rclone_mount, seaweedfs, "--dir-cache-time=0s", "--attr-timeout=0s")
+    data = Rows(counting(12))
+    with mount() as one, mount() as other:
+        with held_at_its_first_part(lambda: score(0, 2, data, one / "shared").complete) as outcomes:
+            with pytest.raises(ValueError, match="Another job is writing"):
+                predict(linear(), data, other / "shared", num_workers=0)
+            assert not score(1, 2, data, other / "shared").complete
+        assert outcomes == [True] and column(rts.Result.from_folder(other / "shared")) == tripled(
+            counting(12)
+        )
 
 
 def test_a_job_reads_photos_writes_its_folder_and_follows_changes(uri):
