@@ -1,4 +1,4 @@
-"""The folder of a running job. Only this process changes what readers see, one whole file at a time.
+"""The folder of a running job. What readers see changes one whole file at a time.
 
 The parts themselves are the progress: a key is finished once a part holds it. So a commit is the arrival
 of one file, and a job can be killed between any two steps. Of two parts with one key, the later counts.

@@ -266,13 +266,12 @@ def _with_changes(stored: Record, changes: dict[str, Any]) -> Record:
     return record
 
 
-@contextlib.contextmanager
-def opened_by_a_rank(out: StrPath, call: str, rank: Rank) -> Iterator[SharedFolder]:
-    with writable(out, lambda lease: _opened(call, lease, rank)) as folder:
-        yield folder
+def opened_by_a_rank(out: StrPath, call: str, rank: Rank) -> contextlib.AbstractContextManager[SharedFolder]:
+    """The folder at `out`, which only other ranks may write to meanwhile."""
 
+    def open_shared(lease: Lease) -> SharedFolder:
+        folder = SharedFolder(call, lease, rank)
+        folder.open()
+        return folder
 
-def _opened(call: str, lease: Lease, rank: Rank) -> SharedFolder:
-    folder = SharedFolder(call, lease, rank)
-    folder.open()
-    return folder
+    return writable(out, open_shared)
