@@ -1,11 +1,13 @@
-"""`python -m benchmarks.sides SIDE JOB DATA OUT` does one whole job, as that side's manual advises.
+"""`python -m benchmarks.sides SIDE JOB DATA OUT` does one whole job on photos.
 
 Each side imports only what it needs, and leaves Parquet files with the columns `key` and `predictions`.
+`loop` is the plain loop, the experts' loops are tuned, and each other tool is used as its manual advises.
 """
 
-import json
+import io
 import os
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -14,25 +16,42 @@ BATCH = 32
 
 
 def image_model(job):
-    """From uint8 images. The job "decode" only averages each channel."""
+    """From uint8 images. The job "decode" only averages each channel.
+
+    Any other job is a pretrained model's name on the Hub, or torchvision's for one with random weights.
+    """
     import torch
 
-    class Model(torch.nn.Module):
+    class Means(torch.nn.Module):
+        def forward(self, images):
+            return images.float().mean((2, 3))
+
+    class Logits(torch.nn.Module):
         def __init__(self, net):
             super().__init__()
             self.net = net
 
         def forward(self, images):
-            return (
-                images.float().mean((2, 3)) if self.net is None else self.net((images / 255 - 0.45) / 0.225)
-            )
+            return self.net((images / 255 - 0.45) / 0.225)
+
+    class Embeddings(Logits):
+        def forward(self, images):
+            return self.net((images / 255 - 0.45) / 0.225).pooler_output
 
     if job == "decode":
-        return Model(None)
+        return Means()
+    if job.startswith("timm/"):
+        import timm
+
+        return Logits(timm.create_model(job.removeprefix("timm/"), pretrained=True)).eval()
+    if "/" in job:
+        from transformers import AutoModel
+
+        return Embeddings(AutoModel.from_pretrained(job)).eval()
     from torchvision import models
 
     torch.manual_seed(0)
-    return Model(getattr(models, job)()).eval()
+    return Logits(getattr(models, job)()).eval()
 
 
 def torchvision_folder(root):
@@ -76,10 +95,103 @@ def loop(job, root, out, workers=CORES):
     write(out, [path for path, _ in photos.samples], rows)
 
 
-def ours(job, root, out, engine="local"):
+def onnx_session(model, example, *, varying, threads):
+    """The tracer exports in less than half the time of `torch.export`, and is right for these models.
+
+    `example` has the inputs by name, and `varying` lists the axes whose lengths change.
+    """
+    import onnxruntime
+    import torch
+
+    file = io.BytesIO()
+    axes = {name: list(varying) for name in example}
+    with torch.no_grad():
+        torch.onnx.export(
+            model, tuple(example.values()), file, input_names=list(example), dynamic_axes=axes, dynamo=False
+        )
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    return onnxruntime.InferenceSession(file.getvalue(), options)
+
+
+def on_every_core(score, batches):
+    """Each core scores batches of its own. Torch's and ONNX Runtime's kernels release Python's lock."""
+    import numpy as np
+    import torch
+
+    torch.set_num_threads(1)
+    with ThreadPoolExecutor(CORES) as threads:
+        return np.concatenate(list(threads.map(torch.inference_mode()(score), batches)))
+
+
+def in_batches(items, size):
+    return [items[start : start + size] for start in range(0, len(items), size)]
+
+
+def _photos(root):
+    return sorted(map(str, Path(root).glob("*/*.jpg")))
+
+
+def _decoded(paths):
+    """By torchvision's decoder, which with a uint8 resize is twice as fast as Pillow."""
+    import torch
+    from torchvision.io import ImageReadMode, decode_jpeg, read_file
+    from torchvision.transforms.v2 import functional
+
+    images = (decode_jpeg(read_file(path), ImageReadMode.RGB) for path in paths)
+    return torch.stack([functional.center_crop(functional.resize(image, [256]), [224]) for image in images])
+
+
+def expert(job, root, out, size=8):
+    """Each core's process decodes and scores batches of its own, in channels_last."""
+    import torch
+    import torchvision.transforms.v2  # noqa: F401  Once, and not in each worker.
+
+    model = image_model(job).to(memory_format=torch.channels_last)
+    layout = torch.contiguous_format if job == "decode" else torch.channels_last
+
+    @torch.inference_mode()
+    def score(paths):
+        return model(_decoded(paths).contiguous(memory_format=layout)).numpy()
+
+    paths = _photos(root)
+    batches = torch.utils.data.DataLoader(paths, int(size), num_workers=CORES, collate_fn=score)
+    write(out, paths, gathered(map(torch.from_numpy, batches), len(paths)))
+
+
+def expert_threads(job, root, out, size=8):
+    model = image_model(job)
+    paths = _photos(root)
+    write(out, paths, on_every_core(lambda b: model(_decoded(b)).numpy(), in_batches(paths, int(size))))
+
+
+def onnx_loader(job, root, out, size=32):
+    import torch
+
+    paths = _photos(root)
+    session = onnx_session(image_model(job), {"images": _decoded(paths[:1])}, varying=[0], threads=CORES)
+    batches = torch.utils.data.DataLoader(paths, int(size), num_workers=1, collate_fn=_decoded)
+    write(out, paths, gathered((torch.from_numpy(session.run(None, {"images": b.numpy()})[0]) for b in batches), len(paths)))
+
+
+def onnx(job, root, out, size=4):
+    paths = _photos(root)
+    session = onnx_session(image_model(job), {"images": _decoded(paths[:1])}, varying=[0], threads=1)
+
+    def score(batch):
+        return session.run(None, {"images": _decoded(batch).numpy()})[0]
+
+    write(out, paths, on_every_core(score, in_batches(paths, int(size))))
+
+
+def ours(job, root, out, engine="local", **options):
     import ray_torchsource as rts
 
-    rts.predict(image_model(job), rts.ImageFolder(root, resize=256, crop=224), out, engine=engine)
+    rts.predict(image_model(job), rts.ImageFolder(root, resize=256, crop=224), out, engine=engine, **options)
+
+
+def ours_int8(job, root, out):
+    ours(job, root, out, precision="int8")
 
 
 def ours_on_ray(job, root, out):
@@ -140,7 +252,8 @@ def spdl(job, root, out):
         steps = "scale=341:256:flags=bilinear,format=rgb24,crop=224:224:58:16"
         return spdl.io.to_torch(spdl.io.load_image_batch(paths, width=None, height=None, filter_desc=steps))
 
-    model, paths = image_model(job), sorted(map(str, Path(root).glob("*/*.jpg")))
+    model = image_model(job)
+    paths = _photos(root)
     torch.set_num_threads(1 if job == "decode" else CORES)
     builder = PipelineBuilder().add_source(paths).aggregate(BATCH)
     pipeline = (
@@ -149,46 +262,6 @@ def spdl(job, root, out):
     with pipeline.auto_stop(), torch.inference_mode():
         rows = gathered((model(images.permute(0, 3, 1, 2)) for images in pipeline), len(paths))
     write(out, paths, rows)
-
-
-def _encoder():
-    import torch
-    from transformers import AutoModel, AutoTokenizer
-
-    tokenizer = AutoTokenizer.from_pretrained(MINILM)
-
-    def collate(texts):
-        return tokenizer(texts, padding=True, truncation=True, max_length=256, return_tensors="pt")
-
-    def pool(output, batch):
-        summed = (output.last_hidden_state * batch["attention_mask"][..., None]).sum(1)
-        return torch.nn.functional.normalize(summed)
-
-    return AutoModel.from_pretrained(MINILM), collate, pool
-
-
-def text_loop(job, path, out):
-    import torch
-
-    (model, collate, pool), texts = _encoder(), json.loads(Path(path).read_text())
-    batches = torch.utils.data.DataLoader(texts, BATCH, collate_fn=collate, num_workers=1)
-    with torch.inference_mode():
-        rows = gathered((pool(model(**batch), batch) for batch in batches), len(texts))
-    write(out, list(range(len(texts))), rows)
-
-
-def text_ours(job, path, out):
-    import ray_torchsource as rts
-
-    (model, collate, pool), texts = _encoder(), json.loads(Path(path).read_text())
-    rts.predict(model, texts, out, collate_fn=collate, postprocess=pool, engine="local")
-
-
-def sentence_transformers(job, path, out):
-    from sentence_transformers import SentenceTransformer
-
-    texts = json.loads(Path(path).read_text())
-    write(out, list(range(len(texts))), SentenceTransformer(MINILM).encode(texts, batch_size=BATCH))
 
 
 if __name__ == "__main__":

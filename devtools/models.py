@@ -1,6 +1,6 @@
 """Downloads the pretrained models that the tests and benchmarks then load offline.
 
-With `--release`, it also downloads the larger ones, which only tests marked `release` need.
+With `--release`, it also downloads the larger ones, which only the benchmarks and tests marked `release` need.
 """
 
 import sys
@@ -16,7 +16,11 @@ WHISPER = "openai/whisper-tiny"
 DETR = "facebook/detr-resnet-50"
 FLAN_T5 = "google/flan-t5-small"
 DISTILGPT2 = "distilbert/distilgpt2"
-ONLY_FOR_A_RELEASE = (WHISPER, DETR, FLAN_T5, DISTILGPT2)
+RESNET_50 = "timm/resnet50.a1_in1k"
+DINOV2 = "facebook/dinov2-small"
+DISTILBERT_BASE = "distilbert/distilbert-base-uncased"
+WAV2VEC2 = "facebook/wav2vec2-base-960h"
+ONLY_FOR_A_RELEASE = (WHISPER, DETR, FLAN_T5, DISTILGPT2, RESNET_50, DINOV2, DISTILBERT_BASE, WAV2VEC2)
 MODELS = {
     MINILM: [
         *("config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"),
@@ -25,6 +29,10 @@ MODELS = {
     GPT2: ["config.json", "tokenizer.json", "tokenizer_config.json", "vocab.json", "merges.txt"],
     DISTILBERT: ["config.json", "tokenizer_config.json", "vocab.txt", "model.safetensors"],
     RESNET: ["config.json", "model.safetensors"],
+    RESNET_50: ["config.json", "model.safetensors"],
+    DINOV2: ["config.json", "model.safetensors"],
+    DISTILBERT_BASE: ["config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"],
+    WAV2VEC2: ["config.json", "model.safetensors"],
     WHISPER: [
         *("config.json", "generation_config.json", "preprocessor_config.json", "model.safetensors"),
         *("tokenizer.json", "tokenizer_config.json", "vocab.json", "merges.txt", "normalizer.json"),
