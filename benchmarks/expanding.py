@@ -20,7 +20,8 @@ from PIL import Image
 from sklearn.datasets import load_sample_images
 
 from benchmarks.harness import Row, race
-from benchmarks.jobs import in_a_process, write_texts
+from benchmarks.inputs import write_texts
+from benchmarks.processes import compile_the_package, in_a_process
 
 NAMES = {
     "documents_daft": "Daft",
@@ -105,6 +106,7 @@ def compare(
     def run(side: str) -> None:
         written[side] = run_side(side, data)
 
+    compile_the_package()
     seconds = race({side: partial(run, side) for side in [ours, *targets]}, passes=1, warm=0)
     expected = outputs(written[ours], number)
     values = np.array(list(expected.values()))

@@ -26,7 +26,8 @@ from torchvision.transforms import v2
 import ray_torchsource as rts
 from benchmarks import sides
 from benchmarks.harness import Row
-from benchmarks.jobs import linked, timed
+from benchmarks.inputs import linked
+from benchmarks.processes import timed
 from ray_torchsource._core.cores import cores
 from ray_torchsource._core.device import can_pin_memory, resolve_device
 

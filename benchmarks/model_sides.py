@@ -7,9 +7,10 @@ import json
 import sys
 from pathlib import Path
 
+from benchmarks.inputs import RATE
+
 WHISPER = "openai/whisper-tiny"
 FLAN_T5 = "google/flan-t5-small"
-RATE = 16_000
 TRANSCRIBING = {"language": "en", "task": "transcribe", "num_beams": 1, "max_new_tokens": 128}
 ANSWERING = {"max_new_tokens": 16}
 

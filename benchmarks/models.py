@@ -4,23 +4,17 @@ The texts are docstrings of Python's standard library. The program `espeak-ng` s
 from 2 to 30 seconds. Each peer has the fastest batch size of those tried on two cores. We have our default.
 """
 
-import io
 import json
-import shutil
-import subprocess
 import tempfile
 from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 
-import numpy as np
 import pyarrow.parquet as pq
-import soundfile
-import soxr
 
 from benchmarks.harness import Row, race
-from benchmarks.jobs import in_a_process, write_texts
-from benchmarks.model_sides import RATE
+from benchmarks.inputs import docstrings, write_clips
+from benchmarks.processes import in_a_process
 
 NAMES = {
     "whisper_pipeline": "the transformers pipeline",
@@ -28,22 +22,6 @@ NAMES = {
     "t5_loop": "a loop over generate",
 }
 BATCH_SIZES = {"whisper_pipeline": 16, "whisper_daft": 16, "t5_loop": 8}
-
-
-def docstrings(scratch: Path) -> list[str]:
-    return json.loads(write_texts(scratch / "texts.json", 10_000).read_text())
-
-
-def write_clips(folder: Path, texts: list[str], count: int) -> Path:
-    folder.mkdir()
-    words = (word for text in texts for word in text.split() if word.rstrip(".,").isalpha())
-    for number, length in enumerate(np.random.default_rng(0).integers(4, 65, count)):
-        sentence = " ".join(next(words) for _ in range(length))
-        command = ["espeak-ng", "-v", "en-us", "-s", "150", "--stdout"]
-        spoken = subprocess.run(command, input=sentence.encode(), capture_output=True, check=True)
-        sound, rate = soundfile.read(io.BytesIO(spoken.stdout))
-        soundfile.write(folder / f"{number}.flac", 0.9 * soxr.resample(sound, rate, RATE)[: 30 * RATE], RATE)
-    return folder
 
 
 def write_prompts(path: Path, texts: list[str], count: int) -> Path:
@@ -69,8 +47,6 @@ def compare(title: str, ours: str, targets: dict[str, float], data: Path) -> Ite
 
 
 def run(quick: bool) -> Iterable[Row]:
-    if shutil.which("espeak-ng") is None:
-        raise SystemExit("This suite needs the program espeak-ng, which speaks its clips.")
     clip_count = 4 if quick else 96
     prompt_count = 16 if quick else 384
     with tempfile.TemporaryDirectory() as folder:

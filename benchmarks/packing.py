@@ -15,7 +15,7 @@ from transformers import AutoTokenizer
 
 import ray_torchsource as rts
 from benchmarks.harness import Row
-from benchmarks.jobs import write_texts
+from benchmarks.inputs import write_texts
 from devtools.models import GPT2
 
 

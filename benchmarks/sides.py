@@ -171,7 +171,13 @@ def onnx_loader(job, root, out, size=32):
     paths = _photos(root)
     session = onnx_session(image_model(job), {"images": _decoded(paths[:1])}, varying=[0], threads=CORES)
     batches = torch.utils.data.DataLoader(paths, int(size), num_workers=1, collate_fn=_decoded)
-    write(out, paths, gathered((torch.from_numpy(session.run(None, {"images": b.numpy()})[0]) for b in batches), len(paths)))
+    write(
+        out,
+        paths,
+        gathered(
+            (torch.from_numpy(session.run(None, {"images": b.numpy()})[0]) for b in batches), len(paths)
+        ),
+    )
 
 
 def onnx(job, root, out, size=4):

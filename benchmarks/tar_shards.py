@@ -84,7 +84,7 @@ def in_a_process(side: str, shards: Path, out: Path) -> None:
 
 
 def compare(count: int, passes: int) -> Row:
-    from benchmarks.jobs import timed
+    from benchmarks.processes import timed
 
     with tempfile.TemporaryDirectory() as folder:
         shards = write_shards(Path(folder), count)

@@ -82,7 +82,9 @@ def onnx(name, path, out, size=8):
 
     names = ["input_ids", "attention_mask"]
     example = collate(["A text.", "A longer text, so that the first is padded."])
-    session = onnx_session(Pooled().eval(), {name: example[name] for name in names}, varying=[0, 1], threads=1)
+    session = onnx_session(
+        Pooled().eval(), {name: example[name] for name in names}, varying=[0, 1], threads=1
+    )
 
     def score(batch):
         return session.run(None, {name: batch[name].numpy() for name in names})[0]

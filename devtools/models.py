@@ -1,6 +1,6 @@
 """Downloads the pretrained models that the tests and benchmarks then load offline.
 
-With `--release`, it also downloads the larger ones, which only the benchmarks and tests marked `release` need.
+With `--release`, it also downloads the larger ones, which only `make release` and `make bench` need.
 """
 
 import sys

@@ -1,4 +1,4 @@
-"""How many cores this process may use."""
+"""How many cores this process may use, and how much more memory."""
 
 import os
 from collections.abc import Iterator
@@ -7,6 +7,9 @@ from pathlib import Path, PurePosixPath
 
 _MEMBERSHIPS = Path("/proc/self/cgroup")
 _CGROUPS = Path("/sys/fs/cgroup")
+_MEMORY = Path("/proc/meminfo")
+# For each version of cgroups: the file with the limit, and the entry of memory.stat that counts against it.
+_MEMORY_LIMITS = {"memory.max": "anon", "memory.limit_in_bytes": "total_rss"}
 
 
 def cores() -> int:
@@ -18,7 +21,7 @@ def cores() -> int:
 def cpu_quota() -> int | None:
     """In whole cores, the tightest quota of this process's cgroup and of those above it, if any has one."""
     quotas = []
-    for folder in _cgroup_folders():
+    for folder in _cgroup_folders("cpu"):
         with suppress(OSError, ValueError):  # Version 2, where no quota is "max".
             quota, period = (folder / "cpu.max").read_text().split()
             quotas.append(int(quota) / int(period))
@@ -29,7 +32,25 @@ def cpu_quota() -> int | None:
     return min((max(1, round(share)) for share in quotas if share > 0), default=None)
 
 
-def _cgroup_folders() -> Iterator[Path]:
+def spare_memory() -> int | None:
+    """In bytes, within the limits of this process's cgroups. None where the system does not tell."""
+    try:
+        spare = 1024 * _entry(_MEMORY, "MemAvailable:")
+    except (OSError, ValueError):
+        return None
+    for folder in _cgroup_folders("memory"):
+        for limit, used in _MEMORY_LIMITS.items():
+            with suppress(OSError, ValueError):  # No limit is "max".
+                spare = min(spare, int((folder / limit).read_text()) - _entry(folder / "memory.stat", used))
+    return max(spare, 0)
+
+
+def _entry(path: Path, name: str) -> int:
+    words = path.read_text().split()
+    return int(words[words.index(name) + 1])
+
+
+def _cgroup_folders(controller: str) -> Iterator[Path]:
     """Some may not exist, since a container often has its own group mounted as the root."""
     try:
         memberships = _MEMBERSHIPS.read_text(errors="replace").splitlines()
@@ -39,8 +60,8 @@ def _cgroup_folders() -> Iterator[Path]:
         _, controllers, path = membership.split(":", 2)
         if not controllers:
             root = _CGROUPS
-        elif "cpu" in controllers.split(","):
-            root = _CGROUPS / "cpu"
+        elif controller in controllers.split(","):
+            root = _CGROUPS / controller
         else:
             continue
         group = PurePosixPath(path.lstrip("/"))

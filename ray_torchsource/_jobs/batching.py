@@ -7,7 +7,7 @@ import numpy as np
 from ray_torchsource._columns.pickling import pickle_with_buffers
 from ray_torchsource._jobs.segments import Rows
 from ray_torchsource._jobs.settings import Batching
-from ray_torchsource._jobs.sizing import batch_size
+from ray_torchsource._jobs.sizing import batch_size, budget
 from ray_torchsource._scoring.collating import Collation, Collator
 from ray_torchsource._scoring.listed import characters
 from ray_torchsource._store.keys import Indices
@@ -60,6 +60,18 @@ def _lengths(batching: Batching, collation: Collation, count: int) -> Indices | 
     return tokens
 
 
+def _within_budget(order: Indices, tokens: Indices, most_rows: int, most_tokens: float) -> list[list[int]]:
+    """Cuts rows that go from the longest to the shortest. A batch's first row sets how far it is padded."""
+    groups = []
+    start = 0
+    while start < len(order):
+        fitting = most_tokens / max(1, tokens[order[start]])
+        stop = start + max(1, int(min(most_rows, fitting)))
+        groups.append(sorted(order[start:stop].tolist()))
+        start = stop
+    return groups
+
+
 def _groups(batching: Batching, collation: Collation, positions: Indices, size: int) -> list[list[int]]:
     """The rows of each batch. Samples of like length go together where a mask hides their padding."""
     consecutive = consecutive_groups(positions, size)
@@ -72,7 +84,7 @@ def _groups(batching: Batching, collation: Collation, positions: Indices, size: 
     if batching.collate_fn and positions[0] < size:  # The scorer needs a plain batch first, to watch it.
         by_length.append(consecutive[0])
         order = order[order >= len(consecutive[0])]
-    by_length += [sorted(order[at : at + size].tolist()) for at in range(0, len(order), size)]
+    by_length += _within_budget(order, tokens, *budget(batching, size, float(tokens.mean())))
 
     def padded(groups: list[list[int]]) -> int:
         return sum(len(rows) * int(tokens[rows].max()) for rows in groups)

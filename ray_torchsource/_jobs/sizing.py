@@ -1,5 +1,7 @@
 """How many samples go into a batch, a segment and a chunk."""
 
+import math
+
 from ray_torchsource._jobs.settings import Batching
 
 # The most bytes in a batch, its most rows, and its most rows from a `collate_fn`, which often pads.
@@ -10,12 +12,25 @@ _LEAST_ROWS_BYTES = 64 * 2**20  # Samples that would exceed this in fours go in 
 _UNSCORED_ROWS = 256
 _UNSCORED_BYTES = 6 * 2**20
 _SORTED_BATCHES = 16
+_MOST_SHORT_BATCHES = 4  # A batch of short samples has up to so many times the usual rows.
 _SORTED_BYTES = 32 * 2**20
 # Each step of a model that generates reads all its weights, whatever the rows, so its batches are larger.
 _GENERATING_BYTES = 24 * 2**20
 _SORTED_GENERATING_BYTES = 4 * _GENERATING_BYTES
 _SMALL_BATCHES = 8
 _SMALL_BYTES = 2**20
+
+
+def budget(batching: Batching, size: int, mean_length: float) -> tuple[int, float]:
+    """For samples that are regrouped by length: the most rows in a batch, and the most tokens with padding.
+
+    The budget follows from the samples' mean length, so it suits frames and characters too. On a CPU it is
+    half of a plain batch, which pads less and fits the caches better. `size` is that batch's rows.
+    """
+    if batching.batch_size or batching.model_generates:  # Short prompts may have long answers.
+        return size, math.inf
+    share = 1 if batching.on_gpu else 0.5
+    return _MOST_SHORT_BATCHES * size, share * size * mean_length
 
 
 def power_of_two_within(limit: float) -> int:

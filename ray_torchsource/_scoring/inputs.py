@@ -24,6 +24,7 @@ class Batch:
         number: Which batch of a plain loop its first sample is in.
         samples: The sample of each row, if `call` or `postprocess` asks for them.
         sample_names: Those of each sample's fields, where the value is a list of tuples.
+        output: The model's, if a replica has called it already.
     """
 
     value: Any
@@ -32,6 +33,7 @@ class Batch:
     number: int = 0
     samples: list[Any] | None = None
     sample_names: tuple[str, ...] | None = None
+    output: Any = None
 
     def fields(self) -> Mapping[str, Any] | None:
         if self.names is not None:

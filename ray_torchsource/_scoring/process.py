@@ -27,6 +27,12 @@ def keep_freed_memory(keep: bool = True) -> None:
             libc.malloc_trim(0)
 
 
+def resident_bytes() -> int:
+    """The memory that this process has in use, on Linux."""
+    with open("/proc/self/statm", "rb") as file:
+        return int(file.read().split()[1]) * mmap.PAGESIZE
+
+
 def bound_kept_memory() -> None:
     """Call it after each batch. Before 2.38, glibc often cannot use an aligned block again for one of the
     same size, and so the heap of a model that keeps its outputs grows with every batch.
@@ -35,8 +41,7 @@ def bound_kept_memory() -> None:
     most = _most_resident  # Another thread's job may end meanwhile.
     if most is None:
         return
-    with open("/proc/self/statm", "rb") as file:
-        resident = int(file.read().split()[1]) * mmap.PAGESIZE
+    resident = resident_bytes()
     if not most:
         _most_resident = resident + max(_SLACK_BYTES, resident / 4)
     elif resident > most:

@@ -21,6 +21,11 @@ from ray_torchsource._core.tree import map_leaves, summary
 from ray_torchsource._scoring.outputs import Outputs
 from ray_torchsource._scoring.process import bound_kept_memory
 
+# For a function that calls the model on its argument `inputs`.
+name_the_batch = named_if_stuck(
+    lambda names: f"The model, on {summary(getattr(names['inputs'], 'value', names['inputs']))},"
+)
+
 
 def run_batches(
     call: Callable[[Any], Any],
@@ -37,9 +42,7 @@ def run_batches(
     """
     watch = watch or Stopwatch()
 
-    @named_if_stuck(
-        lambda names: f"The model, on {summary(getattr(names['inputs'], 'value', names['inputs']))},"
-    )
+    @name_the_batch
     def launch(inputs: Any) -> _Download:
         # Entered for each batch: held across a yield, these modes would leak into the consumer.
         # Under `inference_mode`, a tensor that the model caches would keep it from being trained later.

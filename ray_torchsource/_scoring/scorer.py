@@ -51,6 +51,7 @@ class Divisible(Protocol):
 
 
 D = TypeVar("D", bound=Divisible)
+Ahead = Callable[[Iterable[Batch | None], Stopwatch], Iterator[Batch | None]]
 
 
 class Scorer:
@@ -73,6 +74,9 @@ class Scorer:
         self.input_names: tuple[str, ...] = ()
         # None until a batch with an attention mask has been scored.
         self.shows_padding: bool | None = False if adapter.sorts() else None
+        self.has_scored = False
+        # An engine's way to call the model on later batches, while `score` is at an earlier one.
+        self.ahead: Ahead | None = None
         self._calling = adapter.calling
         self._spares_batches = spares_batches
         self._rows_that_fit: int | None = None  # Since a batch ran out of memory.
@@ -179,14 +183,16 @@ class Scorer:
                     yield part.batch
 
         try:
-            for answer in self._run(fitting(), watch):
+            for answer in self._run(fitting(), watch, self.ahead):
                 yield under_way.popleft(), answer
         except Exception as error:
             if on_error is not None:
                 on_error(error, under_way)
             raise
 
-    def _run(self, batches: Iterable[Batch | None], watch: Stopwatch) -> Iterator[Outputs | Raised]:
+    def _run(
+        self, batches: Iterable[Batch | None], watch: Stopwatch, ahead: Ahead | None = None
+    ) -> Iterator[Outputs | Raised]:
         held: deque[list[Any] | None] = deque()  # Samples stay here, while their batches go to the device.
 
         def prepared() -> Iterator[Batch | None]:
@@ -200,7 +206,7 @@ class Scorer:
 
         return run_batches(
             call,
-            prepared(),
+            prepared() if ahead is None else ahead(prepared(), watch),
             self.adapter.device,
             autocast=self._calling.autocast,
             watch=watch,
@@ -225,11 +231,7 @@ class Scorer:
             return {}
         padding = self._padding_watch(batch)
         try:
-            with (
-                self.adapter.backend.running(self.adapter.modules),
-                padding if padding and self.adapter.runs_users_code else contextlib.nullcontext(),
-            ):
-                output = self.adapter(batch)
+            output = self._model_output(batch, padding)
         except Exception as error:
             given = self._input_in_words(batch)
             error.add_note(f"The model's input was {given}. {self.adapter.input_arguments} shape it.")
@@ -245,7 +247,17 @@ class Scorer:
         check_rows(outputs, batch.rows)
         if padding is not None:
             self.shows_padding = padding.shows_padding(outputs)
+        self.has_scored = True
         return outputs
+
+    def _model_output(self, batch: Batch, padding: PaddingWatch | None) -> Any:
+        if batch.output is not None:
+            return batch.output
+        with (
+            self.adapter.backend.running(self.adapter.modules),
+            padding if padding and self.adapter.runs_users_code else contextlib.nullcontext(),
+        ):
+            return self.adapter(batch)
 
     def _padding_watch(self, batch: Batch) -> PaddingWatch | None:
         """For the first batch with an attention mask."""

@@ -68,3 +68,19 @@ def test_a_jobs_workers_and_threads_fit_the_quota(cgroups, monkeypatch, request)
     )
     rows = result.to_pandas()
     assert (rows["pid"].nunique(), set(rows["predictions"]), torch.get_num_threads()) == (1, {1}, 4)
+
+
+@pytest.mark.parametrize(
+    ("memberships", "files", "expected"),
+    [
+        ("0::/\n", {"memory.max": "max\n", "memory.stat": "anon 10\n"}, 8192),
+        ("0::/job/step\n", {"job/memory.max": "5000\n", "job/memory.stat": "anon 1000\nfile 3000\n"}, 4000),
+        (V1, {"memory/other/memory.limit_in_bytes": "900", "memory/other/memory.stat": "total_rss 200"}, 700),
+    ],
+)
+def test_a_containers_limit_bounds_the_spare_memory(
+    cgroups, tmp_path, monkeypatch, memberships, files, expected
+):
+    cgroups(memberships, files | {"meminfo": "MemTotal: 16 kB\nMemAvailable: 8 kB\n"})
+    monkeypatch.setattr(cores, "_MEMORY", tmp_path / "meminfo")
+    assert cores.spare_memory() == expected

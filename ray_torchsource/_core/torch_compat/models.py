@@ -28,6 +28,12 @@ def has_forward_hooks(layer: nn.Module) -> bool:
     return bool(everywhere or layer._forward_hooks or layer._forward_pre_hooks)
 
 
+def has_thread_settings() -> bool:
+    """Whether this thread is inside autocast, a profiler or a mode, none of which another thread would be."""
+    modes = torch._C._len_torch_function_stack() + torch._C._len_torch_dispatch_stack()
+    return bool(modes) or torch.is_autocast_enabled("cpu") or torch.autograd._profiler_enabled()
+
+
 def shallow_copy(layer: nn.Module) -> nn.Module:
     """It shares the layer's tensors and children, but each can be replaced in the copy alone."""
     duplicate = object.__new__(type(layer))

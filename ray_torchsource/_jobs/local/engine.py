@@ -16,7 +16,8 @@ from ray_torchsource._datasets.kinds import is_factory
 from ray_torchsource._jobs.engine import SegmentRef, T, is_urgent
 from ray_torchsource._jobs.identifying import scorer_of
 from ray_torchsource._jobs.local.passes import IndexedPasses, stream_segments
-from ray_torchsource._jobs.local.threads import sharing_cores, threads_within_quota
+from ray_torchsource._jobs.local.replicas import replicated
+from ray_torchsource._jobs.local.threads import ThreadShare, threads_within_quota
 from ray_torchsource._jobs.local.workers import WorkerPlan
 from ray_torchsource._jobs.preparing import Preparer
 from ray_torchsource._jobs.scoring import SegmentScorer
@@ -53,6 +54,7 @@ class LocalEngine:
         self._factory = Factory(job.data if is_factory(job.data) else lambda: job.data)
         self._draws: Draws | None = None
         self._segment_scorer: SegmentScorer | None = None
+        self._rows_in_the_pass: int | None = None
         self._to_close = contextlib.ExitStack()
         count = min(cores(), _MOST_WORKERS) if job.num_workers is None else job.num_workers
         self._workers = WorkerPlan(count, job.worker_init_fn)
@@ -101,6 +103,7 @@ class LocalEngine:
         return self._scorer.adapter.device.type != "cpu"
 
     def read(self, preparer: Preparer) -> Generator[Segment, None, None]:
+        self._rows_in_the_pass = None if preparer.expands else preparer.work.total
         pinned = preparer.batching is not None and has_streams(self._scorer.adapter.device)
         if preparer.work.source.length is not None:
             return self._indexed.segments(preparer, pinned=pinned)
@@ -109,8 +112,12 @@ class LocalEngine:
 
     def score(self, pipeline: Generator[Segment, None, None]) -> Generator[Segment, None, None]:
         assert self._segment_scorer is not None
-        fed = sharing_cores(pipeline, self._workers) if _may_tune_the_process() else pipeline
-        with closing(pipeline), closing(fed):
+        with closing(pipeline), contextlib.ExitStack() as stack:
+            fed = pipeline
+            if _may_tune_the_process():
+                share = stack.enter_context(closing(ThreadShare()))
+                stack.enter_context(replicated(self._scorer, share, self._rows_in_the_pass))
+                fed = stack.enter_context(closing(share.beside(self._workers, pipeline)))
             yield from self._segment_scorer.score(fed, by_the_clock=True)
 
     def run(self, pipeline: Generator[Segment, None, None]) -> Generator[SegmentRef, None, None]:

@@ -30,29 +30,57 @@ def threads_within_quota() -> Iterator[None]:
         torch.set_num_threads(before)
 
 
-def sharing_cores(segments: Iterable[Segment], workers: WorkerPlan) -> Generator[Segment, None, None]:
-    """Gives the consumer fewer threads while it waits for `segments`, and more while it does not.
+class ThreadShare:
+    """Torch's threads during one pass. Each replica of the model uses as many as the job's own thread has.
 
-    A thread that waits for the model's next step spins, and so takes a core from the workers.
+    Attributes:
+        total: Those that torch had before, and has again after `close`.
+        replicas: How many divide them.
     """
-    most, source = torch.get_num_threads(), iter(segments)
-    began, waited = None, 0.0
-    try:
+
+    def __init__(self) -> None:
+        self.total = torch.get_num_threads()
+        self.replicas = 1
+
+    def divide(self, replicas: int) -> None:
+        if replicas != self.replicas:
+            self.replicas = replicas
+            torch.set_num_threads(self.total // replicas)
+
+    def close(self) -> None:
+        torch.set_num_threads(self.total)
+
+    def beside(self, workers: WorkerPlan, segments: Iterable[Segment]) -> Generator[Segment, None, None]:
+        """Gives the consumer fewer threads while it waits for `segments`, and more while it does not.
+
+        A thread that waits for the model's next step spins, and so takes a core from the workers.
+        """
+        source = iter(segments)
+        began = None
+        waited = 0.0
         while True:
             asked = time.perf_counter()
             if (segment := next(source, None)) is None:
                 return
-            # The wait for the first rows is the workers' start.
-            if not workers.count or (began is None and segment.rows is None):
-                yield segment
-                continue
             now = time.perf_counter()
-            began, waited = (now, 0.0) if began is None else (began, waited + now - asked)
-            if now - began > _SECONDS:
-                share, threads = waited / (now - began), torch.get_num_threads()
-                step = max(1, threads // 3) * (-1 if share > _STARVED else share < _FED)
-                torch.set_num_threads(min(most, max(1, threads + step)))
-                began, waited = now, 0.0
+            if began is not None:
+                waited += now - asked
+            elif segment.rows is not None:  # The wait for the first rows is the workers' start.
+                began = now
+            if workers.count and began is not None and now - began > _SECONDS:
+                self._adjust(waited / (now - began))
+                began = now
+                waited = 0.0
             yield segment
-    finally:
-        torch.set_num_threads(most)
+
+    def _adjust(self, waiting_share: float) -> None:
+        threads = torch.get_num_threads()
+        step = max(1, threads // 3)
+        if waiting_share > _STARVED:
+            wanted = max(1, threads - step)
+        elif waiting_share < _FED:
+            wanted = min(self.total // self.replicas, threads + step)
+        else:
+            return
+        if wanted != threads:
+            torch.set_num_threads(wanted)

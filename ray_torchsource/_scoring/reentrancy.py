@@ -1,0 +1,132 @@
+"""Whether a module can score several batches at once, and in any order, with no way to tell.
+
+It cannot if it has hooks, keeps state, or draws random numbers. A library's layer shows that in what its code
+assigns and names. A layer of the user's has to be pure in the back end's sense, and the user's code must not both
+hold tensors and write to any in place.
+"""
+
+import dis
+import functools
+import re
+from collections.abc import Iterator
+from types import FunctionType
+from typing import Any
+
+from torch import Tensor, nn
+
+from ray_torchsource._core.code import (
+    CALL_METHODS,
+    assigned_in_a_call,
+    effects_of,
+    layers_of,
+    reached_methods,
+    with_inner,
+)
+from ray_torchsource._core.torch_compat.models import (
+    has_forward_hooks,
+    is_compiled,
+    own_values,
+    with_children,
+)
+from ray_torchsource._core.tree import leaves
+from ray_torchsource._scoring.backend.purity import is_pure
+
+_LIBRARIES = ("torch.nn.", "torchvision.", "timm.", "transformers.")
+_DRAWS = re.compile(
+    r"rand(om|n|int|perm)?(_|_like)?|bernoulli_?|multinomial|normal_?|uniform_?|gumbel_softmax"
+)
+_DRAWING_LAYERS = (nn.FractionalMaxPool2d, nn.FractionalMaxPool3d)
+_DRAWING_ONLY_IN_TRAINING = ("DropPath", "StochasticDepth")
+# What a user's layer may read from the output of a model of transformers.
+_OUTPUT_FIELDS = ("logits", "last_hidden_state", "pooler_output", "image_embeds", "text_embeds")
+# A model of transformers puts this keyword into its config for the length of a call.
+_KEPT_IN_THE_CONFIG = "is_causal"
+_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
+
+
+def is_reentrant(module: nn.Module) -> bool:
+    """For a module in eval mode."""
+    if not all(map(_is_reentrant_layer, module.modules())):
+        return False
+    own = [layer for layer in module.modules() if not _is_a_librarys(type(layer))]
+    holds_tensors = any(isinstance(leaf, Tensor) for layer in own for leaf in leaves(own_values(layer)))
+    methods = [method for cls in set(map(type, own)) for method in _methods(cls)]
+    return not (holds_tensors and any(map(_writes_in_place, methods)))
+
+
+def _is_reentrant_layer(layer: nn.Module) -> bool:
+    """Apart from its children."""
+    if layer.training or is_compiled(layer) or has_forward_hooks(layer) or "forward" in vars(layer):
+        return False
+    held = [value for name, value in vars(layer).items() if name not in _OF_EVERY_MODULE]
+    if any(map(_is_unknown_code, leaves(held))):
+        return False
+    if _is_a_librarys(type(layer)):
+        return not isinstance(layer, _DRAWING_LAYERS) and _is_reentrant_library_class(type(layer))
+    names = [*layer._modules, *(name for name in _OUTPUT_FIELDS if not hasattr(layer, name))]
+    alone = with_children(layer, dict.fromkeys(names, nn.Identity()))
+    return is_pure(alone) and not any(
+        _KEPT_IN_THE_CONFIG in _texts(method) for method in _methods(type(layer))
+    )
+
+
+def _is_unknown_code(value: Any) -> bool:
+    """A layer that is kept in a list is among no module's children, so nothing has looked at it."""
+    function = getattr(value, "func", value)  # Of a `partial`.
+    if not callable(function) or isinstance(function, type):
+        return False
+    is_a_librarys = (getattr(function, "__module__", None) or "").startswith(("torch", *_LIBRARIES))
+    is_a_draw = _DRAWS.fullmatch(getattr(function, "__name__", "")) is not None
+    return isinstance(function, nn.Module) or is_a_draw or not is_a_librarys
+
+
+def _methods(cls: type) -> list[FunctionType]:
+    return [function for _, method in reached_methods(cls, CALL_METHODS) for function in layers_of(method)]
+
+
+@functools.cache
+def _is_reentrant_library_class(cls: type) -> bool:
+    if assigned_in_a_call(cls) - {_KEPT_IN_THE_CONFIG}:
+        return False
+    if cls.__name__ in _DRAWING_ONLY_IN_TRAINING or issubclass(cls, nn.modules.batchnorm._BatchNorm):
+        return True  # A batch norm counts its batches, but only in training.
+    methods = _methods(cls)
+    return not (any(map(_writes_to_its_own, methods)) or any(map(_DRAWS.fullmatch, _names(methods))))
+
+
+def _names(functions: list[FunctionType]) -> Iterator[str]:
+    """All that these functions name, and that the helpers in their own files do."""
+    functions = list(functions)
+    for function in functions:
+        for code in with_inner(function.__code__):
+            for name in code.co_names:
+                yield name
+                helper = function.__globals__.get(name)
+                is_beside_it = isinstance(helper, FunctionType) and helper.__globals__ is function.__globals__
+                if is_beside_it and helper not in functions:
+                    functions.append(helper)
+
+
+def _writes_to_its_own(method: FunctionType) -> bool:
+    effects = effects_of(method.__code__)
+    return any(map(effects.is_self, effects.written | effects.filled))
+
+
+def _writes_in_place(method: FunctionType) -> bool:
+    """To any tensor, as `x += y`, `x.add_(y)` and `torch.add(x, y, out=x)` do."""
+    for code in with_inner(method.__code__):
+        if any(name.endswith("_") for name in code.co_names):
+            return True
+        if any(step.opname == "BINARY_OP" and "=" in step.argrepr for step in dis.get_instructions(code)):
+            return True
+    return not {"out", "inplace"}.isdisjoint(_texts(method))
+
+
+def _is_a_librarys(cls: type) -> bool:
+    return cls.__module__.startswith(_LIBRARIES)
+
+
+def _texts(method: FunctionType) -> list[str]:
+    """The texts among its constants, which include the keywords of its calls."""
+    constants = [code.co_consts for code in with_inner(method.__code__)]
+    return [constant for constant in leaves(constants) if isinstance(constant, str)]
