@@ -12,6 +12,7 @@ import numpy as np
 from ray_torchsource._jobs.assembling import Assembly, SegmentBatch
 from ray_torchsource._jobs.batching import consecutive_groups
 from ray_torchsource._jobs.sizing import LEAST_ROWS, power_of_two_within
+from ray_torchsource._reading.basket import sample_bytes
 from ray_torchsource._scoring.collating import Collated
 from ray_torchsource._scoring.scorer import Scorer
 from ray_torchsource._scoring.stacking import shape_changes
@@ -25,7 +26,7 @@ class BatchCutter:
 
     Args:
         batch_size: The user's, or None for the default.
-        scorer: It is only asked whether padding shows in its outputs.
+        scorer: It is only asked whether padding shows in its outputs, and what suits its replicas.
     """
 
     def __init__(self, batch_size: int | None, scorer: Scorer) -> None:
@@ -63,15 +64,19 @@ class BatchCutter:
                 yield batch
 
     def _cuts(self, batch: SegmentBatch) -> list[int]:
-        """Where a batch of the default size would give too much. Each worker cuts at the same positions."""
+        """Where a batch of the default size would give too much, or is too large for one replica."""
         if self._batch_size is not None:
             return []
+        collator = batch.assembly.collator
+        is_stacked = collator.function is None and not collator.model_collates
         if self._output_row_bytes is None:
             # Nobody knows yet how large the outputs are, so the very first call is a small one.
-            collator = batch.assembly.collator
-            is_cut = collator.function is None and not collator.model_collates and len(batch) > 2 * LEAST_ROWS
-            return [LEAST_ROWS] if is_cut else []
-        most = max(LEAST_ROWS, power_of_two_within(OUTPUT_BYTES / self._output_row_bytes))
+            return [LEAST_ROWS] if is_stacked and len(batch) > 2 * LEAST_ROWS else []
+        fitting = OUTPUT_BYTES / self._output_row_bytes
+        if is_stacked and self._scorer.ahead is not None and batch.batch is not None:
+            row_bytes = sample_bytes(batch.batch.value) / len(batch)
+            fitting = min(fitting, self._scorer.ahead.batch_bytes / row_bytes)
+        most = max(LEAST_ROWS, power_of_two_within(fitting))
         if len(batch) <= most:
             return []
         return [cut for cut in range(-batch.rows[0] % most, len(batch), most) if cut]

@@ -1,8 +1,8 @@
 """Whether a module can score several batches at once, and in any order, with no way to tell.
 
 It cannot if it has hooks, keeps state, or draws random numbers. A library's layer shows that in what its code
-assigns and names. A layer of the user's has to be pure in the back end's sense, and the user's code must not both
-hold tensors and write to any in place.
+assigns and names. A layer of the user's has to be pure in the back end's sense, and such layers must not
+both hold tensors and write to any in place.
 """
 
 import dis

@@ -51,7 +51,17 @@ class Divisible(Protocol):
 
 
 D = TypeVar("D", bound=Divisible)
-Ahead = Callable[[Iterable[Batch | None], Stopwatch], Iterator[Batch | None]]
+
+
+class Ahead(Protocol):
+    """An engine's way to call the model on later batches, while the scorer is at an earlier one."""
+
+    @property
+    def batch_bytes(self) -> float:
+        """The most that suits it in a batch of the default size."""
+
+    def answered(self, batches: Iterable[Batch | None], watch: Stopwatch) -> Iterator[Batch | None]:
+        """The same batches in the same order, each with the model's output if that is made already."""
 
 
 class Scorer:
@@ -75,7 +85,6 @@ class Scorer:
         # None until a batch with an attention mask has been scored.
         self.shows_padding: bool | None = False if adapter.sorts() else None
         self.has_scored = False
-        # An engine's way to call the model on later batches, while `score` is at an earlier one.
         self.ahead: Ahead | None = None
         self._calling = adapter.calling
         self._spares_batches = spares_batches
@@ -206,7 +215,7 @@ class Scorer:
 
         return run_batches(
             call,
-            prepared() if ahead is None else ahead(prepared(), watch),
+            prepared() if ahead is None else ahead.answered(prepared(), watch),
             self.adapter.device,
             autocast=self._calling.autocast,
             watch=watch,

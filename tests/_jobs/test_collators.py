@@ -294,3 +294,25 @@ def test_a_squeezed_list_keeps_its_last_row():
 
     result = predict(Sum(), torch.arange(5.0)[:, None], batch_size=4, postprocess=listed)
     assert list(column(result, "listed").values()) == [0, 1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("batch_size", [None, 16])
+def test_only_default_batches_follow_a_budget_of_tokens(batch_size):
+    lengths = np.random.default_rng(0).choice([2, 10, 100], 256, p=[0.6, 0.3, 0.1]).tolist()
+    shapes = []
+
+    def collate(samples):
+        return {"x": padded(samples), "attention_mask": padded(samples) > 0}
+
+    def postprocess(output, batch):
+        shapes.append(batch["x"].shape)
+        return masked_sum(output, batch)
+
+    samples = [torch.ones(length) for length in lengths]
+    result = predict(Tokens(), samples, collate_fn=collate, postprocess=postprocess, batch_size=batch_size)
+    assert list(column(result).values()) == [sum(range(1, length + 1)) for length in lengths]
+    if batch_size:
+        assert {rows for rows, _ in shapes} == {batch_size}
+    else:  # The first batch is a plain one.
+        assert max(rows * length for rows, length in shapes[1:]) <= 16 * np.mean(lengths)
+        assert max(rows for rows, _ in shapes) > 32

@@ -51,7 +51,8 @@ def network():
 
 def predicted(model, data=ROWS, **options):
     torch.manual_seed(1)
-    result = rts.predict(model, list(data), batch_size=SIZE, engine="local", **{"num_workers": 0} | options)
+    options = {"num_workers": 0, "batch_size": SIZE} | options
+    result = rts.predict(model, list(data), engine="local", **options)
     return np.stack(result.to_pandas()["predictions"])
 
 
@@ -180,3 +181,16 @@ def test_replicas_fit_the_threads_the_work_and_the_memory(threads, batches, spar
     count = count_replicas(threads=threads, batches=batches, spare_bytes=spare, batch_bytes=needed)
     assert 7 / 8 * threads <= count * (threads // count) <= threads
     assert count == 1 or (count < batches and count * needed < spare)
+
+
+def test_a_replica_gets_smaller_batches_by_default(callers):
+    rows = torch.rand(40, 2**15)
+    sizes = []
+
+    def postprocess(output, batch):
+        sizes.append(len(batch))
+        return output
+
+    found = predicted(nn.AdaptiveMaxPool1d(1), rows, batch_size=None, postprocess=postprocess)
+    np.testing.assert_array_equal(found[:, 0], rows.amax(1))
+    assert sizes == [4, 4, 8, 8, 8, 8]

@@ -9,6 +9,7 @@ the model cannot tell, an output that is in any doubt is dropped, and the job's 
 """
 
 import contextlib
+import math
 import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -37,6 +38,8 @@ from ray_torchsource._scoring.scorer import Scorer
 
 MOST_REPLICAS = 8  # They share Python's lock, which each holds for a few percent of its time.
 _LEAST_WEIGHTS = 2**20  # A smaller model's batch is mostly Python.
+# Eight photos. A thread is no faster on more, and glibc maps its largest activations anew for each layer.
+_BYTES_PER_THREAD = 3 * 2**19
 _BATCHES_EACH = 2  # Under way for each replica, so that none waits for a slower one.
 
 _under_way: weakref.WeakSet[Future[Batch]] = weakref.WeakSet()
@@ -59,7 +62,7 @@ def count_replicas(*, threads: int, batches: int | None, spare_bytes: float, bat
     return next((count for count in range(most, 1, -1) if threads % count <= threads // 8), 1)
 
 
-class _Ahead(NamedTuple):
+class _Waiting(NamedTuple):
     """A batch, and its copy with the model's output if a replica has been given it."""
 
     batch: Batch | None
@@ -71,7 +74,7 @@ class _Ahead(NamedTuple):
 
 
 class Replicas:
-    """The replicas of one pass. They start once the job's thread has scored a batch alone.
+    """The replicas of one pass, as the scorer's `Ahead`. They start once one batch has been scored.
 
     Args:
         scorer: Of a model that is open.
@@ -91,9 +94,14 @@ class Replicas:
         self._largest_batch = 0  # In bytes.
         self._pool: ThreadPoolExecutor | None = None
 
+    @property
+    def batch_bytes(self) -> float:
+        if not self._is_allowed:
+            return math.inf
+        return _BYTES_PER_THREAD * math.ceil(self._share.total / MOST_REPLICAS)
+
     def answered(self, batches: Iterable[Batch | None], watch: Stopwatch) -> Iterator[Batch | None]:
-        """The same batches in the same order, with the model's output where a replica has made it."""
-        waiting: deque[_Ahead] = deque()
+        waiting: deque[_Waiting] = deque()
         try:
             for batch in batches:
                 if self._is_allowed and self._growth is None and batch is not None:
@@ -130,18 +138,18 @@ class Replicas:
         """Whether the user's other code has given the model a hook or other weights."""
         return has_thread_settings() or state_of(self._layers) != self._state
 
-    def _is_full(self, waiting: deque[_Ahead]) -> bool:
+    def _is_full(self, waiting: deque[_Waiting]) -> bool:
         most = _BATCHES_EACH * self._share.replicas
         return sum(ahead.answered is not None for ahead in waiting) >= most or len(waiting) >= 4 * most
 
-    def _submitted(self, batch: Batch | None) -> _Ahead:
+    def _submitted(self, batch: Batch | None) -> _Waiting:
         if batch is not None and self._is_allowed:
             self._make_room_for(batch)
         if batch is None or self._pool is None:
-            return _Ahead(batch)
+            return _Waiting(batch)
         answered = self._pool.submit(self._call, batch, torch.get_num_threads())
         _under_way.add(answered)
-        return _Ahead(batch, answered)
+        return _Waiting(batch, answered)
 
     def _make_room_for(self, batch: Batch) -> None:
         """The first batch decides the count of replicas. A larger one may lower it."""
@@ -177,7 +185,7 @@ class Replicas:
         with torch.no_grad(), adapter.backend.running(adapter.modules):
             return replace(own, output=adapter(own))
 
-    def _collected(self, ahead: _Ahead, watch: Stopwatch) -> Batch | None:
+    def _collected(self, ahead: _Waiting, watch: Stopwatch) -> Batch | None:
         if ahead.answered is None or not self._is_allowed or ahead.answered.cancelled():
             return ahead.batch
         with watch.phase("model"):
@@ -201,7 +209,7 @@ def _gains(scorer: Scorer) -> bool:
 def replicated(scorer: Scorer, share: ThreadShare, rows: int | None) -> Iterator[None]:
     """Inside, the scorer has replicas, if its model allows them and the job gains from them."""
     replicas = Replicas(scorer, share, rows)
-    scorer.ahead = replicas.answered
+    scorer.ahead = replicas
     try:
         yield
     finally:
