@@ -54,7 +54,7 @@ def expert(name, root, out):
 
 def onnx(name, root, out):
     paths = _clips(root)
-    session = onnx_session(_model(name), {"audio": _decoded(paths[-1])}, varying=[1], threads=1)
+    session = onnx_session(_model(name), {"audio": _decoded(paths[-1])}, varying=[1])
 
     def score(path):
         return session.run(None, {"audio": _decoded(path).numpy()})[0]

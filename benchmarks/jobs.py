@@ -12,7 +12,7 @@ also needs FFmpeg's libraries.
 import argparse
 import tempfile
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -108,9 +108,9 @@ _DECODING = [
 _TOOLS = [Ratio("ours", ["daft"], 1.4), Ratio("ours", ["spdl"], 1), Ratio("ours", ["loop"], 1.5)]
 _FEW_PHOTOS = [Ratio("ours", _EXPERTS, 1), Ratio("ours_unchanged", _EXPERTS), Ratio("ours", ["loop"], 1.5)]
 _MANY_PHOTOS = [
-    Ratio("ours", ["onnx"], 1.1),
-    Ratio("ours_unchanged", ["onnx"]),
-    Ratio("ours_int8", ["onnx"], 2.3),
+    Ratio("ours", _EXPERTS, 1.1),
+    Ratio("ours_unchanged", _EXPERTS),
+    Ratio("ours_int8", _EXPERTS, 2.3),
 ]
 _EMBEDDING = [
     Ratio("ours", _EXPERTS, 1),
@@ -167,6 +167,13 @@ def measure(job: Job, folder: Path, *, passes: int, quick: bool = False) -> Iter
         yield Row(workload, seconds[best] / seconds[ours], target=target, detail=detail + notes.get(ours, ""))
 
 
+def without(job: Job, sides: Sequence[str]) -> Job:
+    ratios = [
+        ratio._replace(peers=[peer for peer in ratio.peers if peer not in sides]) for ratio in job.ratios
+    ]
+    return replace(job, ratios=[ratio for ratio in ratios if ratio.peers and ratio.ours not in sides])
+
+
 def run(quick: bool) -> Iterable[Row]:
     with tempfile.TemporaryDirectory() as folder:
         for job in JOBS.values():
@@ -178,13 +185,14 @@ def main() -> None:
     parser.add_argument("jobs", nargs="+", choices=JOBS, metavar="JOB", help=f"any of: {', '.join(JOBS)}")
     parser.add_argument("--data", type=Path, help="a folder that keeps the data from run to run")
     parser.add_argument("--passes", type=int, default=3)
+    parser.add_argument("--skip", nargs="+", default=[], choices=[*PEERS, *OURS], help="sides to leave out")
     options = parser.parse_args()
     confine()
     with tempfile.TemporaryDirectory() as scratch:
         folder = options.data or Path(scratch)
         folder.mkdir(parents=True, exist_ok=True)
         for name in options.jobs:
-            for row in measure(JOBS[name], folder.resolve(), passes=options.passes):
+            for row in measure(without(JOBS[name], options.skip), folder.resolve(), passes=options.passes):
                 print(line(row), flush=True)
 
 

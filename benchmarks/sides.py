@@ -95,8 +95,8 @@ def loop(job, root, out, workers=CORES):
     write(out, [path for path, _ in photos.samples], rows)
 
 
-def onnx_session(model, example, *, varying, threads):
-    """The tracer exports in less than half the time of `torch.export`, and is right for these models.
+def onnx_session(model, example, *, varying):
+    """A session of one thread. The tracer exports faster than `torch.export`, and is right for these models.
 
     `example` has the inputs by name, and `varying` lists the axes whose lengths change.
     """
@@ -110,7 +110,7 @@ def onnx_session(model, example, *, varying, threads):
             model, tuple(example.values()), file, input_names=list(example), dynamic_axes=axes, dynamo=False
         )
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
+    options.intra_op_num_threads = 1
     return onnxruntime.InferenceSession(file.getvalue(), options)
 
 
@@ -142,52 +142,33 @@ def _decoded(paths):
     return torch.stack([functional.center_crop(functional.resize(image, [256]), [224]) for image in images])
 
 
-def expert(job, root, out, size=8):
+def expert(job, root, out):
     """Each core's process decodes and scores batches of its own, in channels_last."""
     import torch
     import torchvision.transforms.v2  # noqa: F401  Once, and not in each worker.
 
     model = image_model(job).to(memory_format=torch.channels_last)
     layout = torch.contiguous_format if job == "decode" else torch.channels_last
+    size = BATCH if job == "decode" else 8
 
     @torch.inference_mode()
     def score(paths):
         return model(_decoded(paths).contiguous(memory_format=layout)).numpy()
 
     paths = _photos(root)
-    batches = torch.utils.data.DataLoader(paths, int(size), num_workers=CORES, collate_fn=score)
+    batches = torch.utils.data.DataLoader(paths, size, num_workers=CORES, collate_fn=score)
     write(out, paths, gathered(map(torch.from_numpy, batches), len(paths)))
 
 
-def expert_threads(job, root, out, size=8):
-    model = image_model(job)
+def onnx(job, root, out):
+    """One session that each core calls on small batches beats one with all threads behind a DataLoader."""
     paths = _photos(root)
-    write(out, paths, on_every_core(lambda b: model(_decoded(b)).numpy(), in_batches(paths, int(size))))
-
-
-def onnx_loader(job, root, out, size=32):
-    import torch
-
-    paths = _photos(root)
-    session = onnx_session(image_model(job), {"images": _decoded(paths[:1])}, varying=[0], threads=CORES)
-    batches = torch.utils.data.DataLoader(paths, int(size), num_workers=1, collate_fn=_decoded)
-    write(
-        out,
-        paths,
-        gathered(
-            (torch.from_numpy(session.run(None, {"images": b.numpy()})[0]) for b in batches), len(paths)
-        ),
-    )
-
-
-def onnx(job, root, out, size=4):
-    paths = _photos(root)
-    session = onnx_session(image_model(job), {"images": _decoded(paths[:1])}, varying=[0], threads=1)
+    session = onnx_session(image_model(job), {"images": _decoded(paths[:1])}, varying=[0])
 
     def score(batch):
         return session.run(None, {"images": _decoded(batch).numpy()})[0]
 
-    write(out, paths, on_every_core(score, in_batches(paths, int(size))))
+    write(out, paths, on_every_core(score, in_batches(paths, 4)))
 
 
 def ours(job, root, out, engine="local", **options):

@@ -10,6 +10,7 @@ from pathlib import Path
 from benchmarks.sides import BATCH, gathered, in_batches, on_every_core, onnx_session, write
 
 MOST_TOKENS = 256
+SORTED_BATCH = 8
 
 
 def _texts(path):
@@ -53,20 +54,22 @@ def sentence_transformers(name, path, out):
     write(out, list(range(len(texts))), model.encode(texts, batch_size=BATCH, normalize_embeddings=True))
 
 
-def _sorted_batches(texts, collate, size):
+def _sorted_batches(texts, collate):
     """The texts' numbers from the most tokens to the fewest, and their batches in that order."""
     masks = collate(texts)["attention_mask"]
     order = masks.sum(1).argsort(descending=True).tolist()
-    return order, [collate([texts[number] for number in numbers]) for numbers in in_batches(order, int(size))]
+    return order, [
+        collate([texts[number] for number in numbers]) for numbers in in_batches(order, SORTED_BATCH)
+    ]
 
 
-def expert(name, path, out, size=8):
+def expert(name, path, out):
     model, collate, pool = _encoder(name)
-    order, batches = _sorted_batches(_texts(path), collate, size)
+    order, batches = _sorted_batches(_texts(path), collate)
     write(out, order, on_every_core(lambda batch: pool(model(**batch), batch).numpy(), batches))
 
 
-def onnx(name, path, out, size=8):
+def onnx(name, path, out):
     import torch
 
     model, collate, pool = _encoder(name)
@@ -82,14 +85,12 @@ def onnx(name, path, out, size=8):
 
     names = ["input_ids", "attention_mask"]
     example = collate(["A text.", "A longer text, so that the first is padded."])
-    session = onnx_session(
-        Pooled().eval(), {name: example[name] for name in names}, varying=[0, 1], threads=1
-    )
+    session = onnx_session(Pooled().eval(), {name: example[name] for name in names}, varying=[0, 1])
 
     def score(batch):
         return session.run(None, {name: batch[name].numpy() for name in names})[0]
 
-    order, batches = _sorted_batches(_texts(path), collate, size)
+    order, batches = _sorted_batches(_texts(path), collate)
     write(out, order, on_every_core(score, batches))
 
 

@@ -8,6 +8,7 @@ from itertools import pairwise
 import numpy as np
 import pyarrow as pa
 
+from ray_torchsource._jobs.batching import is_regrouped
 from ray_torchsource._jobs.segments import Failed, Rows, Segment, free_names, joined_tables
 from ray_torchsource._jobs.settings import Job
 from ray_torchsource._reading.samples import BadSample
@@ -37,8 +38,7 @@ class Assembly:
         self._all_failures = len(segment.failed)
         self._outputs: list[tuple[Indices, pa.Table]] = []
         self._batches = 0
-        pairs = pairwise(self.rows.batches)
-        self.is_regrouped = any(min(after.rows) < max(before.rows) for before, after in pairs)
+        self.is_regrouped = is_regrouped(batch.rows for batch in self.rows.batches)
         self._has_own_failure = False
         self._is_settled = np.zeros(len(self.rows), bool)
 

@@ -1,5 +1,7 @@
 """In a worker: which samples go together, and their batches in a form that can go to the model's process."""
 
+from collections.abc import Iterable
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -48,6 +50,11 @@ def consecutive_groups(positions: Indices, size: int) -> list[list[int]]:
     return [group.tolist() for group in np.split(np.arange(len(positions)), cuts)]
 
 
+def is_regrouped(groups: Iterable[list[int]]) -> bool:
+    """Whether a batch has a row that comes before one of an earlier batch."""
+    return any(min(after) < max(before) for before, after in pairwise(groups))
+
+
 def _lengths(batching: Batching, collation: Collation, count: int) -> Indices | None:
     """Each sample's characters, or with a `collate_fn` its tokens. None if the padding may change a row."""
     if batching.collate_fn is None:
@@ -89,4 +96,7 @@ def _groups(batching: Batching, collation: Collation, positions: Indices, size: 
     def padded(groups: list[list[int]]) -> int:
         return sum(len(rows) * int(tokens[rows].max()) for rows in groups)
 
-    return by_length if padded(by_length) < _WORTH_SORTING * padded(consecutive) else consecutive
+    # The scorer goes back to plain batches if padding shows, but it knows other groups only by their order.
+    if is_regrouped(by_length) and padded(by_length) < _WORTH_SORTING * padded(consecutive):
+        return by_length
+    return consecutive

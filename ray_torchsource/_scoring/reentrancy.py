@@ -61,13 +61,12 @@ def _is_reentrant_layer(layer: nn.Module) -> bool:
     held = [value for name, value in vars(layer).items() if name not in _OF_EVERY_MODULE]
     if any(map(_is_unknown_code, leaves(held))):
         return False
-    if _is_a_librarys(type(layer)):
-        return not isinstance(layer, _DRAWING_LAYERS) and _is_reentrant_library_class(type(layer))
+    cls: type = type(layer)
+    if _is_a_librarys(cls):
+        return not isinstance(layer, _DRAWING_LAYERS) and _is_reentrant_library_class(cls)
     names = [*layer._modules, *(name for name in _OUTPUT_FIELDS if not hasattr(layer, name))]
     alone = with_children(layer, dict.fromkeys(names, nn.Identity()))
-    return is_pure(alone) and not any(
-        _KEPT_IN_THE_CONFIG in _texts(method) for method in _methods(type(layer))
-    )
+    return is_pure(alone) and not any(_KEPT_IN_THE_CONFIG in _texts(method) for method in _methods(cls))
 
 
 def _is_unknown_code(value: Any) -> bool:
@@ -102,8 +101,9 @@ def _names(functions: list[FunctionType]) -> Iterator[str]:
             for name in code.co_names:
                 yield name
                 helper = function.__globals__.get(name)
-                is_beside_it = isinstance(helper, FunctionType) and helper.__globals__ is function.__globals__
-                if is_beside_it and helper not in functions:
+                if not isinstance(helper, FunctionType) or helper in functions:
+                    continue
+                if helper.__globals__ is function.__globals__:
                     functions.append(helper)
 
 

@@ -316,3 +316,13 @@ def test_only_default_batches_follow_a_budget_of_tokens(batch_size):
     else:  # The first batch is a plain one.
         assert max(rows * length for rows, length in shapes[1:]) <= 16 * np.mean(lengths)
         assert max(rows for rows, _ in shapes) > 32
+
+
+def test_sorted_samples_whose_padding_shows_keep_the_plain_batches():
+    def collate(samples):
+        return {"x": padded(samples), "attention_mask": padded(samples) > 0}
+
+    samples = [torch.ones(400 // number) for number in range(1, 129)]
+    expected = [Tokens()(**batch).amax(1) for batch in DataLoader(samples, 32, collate_fn=collate)]
+    result = predict(Tokens(), samples, collate_fn=collate, postprocess=lambda output, batch: output.amax(1))
+    assert list(column(result).values()) == torch.cat(expected).tolist()
