@@ -3,6 +3,7 @@
 import multiprocessing.managers
 import random
 import time
+from argparse import Namespace
 from itertools import islice
 
 import pytest
@@ -79,6 +80,10 @@ def in_turn(stream, rank):
     return stream.filter(lambda row: row["n"] % 2 == rank)
 
 
+def in_turn_by(stream, args):
+    return stream.filter(lambda row: row["n"] % args.world_size == args.rank)
+
+
 def own_splitter(tars):
     return streams.web_dataset(tars, 5, nodesplitter=lambda urls: islice(urls, dist.get_rank(), None, 2))
 
@@ -118,6 +123,12 @@ REFUSED = {
     ),
     "a filter by rank": (
         lambda group: read(group, in_turn(streams.rows(40, 4), dist.get_rank())),
+        'pass sharding="none"',
+    ),
+    "a filter by the rank in an object": (
+        lambda group: read(
+            group, in_turn_by(streams.rows(40, 4), Namespace(rank=dist.get_rank(), world_size=2))
+        ),
         'pass sharding="none"',
     ),
     "ids of groups": (lambda group: read(group, Grouped()), "differ in the list dataset.groups"),

@@ -19,7 +19,7 @@ from types import CodeType, FunctionType
 from typing import Any
 
 from ray_torchsource._core.code import with_inner
-from ray_torchsource._core.held import held, is_users_file
+from ray_torchsource._core.held import attributes_of, held, is_users_file
 from ray_torchsource._core.seeding import RandomStream, generators_restored
 from ray_torchsource._reading.sameness.contents import settings, twin_of
 from ray_torchsource._reading.sameness.sample_digests import digest, fields_of
@@ -27,7 +27,9 @@ from ray_torchsource._reading.streams import Shard, read_shard
 
 _MOST_SAMPLES = 256
 _MOST_SECONDS = 2.0
-_RANK_WORDS = frozenset({"get_rank", "RANK", "SLURM_PROCID", "process_index", "get_world_rank"})
+_RANK_WORDS = frozenset(
+    {"get_rank", "RANK", "SLURM_PROCID", "process_index", "get_world_rank", "global_rank"}
+)
 
 
 def check(dataset: Any, seed: int, gather: Callable[[Any], list[Any]], *, may_look: bool) -> None:
@@ -99,6 +101,7 @@ def may_split_by_rank(code: object, rank: int, gather: Callable[[Any], list[Any]
 
 def _places_of(number: int, code: object) -> set[str]:
     places = set()
+    named = set(_users_words(code))
     for path, value, _ in held(code):
         found: dict[Any, Any] = value if type(value) is dict else {}
         if type(value) is FunctionType and is_users_file(value.__code__.co_filename):
@@ -108,16 +111,21 @@ def _places_of(number: int, code: object) -> set[str]:
             found = {**value.keywords, **dict(enumerate(value.args))}
         elif callable(value) and not isinstance(value, type):
             found = getattr(value, "__dict__", {})
+        elif not isinstance(value, dict):  # Such as `args`, which holds the rank whether or not it is used.
+            found = {name: each for name, each in (attributes_of(value) or {}).items() if name in named}
         places |= {f"{path}.{name}" for name, each in found.items() if type(each) is int and each == number}
     return places
 
 
 def _names_a_rank(dataset: object) -> bool:
-    for _, value, _ in held(dataset):
-        is_users = type(value) is FunctionType and is_users_file(value.__code__.co_filename)
-        if is_users and not _RANK_WORDS.isdisjoint(_words(value.__code__)):
-            return True
-    return False
+    return not _RANK_WORDS.isdisjoint(_users_words(dataset))
+
+
+def _users_words(root: object) -> Iterator[str]:
+    """The names and texts in the user's functions that `root` holds."""
+    for _, value, _ in held(root):
+        if type(value) is FunctionType and is_users_file(value.__code__.co_filename):
+            yield from _words(value.__code__)
 
 
 def _words(code: CodeType) -> Iterator[str]:
