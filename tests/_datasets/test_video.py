@@ -142,6 +142,13 @@ def test_a_download_that_stopped_in_a_file_of_full_size_is_refused(name):
         sampled(content[: len(content) // 2].ljust(len(content), b"\0"), 1)
 
 
+def test_zeros_of_any_length_are_not_taken_for_the_tags_of_an_flv_file():
+    content = content_of("a.flv")
+    for more in range(15):  # An empty tag has 15 bytes.
+        with pytest.raises(OSError, match="cut off"):
+            sampled(content[: len(content) // 2].ljust(len(content) + more, b"\0"), 1)
+
+
 def test_a_sample_is_a_file_and_expands_to_its_frames(tmp_path):
     content = content_of("a.mp4")
     videos = rts.VideoFolder(

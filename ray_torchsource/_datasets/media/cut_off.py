@@ -167,7 +167,10 @@ def _end_of_flv(file: IO[bytes], size: int, head: bytes) -> int:
             return int(length)
     start = 13
     while start < size:
-        start += 15 + int.from_bytes(_read(file, start + 1, 3))
+        header = _read(file, start, 4)
+        if not header[0]:  # No kind of tag has this number.
+            raise cut_off(f"its content breaks off after {start:,} bytes")
+        start += 15 + int.from_bytes(header[1:])
     return start
 
 
