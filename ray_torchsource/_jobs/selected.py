@@ -80,6 +80,8 @@ class Selected(ReadsAhead):
     def read(self, positions: list[int], room: int | None = None) -> list[Any]:
         """As `SampleReader.read`."""
         indices = self._work.indices[positions].tolist()
+        if self._guesser is not None:  # Or the dataset might guess at samples that are not selected.
+            announce(self.dataset, indices)
         self._reader.batched = self.batched and len(indices) > 1 and self._has_shown_lists(indices)
         samples = self._reader.read(indices, partial(self._seeds, positions), room)
         if self._key_column is not None and Failure in set(map(type, samples)):

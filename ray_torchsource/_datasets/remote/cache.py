@@ -34,6 +34,8 @@ LEAST_LIMIT = 10**6
 _HEADER = struct.Struct("<QQ")
 _HEADER_BYTES = 4096
 _SLOT = struct.Struct("<8sQQ")
+# The halves of a key's hash: the tag of its slot, and a number that picks its bucket and seeds its checksum.
+_HASHES = struct.Struct("<8sQ")
 _SLOTS_PER_BUCKET = 16
 _BUCKET_BYTES = _SLOTS_PER_BUCKET * _SLOT.size
 _LIMIT_PER_BUCKET = 2**14
@@ -56,9 +58,6 @@ class _Layout(NamedTuple):
         # The file system needs room for the folder and for its own records of the file.
         spare = 2**14 + limit // 256
         return cls(limit, buckets, ring_start, limit - spare - ring_start)
-
-    def bucket_of(self, tag: bytes) -> int:
-        return _HEADER_BYTES + int.from_bytes(tag) % self.buckets * _BUCKET_BYTES
 
 
 class DiskCache:
@@ -83,13 +82,13 @@ class DiskCache:
                 ) from error
             self._warn(error)
 
-    def get(self, key: bytes, length: int) -> bytes | None:
-        """The `length` bytes that were put under this key, if they are still there."""
+    def get(self, keys: Sequence[bytes], lengths: Sequence[int]) -> list[bytes | None]:
+        """The bytes that were put under each key, of the length given for it, if they are still there."""
         try:
-            return self._file().get(key, length)
+            return self._file().get(keys, lengths)
         except OSError as error:
             self._warn(error)
-            return None
+            return [None] * len(keys)
 
     def put(self, entries: Sequence[tuple[bytes, bytes]]) -> None:
         """Adds pairs of a key and its bytes, as far as the disk takes them."""
@@ -154,20 +153,23 @@ class _CacheFile:
         self.writing = threading.Lock()
         self._layout, _ = self._read_header()
 
-    def get(self, key: bytes, length: int) -> bytes | None:
-        layout = self._layout
-        if layout is None:
-            return None
-        tag, seed = _hashes(key)
-        bucket = os.pread(self._descriptor, _BUCKET_BYTES, layout.bucket_of(tag))
-        found = bucket.find(tag)
-        if not 0 <= found <= len(bucket) - _SLOT.size:
-            return None
-        _, position, checksum = _SLOT.unpack_from(bucket, found)
-        content = os.pread(self._descriptor, length, layout.ring_start + position % layout.ring_bytes)
-        if xxh3_64_intdigest(content, seed) != checksum:
-            return None
-        return content
+    def get(self, keys: Sequence[bytes], lengths: Sequence[int]) -> list[bytes | None]:
+        contents: list[bytes | None] = [None] * len(keys)
+        if self._layout is None:
+            return contents
+        # The loop calls nothing of ours, since it takes a good part of a cached window's time.
+        _, buckets, ring_start, ring_bytes = self._layout
+        descriptor = self._descriptor
+        for number, digest in enumerate(map(xxh3_128_digest, keys)):
+            tag, seed = _HASHES.unpack(digest)
+            bucket = os.pread(descriptor, _BUCKET_BYTES, _HEADER_BYTES + seed % buckets * _BUCKET_BYTES)
+            found = bucket.find(tag)
+            if 0 <= found <= len(bucket) - _SLOT.size:
+                _, position, checksum = _SLOT.unpack_from(bucket, found)
+                content = os.pread(descriptor, lengths[number], ring_start + position % ring_bytes)
+                if xxh3_64_intdigest(content, seed) == checksum:
+                    contents[number] = content
+        return contents
 
     def set_limit(self, limit: int | None) -> None:
         with self._locked():
@@ -198,14 +200,13 @@ class _CacheFile:
         if len(content) > left_in_round:
             position += left_in_round
         self._write(content, layout.ring_start + position % layout.ring_bytes)
-        tag, seed = _hashes(key)
+        tag, seed = _HASHES.unpack(xxh3_128_digest(key))
         slot = _SLOT.pack(tag, position, xxh3_64_intdigest(content, seed))
-        self._write(slot, self._slot_for(layout, tag))
+        self._write(slot, self._slot_for(tag, _HEADER_BYTES + seed % layout.buckets * _BUCKET_BYTES))
         return position + len(content)
 
-    def _slot_for(self, layout: _Layout, tag: bytes) -> int:
-        """The slot that has this tag, or else an empty one, or else that of the bucket's oldest entry."""
-        start = layout.bucket_of(tag)
+    def _slot_for(self, tag: bytes, start: int) -> int:
+        """Of the bucket at `start`, the slot with this tag, or else an empty one, or else the oldest."""
         bucket = os.pread(self._descriptor, _BUCKET_BYTES, start).ljust(_BUCKET_BYTES, b"\0")
         ranks = [(held != tag, any(held), position) for held, position, _ in _SLOT.iter_unpack(bucket)]
         return start + ranks.index(min(ranks)) * _SLOT.size
@@ -247,12 +248,6 @@ class _CacheFile:
                 yield
             finally:
                 os.lockf(self._descriptor, os.F_ULOCK, 0)
-
-
-def _hashes(key: bytes) -> tuple[bytes, int]:
-    """Two halves of one hash: the tag that finds an entry, and the seed of its checksum."""
-    digest = xxh3_128_digest(key)
-    return digest[:8], int.from_bytes(digest[8:])
 
 
 def _free_the_parents_locks() -> None:

@@ -10,7 +10,7 @@ from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future
 from functools import cache, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from ray_torchsource._core.system import at_fork
@@ -26,6 +26,8 @@ LARGEST_REQUEST = 2**23
 _MOST_STARTED_BYTES = 2**26
 _MOST_RECENT_BYTES = 2**24
 _MOST_WAITING = 2**16
+# After so many ranges in a row from the disk cache, reading ahead costs more than it gains.
+_HITS_TO_REST = 1024
 _BOOKKEEPING_BYTES = 512  # What holding a range costs besides its own bytes.
 # Up to so many bytes between two ranges are cheaper to download than another request is.
 _LARGEST_GAP = 2**14
@@ -49,6 +51,11 @@ class Prefetcher:
     def __init__(self, files: Versions, disk: DiskCache | None) -> None:
         self._files = files
         self._disk = disk
+
+    @property
+    def is_resting(self) -> bool:
+        """Whether it ignores announcements, as it does while the disk cache has all that is read."""
+        return self._own().is_resting
 
     def announce(self, ranges: Iterable[Range]) -> None:
         """Starts to fetch ranges that will be read in about this order, as far as memory allows."""
@@ -77,8 +84,12 @@ class _ReadAhead:
         # Readers fetch some samples again to check them, and windows share the blocks of an index.
         self._recent: OrderedDict[Range, bytes] = OrderedDict()
         self._recent_bytes = 0
+        self._hits = 0  # In the disk cache, since the last miss.
+        self.is_resting = False
 
     def announce(self, ranges: Iterable[Range]) -> None:
+        if self.is_resting:
+            return
         with self._lock:
             for wanted in ranges:
                 if wanted not in self._started and wanted not in self._recent:
@@ -88,6 +99,11 @@ class _ReadAhead:
                 self._waiting.popitem()
 
     def read(self, ranges: Sequence[Range]) -> list[bytes]:
+        if self.is_resting:
+            cached: list[Any] = self._from_disk(ranges)
+            if None not in cached:
+                return cached
+            self.is_resting = False
         with self._lock:
             found = self._find(ranges)
         contents = {}
@@ -106,9 +122,14 @@ class _ReadAhead:
         with self._lock:
             self._finish(contents)
             self._start_waiting()
+            if self._hits >= _HITS_TO_REST + len(self._started):  # So all that is started is a hit too.
+                self._give_up()
+                self.is_resting = True
         # Not in the fetching threads, which would hold the cache's lock while they wait for the GIL.
         if self._disk is not None and fetched:
-            self._disk.put([(self._key(wanted), contents[wanted]) for wanted in fetched])
+            self._disk.put(
+                [(key, contents[wanted]) for key, wanted in zip(self._keys(fetched), fetched, strict=True)]
+            )
         return [contents[wanted] for wanted in ranges]
 
     def _find(self, ranges: Sequence[Range]) -> dict[Range, bytes | _Request]:
@@ -158,11 +179,12 @@ class _ReadAhead:
 
     def _start(self, ranges: list[Range]) -> None:
         uncached = []
-        for wanted in ranges:
-            content = None if self._disk is None else self._disk.get(self._key(wanted), wanted[2])
+        for wanted, content in zip(ranges, self._from_disk(ranges), strict=True):
             if content is None:
+                self._hits = 0
                 uncached.append(wanted)
             else:
+                self._hits += 1
                 self._started[wanted] = content
                 self._started_bytes += _cost(wanted)
         for (number, start, length), members in joined(uncached):
@@ -190,9 +212,14 @@ class _ReadAhead:
             oldest, _ = self._recent.popitem(last=False)
             self._recent_bytes -= _cost(oldest)
 
-    def _key(self, wanted: Range) -> bytes:
-        number, start, length = wanted
-        return b"%b %d %d" % (self._name_of(number), start, length)
+    def _from_disk(self, ranges: Sequence[Range]) -> list[bytes | None]:
+        if self._disk is None:
+            return [None] * len(ranges)
+        return self._disk.get(self._keys(ranges), [length for _, _, length in ranges])
+
+    def _keys(self, ranges: Sequence[Range]) -> list[bytes]:
+        name_of = self._name_of
+        return [b"%b %d %d" % (name_of(number), start, length) for number, start, length in ranges]
 
 
 def _cost(wanted: Range) -> int:

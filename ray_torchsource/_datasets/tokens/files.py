@@ -64,13 +64,9 @@ class TokenFile(NamedTuple):
                 f"of {self.dtype} take {expected:,} bytes, but it has {size:,}. Copy or write it again."
             )
 
-    def byte_range(self, start: int, count: int) -> tuple[int, int]:
-        """The offset and the length of `count` tokens, from the one at `start`."""
-        width = self.dtype.itemsize
-        return self.offset + start * width, count * width
-
     def read(self, start: int, count: int) -> np.ndarray:
-        return np.frombuffer(self.file.read_range(*self.byte_range(start, count)), self.dtype)
+        width = self.dtype.itemsize
+        return np.frombuffer(self.file.read_range(self.offset + start * width, count * width), self.dtype)
 
     def map(self) -> np.ndarray:
         """Maps a local file's tokens into memory, for as long as the array lives."""

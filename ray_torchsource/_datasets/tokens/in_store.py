@@ -23,6 +23,7 @@ class StoredTokens:
     """Reads those of a dataset's files that are not local, and passes over the others.
 
     Attributes:
+        prefetcher: What fetches the bytes.
         has_large_indexes: Whether finding a window's documents may take requests that were not announced.
     """
 
@@ -33,33 +34,45 @@ class StoredTokens:
         self._with_positions = with_positions
         self._width = width
         self._is_stored = [not file.file.is_local for file in files]
+        self._offsets = [file.offset for file in files]
+        self._dtypes = [file.dtype for file in files]
+        self._token_bytes = [file.dtype.itemsize for file in files]
         # The index of file n has the number len(files) + n.
         indexes = [file.listed.document_index if with_positions else None for file in files]
         versions = Versions([*(file.file for file in files), *indexes], asks=cache is not None)
-        self._prefetcher = Prefetcher(versions, cache)
+        self.prefetcher = Prefetcher(versions, cache)
         self.has_large_indexes = any(index and index.size > _LARGE_INDEX_BYTES for index in indexes)
 
     def announce(self, places: list[Place]) -> None:
         ranges = []
-        for number, start in self._stored(places):
-            ranges.append((number, *self._files[number].byte_range(start, self._width)))
-            if self._with_positions:
-                ranges += self._likely_blocks(number, start)
-        self._prefetcher.announce(ranges)
+        for window, (number, start) in zip(self._ranges(places), places, strict=True):
+            if self._is_stored[number]:
+                ranges.append(window)
+                ranges += self._likely_blocks(number, start) if self._with_positions else []
+        self.prefetcher.announce(ranges)
 
-    def read(self, places: list[Place]) -> dict[Place, np.ndarray]:
-        files = self._files
-        stored = self._stored(places)
-        ranges = [(number, *files[number].byte_range(start, self._width)) for number, start in stored]
-        contents = zip(stored, self._prefetcher.read(ranges), strict=True)
-        return {place: np.frombuffer(content, files[place[0]].dtype) for place, content in contents}
+    def read(self, places: list[Place]) -> list[np.ndarray | None]:
+        """Each window's tokens, or None for a local one."""
+        is_stored = self._is_stored
+        dtypes = self._dtypes
+        contents = iter(self.prefetcher.read([each for each in self._ranges(places) if is_stored[each[0]]]))
+        return [
+            np.frombuffer(next(contents), dtypes[number]) if is_stored[number] else None
+            for number, _ in places
+        ]
 
     def index_of(self, number: int) -> list[FetchedNumbers]:
         read = partial(self._read_index, number)
         return [FetchedNumbers(read, extent) for extent in index_extents(self._files[number])]
 
-    def _stored(self, places: list[Place]) -> list[Place]:
-        return [place for place in places if self._is_stored[place[0]]]
+    def _ranges(self, places: list[Place]) -> list[Range]:
+        offsets = self._offsets
+        sizes = self._token_bytes
+        width = self._width
+        return [
+            (number, offsets[number] + start * sizes[number], width * sizes[number])
+            for number, start in places
+        ]
 
     def _likely_blocks(self, number: int, start: int) -> list[Range]:
         file = self._files[number]
@@ -67,5 +80,5 @@ class StoredTokens:
         return [(len(self._files) + number, *block) for block in blocks]
 
     def _read_index(self, number: int, start: int, length: int) -> bytes:
-        (content,) = self._prefetcher.read([(len(self._files) + number, start, length)])
+        (content,) = self.prefetcher.read([(len(self._files) + number, start, length)])
         return content

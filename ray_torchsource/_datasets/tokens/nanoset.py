@@ -134,7 +134,8 @@ class Nanoset(Blend):
         return [{"input_ids": row, "position_ids": its} for row, its in zip(tokens, positions, strict=True)]
 
     def _announce(self, indices: Sequence[int]) -> None:
-        self._windows.announce(*self._locate(indices))
+        if self._windows.wants_announcements:
+            self._windows.announce(*self._locate(indices))
 
     def split(self, *fractions: float) -> tuple[Self, ...]:
         """Blends with these weights over disjoint tokens: each gets its fraction of every source, in order.

@@ -60,6 +60,10 @@ class Windows:
     def is_local(self) -> bool:
         return self._stored is None
 
+    @property
+    def wants_announcements(self) -> bool:
+        return self._stored is not None and not self._stored.prefetcher.is_resting
+
     def announce(self, sources: NDArray[np.int64], samples: NDArray[np.int64]) -> None:
         """Starts to fetch those of these windows that lie in a store."""
         if self._stored is not None:
@@ -69,21 +73,19 @@ class Windows:
         """Returns one row of tokens for each (source, sample)."""
         places = self._places(sources, samples)
         rows = np.empty((len(places), self._width), dtype=np.int64)
-        fetched = {} if self._stored is None else self._stored.read(places)
+        fetched = [None] * len(places) if self._stored is None else self._stored.read(places)
         # A view keeps its file open, so a large batch is copied in runs.
         for first in range(0, len(places), _OPEN_FILES):
             run = slice(first, first + _OPEN_FILES)
-            np.concatenate(self._views(places[run], fetched), out=rows[run].reshape(-1))
+            np.concatenate(self._views(places[run], fetched[run]), out=rows[run].reshape(-1))
         return rows
 
-    def _views(self, places: list[Place], fetched: dict[Place, np.ndarray]) -> list[np.ndarray]:
+    def _views(self, places: list[Place], fetched: Sequence[np.ndarray | None]) -> list[np.ndarray]:
         width = self._width
         tokens_of = self._tokens_of
-        if not fetched:
-            return [tokens_of(file)[start : start + width] for file, start in places]
         return [
-            fetched[file, start] if (file, start) in fetched else tokens_of(file)[start : start + width]
-            for file, start in places
+            tokens_of(file)[start : start + width] if window is None else window
+            for (file, start), window in zip(places, fetched, strict=True)
         ]
 
     def positions(

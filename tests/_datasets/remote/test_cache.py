@@ -30,7 +30,7 @@ def held(cache, numbers, length=4098):
     found = []
     for number in numbers:
         key, content = entry(number, length)
-        answer = cache.get(key, length)
+        (answer,) = cache.get([key], [length])
         assert answer in (None, content)
         if answer is not None:
             found.append(number)

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from ray_torchsource._datasets.files.file import fetch_all
 from ray_torchsource._datasets.remote import ranges
+from ray_torchsource._datasets.remote.cache import cache_from
 from ray_torchsource._datasets.remote.ranges import Prefetcher
 from tests import examples
 
@@ -90,6 +91,20 @@ def test_a_failure_is_raised_and_not_remembered():
         prefetcher.read(APART[:1])
     files.is_away = False
     assert prefetcher.read(APART) == bytes_of(APART)
+
+
+def test_it_rests_while_the_cache_has_everything_and_reads_ahead_again_after_a_miss(tmp_path, monkeypatch):
+    monkeypatch.setattr(ranges, "_HITS_TO_REST", 5)
+    files = InMemory()
+    Prefetcher(files, cache_from(tmp_path, "1MB")).read(APART[:20])
+    prefetcher = Prefetcher(files, cache_from(tmp_path, "1MB"))
+    resting = []
+    for number, wanted in enumerate(APART):
+        prefetcher.announce(APART[number : number + 3])
+        assert prefetcher.read([wanted]) == bytes_of([wanted])
+        resting.append(prefetcher.is_resting)
+    assert resting == [False] * 4 + [True] * 16 + [False] * 10
+    assert sorted(files.requests) == APART
 
 
 def test_threads_share_it():

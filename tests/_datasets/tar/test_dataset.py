@@ -273,3 +273,21 @@ def test_a_job_with_workers_over_s3_finishes_what_a_first_call_left(engine, s3, 
     result = run()
     assert result.new_rows == 100
     assert scores_of(result) == {f"{n // 100}.tar/{n:03d}": n for n in range(200)}
+
+
+@pytest.mark.release
+def test_a_rerun_with_workers_reads_no_range_outside_the_batch_that_it_checks(engine, bucket, tmp_path):
+    def run():
+        dataset = rts.TarDataset(bucket.uri(), transform=number_of)
+        options = {"engine": engine, "num_workers": 2, "batch_size": 8}
+        return rts.predict(torch.nn.Identity(), dataset, tmp_path / "out", **options)
+
+    for n in range(2):
+        bucket.put(f"{n}.tar", numbered(range(100 * n, 100 * n + 100), padding=5000))
+    assert run().new_rows == 200
+    bucket.proxy.reset_counts()
+    assert run().new_rows == 0
+    read = {
+        (name, at) for name, start, length in bucket.ranges() for at in range(start, start + length, 6656)
+    }
+    assert 0 < len(read) <= 8
