@@ -7,6 +7,7 @@ import re
 import shutil
 import subprocess
 import sys
+import tempfile
 
 import pytest
 
@@ -33,6 +34,14 @@ def blocks_of(page):
 
 def shown_in(page):
     return "".join(re.findall(r"(?ms)^```text\n(.*?)^```", page.read_text()))
+
+
+@pytest.fixture(autouse=True)
+def no_cluster_to_join(monkeypatch):
+    """A script without RAY_ADDRESS would join one that `ray start` has made on this machine."""
+    with tempfile.TemporaryDirectory(prefix="rts-") as folder:  # A socket's path must be short.
+        monkeypatch.setenv("RAY_TMPDIR", folder)
+        yield
 
 
 def printed_by(script, folder):

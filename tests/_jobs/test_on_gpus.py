@@ -5,8 +5,8 @@ import os
 import subprocess
 import sys
 import tempfile
-import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
@@ -130,14 +130,12 @@ def late_gpus(folder):
     cluster = Cluster(initialize_head=True, connect=True, head_node_args={"num_cpus": 1, "num_gpus": 0})
     logging.getLogger("ray_torchsource").addHandler(logging.FileHandler(folder / "log"))
     model = Together(folder / "a", 2)
-
-    def join():
+    with ThreadPoolExecutor(1) as thread:  # Only the main thread can start a node.
+        job = thread.submit(rts.predict, model, Filled(100, 2))
         wait_for_files(model.folder, 1)
         cluster.add_node(num_cpus=0, num_gpus=1)
         (model.folder / "joined").touch()
-
-    threading.Thread(target=join).start()
-    assert rts.predict(model, Filled(100, 2)).rows == 100
+    assert job.result().rows == 100
     assert (folder / "log").read_text().count('device="cuda"') == 1
     assert set(rts.predict(model, Filled(100, 2), device="cuda").to_arrow()["gpus"].to_pylist()) == {1}
     ray.shutdown()
@@ -151,5 +149,7 @@ def test_on_logical_gpus(check, tmp_path, monkeypatch):
     with tempfile.TemporaryDirectory(prefix="rts-") as folder:  # A socket's path must be short.
         monkeypatch.setenv("RAY_TMPDIR", folder)
         script = f"import pathlib, {__name__} as t; t.{check.__name__}(pathlib.Path({str(tmp_path)!r}))"
-        done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
+        done = subprocess.run(
+            [sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True, timeout=400
+        )
     assert done.returncode == 0, done.stderr[-4000:]
