@@ -8,11 +8,13 @@ both hold tensors and write to any in place.
 import dis
 import functools
 import re
+import sys
 from collections.abc import Iterator
-from types import FunctionType
+from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
-from torch import Tensor, nn
+import numpy as np
+from torch import Tensor, dtype, nn
 
 from ray_torchsource._core.code import (
     CALL_METHODS,
@@ -22,13 +24,14 @@ from ray_torchsource._core.code import (
     reached_methods,
     with_inner,
 )
+from ray_torchsource._core.held import held, is_users_file
 from ray_torchsource._core.torch_compat.models import (
     has_forward_hooks,
     is_compiled,
     own_values,
     with_children,
 )
-from ray_torchsource._core.tree import leaves
+from ray_torchsource._core.tree import is_dense, leaves
 from ray_torchsource._scoring.backend.purity import is_pure
 
 _LIBRARIES = ("torch.nn.", "torchvision.", "timm.", "transformers.")
@@ -41,6 +44,7 @@ _DRAWING_ONLY_IN_TRAINING = ("DropPath", "StochasticDepth")
 _OUTPUT_FIELDS = ("logits", "last_hidden_state", "pooler_output", "image_embeds", "text_embeds")
 # A model of transformers puts this keyword into its config for the length of a call.
 _KEPT_IN_THE_CONFIG = "is_causal"
+_UNCHANGEABLE = (tuple, type, FunctionType, BuiltinFunctionType, dtype)
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 
 
@@ -54,12 +58,42 @@ def is_reentrant(module: nn.Module) -> bool:
     return not (holds_tensors and any(map(_writes_in_place, methods)))
 
 
+def reaches(function: object, module: nn.Module) -> bool:
+    """Whether the user's function has a way to the module, or to a setting or a weight of it."""
+    parts = [module, *(part for layer in module.modules() for part in own_values(layer).values())]
+    changeable = {id(part) for part in parts if not (part is None or isinstance(part, _UNCHANGEABLE))}
+    memory = set(map(_memory_of, parts)) - {None}
+    for _, value, _ in held((function,)):
+        if id(value) in changeable or _memory_of(value) in memory:
+            return True
+        if isinstance(value, FunctionType) and _names_a_file_of_the_users(value):
+            return True
+    return False
+
+
+def _memory_of(value: Any) -> int | None:
+    """The address that a tensor shares with its views, and with NumPy's."""
+    while isinstance(value, np.ndarray):
+        value = value.base
+    if type(value) is nn.Parameter:
+        value = value.data
+    return value.untyped_storage().data_ptr() if is_dense(value) else None
+
+
+def _names_a_file_of_the_users(function: FunctionType) -> bool:
+    """Whatever such a module holds is within the function's reach."""
+    names = [name for code in with_inner(function.__code__) for name in code.co_names]
+    modules = [function.__globals__.get(name, sys.modules.get(name)) for name in names]
+    files = [vars(module).get("__file__") for module in modules if isinstance(module, ModuleType)]
+    return any(map(is_users_file, filter(None, files)))
+
+
 def _is_reentrant_layer(layer: nn.Module) -> bool:
     """Apart from its children."""
     if layer.training or is_compiled(layer) or has_forward_hooks(layer) or "forward" in vars(layer):
         return False
-    held = [value for name, value in vars(layer).items() if name not in _OF_EVERY_MODULE]
-    if any(map(_is_unknown_code, leaves(held))):
+    attributes = [value for name, value in vars(layer).items() if name not in _OF_EVERY_MODULE]
+    if any(map(_is_unknown_code, leaves(attributes))):
         return False
     cls: type = type(layer)
     if _is_a_librarys(cls):

@@ -122,22 +122,34 @@ def test_a_model_that_could_tell_gets_one_batch_at_a_time(callers, build):
     assert not in_replicas(callers)
 
 
-@pytest.mark.parametrize("change", ["weights", "hook"])
-def test_later_batches_see_what_postprocess_does_to_the_model(callers, change):
+@pytest.mark.parametrize("way", [lambda model: model[1].bias, lambda model: model[1].bias.data])
+def test_a_postprocess_that_can_change_the_model_leaves_it_one_batch_at_a_time(callers, way):
     def changing(model):
-        numbers = iter(range(1000))
+        bias = way(model)
 
         def postprocess(output, batch):
-            if next(numbers) == 5:
-                if change == "weights":
-                    model[1].bias.add_(1)
-                else:
-                    model.register_forward_hook(lambda layer, inputs, output: -output)
+            bias.data.add_(1)
             return output
 
         return {"model": model, "postprocess": postprocess}
 
-    np.testing.assert_allclose(predicted(**changing(network())), looped(**changing(network())), atol=1e-6)
+    np.testing.assert_allclose(predicted(**changing(network())), looped(**changing(network())), atol=1e-5)
+    assert not in_replicas(callers)
+
+
+def test_later_batches_see_a_hook_that_is_added_to_all_modules(callers, request):
+    numbers = iter(range(1000))
+    hooks = []
+
+    def postprocess(output, batch):
+        if next(numbers) == 5:
+            hooks.append(nn.modules.module.register_module_forward_hook(lambda _, __, output: 0 * output))
+        return output
+
+    expected = looped(network())
+    expected[6 * SIZE :] = 0
+    request.addfinalizer(lambda: hooks[0].remove())
+    np.testing.assert_allclose(predicted(network(), postprocess=postprocess), expected, atol=1e-6)
     assert in_replicas(callers)
 
 

@@ -32,7 +32,7 @@ from ray_torchsource._reading.basket import sample_bytes
 from ray_torchsource._scoring.adapters.module import Forward
 from ray_torchsource._scoring.inputs import Batch
 from ray_torchsource._scoring.process import resident_bytes
-from ray_torchsource._scoring.reentrancy import is_reentrant
+from ray_torchsource._scoring.reentrancy import is_reentrant, reaches
 from ray_torchsource._scoring.running import name_the_batch
 from ray_torchsource._scoring.scorer import Scorer
 
@@ -87,7 +87,7 @@ class Replicas:
         self._share = share
         self._rows = rows
         self._layers = [layer for module in scorer.adapter.modules() for layer in module.modules()]
-        self._is_allowed = share.total > 1 and _gains(scorer) and is_reentrant(scorer.adapter.model)
+        self._is_allowed = share.total > 1 and _gains(scorer) and _cannot_tell(scorer)
         self._state = state_of(self._layers) if self._is_allowed else None
         self._spare_bytes = 0.0
         self._growth: float | None = None  # The memory that the model takes for each byte of a batch.
@@ -203,6 +203,11 @@ def _gains(scorer: Scorer) -> bool:
         return False
     weights = sum(weight.numel() for weight in adapter.model.parameters() if not is_lazy(weight))
     return weights >= _LEAST_WEIGHTS and spare_memory() is not None
+
+
+def _cannot_tell(scorer: Scorer) -> bool:
+    model = scorer.adapter.model
+    return is_reentrant(model) and not reaches(scorer.adapter.calling.postprocess, model)
 
 
 @contextlib.contextmanager
