@@ -11,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -92,16 +92,16 @@ def _succeeds(check: Callable[[], object]) -> bool:
 
 
 @contextmanager
-def seaweedfs() -> Iterator[S3]:
-    """A real S3 server, which checks signatures."""
+def seaweedfs(address: str = "127.0.0.1", launcher: Sequence[str] = ()) -> Iterator[S3]:
+    """A real S3 server, which checks signatures. `launcher` is a command that runs it where `address` is."""
     names = [
         f"{server}.port{kind}" for server in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")
     ]
     ports = dict(zip(names, _free_ports(len(names)), strict=True))
-    command = [SEAWEEDFS, "server", "-s3", "-dir=.", "-ip=127.0.0.1", "-master.telemetry=false"]
+    command = [*launcher, SEAWEEDFS, "server", "-s3", "-dir=.", f"-ip={address}", "-master.telemetry=false"]
     command += ["-s3.port.iceberg=0", "-master.volumeSizeLimitMB=256", "-volume.max=64"]
     command += [f"-{name}={port}" for name, port in ports.items()]
-    s3 = S3(f"http://127.0.0.1:{ports['s3.port']}")
+    s3 = S3(f"http://{address}:{ports['s3.port']}")
 
     def takes_an_upload() -> bool:
         """It answers some 20 s before it makes room for objects."""

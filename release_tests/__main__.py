@@ -11,7 +11,7 @@ from pathlib import Path
 
 from devtools.loopback import ROOT
 from release_tests import namespaces
-from release_tests.steps import FAULTS, JOBS, NEED_HOSTS, SEAWEEDFS
+from release_tests.steps import FAULTS, JOBS, NEED_HOSTS
 
 _INTERRUPTED = 130
 
@@ -47,6 +47,8 @@ def main() -> int:
 
     obstacle = namespaces.why_not_allowed()
     if obstacle is None:
+        from devtools.stores import SEAWEEDFS  # Slow to import.
+
         if not SEAWEEDFS.exists():
             sys.exit(f"The S3 server {SEAWEEDFS} is missing. Install it with: make .venv/seaweedfs")
         command = namespaces.in_new_namespaces([*command, "--separate", *options.names])

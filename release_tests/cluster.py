@@ -7,12 +7,15 @@ import secrets
 import subprocess
 import sys
 import time
-from pathlib import Path
 
+from devtools.s3 import S3
 from release_tests import node
 from release_tests.namespaces import HEAD, Host
-from release_tests.seaweed import start_store
 from release_tests.steps import NODE_DISCOVERY_SECONDS
+
+STORE_NUMBER = 2  # The last part of its address.
+# A node gives up if its agent is slow to start, as it is while many others start on the same cores.
+_STARTING_AT_ONCE = 2
 
 
 class Cluster:
@@ -23,13 +26,13 @@ class Cluster:
         hosts: The worker hosts that are in the cluster now.
     """
 
-    def __init__(self, logs: Path) -> None:
+    def __init__(self, s3: S3) -> None:
+        self.s3 = s3
         self.hosts: list[Host] = []
-        self._numbers = itertools.count(2)
+        self._numbers = itertools.count(STORE_NUMBER + 1)
         os.environ["RAY_AUTH_MODE"] = "token"
         os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
         head = subprocess.Popen(_node_command(HEAD), stdout=subprocess.PIPE)
-        self.s3 = start_store(Host("store", next(self._numbers)), logs / "store.log")
         _wait_until_ready(head)
         _connect()
 
@@ -40,7 +43,8 @@ class Cluster:
             return
         while len(self.hosts) > count:
             self.remove(self.hosts[-1])
-        self.add(count - len(self.hosts))
+        while len(self.hosts) < count:
+            self.add(min(_STARTING_AT_ONCE, count - len(self.hosts)))
         if had_hosts:
             time.sleep(NODE_DISCOVERY_SECONDS)
 

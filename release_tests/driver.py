@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from devtools.loopback import confine
-from release_tests.namespaces import become_head
+from release_tests.namespaces import Host, become_head
 from release_tests.steps import FAULTS, JOBS, NEED_A_STORE
 from release_tests.summary import Result, has_missed, summarise, table
 
@@ -85,10 +85,13 @@ def main() -> int:
 
     # These import Ray and boto3, which must come after confine().
     if options.separate:
-        from release_tests.cluster import Cluster
+        from devtools.stores import seaweedfs
+        from release_tests.cluster import STORE_NUMBER, Cluster
 
-        cluster = Cluster(logs=options.out)
-        return run_steps(options, cluster.resize, cluster.s3, cluster)
+        store = Host("store", STORE_NUMBER)
+        with seaweedfs(store.address, store.launcher()) as s3:
+            cluster = Cluster(s3)
+            return run_steps(options, cluster.resize, s3, cluster)
 
     from devtools.s3 import s3_server
     from release_tests.local_cluster import local_cluster

@@ -75,15 +75,17 @@ class Host:
         peer = ["peer", "name", "eth0", "netns", str(self._process.pid)]
         _run("ip", "link", "add", self._port, "type", "veth", *peer)
         _run("ip", "link", "set", self._port, "master", _BRIDGE, "up")
-        _run(*self._inside(["ip", "address", "add", f"{self.address}/24", "dev", "eth0"]))
-        _run(*self._inside(["ip", "link", "set", "eth0", "up"]))
+        _run(*self.launcher(), "ip", "address", "add", f"{self.address}/24", "dev", "eth0")
+        _run(*self.launcher(), "ip", "link", "set", "eth0", "up")
 
     def start(
         self, command: Sequence[str], variables: Mapping[str, str] | None = None, **options: object
     ) -> subprocess.Popen:
         """Starts a program on this host, in its /tmp. The `options` are those of `Popen`."""
         environment = {**os.environ, **(variables or {})}
-        return subprocess.Popen(self._inside(command), env=environment, stdin=subprocess.DEVNULL, **options)
+        return subprocess.Popen(
+            [*self.launcher(), *command], env=environment, stdin=subprocess.DEVNULL, **options
+        )
 
     def cut_link(self) -> None:
         """Pulls the cable. The host's programs go on, and no peer is told."""
@@ -94,10 +96,11 @@ class Host:
         self._process.kill()
         self._process.wait()
 
-    def _inside(self, command: Sequence[str]) -> list[str]:
+    def launcher(self) -> list[str]:
+        """The start of a command line that runs the rest on this host."""
         pid = self._process.pid
         processes = f"--pid=/proc/{pid}/ns/pid_for_children"
-        return ["nsenter", f"--target={pid}", *_NAMESPACES, processes, "env", "--chdir=/tmp", *command]
+        return ["nsenter", f"--target={pid}", *_NAMESPACES, processes, "env", "--chdir=/tmp"]
 
 
 def _become_host(name: str, kept: Sequence[Path] = ()) -> None:

@@ -1,10 +1,7 @@
 """The jobs and the faults, each with its flags for a full run and for a small one."""
 
-import sys
-from pathlib import Path
 from typing import NamedTuple
 
-SEAWEEDFS = Path(sys.prefix, "seaweedfs", "bin", "weed")
 # Once Ray Data has run, it looks for new nodes only every 20 s.
 NODE_DISCOVERY_SECONDS = 21
 
