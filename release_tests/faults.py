@@ -42,6 +42,8 @@ def link_down(options: argparse.Namespace, cluster: Cluster) -> job.Result:
     """One host goes silent. Its peers get no reset, so only their timeouts tell them."""
     victim = cluster.hosts[0]
     figures = _score(options, cluster, victim.cut_link)
+    # Rows from before the fault may be saved after it, and must not make the pause look shorter.
+    figures["longest_pause_seconds"] = figures["pause_ends_after_seconds"]
     cluster.remove(victim)
     return figures
 
@@ -127,11 +129,13 @@ def _run_with_fault(
     scored = scoring.checked(out, rows)
     if not moments or scored.times[-1] < moments[0]:
         raise AssertionError(f"The job was done before the fault, so raise --rows: {scored.rows_by_host}.")
+    pauses = np.diff([*moments, ended])
     return {
         "rows": rows,
         "seconds": ended - started,
         "fault_after_seconds": moments[0] - started,
-        "longest_pause_seconds": float(np.diff([*moments, ended]).max()),
+        "longest_pause_seconds": float(pauses.max()),
+        "pause_ends_after_seconds": float(pauses[: pauses.argmax() + 1].sum()),
         "rows_by_host": scored.rows_by_host,
     }
 
