@@ -10,6 +10,7 @@ Arrow lists, writes and deletes. Two things are done without it:
 
 import contextlib
 import threading
+import time
 from email.utils import parsedate_to_datetime
 from functools import lru_cache
 from typing import Any
@@ -140,14 +141,14 @@ class S3Client(EtagClient):
             base = _bucket_url(bucket, options["region"], options["scheme"], options["endpoint_override"])
         if _is_behind_a_proxy(base):
             return None
-        request = AWSRequest("GET", base + quote(key), headers)
+        url = base + quote(key)
         if keys := self._keys():
-            S3SigV4Auth(keys, "s3", options["region"]).add_auth(request)
+            headers = headers | _signature(url, keys, options["region"], int(time.time() // 60))
         try:
             response = self._pool.urlopen(
                 "GET",
-                request.url,
-                headers=dict(request.headers.items()),
+                url,
+                headers=headers,
                 timeout=_TIMEOUT,
                 retries=False,
                 redirect=False,
@@ -162,6 +163,14 @@ class S3Client(EtagClient):
         if response.status in (200, 206):
             self._get_works = True
         return response
+
+
+@lru_cache(maxsize=4096)
+def _signature(url: str, keys: ReadOnlyCredentials, region: str, minute: int) -> dict[str, str]:
+    """The headers that sign a GET. S3 takes them for any range and for minutes, so reads share them."""
+    request = AWSRequest("GET", url)
+    S3SigV4Auth(keys, "s3", region).add_auth(request)
+    return dict(request.headers.items())
 
 
 @lru_cache
