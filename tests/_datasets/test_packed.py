@@ -1,4 +1,5 @@
 import random
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader, Subset, default_collate
 
 import ray_torchsource as rts
+from ray_torchsource._datasets.ahead import Guesser, ReadsAhead
 from tests import examples
 
 
@@ -151,6 +153,19 @@ def test_a_blend_of_packed_sources_resumes_with_each_example_once():
     batches += resumed
     starts = [batch["input_ids"][batch["position_ids"] == 0] for batch in batches]
     assert sorted(torch.cat(starts).tolist()) == list(range(1, 25))
+
+
+def test_a_dataset_in_a_store_is_told_of_the_examples_of_later_rows():
+    class InAStore(ReadsAhead, list):
+        def _announce(self, indices):
+            announced.update(indices)
+
+    announced = set()
+    source = InAStore(of_lengths([2] * 40))
+    source._guesser = Guesser()
+    loader = rts.setup_dataloader(DataLoader(rts.Packed(source, 4), 2, shuffle=True))
+    read = [batch["input_ids"].unique() - 1 for batch in islice(loader, 3)]
+    assert announced > set(torch.cat(read).tolist())
 
 
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])

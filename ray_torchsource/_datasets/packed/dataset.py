@@ -12,6 +12,7 @@ from torch.utils.data import Dataset
 from ray_torchsource._core.checks import whole_number
 from ray_torchsource._core.held import held
 from ray_torchsource._core.seeding import RandomStream, generators_restored
+from ray_torchsource._datasets.ahead import Guesser, ReadsAhead, announce, reads_ahead
 from ray_torchsource._datasets.blend.dataset import Blend
 from ray_torchsource._datasets.kinds import MapStyle, is_map_style
 from ray_torchsource._datasets.packed.examples import fetch_examples
@@ -21,7 +22,7 @@ NO_LOSS = -100  # The label that torch's cross entropy ignores.
 _MEASURED_AT_ONCE = 1024
 
 
-class Packed(Dataset[dict[str, torch.Tensor]]):
+class Packed(ReadsAhead, Dataset[dict[str, torch.Tensor]]):
     """Rows of `length` tokens, each filled with whole examples, for fine-tuning a causal language model.
 
     A row has `input_ids`, `labels` and `position_ids`. The positions restart at each example, which is how a
@@ -53,6 +54,8 @@ class Packed(Dataset[dict[str, torch.Tensor]]):
             self._lengths = _given_lengths(lengths, len(dataset))
             _check_none_is_too_long(self._lengths, self.length)
         self._plan = plan_rows(self._lengths, self.length)
+        if reads_ahead(dataset):
+            self._guesser = Guesser()
 
     def __repr__(self) -> str:
         rows = f"{len(self):,} rows of {self.length:,} tokens"
@@ -66,6 +69,7 @@ class Packed(Dataset[dict[str, torch.Tensor]]):
         labels = np.full(self.length, NO_LOSS, np.int64)
         position_ids = np.empty(self.length, np.int64)
         indices = self.examples_of(index)
+        self._guess_after([index])
         start = 0
         for number, example in zip(indices, fetch_examples(self.dataset, indices), strict=True):
             self._check_fits(number, len(example.input_ids))
@@ -102,6 +106,9 @@ class Packed(Dataset[dict[str, torch.Tensor]]):
         row = operator.index(index) % len(self)
         start, end = self._plan.bounds[row : row + 2]
         return self._plan.examples[start:end].tolist()
+
+    def _announce(self, indices: Sequence[int]) -> None:
+        announce(self.dataset, [number for index in indices for number in self.examples_of(index)])
 
     def _check_fits(self, number: int, found: int) -> None:
         planned = self._lengths[number]
