@@ -10,6 +10,8 @@ from traceback import walk_stack
 from types import CodeType, FrameType
 from typing import Any, TypeVar
 
+from ray_torchsource._core.collecting import not_collecting
+
 logger = logging.getLogger(__name__)
 
 PATIENCE_SECONDS = 60.0
@@ -47,7 +49,11 @@ def _watch() -> None:
 
 
 def _in_progress() -> Iterator[tuple[FrameType, str, str]]:
-    for innermost in sys._current_frames().values():
+    # Python 3.11 may collect garbage inside this call, while it holds the lock on its list of threads. A
+    # finalizer that then lets another thread start or end would hang the whole process.
+    with not_collecting():
+        frames = sys._current_frames()
+    for innermost in frames.values():
         frame = next((frame for frame, _ in walk_stack(innermost) if frame.f_code in _NAMERS), None)
         if frame is not None:
             try:
