@@ -1,8 +1,8 @@
 import subprocess
 import sys
 
-# The collector is set to start at the first frame object that the watcher's look makes. The finalizer then lets
-# a thread end, which needs the lock that the interpreter holds during that look.
+# The collector is set to start at the first frame object that the watcher's look makes. The finalizer then
+# lets a thread end, which needs the lock that the interpreter holds during that look.
 GARBAGE_DURING_A_LOOK = """
 import gc, sys, threading, time
 from ray_torchsource._core import hangs

@@ -1,6 +1,7 @@
 """Audio and video files, as FFmpeg writes them."""
 
 import io
+import os
 from fractions import Fraction
 
 import av
@@ -57,4 +58,7 @@ def video(
             frame.time_base = 1 / Fraction(rate)
             output.mux(stream.encode(frame))
         output.mux(stream.encode(None))
+    if codec == "libsvtav1" and hasattr(os, "sched_setscheduler"):
+        # As root, this encoder gives its caller real-time priority, which would starve all other tests.
+        os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
     return file.getvalue()
