@@ -1,14 +1,17 @@
-"""`BatchPredictor` on CPUs, against the same job written by hand.
+"""Scoring on Ray's CPUs, by `BatchPredictor` and by `engine="ray"`, against the same job written by hand.
 
-Every side normalises uint8 images, runs the same model at the same batch size, and hands all logits to
-the driver, where they are checked equal. Ray builds an actor pool for each pass, so a Ray peer's time
-includes starting its actors. Ours scores in tasks, whose workers outlive a pass, and loads the model in each.
+- Whole jobs: from the start of a process to Parquet, on the photos of the suite `jobs`. Each side on Ray
+  starts its own. predicting_sides.py has our program, and sides.py the peers'.
 
+The rest are warm, on one cluster. Every side normalises uint8 rows and runs the same model at the same batch
+size, and their outputs are checked equal. Ours scores in tasks, and loads the model in each pass.
+
+- End to end: from a planned read of a PyTorch dataset to all logits in the driver, against a `DataLoader`
+  loop at its best number of workers.
 - Typed data: both sides read the same blocks from the object store. The peer is an actor class with one
   actor per CPU, weights in the object store, zero-copy batches, one torch thread and `inference_mode`.
-  It leaves the C allocator at its defaults, which `predict` does not.
-- End to end: from a PyTorch dataset. `ray.data.from_torch` is too slow per row for the MLP's full size,
-  so that pair scores fewer rows, and starting the actors is much of its time.
+  Ray starts its actors in each pass. It leaves the C allocator at its defaults, which `predict` does not.
+- The Ray engine: one call of `predict` or `export`, against a loop that writes one Parquet file.
 - Memory: a scoring actor's peak resident memory, with a preprocessor that allocates 1 MB per row.
 """
 
@@ -17,10 +20,11 @@ import logging
 import math
 import os
 import re
+import tempfile
 import time
 import warnings
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -29,7 +33,12 @@ import ray
 import torch
 
 import ray_torchsource as rts
+from benchmarks import predicting_sides
 from benchmarks.harness import Row, race
+from benchmarks.jobs import PEERS, PHOTOS
+from benchmarks.processes import in_a_process, timed
+from benchmarks.sides import gathered, write
+from devtools.models import RESNET
 
 
 class Photos(torch.utils.data.Dataset):
@@ -69,8 +78,7 @@ class Job:
     model: torch.nn.Module
     dataset: type
     rows: int
-    rows_for_ray: int
-    batch_size: int
+    batch_size: int | None
     passes: int
 
 
@@ -89,12 +97,9 @@ class ByHand:
         self.model = ray.get(model).eval()
 
     def __call__(self, batch):
-        if "item" in batch:
-            images, index = torch.utils.data.default_collate([tuple(item) for item in batch["item"]])
-        else:
-            images, index = torch.from_numpy(batch["image"]), batch["index"]
+        images = torch.from_numpy(batch["image"])
         with torch.inference_mode():
-            return {"predictions": self.model(scale(images)).numpy(), "index": np.asarray(index)}
+            return {"predictions": self.model(scale(images)).numpy(), "index": batch["index"]}
 
 
 def summary(batches):
@@ -123,12 +128,12 @@ def cpus():
     return int(ray.cluster_resources()["CPU"])
 
 
-def ours(job, data):
+def ours(job, data, **options):
     checkpoint = rts.TorchCheckpoint.from_model(job.model, preprocessor=rts.BatchMapper(normalise, "torch"))
     scores = rts.BatchPredictor.from_checkpoint(checkpoint).predict(
-        data, feature_columns=["image"], keep_columns=["index"], batch_size=job.batch_size
+        data, feature_columns=["image"], keep_columns=["index"], batch_size=job.batch_size, **options
     )
-    return consume(scores)
+    return summary(scores.iter_batches(batch_size=None))
 
 
 def by_hand(job, data, actors):
@@ -173,20 +178,74 @@ def over_typed_data(job):
 
 
 def end_to_end(job):
-    # Ray's read does not fuse into the actors, so a pool that held every CPU would hang.
-    actors = ray.data.ActorPoolStrategy(min_size=max(1, cpus() - 1), max_size=cpus())
-    rays = {"ray": partial(by_hand, job, ray.data.from_torch(job.dataset(job.rows_for_ray)), actors)}
+    data = read(job, job.rows)
+    size = job.batch_size // 4
+    our_sides = {
+        "ours": partial(ours, job, data),
+        "smaller": partial(ours, job, data, preprocess_batch_size=size),
+        "default": partial(ours, replace(job, batch_size=None), data),
+    }
+    hows = {"ours": "", "smaller": f", `preprocess_batch_size={size}`", "default": ", no `batch_size`"}
+    if job.rows <= size:  # They would all be the same.
+        our_sides = {"ours": our_sides["ours"]}
     loops = {f"num_workers={n}": partial(plain_loop, job, n) for n in (0, cpus())}
-
-    def against(rows, peers):
-        return race({"ours": partial(ours, job, read(job, rows)), **peers}, passes=1, warm=0, same=same)
-
-    together = job.rows == job.rows_for_ray
-    seconds = against(job.rows, loops | rays if together else loops)
+    seconds = race(our_sides | loops, passes=job.passes, same=same)
     best = min(loops, key=seconds.get)
-    yield ratio(f"{job.name}, end to end, against a DataLoader loop ({best})", job.rows, seconds, best)
-    seconds = seconds if together else against(job.rows_for_ray, rays)
-    yield ratio(f"{job.name}, end to end, against ray.data.from_torch", job.rows_for_ray, seconds, "ray")
+    for side in our_sides:
+        workload = f"{job.name} on {job.rows:,} rows{hows[side]}, against the plain loop"
+        detail = f"{seconds[side]:.3g} s against {seconds[best]:.3g} s with {best}"
+        yield Row(workload, seconds[best] / seconds[side], target=1, detail=detail)
+
+
+class Scaled(torch.nn.Sequential):
+    def forward(self, images):
+        return super().forward(images / 255)
+
+
+class Columns(Vectors):
+    """Under the name by which written outputs are compared."""
+
+    def __getitem__(self, index):
+        return {"predictions": self.store[index % 1024]}
+
+
+def loop_that_predicts(model, dataset, out):
+    with torch.inference_mode():
+        batches = torch.utils.data.DataLoader(dataset, 256)
+        rows = gathered((model(images) for images, _ in batches), len(dataset))
+    write(out, np.arange(len(rows)), rows)
+
+
+def loop_that_exports(dataset, out):
+    batches = torch.utils.data.DataLoader(dataset, 256)
+    rows = gathered((batch["predictions"] for batch in batches), len(dataset))
+    write(out, np.arange(len(rows)), rows)
+
+
+def on_the_ray_engine(job, rows, scratch):
+    model = Scaled(*job.model)
+    calls = {
+        f"`predict` of the {job.name}": (rts.predict, loop_that_predicts, model, Vectors(rows)),
+        "`export`": (rts.export, loop_that_exports, Columns(rows)),
+    }
+    for name, (call, loop, *arguments) in calls.items():
+        runs = {engine: partial(call, *arguments, engine=engine) for engine in ("ray", "local")}
+        runs["loop"] = partial(loop, *arguments)
+        seconds = timed(runs, scratch, passes=min(3, job.passes), warm=1, tolerance=1e-5)
+        detail = f"the local engine {seconds['local']:.2g} s; the plain loop {seconds['loop']:.2g} s"
+        yield Row(f"{name} on {rows:,} rows, on Ray", seconds["ray"], " s", detail=detail)
+
+
+def whole_job(title, model, count, targets, scratch):
+    """`targets` is by peer."""
+    photos = PHOTOS.make(scratch, count)
+    runs = {peer: partial(in_a_process, peer, model, photos) for peer in targets}
+    runs["ours"] = partial(in_a_process, "batch_predictor", model, photos, module=predicting_sides.__name__)
+    seconds = timed(runs, scratch, passes=1, tolerance=PHOTOS.tolerance)
+    for peer, target in targets.items():
+        detail = f"{seconds['ours']:.1f} s against {seconds[peer]:.1f} s"
+        workload = f"{title} {count:,} JPEGs, against {PEERS[peer]}"
+        yield Row(workload, seconds[peer] / seconds["ours"], target=target, detail=detail)
 
 
 def allocate(batch):
@@ -228,23 +287,39 @@ def jobs(quick):
     resnet = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
     torch.manual_seed(0)
     mlp = torch.nn.Sequential(torch.nn.Linear(784, 256), torch.nn.ReLU(), torch.nn.Linear(256, 10)).eval()
-    photos, vectors, few = (8, 2048, 256) if quick else (384 * cpus(), 524_288 * cpus(), 2048)
     return [
-        Job("ResNet-18", resnet, Photos, photos, photos, 16, passes=1 if quick else 3),
-        Job("MLP", mlp, Vectors, vectors, few, 1024, passes=1 if quick else 9),
+        Job("ResNet-18", resnet, Photos, 8 if quick else 384 * cpus(), 16, passes=1 if quick else 3),
+        Job("MLP", mlp, Vectors, 2048 if quick else 2**20, 1024, passes=1 if quick else 3),
     ]
 
 
-def run(quick: bool) -> Iterable[Row]:
+def start_ray():
     ray.init(num_cpus=len(os.sched_getaffinity(0)), include_dashboard=False, logging_level=logging.ERROR)
     ray.data.DataContext.get_current().enable_progress_bars = False
     logging.getLogger("ray.data").setLevel(logging.ERROR)
-    try:
-        resnet, mlp = jobs(quick)
-        warm_up(mlp)
-        for job in [mlp] if quick else [resnet, mlp]:
-            yield over_typed_data(job)
-            yield from end_to_end(job)
-        yield from memory([256] if quick else [1024, 256, 16], batch_size=1024)
-    finally:
-        ray.shutdown()
+
+
+def warm_rows(quick, scratch):
+    resnet, mlp = jobs(quick)
+    warm_up(mlp)
+    for rows in mlp.rows, 100:
+        yield from end_to_end(replace(mlp, rows=rows))
+    for rows in [100] if quick else [100, 100_000]:
+        yield from on_the_ray_engine(mlp, rows, scratch)
+    for job in [mlp] if quick else [resnet, mlp]:
+        yield over_typed_data(job)
+    yield from memory([256] if quick else [1024, 256, 16], batch_size=1024)
+
+
+def run(quick: bool) -> Iterable[Row]:
+    share = 100 if quick else 1
+    with tempfile.TemporaryDirectory() as name:
+        scratch = Path(name)
+        yield from whole_job("ResNet-18 on", RESNET, 4000 // share, {"loop": 1.8, "ray_data": 1.6}, scratch)
+        yield from whole_job("ResNet-18 on", RESNET, 100, {"loop": None, "ray_data": None}, scratch)
+        yield from whole_job("Decoding", "decode", 20_000 // share, {"loop": 1.5}, scratch)
+        start_ray()
+        try:
+            yield from warm_rows(quick, scratch)
+        finally:
+            ray.shutdown()

@@ -24,9 +24,9 @@ def outputs(out: Path) -> np.ndarray:
     table = pq.read_table(out, columns=["key", "predictions"])
     names = [str(key).rpartition("/")[2].zfill(16) for key in table["key"].to_pylist()]
     assert len(set(names)) == len(names)
-    return np.asarray(table["predictions"].combine_chunks().flatten()).reshape(len(names), -1)[
-        np.argsort(names)
-    ]
+    column = table["predictions"].combine_chunks()
+    lists = getattr(column, "storage", column)  # Ray's tensors are an extension type.
+    return np.asarray(lists.flatten()).reshape(len(names), -1)[np.argsort(names)]
 
 
 @functools.cache

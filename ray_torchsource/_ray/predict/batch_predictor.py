@@ -18,7 +18,7 @@ from ray_torchsource._ray.monitor.monitor import Monitor
 from ray_torchsource._ray.pools import Pool
 from ray_torchsource._ray.predict import arguments
 from ray_torchsource._ray.predict.blocks import PredictorRecipe, Scoring
-from ray_torchsource._ray.predict.calls import GPU_CALL_BYTES, GpuCalls
+from ray_torchsource._ray.predict.calls import ON_CPU, ON_GPU, BatchLimit, GpuCalls
 from ray_torchsource._ray.predict.mapping import asked_pool, gpu_actors, map_with_model
 from ray_torchsource._ray.predict.predictor import FunctionPredictor, Predictor
 from ray_torchsource._ray.predict.torch_predictor import TorchPredictor, as_torch_checkpoint
@@ -117,7 +117,8 @@ class BatchPredictor:
             data: A Ray dataset.
             feature_columns: The model's inputs, after preprocessing. All by default.
             keep_columns: Columns to copy into the result.
-            batch_size: The most rows in one call of the model. By default 256, and on GPUs at most 64 MiB.
+            batch_size: The most rows in one call of the model. By default 256, within 64 MiB on GPUs,
+                and within 6 MiB for a PyTorch model on CPUs.
             preprocess_batch_size: The most rows in one call of the preprocessor, or "block".
             min_scoring_workers: Score on a pool of at least this many actors, not in tasks.
             max_scoring_workers: The most workers.
@@ -142,7 +143,7 @@ class BatchPredictor:
             feature_columns=column_list("feature_columns", feature_columns),
             keep_columns=column_list("keep_columns", keep_columns) or (),
             predict_kwargs=predict_kwargs,
-            batch_bytes=GPU_CALL_BYTES if pool.gpus and batch_size is None else None,
+            limit=self._default_limit(pool) if batch_size is None else None,
         )
         if scoring.feature_columns == ():
             raise ValueError("feature_columns is empty. Name a column, or leave it out to use them all.")
@@ -183,6 +184,11 @@ class BatchPredictor:
             enough=enough,
         )
 
+    def _default_limit(self, pool: Pool) -> BatchLimit | None:
+        if pool.gpus:
+            return ON_GPU
+        return ON_CPU if issubclass(self._predictor_cls, TorchPredictor) else None
+
     def _predictor_parts(self, *, use_gpu: bool) -> tuple[type[Predictor], Any, dict[str, Any]]:
         """What a worker on any node needs to build the predictor."""
         kwargs = dict(self._predictor_kwargs)
@@ -219,7 +225,7 @@ def _gpu_calls(scoring: Scoring, pool: Pool) -> GpuCalls | None:
         return None
     chosen = [step.size for step in steps if step.is_chosen and isinstance(step.size, int)]
     batches = -(-max(chosen, default=1) // scoring.batch_size)
-    is_chosen = bool(chosen) or scoring.batch_bytes is None
+    is_chosen = bool(chosen) or scoring.limit is None
     return GpuCalls(batches * scoring.batch_size, is_chosen, gpu_actors(pool))
 
 

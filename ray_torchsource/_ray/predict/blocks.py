@@ -14,7 +14,7 @@ from ray_torchsource._core.errors import is_out_of_memory
 from ray_torchsource._core.timing import Stopwatch
 from ray_torchsource._ray import compat
 from ray_torchsource._ray.blocks.joining import concat, rebatch
-from ray_torchsource._ray.predict.calls import rows_within
+from ray_torchsource._ray.predict.calls import BatchLimit
 from ray_torchsource._ray.predict.outputs import rows_in, to_table
 from ray_torchsource._ray.predict.predictor import Predictor
 from ray_torchsource._ray.preprocess.stages import Stage, start_all
@@ -30,7 +30,7 @@ class Scoring:
     keep_columns: Sequence[str] = ()
     stages: Sequence[Stage] = ()
     predict_kwargs: Mapping[str, Any] = field(default_factory=dict)
-    batch_bytes: int | None = None  # The most, where the user has set no size.
+    limit: BatchLimit | None = None  # Where the user has set no size.
 
     def check_columns(self, present: Sequence[str]) -> None:
         for argument in ("feature_columns", "keep_columns"):
@@ -139,8 +139,8 @@ class BlockPredictor:
         if (first := next(tables, None)) is None:
             return
         size = scoring.batch_size
-        if scoring.batch_bytes is not None:
-            size = min(size, rows_within(scoring.batch_bytes, first))
+        if scoring.limit is not None:
+            size = min(size, scoring.limit.rows_of(first))
         yield from rebatch(chain([first], tables), size)
 
     def _joined(self, outputs: list[Any], kept: list[pa.Table], watch: Stopwatch) -> pa.Table:

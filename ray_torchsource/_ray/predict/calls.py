@@ -1,8 +1,9 @@
-"""How many rows go into one call of a GPU actor, for `BatchPredictor`."""
+"""How many rows go into a default batch, and into one call of a GPU actor, for `BatchPredictor`."""
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import pyarrow as pa
 import ray.data
@@ -13,6 +14,21 @@ from ray_torchsource._ray import compat
 GPU_BATCHES_PER_CALL = 4
 # Several calls for each GPU wait in the object store. This is also the most in a default batch.
 GPU_CALL_BYTES = 64 * 2**20
+
+
+class BatchLimit(NamedTuple):
+    """A default batch has at most `nbytes`, unless that leaves it fewer than `least_rows`."""
+
+    nbytes: int
+    least_rows: int
+
+    def rows_of(self, table: pa.Table) -> int:
+        return max(self.least_rows, rows_within(self.nbytes, table))
+
+
+ON_GPU = BatchLimit(GPU_CALL_BYTES, 1)
+# A larger batch is no faster there, and its activations may take gigabytes.
+ON_CPU = BatchLimit(6 * 2**20, 4)
 
 
 def rows_within(nbytes: float, table: pa.Table) -> int:

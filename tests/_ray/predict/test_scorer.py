@@ -15,7 +15,9 @@ from hypothesis import strategies as st
 import ray_torchsource as rts
 from ray_torchsource._core.timing import Stopwatch
 from ray_torchsource._ray.blocks.exporting import to_batch
+from ray_torchsource._ray.blocks.importing import from_batch
 from ray_torchsource._ray.predict.blocks import BlockPredictor, Scoring
+from ray_torchsource._ray.predict.calls import ON_CPU
 from ray_torchsource._ray.preprocess.stages import plan_stages
 from tests._ray.predict.models import Calling, Witness, add_feature
 
@@ -163,3 +165,10 @@ def test_a_batch_that_runs_out_of_memory_is_halved_and_that_is_said_once(caplog)
     assert caplog.text.count("ran out of memory") == 1
     answer = rts.TorchPredictor(Calling(fits_three)).predict(np.arange(7))
     assert answer["predictions"].tolist() == list(range(0, 14, 2))
+
+
+@pytest.mark.parametrize(("row_bytes", "size"), [(8, 8), (2**20 - 64, 6), (2**22, 4)])
+def test_a_default_batch_on_a_cpu_is_smaller_where_rows_are_large(row_bytes, size):
+    block = from_batch({"x": np.zeros((10, row_bytes), np.uint8)})
+    scores = score(Calling(lambda x: torch.full((len(x),), len(x))), block, 8, limit=ON_CPU)
+    assert scores["predictions"].to_pylist() == batch_sizes(10, size)
