@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 
 import ray_torchsource as rts
 from ray_torchsource._core.timing import Stopwatch
+from ray_torchsource._core.torch_compat import onednn
 from ray_torchsource._ray.blocks.exporting import to_batch
 from ray_torchsource._ray.blocks.importing import from_batch
 from ray_torchsource._ray.predict.blocks import BlockPredictor, Scoring
@@ -172,3 +173,27 @@ def test_a_default_batch_on_a_cpu_is_smaller_where_rows_are_large(row_bytes, siz
     block = from_batch({"x": np.zeros((10, row_bytes), np.uint8)})
     scores = score(Calling(lambda x: torch.full((len(x),), len(x))), block, 8, limit=ON_CPU)
     assert scores["predictions"].to_pylist() == batch_sizes(10, size)
+
+
+def convolutions():
+    return torch.nn.Sequential(*(torch.nn.Conv2d(3, 3, 3) for _ in range(4)), torch.nn.Flatten())
+
+
+@pytest.mark.skipif(not onednn.is_usable(), reason="needs an x86 CPU with AVX2")
+def test_a_worker_scores_a_convolutional_network_on_fused_kernels():
+    model = convolutions()
+    images = torch.rand(5, 3, 12, 12)
+    predictor = rts.TorchPredictor(model)
+    scores = to_batch(score(predictor, from_batch({"image": images})), "torch")
+    torch.testing.assert_close(scores["predictions"], model(images))
+    assert "fused convolutions" in predictor._scorer.adapter.backend.name
+
+
+def test_a_predictor_in_the_users_hands_follows_weights_that_change_between_calls():
+    model = convolutions()
+    images = torch.rand(5, 3, 12, 12)
+    predictor = rts.TorchPredictor(model)
+    predictor.predict(images.numpy())
+    model[0].weight.data.mul_(2)
+    scores = predictor.predict(images.numpy())
+    torch.testing.assert_close(torch.from_numpy(scores["predictions"]), model(images))
