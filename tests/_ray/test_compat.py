@@ -1,6 +1,7 @@
 import os
 import time
 import traceback
+from unittest.mock import Mock
 
 import pytest
 import ray
@@ -145,7 +146,7 @@ def test_an_error_that_ray_finds_missing_is_named(cluster):
     assert "KeyError: 'only in the retry'" in str(error)
 
 
-def test_the_executor_waits_briefly_only_for_a_few_steps_after_a_task_has_ended(cluster, monkeypatch):
+def test_the_executor_waits_briefly_after_a_task_has_ended_and_as_usual_after_the_pass(cluster, monkeypatch):
     waits, wait = [], ray.wait
 
     def noted(refs, **options):
@@ -157,8 +158,23 @@ def test_the_executor_waits_briefly_only_for_a_few_steps_after_a_task_has_ended(
     data = ray.data.range(8, override_num_blocks=8).map(lambda row: time.sleep(0.05) or row)
     data = compat.map_tables(data, lambda table: table, batch_size=None)
     assert len(data.take_all()) == 8
-    assert set(waits) == {0.1, 0.003} and waits.count(0.003) <= 8 * 4
+    assert min(waits) == 0.003 and 0.003 < max(waits) <= 0.1
     assert streaming_executor_state.WAIT_FOR_TASK_COMPLETION_TIMEOUT_S == 0.1
+
+
+@pytest.mark.parametrize(
+    ("tasks", "blocks", "step"), [(2, 4, 0.1), (2, 99, 0.05), (2, 10**6, 0.003), (100, 10**6, 0.1)]
+)
+def test_the_executors_steps_follow_the_pace_of_a_few_tasks_blocks(monkeypatch, tasks, blocks, step):
+    operator = Mock(get_active_tasks=lambda: [object()] * tasks)
+    operator._metrics.num_task_outputs_generated = blocks
+    clock = Mock(monotonic=Mock(side_effect=[0, 10]))
+    steps = []
+    monkeypatch.setattr(compat.pace, "time", clock)
+    monkeypatch.setattr(compat.pace, "is_gpu_stage", lambda operator: False)
+    monkeypatch.setattr(compat.pace, "_set_step", steps.append)
+    compat.pace.ShortenSteps().on_execution_step(Mock(_topology=[operator]))
+    assert steps == [pytest.approx(step)]
 
 
 def test_ray_datas_actors_can_be_started_ahead_of_a_pass(cluster):

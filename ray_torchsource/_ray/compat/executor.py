@@ -27,7 +27,7 @@ from ray.util.debug import log_once
 
 from ray_torchsource._ray.compat.errors import made_brief
 from ray_torchsource._ray.compat.feeding import FeedGpus
-from ray_torchsource._ray.compat.pace import EndTasksSoon, RefreshLimits
+from ray_torchsource._ray.compat.pace import RefreshLimits, ShortenSteps
 from ray_torchsource._ray.compat.plans import has_a_stage_of_ours, note_if_held_by_write
 from ray_torchsource._ray.compat.processes import take_notes, task_attempt
 from ray_torchsource._ray.compat.replays import forget_replays, replays_checked
@@ -63,7 +63,7 @@ class _WatchOurDatasets(Rule):
             callbacks = plan.context.custom_execution_callback_classes
             for callback in (
                 RefreshLimits,
-                EndTasksSoon,
+                ShortenSteps,
                 FeedGpus,
                 MakeRoomForRestarts,
                 _RaiseLostErrors,

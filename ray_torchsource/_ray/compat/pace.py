@@ -20,6 +20,7 @@ _USUAL_STEP_SECONDS = streaming_executor_state.WAIT_FOR_TASK_COMPLETION_TIMEOUT_
 _GPU_STEP_SECONDS = 0.02  # A GPU can be through all the calls that it was given within the usual one.
 _SHORT_STEP_SECONDS = 0.003
 _SHORT_STEPS = 4  # For each task, since one that a slow consumer holds up stays for long.
+_STEPS_PER_BLOCK = 2
 _FEW_TASKS = 16  # With more, some task is always ending, and the driver would never rest.
 
 
@@ -46,24 +47,35 @@ class RefreshLimits(ExecutionCallback):
         return True
 
 
-class EndTasksSoon(ExecutionCallback):
-    """Ray frees an ended task's core only some steps later, and each step waits for all the other tasks."""
+class ShortenSteps(ExecutionCallback):
+    """Each step of Ray's executor waits for all tasks, or for a tenth of a second. That idles cores twice.
+
+    An ended task's core is freed only some steps later. And a task stops once two of its blocks wait for the
+    executor, so quick blocks need quick steps.
+    """
 
     def __init__(self) -> None:
         self._steps: Counter[DataOpTask] = Counter()
+        self._began = time.monotonic()
 
     def on_execution_step(self, executor: Any) -> None:
         tasks = [task for op in executor._topology for task in op.get_active_tasks()]
         few = tasks if len(tasks) <= _FEW_TASKS else []
         ended = (task for task in few if isinstance(task, DataOpTask) and _has_ended(task))
         self._steps = Counter({task: self._steps[task] + 1 for task in ended})
-        is_short = any(steps <= _SHORT_STEPS for steps in self._steps.values())
-        if is_short:
-            _set_step(_SHORT_STEP_SECONDS)
-        elif any(map(is_gpu_stage, executor._topology)):
-            _set_step(_GPU_STEP_SECONDS)
-        else:
-            _set_step(_USUAL_STEP_SECONDS)
+        step = _USUAL_STEP_SECONDS
+        if any(map(is_gpu_stage, executor._topology)):
+            step = _GPU_STEP_SECONDS
+        if few:
+            step = min(step, self._seconds_per_block(executor) / _STEPS_PER_BLOCK)
+        if any(steps <= _SHORT_STEPS for steps in self._steps.values()):
+            step = _SHORT_STEP_SECONDS
+        _set_step(max(step, _SHORT_STEP_SECONDS))
+
+    def _seconds_per_block(self, executor: Any) -> float:
+        """In this pass so far. The block that is being made counts, so the first steps are short as well."""
+        blocks = sum(op._metrics.num_task_outputs_generated for op in executor._topology)
+        return (time.monotonic() - self._began) / (blocks + 1)
 
     def after_execution_succeeds(self, executor: Any) -> None:
         _set_step(_USUAL_STEP_SECONDS)
