@@ -29,7 +29,7 @@ from ray_torchsource._jobs.settings import Job
 from ray_torchsource._jobs.staging import StagedPart, Staging
 from ray_torchsource._jobs.survey import Inventory, Survey
 from ray_torchsource._jobs.work import Purpose, Source
-from ray_torchsource._jobs.writing import in_a_thread
+from ray_torchsource._jobs.writing import PART_BYTES, in_a_thread
 from ray_torchsource._ray import compat, whole
 from ray_torchsource._ray.pools import Pool
 from ray_torchsource._ray.predict.mapping import asked_pool, gpu_actors
@@ -49,7 +49,9 @@ _CPUS_PER_WRITER = 8
 _EXPANDED_IN_A_TASK = 256
 _TASKS_PER_CPU = 4
 _MOST_TASKS = 1000
-_DRIVERS_BYTES = 2**20  # A part this small is not worth a writer's process, which takes a second to start.
+# A part this small was cut by the clock, so such parts are few. A writer's task would start a process, and
+# Ray would then end a surplus worker, often one that holds the model.
+_DRIVERS_BYTES = PART_BYTES // 2
 
 
 class RayEngine:

@@ -1,5 +1,6 @@
 """What Ray Data runs to score a block: in an actor that holds the model, or in a task that caches it."""
 
+import atexit
 import gc
 import threading
 import time
@@ -104,6 +105,7 @@ class _Loaded:
 _models: dict[str, _Loaded] = {}
 _lock = threading.RLock()
 ON_EDITED_CODE.append(_models.clear)
+atexit.register(_models.clear)  # Closing a model needs modules that Python takes down after this.
 
 
 def score_in_task(stage: ModelStage, block: pa.Table) -> Iterator[pa.Table]:
