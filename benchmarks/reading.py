@@ -4,7 +4,7 @@ The loader's workers persist between passes. Its worker count is the fastest of 
 data. Both sides take batches of 256, and sum the labels and one pixel of every sample.
 
 Three passes warm each side, since it takes that many until every worker has mapped the object store's
-pages, and seven are timed. Where the samples are slow, one warms and three are timed.
+pages, and seven are timed. Where a pass is long, one warms and three are timed.
 Ours reads a `TensorDataset` so fast that its pass there is ten epochs. Both sides are given that
 dataset ready-made, since a factory would draw its random bytes again in each epoch.
 """
@@ -61,14 +61,14 @@ def compare(
     choices: Iterable[int],
     trial_rows: int,
     epochs: int = 1,
-    is_slow: bool = False,
+    is_long: bool = False,
     **options: int,
 ) -> Row:
     dataset = source() if callable(source) else source
     workers = best_workers(dataset, choices, trial_rows)
     peer, ours = loader(dataset, workers), through_ray(source, **options)
     sides = {"ours": lambda: {checksum(ours()) for _ in range(epochs)}, "peer": lambda: {checksum(peer)}}
-    seconds = race(sides, warm=1, passes=3) if is_slow else race(sides, warm=3, passes=7)
+    seconds = race(sides, warm=1, passes=3) if is_long else race(sides, warm=3, passes=7)
     seconds["ours"] /= epochs
     rate = {side: f"{len(dataset) / taken:,.0f}" for side, taken in seconds.items()}
     detail = f"{rate['ours']} rows/s; DataLoader with {workers} workers {rate['peer']}"
@@ -108,13 +108,15 @@ def run(quick: bool) -> Iterator[Row]:
         ray.init(include_dashboard=False)
         ray.data.DataContext.get_current().enable_progress_bars = False
         photos = partial(workloads.jpegs, folder)
-        yield compare("6,000 JPEGs, resized to 224", photos, 0.95, (0, 2, 4), 1024, is_slow=True)
+        yield compare("6,000 JPEGs, resized to 224", photos, 0.95, (0, 2, 4), 1024, is_long=True)
     yield compare("1.2 million floats", partial(workloads.Floats, small), 1.3, (0, 1, 2, 4), 200_000)
     tensors = workloads.in_memory(small)
-    yield compare("TensorDataset, given as an object", tensors, 15, (0, 1, 2, 4), 200_000, epochs=10)
+    yield compare(
+        "TensorDataset, given as an object", tensors, 15, (0, 1, 2, 4), 200_000, epochs=10, is_long=True
+    )
     waiting = partial(workloads.Waiting, 65_536 // scale)
     yield compare(
-        "5 ms wait, `io_threads=64`", waiting, 1.5, (32, 64), 16_384 // scale, is_slow=True, io_threads=64
+        "5 ms wait, `io_threads=64`", waiting, 1.5, (32, 64), 16_384 // scale, is_long=True, io_threads=64
     )
     once, tenfold = task_peak_mib(small // 4), task_peak_mib(10 * small // 4)
     yield Row(
