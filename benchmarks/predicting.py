@@ -289,7 +289,7 @@ def jobs(quick):
     mlp = torch.nn.Sequential(torch.nn.Linear(784, 256), torch.nn.ReLU(), torch.nn.Linear(256, 10)).eval()
     return [
         Job("ResNet-18", resnet, Photos, 8 if quick else 384 * cpus(), 16, passes=1 if quick else 3),
-        Job("MLP", mlp, Vectors, 2048 if quick else 2**20, 1024, passes=1 if quick else 3),
+        Job("MLP", mlp, Vectors, 2048 if quick else 2**19, 1024, passes=1 if quick else 3),
     ]
 
 
