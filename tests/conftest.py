@@ -60,7 +60,10 @@ def pytest_runtest_setup(item):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """`make test` runs two processes: one holds the cluster, and the other takes the tests that need none."""
+    """`make test` runs two processes, and only one of them holds a cluster.
+
+    The loader's tests are a third group, which evens the two out.
+    """
     for item in items:
         parameters = item.callspec.params if hasattr(item, "callspec") else {}
         if on_ray := "_ray" in item.fixturenames or parameters.get("engine") == "ray":
@@ -68,7 +71,8 @@ def pytest_collection_modifyitems(config, items):
             if item.get_closest_marker("release_on_ray"):
                 item.add_marker("release")
         if config.pluginmanager.hasplugin("xdist"):
-            item.add_marker(pytest.mark.xdist_group("ray" if on_ray else "no_ray"))
+            without_ray = "loader" if "_loader" in item.path.parts else "no_ray"
+            item.add_marker(pytest.mark.xdist_group("ray" if on_ray else without_ray))
 
 
 @pytest.fixture(scope="session")

@@ -250,7 +250,7 @@ def test_ranks_that_divide_a_queues_partitions_lose_nothing_to_a_look(on_real_ra
             queues[number % 2].put(number)
         options = {"sharding": "worker_info"}
         shares = on_real_ranks(2, lambda group: read(group, FromPartitions(queues), options, batch_size=10))
-    assert sorted(flat(shares)) == list(range(200))
+    assert sorted(flat(shares)) == list(range(200)), shares
 
 
 @pytest.mark.parametrize("peeker", [0, 1])
