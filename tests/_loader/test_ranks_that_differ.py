@@ -1,7 +1,9 @@
 """Real ranks whose data differs somewhere in the middle: each sample once, or a refusal on all of them."""
 
 import multiprocessing.managers
+import os
 import random
+import threading
 import time
 from argparse import Namespace
 from itertools import islice
@@ -237,6 +239,11 @@ def test_ranks_that_share_a_queue_get_all_of_it(on_real_ranks):
 
 
 class FromPartitions(FromAQueue):
+    def __init__(self, partitions):
+        super().__init__(partitions)
+        self.connection = threading.local()
+        self.connection.descriptor = os.getpid()
+
     def __iter__(self):
         worker = get_worker_info()
         for items in self.items[worker.id :: worker.num_workers] if worker else self.items:

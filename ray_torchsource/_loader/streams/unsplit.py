@@ -21,7 +21,7 @@ from typing import Any
 from ray_torchsource._core.code import with_inner
 from ray_torchsource._core.held import attributes_of, held, is_users_file
 from ray_torchsource._core.seeding import RandomStream, generators_restored
-from ray_torchsource._reading.sameness.contents import settings, twin_of
+from ray_torchsource._reading.sameness.contents import shared_settings, twin_of
 from ray_torchsource._reading.sameness.sample_digests import digest, fields_of
 from ray_torchsource._reading.streams import Shard, read_shard
 
@@ -36,7 +36,7 @@ def check(dataset: Any, seed: int, gather: Callable[[Any], list[Any]], *, may_lo
     """`may_look` says that the stream divides itself by the number of workers, as no queue does."""
     name = type(dataset).__name__
     lists, attributes, knows = zip(
-        *gather((listings(dataset), settings(dataset), _names_a_rank(dataset))), strict=True
+        *gather((listings(dataset), shared_settings(dataset), _names_a_rank(dataset))), strict=True
     )
     for theirs in lists:
         for path in theirs.keys() & lists[0].keys():

@@ -4,6 +4,7 @@ States hold the integers, so the indices that are fetched and the way that they 
 """
 
 import math
+import threading
 import zlib
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterator, Mapping
@@ -136,6 +137,18 @@ def is_opaque(samples: list[Any]) -> bool:
 def settings(dataset: object) -> int:
     """A digest of a dataset's attributes: the evidence that is left where its samples give none."""
     return _digest([fingerprint(getattr(dataset, "__dict__", None))]) // _FLOATS
+
+
+def shared_settings(dataset: object) -> int:
+    """As `settings`, without what each thread keeps for itself, such as its connection. No state holds it."""
+    kinds = [
+        type(value).__name__ for _, value, _ in held(dataset) if issubclass(type(value), threading.local)
+    ]
+    found = fingerprint(getattr(dataset, "__dict__", None))
+    locals_at = tuple(path for path, leaf in found.items() if leaf.exact in kinds)
+    return (
+        _digest([{path: leaf for path, leaf in found.items() if not path.startswith(locals_at)}]) // _FLOATS
+    )
 
 
 def outline(dataset: object) -> list[Any]:
