@@ -54,6 +54,11 @@ def held(root: object, *, stop_at: Callable[[Any], bool] | None = None) -> Itera
                     queue.append((f"{path}.{name}", value, depth + 1))
 
 
+def is_or_holds(root: object, kind: type) -> bool:
+    """Whether `root` is of this class, or wraps such an object at any depth."""
+    return isinstance(root, kind) or any(isinstance(value, kind) for _, value, _ in held(root))
+
+
 def _contents(value: Any) -> Iterable[tuple[object, Any]]:
     kind = type(value)
     if issubclass(kind, type):

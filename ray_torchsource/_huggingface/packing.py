@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from transformers import DataCollatorWithPadding, default_data_collator
 
-from ray_torchsource._core.held import held
+from ray_torchsource._core.held import is_or_holds
 from ray_torchsource._datasets.packed.dataset import NO_LOSS, Packed
 
 # An example's logits may move by this share of its changed neighbour's, since low precision rounds coarsely.
@@ -22,7 +22,7 @@ _SECOND_TOKENS = 4
 
 def is_packed(dataset: object) -> bool:
     """Whether this is a `Packed`, or wraps one as a `Subset` or a `Blend` does."""
-    return isinstance(dataset, Packed) or any(isinstance(part, Packed) for _, part, _ in held(dataset))
+    return is_or_holds(dataset, Packed)
 
 
 class PackedCollator:

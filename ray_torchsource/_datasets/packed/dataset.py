@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from torch.utils.data import Dataset
 
 from ray_torchsource._core.checks import whole_number
-from ray_torchsource._core.held import held
+from ray_torchsource._core.held import is_or_holds
 from ray_torchsource._core.seeding import RandomStream, generators_restored
 from ray_torchsource._datasets.ahead import Guesser, ReadsAhead, announce, reads_ahead
 from ray_torchsource._datasets.blend.dataset import Blend
@@ -75,14 +75,12 @@ class Packed(ReadsAhead, Dataset[dict[str, torch.Tensor]]):
             self._check_fits(number, len(example.input_ids))
             end = start + len(example.input_ids)
             input_ids[start:end] = example.input_ids
-            labels[start + 1 : end] = example.labels[
-                1:
-            ]  # The first would be predicted from the example before.
+            # The first token would be predicted from the example before.
+            labels[start + 1 : end] = example.labels[1:]
             position_ids[start:end] = np.arange(end - start)
             start = end
-        position_ids[start:] = np.arange(
-            self.length - start
-        )  # The padding is apart too, as one more example.
+        # The padding is apart too, as one more example.
+        position_ids[start:] = np.arange(self.length - start)
         return {
             "input_ids": torch.from_numpy(input_ids),
             "labels": torch.from_numpy(labels),
@@ -122,7 +120,7 @@ class Packed(ReadsAhead, Dataset[dict[str, torch.Tensor]]):
 def _check_dataset(dataset: Any) -> None:
     if isinstance(dataset, str | bytes | dict) or not is_map_style(dataset):
         raise TypeError(f"Packed needs a map-style dataset of examples, but got {dataset!r:.80}.")
-    if isinstance(dataset, Blend) or any(isinstance(part, Blend) for _, part, _ in held(dataset)):
+    if is_or_holds(dataset, Blend):
         raise TypeError(
             "A Blend cannot be packed, since each epoch gives its indices other examples. Pack each source, "
             "and blend those: Blend([Packed(a, length), Packed(b, length)], weights)."

@@ -36,9 +36,8 @@ class Threads:
             self._queue.put((answer, request))
             needs_another = self._count < min(self._most, len(self.unfinished))
             self._count += needs_another
-        if (
-            needs_another
-        ):  # `Thread.start` waits until the thread runs, which takes milliseconds on busy cores.
+        if needs_another:
+            # `Thread.start` waits until the thread runs, which takes milliseconds on busy cores.
             _thread.start_new_thread(self._serve, ())
         return answer
 

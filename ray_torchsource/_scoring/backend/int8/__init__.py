@@ -12,3 +12,4 @@ layer by its weight's name. A layer that it leaves out stays in float32.
 # A CPU without VNNI adds pairs of products in 16 bits. With larger weights that overflows: 2 * 255 * 64 fits.
 # Every CPU gets this limit, so that a job may go on, or have ranks, on any other.
 LARGEST_WEIGHT = 63
+TINY = 1e-30  # The least that anything is divided by.

@@ -13,6 +13,7 @@ from ray_torchsource._core.torch_compat import onednn
 from ray_torchsource._scoring.backend.arithmetic import Arithmetic
 from ray_torchsource._scoring.backend.convolutions import FloatKernel, Kernels, Packed
 from ray_torchsource._scoring.backend.fusing import Convolution
+from ray_torchsource._scoring.backend.int8 import TINY
 from ray_torchsource._scoring.backend.int8.arithmetic import Layers, named_weights
 from ray_torchsource._scoring.backend.int8.convolutions import Int8Kernel
 from ray_torchsource._scoring.backend.int8.linear import Int8Linear, smoothing_for
@@ -33,7 +34,7 @@ def _range_of(extremes: list[Tensor]) -> list[float]:
 
 
 def _error(found: Tensor, exact: Tensor) -> float:
-    return float((found - exact).norm() / exact.norm().clamp_min(1e-30))
+    return float((found - exact).norm() / exact.norm().clamp_min(TINY))
 
 
 class _SeenLinear:

@@ -11,17 +11,16 @@ from ray_torchsource._core.torch_compat import onednn
 from ray_torchsource._core.torch_compat.onednn import Grid, Int8Weight, Quantized
 from ray_torchsource._scoring.backend.convolutions import Packed, check_finite
 from ray_torchsource._scoring.backend.fusing import Convolution, as_pair
-from ray_torchsource._scoring.backend.int8 import LARGEST_WEIGHT
+from ray_torchsource._scoring.backend.int8 import LARGEST_WEIGHT, TINY
 from ray_torchsource._scoring.backend.int8.vectors import from_text
 
-_TINY = 1e-30
 _CORRECTIONS = 2  # Of the weights in one kernel. Few need more.
 
 
 def grid_for(least: float, most: float) -> Grid:
     """The one that spans these numbers. Zero is on it, since a convolution pads with that."""
     least = min(least, 0.0)
-    step = max(max(most, 0.0) - least, _TINY) / 255
+    step = max(max(most, 0.0) - least, TINY) / 255
     return Grid(step, round(-least / step))
 
 
@@ -67,7 +66,7 @@ def _rounded(weights: Tensor) -> Tensor:
 
 def _filters_of(convolution: Convolution, grid: Grid) -> _Filters:
     weight, bias = convolution.folded()
-    steps = weight.abs().amax((1, 2, 3)).clamp_min(_TINY) / LARGEST_WEIGHT
+    steps = weight.abs().amax((1, 2, 3)).clamp_min(TINY) / LARGEST_WEIGHT
     exact = weight.flatten(2) / steps[:, None, None]
     rounded = _rounded(exact)
     lost = (exact - rounded).sum(2) * steps[:, None]

@@ -5,9 +5,8 @@ from torch import Tensor
 
 from ray_torchsource._core.torch_compat import onednn
 from ray_torchsource._core.torch_compat.onednn import Grid, Quantized
-from ray_torchsource._scoring.backend.int8 import LARGEST_WEIGHT
+from ray_torchsource._scoring.backend.int8 import LARGEST_WEIGHT, TINY
 
-_TINY = 1e-30
 _CACHED_VALUES = 2**19  # For each thread.
 _LEAST_ROWS = 256  # Each step reads all the weights.
 _CENTRED = Grid(1.0, 128)
@@ -20,8 +19,8 @@ def smoothing_for(weight: Tensor, largest_inputs: Tensor) -> Tensor:
     """
     largest_weights = weight.abs().amax(0)
     # A channel that was small on a few rows may be large on others, so none counts as below the mean.
-    inputs = largest_inputs.clamp_min(largest_inputs.mean() + _TINY)
-    weights = largest_weights.clamp_min(largest_weights.mean() + _TINY)
+    inputs = largest_inputs.clamp_min(largest_inputs.mean() + TINY)
+    weights = largest_weights.clamp_min(largest_weights.mean() + TINY)
     return (inputs / weights).sqrt()
 
 
@@ -30,7 +29,7 @@ class Int8Linear:
 
     def __init__(self, weight: Tensor, smoothing: Tensor) -> None:
         smoothed = weight.detach() * smoothing
-        steps = smoothed.abs().amax(1).clamp_min(_TINY) / LARGEST_WEIGHT
+        steps = smoothed.abs().amax(1).clamp_min(TINY) / LARGEST_WEIGHT
         integers = smoothed.div_(steps[:, None]).round_().to(torch.int8)
         self._weight = onednn.packed_int8_matrix(integers, steps)
         self._factors = 1 / smoothing
@@ -46,7 +45,7 @@ class Int8Linear:
     def _fill(self, result: Tensor, x: Tensor, bias: Tensor | None) -> None:
         x = x * self._factors
         largest = torch.maximum(x.amax(1, keepdim=True), -x.amin(1, keepdim=True))
-        steps = largest.clamp_min_(_TINY) / 127
+        steps = largest.clamp_min_(TINY) / 127
         integers = x.mul_(1 / steps).round_().to(torch.int8)
         # This adds 128. Torch converts floats to `int8` several times as fast as to `uint8`.
         values = integers.view(torch.uint8).bitwise_xor_(128)
