@@ -38,6 +38,7 @@ def compile_the_package() -> None:
 def in_a_process(side: str, job: str, data: Path, out: Path, module: str = "benchmarks.sides") -> None:
     path = os.pathsep.join([os.environ["PYTHONPATH"], str(ROOT / ".venv" / "peers")])
     env = {**os.environ, "PYTHONPATH": path, "DO_NOT_TRACK": "1"}
+    env["NUMBA_CACHE_DIR"] = str(out.with_name("numba"))  # Each run compiles its loops anew.
     done = subprocess.run(
         [sys.executable, "-m", module, side, job, data, out],
         env=env,

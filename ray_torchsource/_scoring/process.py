@@ -5,6 +5,7 @@ import mmap
 import platform
 
 _M_TRIM_THRESHOLD = -1
+_M_TOP_PAD = -2
 _M_MMAP_THRESHOLD = -3
 _M_MMAP_MAX = -4
 _SLACK_BYTES = 128 * 2**20
@@ -21,6 +22,8 @@ def keep_freed_memory(keep: bool = True) -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0 if keep else 65536)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1 if keep else 2**26)
+        # Other threads have heaps of 64 MiB. Without this much padding, each is unmapped once it is empty.
+        libc.mallopt(_M_TOP_PAD, 2**26 if keep else 2**17)
         # Any setting ends glibc's own raising of this one, so it gets the value where that would end.
         libc.mallopt(_M_MMAP_THRESHOLD, 2**25)
         if not keep:

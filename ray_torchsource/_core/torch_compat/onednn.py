@@ -24,6 +24,11 @@ class Activation(NamedTuple):
     name: str = "none"
     scalars: tuple[float, ...] = ()
 
+    def apply_in_place(self, tensor: Tensor) -> None:
+        """By torch's own function, for a kernel that has not."""
+        name = "silu" if self.name == "swish" else self.name
+        getattr(torch.nn.functional, name)(tensor, *self.scalars, inplace=True)
+
 
 def is_usable() -> bool:
     """Whether this CPU and this build of torch have the kernels, and the user has not turned them off."""
@@ -63,7 +68,12 @@ def packed_filters(weight: Tensor, geometry: Geometry, input_shape: torch.Size) 
 
 
 def convolution(
-    x: Tensor, filters: Tensor, bias: Tensor, geometry: Geometry, residual: Tensor | None, then: Activation
+    x: Tensor,
+    filters: Tensor,
+    bias: Tensor | None,
+    geometry: Geometry,
+    residual: Tensor | None,
+    then: Activation,
 ) -> Tensor:
     """`then(conv2d(x) + residual)`, on channels-last tensors."""
     stride, padding, dilation, groups = geometry

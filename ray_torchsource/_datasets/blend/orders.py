@@ -4,16 +4,16 @@ Resumed runs depend on these exact orders, so they never change.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from fractions import Fraction
 from functools import cached_property
 from itertools import accumulate, chain
 from typing import Any, NamedTuple
 
-import numba
 import numpy as np
 from numpy.typing import NDArray
 
+from ray_torchsource._core.jit import compiled
 from ray_torchsource._core.permutation import mix
 
 WINDOW = 1024
@@ -160,37 +160,25 @@ def _smallest_integers(weights: Sequence[Fraction]) -> list[int]:
     return [integer // divisor for integer in integers]
 
 
-def _kernel(signature: str | None = None) -> Callable[[Any], Any]:
-    """Compiles a function. One with a signature loads on import, so forked workers inherit it."""
-
-    def compiled(function: Any) -> Any:
-        try:
-            return numba.njit(signature, cache=True, nogil=True)(function)
-        except RuntimeError:  # A read-only container has no folder for numba's cache.
-            return numba.njit(signature, nogil=True)(function)
-
-    return compiled
-
-
 # The next three restate `permutation` for one value at a time, which makes small batches cheap.
 # numba turns uint64 with int64 into a float, hence all the casts.
 _u64 = np.uint64
 _GOLDEN = _u64(0x9E3779B97F4A7C15)
 
 
-@_kernel()
+@compiled()
 def _scramble(value: Any) -> Any:
     value = (value ^ (value >> _u64(30))) * _u64(0xBF58476D1CE4E5B9)
     value = (value ^ (value >> _u64(27))) * _u64(0x94D049BB133111EB)
     return value ^ (value >> _u64(31))
 
 
-@_kernel()
+@compiled()
 def _mix_in(key: Any, value: int) -> Any:
     return _scramble(key + _GOLDEN + _u64(value))
 
 
-@_kernel()
+@compiled()
 def _permute(position: int, length: int, key: Any) -> Any:
     bits = 4
     while (length - 1) >> bits:
@@ -208,7 +196,7 @@ def _permute(position: int, length: int, key: Any) -> Any:
             return np.int64(value)
 
 
-@_kernel()
+@compiled()
 def _window(position: int, first: int, size: int, low: int, high: int, period: int) -> tuple[int, int]:
     window, round_start = position - position % WINDOW, position - (first + position) % period
     start, stop = max(window, round_start), min(window + WINDOW, round_start + period, size)
@@ -217,7 +205,7 @@ def _window(position: int, first: int, size: int, low: int, high: int, period: i
     return start, stop
 
 
-@_kernel("int64[::1](int64[::1], int64, int64, int64, int64, int64, uint64)")
+@compiled("int64[::1](int64[::1], int64, int64, int64, int64, int64, uint64)")
 def _shuffle_windows(
     positions: Indices, first: int, size: int, low: int, high: int, period: int, key: Any
 ) -> Indices:
@@ -247,10 +235,10 @@ def _route(draws: Any, bounds: Any, sources: Indices, turns: Indices) -> None:
         sources[i], turns[i] = first, turn
 
 
-_compiled_route = _kernel("void(int64[::1], int64[::1], int64[::1], int64[::1])")(_route)
+_compiled_route = compiled("void(int64[::1], int64[::1], int64[::1], int64[::1])")(_route)
 
 
-@_kernel("int64[::1](int64[::1], int64[::1], int64[::1], int64[::1], uint64[::1])")
+@compiled("int64[::1](int64[::1], int64[::1], int64[::1], int64[::1], uint64[::1])")
 def _shuffle_passes(
     sources: Indices, turns: Indices, lengths: Indices, before: Indices, keys: Any
 ) -> Indices:
@@ -261,7 +249,7 @@ def _shuffle_passes(
     return samples
 
 
-@_kernel()
+@compiled()
 def _draw_greedily(shares: NDArray[np.float64], starts: Indices, epoch: Any) -> None:
     """Each draw goes to the first source that lags furthest behind its share."""
     taken = np.zeros(len(shares))
@@ -280,7 +268,7 @@ def _draw_greedily(shares: NDArray[np.float64], starts: Indices, epoch: Any) -> 
             upcoming[best] = starts[best]
 
 
-@_kernel()
+@compiled()
 def _swap_down(values: Any, last: int, noise: NDArray[np.uint32]) -> int:
     """Runs Fisher-Yates down from `last` until `noise` is used up, and returns where it stopped.
 
@@ -299,7 +287,7 @@ def _swap_down(values: Any, last: int, noise: NDArray[np.uint32]) -> int:
     return last - count
 
 
-@_kernel()
+@compiled()
 def _look_up(epoch: Any, starts: Indices, positions: Indices) -> tuple[Indices, Indices]:
     sources, samples = np.empty_like(positions), np.empty_like(positions)
     for i, position in enumerate(positions):

@@ -112,6 +112,8 @@ class LocalEngine:
 
     def score(self, pipeline: Generator[Segment, None, None]) -> Generator[Segment, None, None]:
         assert self._segment_scorer is not None
+        if self._job.calling.precision is None:
+            self._scorer.adapter.backend.expected_rows = self._rows_in_the_pass or 0
         with closing(pipeline), contextlib.ExitStack() as stack:
             fed = pipeline
             if _may_tune_the_process():

@@ -9,6 +9,7 @@ A convolutional network without side effects runs as a program of fused kernels:
     recording.py       one call's torch functions, as a graph
     fusing.py          finds each convolution, with the steps after it that one kernel can do too
     convolutions.py    those kernels
+    winograd/          kernels with fewer multiplications, for a long job
     programs.py        runs the graph
     channels_last.py   the lesser speed-up, for GPUs, other CPUs and networks that cannot be recorded
 

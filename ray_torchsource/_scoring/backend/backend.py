@@ -32,11 +32,13 @@ class Backend:
     Attributes:
         used: The kinds of kernel that have scored a batch.
         packed: The convolutions' weights, as the kernels take them.
+        expected_rows: Those that the pass will score in float32, where its engine knows that. Else 0.
     """
 
     def __init__(self, *, autocast: bool, calibration: Mapping[str, Any] | None = None) -> None:
         self.used: set[str] = set()
         self.packed: Packed = {}
+        self.expected_rows = 0
         self._autocast = autocast
         self._calibration = calibration
         self._arithmetic = FLOAT32
@@ -52,7 +54,7 @@ class Backend:
             return "oneDNN (int8)"
         if not self.used:
             return "torch"
-        return f"oneDNN ({', '.join(sorted(self.used))})"
+        return f"oneDNN ({', '.join(sorted(self.used, key=str.lower))})"
 
     @property
     def arithmetic(self) -> Arithmetic:

@@ -34,13 +34,26 @@ def check_finite(tensor: Tensor) -> None:
         raise NotFinite("A convolution's input holds NaN or a huge number, which int8 cannot stand for.")
 
 
+class InputChecks:
+    """Makes a convolution's source and residual channels-last, and checks those that are not in `finite`."""
+
+    def __init__(self, convolution: Convolution, finite: set[fx.Node]) -> None:
+        self._checks_source = convolution.source not in finite
+        self._checks_residual = convolution.residual not in finite
+
+    def __call__(self, source: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        source = _as_input(source, checks=self._checks_source)
+        if residual is not None:
+            residual = _as_input(residual, checks=self._checks_residual)
+        return source, residual
+
+
 class FloatKernel:
     """Takes the tensors of the convolution's source and residual, in any layout."""
 
     def __init__(self, convolution: Convolution, packed: Packed, finite: set[fx.Node]) -> None:
         self._convolution = convolution
-        self._checks_source = convolution.source not in finite
-        self._checks_residual = convolution.residual not in finite
+        self._checks = InputChecks(convolution, finite)
         key = ("float32", convolution.identity)
         if key not in packed:
             weight, bias = convolution.folded()
@@ -49,9 +62,7 @@ class FloatKernel:
         self._filters, self._bias = packed[key]
 
     def __call__(self, source: Tensor, residual: Tensor | None = None) -> Tensor:
-        source = _as_input(source, checks=self._checks_source)
-        if residual is not None:
-            residual = _as_input(residual, checks=self._checks_residual)
+        source, residual = self._checks(source, residual)
         geometry = self._convolution.geometry
         activation = self._convolution.activation
         return onednn.convolution(source, self._filters, self._bias, geometry, residual, activation)

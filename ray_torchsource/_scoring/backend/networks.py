@@ -19,10 +19,12 @@ from ray_torchsource._scoring.backend.fusing import convolutions_of
 from ray_torchsource._scoring.backend.programs import Program
 from ray_torchsource._scoring.backend.purity import can_be_copied, is_a_librarys, is_pure
 from ray_torchsource._scoring.backend.recording import recorded
+from ray_torchsource._scoring.backend.winograd.switching import WinogradSwitch
 
 logger = logging.getLogger(__name__)
 
 FUSED = "fused convolutions"
+WINOGRAD = "Winograd"
 # For one network. Where shapes keep changing, recording each would cost more than it gains.
 _MOST_PROGRAMS = 16
 
@@ -32,6 +34,7 @@ class Owner(Protocol):
 
     used: set[str]
     packed: Packed
+    expected_rows: int
 
     @property
     def arithmetic(self) -> Arithmetic:
@@ -88,6 +91,7 @@ class _Network:
         self._state_of_duplicate = state_of([self.duplicate])
         self._lock = threading.Lock()
         self._programs: dict[_Form, Program | None] = {}  # None if there can be none.
+        self._winograd = WinogradSwitch()
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         with onednn.unobserved():
@@ -106,8 +110,11 @@ class _Network:
         program = self._program(form, given[0])
         if program is None:
             return self._unfused(*arguments, **keywords)
+        faster = None
+        if arithmetic.is_exact:
+            faster = self._winograd.instead_of(program, len(given[0]), self._owner.expected_rows)
         try:
-            output = program(given[0])
+            output = (faster or program)(given[0])
         except (NotFinite, RuntimeError) as error:
             if not arithmetic.is_exact or is_out_of_memory(error):
                 raise
@@ -115,7 +122,7 @@ class _Network:
                 logger.debug("The program of %s failed: %s", type(self._module).__name__, error)
                 self._programs[form] = None
             return self._module(*arguments, **keywords)
-        self._owner.used.add(FUSED)
+        self._owner.used.update([FUSED, WINOGRAD] if faster else [FUSED])
         return output
 
     @functools.cached_property

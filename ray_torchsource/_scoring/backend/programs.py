@@ -23,6 +23,9 @@ class Program:
     """A network's call on inputs of one shape. It never changes, so several threads may call it at once."""
 
     def __init__(self, graph: fx.Graph, convolutions: list[Convolution], kernels: Kernels) -> None:
+        self.convolutions = convolutions
+        self._graph = graph
+        self._kernels = kernels
         self._input, *nodes, self._output = graph.nodes
         fused = {node: convolution for convolution in convolutions for node in convolution.nodes}
         needed = set(self._output.all_input_nodes)
@@ -40,6 +43,10 @@ class Program:
             needed.update(inputs)
             self._steps.append(step)
         self._steps.reverse()
+
+    def with_kernels(self, kernels: Kernels) -> "Program":
+        """The same call, with these in the place of some of its kernels."""
+        return Program(self._graph, self.convolutions, self._kernels | kernels)
 
     def __call__(self, images: Tensor) -> Any:
         values = {self._input: images}
