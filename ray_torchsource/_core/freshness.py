@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import operator
 import os
 import sys
 from types import ModuleType
@@ -9,6 +10,8 @@ from types import ModuleType
 from ray_torchsource._core.held import is_users_file
 
 _module_versions: dict[str, object] = {}
+# `sys.modules` as it was last searched, and what was found. Each task of a read asks several times.
+_last_search: tuple[dict[str, ModuleType], dict[str, str]] = {}, {}
 
 
 def _version(path: str) -> tuple[int, int] | None:
@@ -46,8 +49,18 @@ def note_modules() -> None:
 
 def users_modules() -> dict[str, str]:
     """The source file of each module of the user's that this process has imported, but for the script."""
+    global _last_search
+    modules = sys.modules.copy()
+    searched, found = _last_search
+    if list(modules) != list(searched) or not all(map(operator.is_, modules.values(), searched.values())):
+        found = _users_among(modules)
+        _last_search = modules, found
+    return dict(found)
+
+
+def _users_among(modules: dict[str, ModuleType]) -> dict[str, str]:
     found = {}
-    for name, module in list(sys.modules.items()):
+    for name, module in modules.items():
         # Not getattr, which would make a lazy module load.
         is_module = issubclass(type(module), ModuleType)
         path = object.__getattribute__(module, "__dict__").get("__file__") if is_module else None
@@ -57,6 +70,6 @@ def users_modules() -> dict[str, str]:
     return found
 
 
-@functools.cache  # Each task asks twice about thousands.
+@functools.cache
 def _is_users_source(path: str) -> bool:
     return os.path.isabs(path) and path.endswith(".py") and is_users_file(path)

@@ -27,6 +27,8 @@ _START_VARIABLES = {
     # process goes unanswered. By default that takes 5 + 2 minutes. Ray's servers allow one ping a minute.
     "RAY_grpc_client_keepalive_time_ms": "60000",
     "RAY_grpc_client_keepalive_timeout_ms": "20000",
+    # Ray frees used blocks once a second. A fast read would fill gigabytes of fresh pages in that time.
+    "RAY_free_objects_period_milliseconds": "20",
 }
 
 

@@ -4,6 +4,10 @@ import ctypes
 import mmap
 import platform
 
+# Of input, in a default batch on a CPU: eight to ten photos. A thread is no faster on more, whose activations
+# outgrow the caches.
+BATCH_BYTES_PER_THREAD = 3 * 2**19
+
 _M_TRIM_THRESHOLD = -1
 _M_TOP_PAD = -2
 _M_MMAP_THRESHOLD = -3

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import ray_torchsource as rts
+from ray_torchsource._core.torch_compat import onednn
 from ray_torchsource._jobs.local import replicas
 from ray_torchsource._jobs.local.replicas import count_replicas
 from ray_torchsource._scoring.adapters.module import Forward
@@ -76,6 +77,30 @@ def test_replicas_give_the_loops_rows_and_postprocess_runs_in_order(callers, num
     assert in_replicas(callers) == [1] * (len(ROWS) // SIZE - 1)
     assert torch.equal(torch.cat(seen), ROWS.relu())  # The model has written to its input, as in the loop.
     np.testing.assert_allclose(found, looped(network(), postprocess), atol=1e-6)
+
+
+@pytest.mark.skipif(not onednn.is_usable(), reason="needs an x86 CPU with AVX2")
+@pytest.mark.parametrize("changes", [False, True])
+def test_large_weights_are_packed_once_unless_postprocess_can_change_them(callers, monkeypatch, changes):
+    packed = []
+    pack = onednn.packed_matrix
+    monkeypatch.setattr(onednn, "outruns_mkl", lambda: True)
+    monkeypatch.setattr(onednn, "packed_matrix", lambda *given: packed.append(given[0].shape) or pack(*given))
+
+    def with_its_postprocess():
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(8, 2051), nn.Linear(2051, 2053))
+
+        def shrinking(output, batch):
+            model[1].weight.data.mul_(0.9)
+            return output
+
+        return model, shrinking if changes else lambda output, batch: output
+
+    model, postprocess = with_its_postprocess()
+    found = predicted(model, postprocess=postprocess)
+    np.testing.assert_allclose(found, looped(*with_its_postprocess()), atol=1e-5)
+    assert packed == ([] if changes else [(2053, 2051)])
 
 
 class Counting(nn.Module):

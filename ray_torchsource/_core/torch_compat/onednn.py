@@ -54,8 +54,13 @@ def unobserved() -> AbstractContextManager[None]:
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """As `torch.nn.functional.linear`, for contiguous tensors."""
+    """As `torch.nn.functional.linear`, for contiguous tensors. The weight may be a `packed_matrix`."""
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+def packed_matrix(weight: Tensor, rows: int) -> Tensor:
+    """A copy in the layout that suits an input of so many rows. It is right for any other input too."""
+    return torch.ops.mkldnn._reorder_linear_weight(weight, rows)
 
 
 def packed_filters(weight: Tensor, geometry: Geometry, input_shape: torch.Size) -> Tensor:

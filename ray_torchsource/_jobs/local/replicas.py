@@ -30,17 +30,17 @@ from ray_torchsource._core.tree import copied
 from ray_torchsource._jobs.local.threads import ThreadShare
 from ray_torchsource._reading.basket import sample_bytes
 from ray_torchsource._scoring.adapters.module import Forward
+from ray_torchsource._scoring.backend.products import PackedProducts, float_product
 from ray_torchsource._scoring.inputs import Batch
-from ray_torchsource._scoring.process import resident_bytes
+from ray_torchsource._scoring.process import BATCH_BYTES_PER_THREAD, resident_bytes
 from ray_torchsource._scoring.reentrancy import is_reentrant, reaches
 from ray_torchsource._scoring.running import name_the_batch
 from ray_torchsource._scoring.scorer import Scorer
 
 MOST_REPLICAS = 8  # They share Python's lock, which each holds for a few percent of its time.
 _LEAST_WEIGHTS = 2**20  # A smaller model's batch is mostly Python.
-# Eight photos. A thread is no faster on more, and glibc maps its largest activations anew for each layer.
-_BYTES_PER_THREAD = 3 * 2**19
 _BATCHES_EACH = 2  # Under way for each replica, so that none waits for a slower one.
+_MOST_PACKED_BYTES = 2**30
 
 _under_way: weakref.WeakSet[Future[Batch]] = weakref.WeakSet()
 # A worker that is forked in the middle of a kernel would inherit the locks that it holds.
@@ -98,7 +98,7 @@ class Replicas:
     def batch_bytes(self) -> float:
         if not self._is_allowed:
             return math.inf
-        return _BYTES_PER_THREAD * math.ceil(self._share.total / MOST_REPLICAS)
+        return BATCH_BYTES_PER_THREAD * math.ceil(self._share.total / MOST_REPLICAS)
 
     def answered(self, batches: Iterable[Batch | None], watch: Stopwatch) -> Iterator[Batch | None]:
         waiting: deque[_Waiting] = deque()
@@ -120,6 +120,7 @@ class Replicas:
         """The job's thread scores all further batches."""
         self._is_allowed = False
         self._resize(1)
+        self._scorer.adapter.backend.product = float_product
 
     def _watched(self, batch: Batch) -> Iterator[Batch]:
         """Leaves a batch to the job's thread, and sees what that takes."""
@@ -133,6 +134,11 @@ class Replicas:
             self._growth = (resident_bytes() - resident) / nbytes
             # Other ranks on this machine have the other cores, and as much of its memory.
             self._spare_bytes = (spare_memory() or 0) * min(1, self._share.total / cores())
+            # Nothing but the model's code reaches its weights, and `_has_changed` is asked after each batch.
+            room = min(_MOST_PACKED_BYTES, self._spare_bytes / 4)
+            self._scorer.adapter.backend.product = PackedProducts(
+                self._scorer.adapter.model.parameters(), room
+            )
 
     def _has_changed(self) -> bool:
         """Whether the user's other code has given the model a hook or other weights."""

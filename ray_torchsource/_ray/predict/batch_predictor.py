@@ -18,7 +18,7 @@ from ray_torchsource._ray.monitor.monitor import Monitor
 from ray_torchsource._ray.pools import Pool
 from ray_torchsource._ray.predict import arguments
 from ray_torchsource._ray.predict.blocks import PredictorRecipe, Scoring
-from ray_torchsource._ray.predict.calls import ON_CPU, ON_GPU, BatchLimit, GpuCalls
+from ray_torchsource._ray.predict.calls import ON_GPU, BatchLimit, GpuCalls, on_cpus
 from ray_torchsource._ray.predict.mapping import asked_pool, gpu_actors, map_with_model
 from ray_torchsource._ray.predict.predictor import FunctionPredictor, Predictor
 from ray_torchsource._ray.predict.torch_predictor import TorchPredictor, as_torch_checkpoint
@@ -118,7 +118,7 @@ class BatchPredictor:
             feature_columns: The model's inputs, after preprocessing. All by default.
             keep_columns: Columns to copy into the result.
             batch_size: The most rows in one call of the model. By default 256, within 64 MiB on GPUs,
-                and within 6 MiB for a PyTorch model on CPUs.
+                and within 1.5 MiB for each of a worker's CPUs for a PyTorch model.
             preprocess_batch_size: The most rows in one call of the preprocessor, or "block".
             min_scoring_workers: Score on a pool of at least this many actors, not in tasks.
             max_scoring_workers: The most workers.
@@ -187,7 +187,7 @@ class BatchPredictor:
     def _default_limit(self, pool: Pool) -> BatchLimit | None:
         if pool.gpus:
             return ON_GPU
-        return ON_CPU if issubclass(self._predictor_cls, TorchPredictor) else None
+        return on_cpus(pool.cpus) if issubclass(self._predictor_cls, TorchPredictor) else None
 
     def _predictor_parts(self, *, use_gpu: bool) -> tuple[type[Predictor], Any, dict[str, Any]]:
         """What a worker on any node needs to build the predictor."""

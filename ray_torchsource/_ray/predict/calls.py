@@ -9,6 +9,7 @@ import pyarrow as pa
 import ray.data
 
 from ray_torchsource._ray import compat
+from ray_torchsource._scoring.process import BATCH_BYTES_PER_THREAD
 
 # A call has a fixed cost, so it holds several batches where there are enough for every GPU.
 GPU_BATCHES_PER_CALL = 4
@@ -27,8 +28,11 @@ class BatchLimit(NamedTuple):
 
 
 ON_GPU = BatchLimit(GPU_CALL_BYTES, 1)
-# A larger batch is no faster there, and its activations may take gigabytes.
-ON_CPU = BatchLimit(6 * 2**20, 4)
+
+
+def on_cpus(count: float) -> BatchLimit:
+    """For a worker that has so many."""
+    return BatchLimit(BATCH_BYTES_PER_THREAD * max(1, int(count)), 4)
 
 
 def rows_within(nbytes: float, table: pa.Table) -> int:

@@ -13,7 +13,7 @@ from ray_torchsource._scoring.backend.channels_last import with_channels_last
 from ray_torchsource._scoring.backend.convolutions import Packed
 from ray_torchsource._scoring.backend.int8.arithmetic import Int8
 from ray_torchsource._scoring.backend.networks import with_fused_networks
-from ray_torchsource._scoring.backend.products import LEAST_WEIGHTS, LinearLayers, notices_a_mode
+from ray_torchsource._scoring.backend.products import LEAST_WEIGHTS, LinearLayers, Product, notices_a_mode
 
 FLOAT32 = Arithmetic()
 _PRODUCTS = "matrix products"
@@ -33,12 +33,14 @@ class Backend:
         used: The kinds of kernel that have scored a batch.
         packed: The convolutions' weights, as the kernels take them.
         expected_rows: Those that the pass will score in float32, where its engine knows that. Else 0.
+        product: The float32 kernel of linear layers. Where the weights stay, a faster one may be set.
     """
 
     def __init__(self, *, autocast: bool, calibration: Mapping[str, Any] | None = None) -> None:
         self.used: set[str] = set()
         self.packed: Packed = {}
         self.expected_rows = 0
+        self.product: Product = FLOAT32.product
         self._autocast = autocast
         self._calibration = calibration
         self._arithmetic = FLOAT32
@@ -98,7 +100,7 @@ class Backend:
 
     @contextlib.contextmanager
     def _replacing_products(self) -> Iterator[None]:
-        with LinearLayers(FLOAT32.product) as layers:
+        with LinearLayers(self.product) as layers:
             yield
         if layers.flops > layers.calls * _FLOPS_PER_CALL:
             self.used.add(_PRODUCTS)

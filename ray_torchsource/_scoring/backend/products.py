@@ -1,6 +1,8 @@
 """Giving a model's linear layers another kernel, while all its code runs as it is."""
 
-from collections.abc import Callable, Mapping, Sequence
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +18,8 @@ Product = Callable[[Tensor, Tensor, Tensor | None], Tensor | None]
 
 LEAST_WEIGHTS = 2**15  # Of a layer that gains from another kernel.
 _LEAST_FLOPS = 10**7  # Of one product that gains from oneDNN's float32 kernel.
+_CALLS_BEFORE_PACKING = 8  # So many calls gain about what packing a weight costs.
+_USUAL_ROWS = 1024
 
 
 class LinearLayers(TorchFunctionMode):
@@ -77,9 +81,42 @@ def _is_plain(tensor: Tensor) -> bool:
 
 def float_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
     """It reads the layer's own weight in each call, so it takes no memory and misses no change."""
-    if len(x) < 4 or 2 * len(x) * weight.numel() < _LEAST_FLOPS:
-        return None
-    return onednn.linear(x, weight, bias)
+    return onednn.linear(x, weight, bias) if _gains(x, weight) else None
+
+
+def _gains(x: Tensor, weight: Tensor) -> bool:
+    return len(x) >= 4 and 2 * len(x) * weight.numel() >= _LEAST_FLOPS
+
+
+class PackedProducts:
+    """As `float_product`, on copies in the kernel's own layout, which it would else make in each call.
+
+    Args:
+        weights: Those that may be copied. The caller vouches that they do not change.
+        room: The most bytes for the copies.
+    """
+
+    def __init__(self, weights: Iterable[Tensor], room: float) -> None:
+        self._weights = {id(weight): weight for weight in weights}  # Held, so that no other gets an id.
+        self._room = room
+        self._lock = threading.Lock()
+        self._calls: Counter[int] = Counter()
+        self._packed: dict[int, Tensor] = {}
+
+    def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
+        if not _gains(x, weight):
+            return None
+        if id(weight) in self._weights and self._is_due(weight):
+            self._packed[id(weight)] = onednn.packed_matrix(weight, _USUAL_ROWS)
+        return onednn.linear(x, self._packed.get(id(weight), weight), bias)
+
+    def _is_due(self, weight: Tensor) -> bool:
+        with self._lock:
+            self._calls[id(weight)] += 1
+            if self._calls[id(weight)] != _CALLS_BEFORE_PACKING or weight.nbytes > self._room:
+                return False
+            self._room -= weight.nbytes
+            return True
 
 
 def notices_a_mode(layer: nn.Module) -> bool:

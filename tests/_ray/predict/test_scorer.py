@@ -18,7 +18,7 @@ from ray_torchsource._core.torch_compat import onednn
 from ray_torchsource._ray.blocks.exporting import to_batch
 from ray_torchsource._ray.blocks.importing import from_batch
 from ray_torchsource._ray.predict.blocks import BlockPredictor, Scoring
-from ray_torchsource._ray.predict.calls import ON_CPU
+from ray_torchsource._ray.predict.calls import on_cpus
 from ray_torchsource._ray.preprocess.stages import plan_stages
 from tests._ray.predict.models import Calling, Witness, add_feature
 
@@ -171,7 +171,7 @@ def test_a_batch_that_runs_out_of_memory_is_halved_and_that_is_said_once(caplog)
 @pytest.mark.parametrize(("row_bytes", "size"), [(8, 8), (2**20 - 64, 6), (2**22, 4)])
 def test_a_default_batch_on_a_cpu_is_smaller_where_rows_are_large(row_bytes, size):
     block = from_batch({"x": np.zeros((10, row_bytes), np.uint8)})
-    scores = score(Calling(lambda x: torch.full((len(x),), len(x))), block, 8, limit=ON_CPU)
+    scores = score(Calling(lambda x: torch.full((len(x),), len(x))), block, 8, limit=on_cpus(4))
     assert scores["predictions"].to_pylist() == batch_sizes(10, size)
 
 
