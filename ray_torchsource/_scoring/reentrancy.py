@@ -90,7 +90,7 @@ def _names_a_file_of_the_users(function: FunctionType) -> bool:
 
 def _is_reentrant_layer(layer: nn.Module) -> bool:
     """Apart from its children."""
-    if layer.training or is_compiled(layer) or has_forward_hooks(layer) or "forward" in vars(layer):
+    if is_compiled(layer) or layer.training or has_forward_hooks(layer) or "forward" in vars(layer):
         return False
     attributes = [value for name, value in vars(layer).items() if name not in _OF_EVERY_MODULE]
     if any(map(_is_unknown_code, leaves(attributes))):

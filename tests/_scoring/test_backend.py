@@ -240,6 +240,36 @@ def test_a_change_between_batches_is_seen(change, through_the_copy):
     torch.testing.assert_close(faster(images()), twin(images()))
 
 
+class Decays(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.net = convolutions()
+
+    def forward(self, x):
+        self.net[1].weight.data.mul_(0.5)
+        return self.net(x)
+
+
+@pytest.mark.parametrize("writer", ["the model", "postprocess"])
+def test_a_write_that_torch_does_not_count_reaches_later_batches(writer):
+    def with_its_postprocess():
+        torch.manual_seed(0)
+        model = Decays() if writer == "the model" else convolutions().to(memory_format=torch.channels_last)
+        values = list(model.parameters())[2].detach().numpy()
+
+        def decays(output, batch):
+            np.multiply(values, 0.5, out=values)
+            return output
+
+        return model, decays if writer == "postprocess" else lambda output, batch: output
+
+    model, postprocess = with_its_postprocess()
+    expected = torch.cat([postprocess(model(batch), batch) for batch in images(6).split(2)])
+    model, postprocess = with_its_postprocess()
+    found = predict(model, list(images(6)), batch_size=2, postprocess=postprocess).to_pandas()["predictions"]
+    np.testing.assert_allclose(np.stack(found), expected, atol=1e-5)
+
+
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, 3e38])
 def test_nan_in_a_batch_or_a_weight_reaches_the_output(value):
     x = images()

@@ -50,6 +50,14 @@ def test_the_users_code_around_a_network_sees_no_difference(first, call):
     assert assert_gives_the_same(model, torch.randn(2, 3, 6, 6)) is not model
 
 
+def test_a_write_to_a_weight_between_two_calls_is_seen():
+    model, x = convolutions().eval(), torch.randn(2, 3, 6, 6)
+    faster = assert_gives_the_same(model, x)
+    model[1].weight.data.mul_(2)
+    with torch.no_grad():
+        torch.testing.assert_close(faster(x), model(x), atol=1e-4, rtol=1e-4)
+
+
 def test_resnet_runs_in_the_other_layout(monkeypatch):
     from torchvision.models import resnet18
 

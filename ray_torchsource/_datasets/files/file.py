@@ -119,16 +119,19 @@ def fetch_many(fetch: Callable[[T], R], items: Iterable[T]) -> Iterator[R | Exce
         except Exception as error:
             return error
 
-    threads = ThreadPoolExecutor(FETCHED_AT_ONCE, thread_name_prefix="rts-files")
-    try:
-        yield from threads.map(outcome, items)
-    finally:
-        threads.shutdown(wait=False, cancel_futures=True)  # Ctrl-C must not wait for a store that is away.
+    return _in_threads(outcome, items)
 
 
 def fetch_all(fetch: Callable[[T], R], items: Iterable[T], *, together: bool = True) -> list[R]:
     """What `fetch` gives for each item, or the first item's error. Local items need not go `together`."""
     if not together:
         return list(map(fetch, items))
-    with ThreadPoolExecutor(FETCHED_AT_ONCE, thread_name_prefix="rts-files") as threads:
-        return list(threads.map(fetch, items))
+    return list(_in_threads(fetch, items))
+
+
+def _in_threads(fetch: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+    threads = ThreadPoolExecutor(FETCHED_AT_ONCE, thread_name_prefix="rts-files")
+    try:
+        yield from threads.map(fetch, items)
+    finally:
+        threads.shutdown(wait=False, cancel_futures=True)  # Ctrl-C must not wait for a store that is away.

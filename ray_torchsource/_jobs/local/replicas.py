@@ -33,7 +33,6 @@ from ray_torchsource._scoring.adapters.module import Forward
 from ray_torchsource._scoring.backend.products import PackedProducts, float_product
 from ray_torchsource._scoring.inputs import Batch
 from ray_torchsource._scoring.process import BATCH_BYTES_PER_THREAD, resident_bytes
-from ray_torchsource._scoring.reentrancy import is_reentrant, reaches
 from ray_torchsource._scoring.running import name_the_batch
 from ray_torchsource._scoring.scorer import Scorer
 
@@ -98,7 +97,8 @@ class Replicas:
     def batch_bytes(self) -> float:
         if not self._is_allowed:
             return math.inf
-        return BATCH_BYTES_PER_THREAD * math.ceil(self._share.total / MOST_REPLICAS)
+        nbytes = BATCH_BYTES_PER_THREAD * math.ceil(self._share.total / MOST_REPLICAS)
+        return 4 * nbytes if self._scorer.adapter.calling.precision else nbytes  # Its activations are bytes.
 
     def answered(self, batches: Iterable[Batch | None], watch: Stopwatch) -> Iterator[Batch | None]:
         waiting: deque[_Waiting] = deque()
@@ -212,8 +212,7 @@ def _gains(scorer: Scorer) -> bool:
 
 
 def _cannot_tell(scorer: Scorer) -> bool:
-    model = scorer.adapter.model
-    return is_reentrant(model) and not reaches(scorer.adapter.calling.postprocess, model)
+    return isinstance(scorer.adapter, Forward) and scorer.adapter.is_fixed()
 
 
 @contextlib.contextmanager

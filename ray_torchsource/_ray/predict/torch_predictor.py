@@ -26,6 +26,7 @@ from ray_torchsource._scoring.adapters.base import Adapter, Calling
 from ray_torchsource._scoring.borrowing import gpus_of
 from ray_torchsource._scoring.inputs import Batch, argument_names
 from ray_torchsource._scoring.outputs import Outputs
+from ray_torchsource._scoring.reentrancy import is_reentrant, reaches
 from ray_torchsource._scoring.running import check_autocast
 from ray_torchsource._scoring.scorer import Raised, Scorer
 
@@ -125,9 +126,15 @@ class TorchPredictor(Predictor):
         if self._preprocessor is not None or any(self._overrides(step, TorchPredictor) for step in steps):
             return super()._score(tables, watch, **kwargs)
         if not self._is_sped_up:  # Only here, on a worker, can nobody train the model afterwards.
-            self.model = self._scorer.adapter.backend.faster(self.model)
+            self.model = self._scorer.adapter.backend.faster(self.model, self._is_fixed)
             self._is_sped_up = True
         return self._run(tables, watch, **kwargs)
+
+    def _is_fixed(self) -> bool:
+        """A subclass's code or a `collate_fn` might write to the weights."""
+        if type(self) is not TorchPredictor:
+            return False
+        return is_reentrant(self.model) and not reaches(self._collate_fn, self.model)
 
     def _run(self, tables: Iterable[pa.Table], watch: Stopwatch, dtype: Dtypes = None) -> Iterator[Outputs]:
         check_options(dtype=dtype)

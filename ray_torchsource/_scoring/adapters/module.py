@@ -21,6 +21,7 @@ from ray_torchsource._scoring.inputs import (
     as_matrix,
     choose_arguments,
 )
+from ray_torchsource._scoring.reentrancy import is_reentrant, reaches
 
 
 class _Form(enum.Enum):
@@ -107,8 +108,14 @@ class Forward(Adapter):
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
         with borrowed(self.model, self.calling.device) as self.device:
-            self._faster = self.backend.faster(self.model)
+            self._faster = self.backend.faster(self.model, self.is_fixed)
             yield
+
+    def is_fixed(self) -> bool:
+        """Whether neither a call of the open model nor `postprocess` can change it."""
+        if type(self) is not Forward:  # It calls more than `forward`.
+            return False
+        return is_reentrant(self.model) and not reaches(self.calling.postprocess, self.model)
 
     def input_names(self, batch: Batch) -> tuple[str, ...]:
         return self._chosen(batch).names

@@ -12,7 +12,7 @@ from ray_torchsource._scoring.backend.arithmetic import Arithmetic
 from ray_torchsource._scoring.backend.channels_last import with_channels_last
 from ray_torchsource._scoring.backend.convolutions import Packed
 from ray_torchsource._scoring.backend.int8.arithmetic import Int8
-from ray_torchsource._scoring.backend.networks import with_fused_networks
+from ray_torchsource._scoring.backend.networks import has_convolutions, with_fused_networks
 from ray_torchsource._scoring.backend.products import LEAST_WEIGHTS, LinearLayers, Product, notices_a_mode
 
 FLOAT32 = Arithmetic()
@@ -32,6 +32,7 @@ class Backend:
     Attributes:
         used: The kinds of kernel that have scored a batch.
         packed: The convolutions' weights, as the kernels take them.
+        is_fixed: What `faster` was told of them.
         expected_rows: Those that the pass will score in float32, where its engine knows that. Else 0.
         product: The float32 kernel of linear layers. Where the weights stay, a faster one may be set.
     """
@@ -39,6 +40,7 @@ class Backend:
     def __init__(self, *, autocast: bool, calibration: Mapping[str, Any] | None = None) -> None:
         self.used: set[str] = set()
         self.packed: Packed = {}
+        self.is_fixed = False
         self.expected_rows = 0
         self.product: Product = FLOAT32.product
         self._autocast = autocast
@@ -72,11 +74,17 @@ class Backend:
         finally:
             self._this_thread.arithmetic = None
 
-    def faster(self, module: nn.Module) -> nn.Module:
-        """A module that gives the same outputs, to call in its place. Nothing in `module` is changed."""
+    def faster(self, module: nn.Module, is_fixed: Callable[[], bool] = lambda: False) -> nn.Module:
+        """A module that gives the same outputs, to call in its place. Nothing in `module` is changed.
+
+        `is_fixed` says whether no code can write to the weights. Then they need no look before each batch.
+        """
+        if not has_convolutions(module):
+            return module
+        self.is_fixed = is_fixed()
         if self._suits([module]):
             return with_fused_networks(module, self)
-        return with_channels_last(module, autocast=self._autocast)
+        return with_channels_last(module, autocast=self._autocast, is_fixed=self.is_fixed)
 
     def running(self, modules: Callable[[], list[nn.Module]]) -> contextlib.AbstractContextManager[object]:
         """Goes around one call of the model. `modules` gives those that do its work."""

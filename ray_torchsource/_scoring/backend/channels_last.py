@@ -22,14 +22,20 @@ from ray_torchsource._scoring.backend.purity import can_be_copied, is_a_librarys
 LEAST_CONVOLUTIONS = 4  # Fewer gain less than changing the layout twice costs.
 
 
-def with_channels_last(module: nn.Module, *, autocast: bool) -> nn.Module:
-    """A module that gives the same outputs, or `module` itself. Nothing in `module` is changed."""
+def with_channels_last(module: nn.Module, *, autocast: bool, is_fixed: bool = False) -> nn.Module:
+    """A module that gives the same outputs, or `module` itself. Nothing in `module` is changed.
+
+    Unless no code can change the weights, as `is_fixed` says, they are copied anew for each call.
+    """
     if not can_be_copied(module):
         return module
     is_called = not isinstance(module, nn.ModuleList | nn.ModuleDict)
     if is_called and is_a_librarys(module):
-        return _running_on_a_copy(module) if _gains(module, autocast) else module
-    faster = {name: with_channels_last(child, autocast=autocast) for name, child in named_children(module)}
+        return _running_on_a_copy(module, is_fixed) if _gains(module, autocast) else module
+    faster = {
+        name: with_channels_last(child, autocast=autocast, is_fixed=is_fixed)
+        for name, child in named_children(module)
+    }
     if all(faster[name] is child for name, child in named_children(module)):
         return module
     return with_children(module, faster)
@@ -53,39 +59,43 @@ def _converted(module: nn.Module) -> nn.Module:
     return duplicate
 
 
-def _running_on_a_copy(module: nn.Module) -> nn.Module:
+def _running_on_a_copy(module: nn.Module, is_fixed: bool) -> nn.Module:
     """Its children stay the user's, so code that calls one of them by itself runs as it always did."""
     duplicate = shallow_copy(module)
-    duplicate.forward = _Forward(module)
+    duplicate.forward = _Forward(module, is_fixed)
     return duplicate
 
 
 class _Forward:
     """Calls the converted copy for a batch of images, and the user's network for all else."""
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, is_fixed: bool) -> None:
         self._module = module
-        self._converted: nn.Module | None = _converted(module)
+        self._fixed_copy = _converted(module) if is_fixed else None
+        self._takes_the_layout = True
         self.__wrapped__ = module.forward  # It gives the names of the arguments.
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         given = [*arguments, *keywords.values()]
-        if self._converted is None or len(given) != 1 or not _is_images(given[0]) or torch.is_grad_enabled():
+        if (
+            not self._takes_the_layout
+            or len(given) != 1
+            or not _is_images(given[0])
+            or torch.is_grad_enabled()
+        ):
             return self._module(*arguments, **keywords)
         with torch.inference_mode(False):  # Only an ordinary tensor counts how often it is written to.
             images = given[0].detach().clone(memory_format=torch.channels_last)
+        converted = _converted(self._module) if self._fixed_copy is None else self._fixed_copy
         try:
-            if arguments:
-                output = self._converted(images)
-            else:
-                output = self._converted(**dict.fromkeys(keywords, images))
+            output = converted(images) if arguments else converted(**dict.fromkeys(keywords, images))
         except Exception:
             # If the input is at fault, this raises too. If not, the layout was.
             output = self._module(*arguments, **keywords)
-            self._converted = None
+            self._takes_the_layout = False
             return output
         if times_written(images):  # The caller may count on seeing that change in its own tensor.
-            self._converted = None
+            self._takes_the_layout = False
             return self._module(*arguments, **keywords)
         return map_leaves(_in_the_usual_layout, output)
 

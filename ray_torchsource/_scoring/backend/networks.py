@@ -5,13 +5,22 @@ import logging
 import threading
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+from xxhash import xxh3_64_intdigest
 
 from ray_torchsource._core.errors import is_out_of_memory
 from ray_torchsource._core.torch_compat import onednn
-from ray_torchsource._core.torch_compat.models import named_children, shallow_copy, state_of, with_children
-from ray_torchsource._core.tree import is_dense
+from ray_torchsource._core.torch_compat.models import (
+    named_children,
+    own_values,
+    shallow_copy,
+    state_of,
+    with_children,
+)
+from ray_torchsource._core.tree import is_dense, tensor_bytes
 from ray_torchsource._scoring.backend.arithmetic import Arithmetic
 from ray_torchsource._scoring.backend.channels_last import LEAST_CONVOLUTIONS, with_channels_last
 from ray_torchsource._scoring.backend.convolutions import NotFinite, Packed
@@ -35,6 +44,7 @@ class Owner(Protocol):
     used: set[str]
     packed: Packed
     expected_rows: int
+    is_fixed: bool
 
     @property
     def arithmetic(self) -> Arithmetic:
@@ -53,7 +63,7 @@ class _Form(NamedTuple):
 
 def with_fused_networks(module: nn.Module, owner: Owner) -> nn.Module:
     """A module that gives the same outputs, or `module` itself. Nothing in `module` is changed."""
-    if not can_be_copied(module) or _count_convolutions(module) < LEAST_CONVOLUTIONS:
+    if not can_be_copied(module) or not has_convolutions(module):
         return module
     if isinstance(module, nn.ModuleList | nn.ModuleDict) or not is_pure(module):  # The two are never called.
         return _with_fused_children(module, owner)
@@ -67,8 +77,9 @@ def _with_fused_children(module: nn.Module, owner: Owner) -> nn.Module:
     return with_children(module, faster)
 
 
-def _count_convolutions(module: nn.Module) -> int:
-    return sum(isinstance(layer, nn.Conv2d) for layer in module.modules())
+def has_convolutions(module: nn.Module) -> bool:
+    """Enough to gain from other kernels."""
+    return sum(isinstance(layer, nn.Conv2d) for layer in module.modules()) >= LEAST_CONVOLUTIONS
 
 
 class _Network:
@@ -85,7 +96,7 @@ class _Network:
         self._module = module
         self._owner = owner
         self._layers = list(module.modules())
-        self._state = state_of(self._layers)
+        self._state = self._present_state()
         self.duplicate = shallow_copy(module)
         self.duplicate.forward = self
         self._state_of_duplicate = state_of([self.duplicate])
@@ -95,7 +106,7 @@ class _Network:
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         with onednn.unobserved():
-            is_changed = state_of(self._layers) != self._state
+            is_changed = self._present_state() != self._state
             is_duplicate_changed = state_of([self.duplicate]) != self._state_of_duplicate
         # The user's code has changed one of the two, so the packed weights and the graphs may be wrong.
         if is_changed:
@@ -125,10 +136,14 @@ class _Network:
         self._owner.used.update([FUSED, WINOGRAD] if faster else [FUSED])
         return output
 
+    def _present_state(self) -> tuple[list[Any], list[int]]:
+        """Torch counts no write through `.data` or NumPy, so weights that any code can reach are read."""
+        return state_of(self._layers), [] if self._owner.is_fixed else _digests_of_weights(self._module)
+
     @functools.cached_property
     def _unfused(self) -> nn.Module:
         if is_a_librarys(self._module):
-            return with_channels_last(self._module, autocast=False)
+            return with_channels_last(self._module, autocast=False, is_fixed=True)
         return _with_fused_children(self._module, self._owner)
 
     def _program(self, form: _Form, images: Tensor) -> Program | None:
@@ -158,6 +173,17 @@ class _Network:
         except Exception as error:  # The module's own code may raise anything.
             logger.debug("%s is not fused: it %s", type(self._module).__name__, error)
             return None
+
+
+def _digests_of_weights(module: nn.Module) -> list[int]:
+    values = (value for layer in module.modules() for value in own_values(layer).values())
+    tensors = [value.data for value in values if isinstance(value, Tensor) and not is_lazy(value)]
+    return [xxh3_64_intdigest(_in_memory_order(tensor).data) for tensor in filter(is_dense, tensors)]
+
+
+def _in_memory_order(tensor: Tensor) -> np.ndarray:
+    """Its bytes, without a copy even if it is channels-last."""
+    return tensor_bytes(tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True)))
 
 
 def _is_images(value: Any) -> bool:

@@ -1,6 +1,6 @@
 """Giving each layer the kernel that a calibration asks for."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, fx, nn
 
@@ -20,6 +20,14 @@ def named_weights(modules: list[nn.Module]) -> dict[str, nn.Parameter]:
     return dict(nn.ModuleList(modules).named_parameters())
 
 
+class _Made(NamedTuple):
+    """A layer in int8, with its weight's memory and count of writes at that time."""
+
+    linear: Int8Linear
+    values: Tensor
+    writes: int
+
+
 class Int8(Arithmetic):
     """Scores in int8 the layers of `modules` that `layers` names."""
 
@@ -30,7 +38,7 @@ class Int8(Arithmetic):
         self._settings = {
             id(weight): layers[name] for name, weight in self._weights.items() if name in layers
         }
-        self._linears: dict[int, tuple[int, Int8Linear]] = {}  # With the weight's count of writes.
+        self._linears: dict[int, _Made] = {}
 
     def kernels(self, convolutions: list[Convolution], packed: Packed) -> Kernels:
         in_int8 = [convolution for convolution in convolutions if id(convolution.weight) in self._settings]
@@ -53,11 +61,10 @@ class Int8(Arithmetic):
             return super().product(x, weight, bias)
         writes = 0 if weight.is_inference() else times_written(weight)
         made = self._linears.get(id(weight))
-        if made is None or made[0] != writes:
-            smoothing = from_text(settings["smoothing"])
-            made = writes, Int8Linear(weight, smoothing)
+        if made is None or made.writes != writes or made.values.data_ptr() != weight.data_ptr():
+            made = _Made(Int8Linear(weight, from_text(settings["smoothing"])), weight.detach(), writes)
             self._linears[id(weight)] = made
-        return made[1](x, bias)
+        return made.linear(x, bias)
 
 
 def _may_be_bytes(node: fx.Node, fused: set[fx.Node]) -> bool:
