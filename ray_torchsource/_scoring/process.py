@@ -14,6 +14,7 @@ _M_MMAP_THRESHOLD = -3
 _M_MMAP_MAX = -4
 _SLACK_BYTES = 128 * 2**20
 _most_resident: float | None = None  # While freed memory is kept: 0 until a batch has shown what it needs.
+_has_trimmed = False  # After the last batch.
 
 
 def keep_freed_memory(keep: bool = True) -> None:
@@ -44,13 +45,15 @@ def bound_kept_memory() -> None:
     """Call it after each batch. Before 2.38, glibc often cannot use an aligned block again for one of the
     same size, and so the heap of a model that keeps its outputs grows with every batch.
     """
-    global _most_resident
+    global _most_resident, _has_trimmed
     most = _most_resident  # Another thread's job may end meanwhile.
     if most is None:
         return
     resident = resident_bytes()
-    if not most:
-        _most_resident = resident + max(_SLACK_BYTES, resident / 4)
+    if not most or _has_trimmed:
+        # It never falls, or replicas that are not yet back at their full need would be trimmed over and over.
+        _most_resident = max(most, resident + max(_SLACK_BYTES, resident / 4))
+        _has_trimmed = False
     elif resident > most:
         ctypes.CDLL(None).malloc_trim(0)
-        _most_resident = 0
+        _has_trimmed = True

@@ -150,6 +150,23 @@ def test_a_layer_that_would_lose_too_much_stays_in_float32():
     assert cosines(predict(model, photos(), precision="int8"), model, photos()).min() > 0.995
 
 
+@pytest.mark.parametrize("way", ["in place", "assigned"])
+def test_a_linear_layer_follows_its_weight(way):
+    model = perceptron()
+    last = model[-1]
+
+    def flips(output, batch):
+        if way == "in place":
+            last.weight.neg_()
+        else:
+            last.weight.data = -last.weight.data
+        return output
+
+    result = predict(model, [photos(1)[0]] * 4, batch_size=1, postprocess=flips, precision="int8")
+    rows = stored(result)
+    np.testing.assert_allclose(rows[2], -rows[3], atol=1e-5)
+
+
 def test_chunks_and_samples_reach_the_calibration():
     def halves(photo):
         yield from (photo, -photo)

@@ -117,6 +117,15 @@ def test_only_one_shape_gets_it():
     assert names[2:] == [WINOGRAD, DIRECT, DIRECT, DIRECT, WINOGRAD]
 
 
+def test_only_one_count_of_threads_gets_it():
+    def batches():
+        for threads in 1, 1, 1, 2, 2, 2, 1:
+            torch.set_num_threads(threads)
+            yield torch.randn(4, 3, 16, 16)
+
+    assert names_after_each(network(), batches())[2:] == [WINOGRAD, DIRECT, DIRECT, DIRECT, WINOGRAD]
+
+
 def test_a_nan_reaches_only_the_pixels_that_it_does_in_torch():
     batches = torch.randn(5, 4, 3, 16, 16)
     batches[3, 1, 0, 5, 5] = torch.nan

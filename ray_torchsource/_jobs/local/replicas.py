@@ -97,8 +97,7 @@ class Replicas:
     def batch_bytes(self) -> float:
         if not self._is_allowed:
             return math.inf
-        nbytes = BATCH_BYTES_PER_THREAD * math.ceil(self._share.total / MOST_REPLICAS)
-        return 4 * nbytes if self._scorer.adapter.calling.precision else nbytes  # Its activations are bytes.
+        return BATCH_BYTES_PER_THREAD * math.ceil(self._share.total / MOST_REPLICAS)
 
     def answered(self, batches: Iterable[Batch | None], watch: Stopwatch) -> Iterator[Batch | None]:
         waiting: deque[_Waiting] = deque()

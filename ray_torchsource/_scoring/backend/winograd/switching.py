@@ -3,6 +3,7 @@
 import logging
 import threading
 from collections import Counter
+from typing import NamedTuple
 
 import torch
 
@@ -14,23 +15,29 @@ from ray_torchsource._scoring.backend.winograd.kernel import WinogradKernel, fil
 
 logger = logging.getLogger(__name__)
 
-REPAYING_FLOPS = 12e11  # Saving these takes as long as compiling the loops and preparing the filters.
+REPAYING_FLOPS = 8e11  # Saving these takes as long as compiling the loops and preparing the filters.
 _MOST_FILTER_BYTES = 256 * 2**20  # For one network.
 _MOST_THREADS = 2  # The transforms run on one, so with more the direct kernels are as fast.
 _LEAST_CALLS = 3  # Before they say what the rest of a job is like.
 
 
+class _Use(NamedTuple):
+    direct: Program
+    threads: int
+
+
 class WinogradSwitch:
     """Counts one network's batches. The first shape that is common enough to repay the set-up gets it.
 
-    Only one shape does, since the filters are large and are laid out for it.
+    Only one shape and one count of threads do, since the filters are large and are laid out for both.
+    For any other, oneDNN may lay them out anew in each call, which takes ten times as long as the rest.
     """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._calls: Counter[Program] = Counter()
+        self._calls: Counter[_Use] = Counter()
         self._rows = 0
-        self._chosen: Program | None = None
+        self._chosen: _Use | None = None
         self._faster: Program | None = None
 
     def instead_of(self, direct: Program, rows: int, expected_rows: int) -> Program | None:
@@ -41,25 +48,26 @@ class WinogradSwitch:
             rows: In the batch.
             expected_rows: In the whole pass, or 0 if that is not known.
         """
-        if torch.get_num_threads() > _MOST_THREADS:
+        use = _Use(direct, torch.get_num_threads())
+        if use.threads > _MOST_THREADS:
             return None
-        if self._chooses(direct, rows, expected_rows):
+        if self._chooses(use, rows, expected_rows):
             self._faster = _with_winograd(direct)  # Other threads go on with the direct kernels meanwhile.
-        return self._faster if direct is self._chosen else None
+        return self._faster if use == self._chosen else None
 
-    def _chooses(self, direct: Program, rows: int, expected_rows: int) -> bool:
+    def _chooses(self, use: _Use, rows: int, expected_rows: int) -> bool:
         with self._lock:
             if self._chosen is not None:
                 return False
             self._rows += rows
-            self._calls[direct] += 1
-            if self._calls[direct] < _LEAST_CALLS:
+            self._calls[use] += 1
+            if self._calls[use] < _LEAST_CALLS:
                 return False
             # Without a known end, at least as many batches are likely to come as have come.
-            calls = self._calls[direct] * max(1, expected_rows / self._rows - 1)
-            if calls * sum(map(saved_flops, _gaining(direct))) < REPAYING_FLOPS:
+            calls = self._calls[use] * max(1, expected_rows / self._rows - 1)
+            if calls * sum(map(saved_flops, _gaining(use.direct))) < REPAYING_FLOPS:
                 return False
-            self._chosen = direct
+            self._chosen = use
             return True
 
 
