@@ -11,6 +11,7 @@ from devtools.loopback import confine
 # Each is a module here with `run(quick: bool) -> Iterable[Row]`.
 SUITES = [
     "jobs",
+    "interfaces",
     "models",
     "expanding",
     "updating",

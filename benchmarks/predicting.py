@@ -37,8 +37,9 @@ from benchmarks import predicting_sides
 from benchmarks.harness import Row, race
 from benchmarks.jobs import PEERS, PHOTOS
 from benchmarks.processes import in_a_process, timed
-from benchmarks.sides import gathered, write
+from benchmarks.vectors import Columns, Scaled, Vectors, loop_that_exports, loop_that_predicts, mlp
 from devtools.models import RESNET
+from ray_torchsource._ray.session import ensure_ray
 
 
 class Photos(torch.utils.data.Dataset):
@@ -58,18 +59,6 @@ class Photos(torch.utils.data.Dataset):
 
         image = Image.open(io.BytesIO(self.jpeg)).resize((224, 224), box=(index % 64, 0, 448, 448))
         return torch.from_numpy(np.array(image)).permute(2, 0, 1), index
-
-
-class Vectors(torch.utils.data.Dataset):
-    def __init__(self, rows):
-        self.rows = rows
-        self.store = torch.from_numpy(np.random.default_rng(0).integers(0, 256, (1024, 784), np.uint8))
-
-    def __len__(self):
-        return self.rows
-
-    def __getitem__(self, index):
-        return self.store[index % 1024], index
 
 
 @dataclass
@@ -197,31 +186,6 @@ def end_to_end(job):
         yield Row(workload, seconds[best] / seconds[side], target=1, detail=detail)
 
 
-class Scaled(torch.nn.Sequential):
-    def forward(self, images):
-        return super().forward(images / 255)
-
-
-class Columns(Vectors):
-    """Under the name by which written outputs are compared."""
-
-    def __getitem__(self, index):
-        return {"predictions": self.store[index % 1024]}
-
-
-def loop_that_predicts(model, dataset, out):
-    with torch.inference_mode():
-        batches = torch.utils.data.DataLoader(dataset, 256)
-        rows = gathered((model(images) for images, _ in batches), len(dataset))
-    write(out, np.arange(len(rows)), rows)
-
-
-def loop_that_exports(dataset, out):
-    batches = torch.utils.data.DataLoader(dataset, 256)
-    rows = gathered((batch["predictions"] for batch in batches), len(dataset))
-    write(out, np.arange(len(rows)), rows)
-
-
 def on_the_ray_engine(job, rows, scratch):
     model = Scaled(*job.model)
     calls = {
@@ -285,28 +249,26 @@ def jobs(quick):
     import timm
 
     resnet = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
-    torch.manual_seed(0)
-    mlp = torch.nn.Sequential(torch.nn.Linear(784, 256), torch.nn.ReLU(), torch.nn.Linear(256, 10)).eval()
     return [
         Job("ResNet-18", resnet, Photos, 8 if quick else 384 * cpus(), 16, passes=1 if quick else 3),
-        Job("MLP", mlp, Vectors, 2048 if quick else 2**19, 1024, passes=1 if quick else 3),
+        Job("MLP", mlp(), Vectors, 2048 if quick else 2**19, 1024, passes=1 if quick else 3),
     ]
 
 
 def start_ray():
-    ray.init(num_cpus=len(os.sched_getaffinity(0)), include_dashboard=False, logging_level=logging.ERROR)
+    ensure_ray(num_cpus=len(os.sched_getaffinity(0)), logging_level=logging.ERROR)
     ray.data.DataContext.get_current().enable_progress_bars = False
     logging.getLogger("ray.data").setLevel(logging.ERROR)
 
 
 def warm_rows(quick, scratch):
-    resnet, mlp = jobs(quick)
-    warm_up(mlp)
-    for rows in mlp.rows, 100:
-        yield from end_to_end(replace(mlp, rows=rows))
+    resnet, small = jobs(quick)
+    warm_up(small)
+    for rows in small.rows, 100:
+        yield from end_to_end(replace(small, rows=rows))
     for rows in [100] if quick else [100, 100_000]:
-        yield from on_the_ray_engine(mlp, rows, scratch)
-    for job in [mlp] if quick else [resnet, mlp]:
+        yield from on_the_ray_engine(small, rows, scratch)
+    for job in [small] if quick else [resnet, small]:
         yield over_typed_data(job)
     yield from memory([256] if quick else [1024, 256, 16], batch_size=1024)
 

@@ -7,6 +7,8 @@ Three passes warm each side, since it takes that many until every worker has map
 pages, and seven are timed. Where a pass is long, one warms and three are timed.
 Ours reads a `TensorDataset` so fast that its pass there is ten epochs. Both sides are given that
 dataset ready-made, since a factory would draw its random bytes again in each epoch.
+
+The first read starts Ray, as in a script that does not call `ray.init`.
 """
 
 import subprocess
@@ -105,7 +107,6 @@ def run(quick: bool) -> Iterator[Row]:
         folder = Path(name)
         workloads.write_jpegs(folder, 6000 // scale)
         cold = {side: cold_seconds(side, folder) for side in ("ours", "peer")}
-        ray.init(include_dashboard=False)
         ray.data.DataContext.get_current().enable_progress_bars = False
         photos = partial(workloads.jpegs, folder)
         yield compare("6,000 JPEGs, resized to 224", photos, 0.95, (0, 2, 4), 1024, is_long=True)
