@@ -1,6 +1,7 @@
 import gc
 import os
 import tempfile
+import time
 
 import pytest
 
@@ -73,6 +74,14 @@ def pytest_collection_modifyitems(config, items):
         if config.pluginmanager.hasplugin("xdist"):
             without_ray = "loader" if "_loader" in item.path.parts else "no_ray"
             item.add_marker(pytest.mark.xdist_group("ray" if on_ray else without_ray))
+
+
+@pytest.fixture(autouse=True)
+def _no_line_from_an_earlier_test():
+    """A request that was read ahead may outlive its test's server, and would log its wait in a later test."""
+    from ray_torchsource._core import retries
+
+    retries._last_line[0] = time.time()
 
 
 @pytest.fixture(scope="session")
