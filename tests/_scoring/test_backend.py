@@ -127,6 +127,37 @@ class Net(nn.Module):
         return self.d(self.c(self.b(self.a(x)))) * self.factor
 
 
+class Wired(nn.Module):
+    """Each layer reads one earlier map and adds another. The output has some maps, and a view of one."""
+
+    def __init__(self, wires, kept, viewed):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Conv2d(3, 3, 3, padding=1) for _ in wires)
+        self.wires = tuple(wires)
+        self.kept = tuple(kept)
+        self.viewed = viewed
+
+    def forward(self, x):
+        maps = (x,)
+        view = x.transpose(2, 3)
+        for layer, (source, residual) in zip(self.layers, self.wires):  # noqa: B905
+            out = layer(maps[source % len(maps)]) + maps[residual % len(maps)]
+            if len(maps) == self.viewed:
+                view = out.transpose(2, 3)
+            maps = maps + (out,)  # noqa: RUF005
+        return torch.stack([maps[-1], view] + [maps[number] for number in self.kept])
+
+
+WIRES = st.lists(st.tuples(st.integers(0, 5), st.integers(0, 5)), min_size=5, max_size=6)
+
+
+@settings(max_examples=examples(40, release=500))
+@given(WIRES, st.lists(st.integers(0, 5), max_size=2), st.integers(0, 5))
+def test_a_residual_is_overwritten_only_once_nothing_needs_it(wires, kept, viewed):
+    torch.manual_seed(0)
+    assert assert_gives_the_same(Wired(wires, kept, viewed), images()) == FUSED
+
+
 class Branches(Net):
     def forward(self, x):
         return self.body(x) if x.sum() > 0 else -self.body(x)

@@ -79,15 +79,20 @@ def convolution(
     geometry: Geometry,
     residual: Tensor | None,
     then: Activation,
+    *,
+    in_place: bool = False,
 ) -> Tensor:
-    """`then(conv2d(x) + residual)`, on channels-last tensors."""
+    """`then(conv2d(x) + residual)`, on channels-last tensors. `in_place` puts that into the residual."""
     stride, padding, dilation, groups = geometry
     shared = filters, bias, padding, stride, dilation, groups
     kernel = torch.ops.mkldnn._convolution_pointwise
     if residual is None:
         return kernel(x, *shared, then.name, then.scalars, "")
     name = None if then == Activation() else then.name
-    return kernel.binary(x, residual, *shared, "add", 1.0, name, then.scalars, "")
+    after = "add", 1.0, name, then.scalars, ""
+    if in_place:
+        return torch.ops.mkldnn._convolution_pointwise_.binary(residual, x, *shared, *after)
+    return kernel.binary(x, residual, *shared, *after)
 
 
 class Grid(NamedTuple):

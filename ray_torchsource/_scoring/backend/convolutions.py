@@ -65,7 +65,10 @@ class FloatKernel:
         source, residual = self._checks(source, residual)
         geometry = self._convolution.geometry
         activation = self._convolution.activation
-        return onednn.convolution(source, self._filters, self._bias, geometry, residual, activation)
+        in_place = self._convolution.may_overwrite_residual
+        return onednn.convolution(
+            source, self._filters, self._bias, geometry, residual, activation, in_place=in_place
+        )
 
 
 def _as_input(tensor: Tensor, *, checks: bool) -> Tensor:

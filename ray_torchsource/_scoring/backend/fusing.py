@@ -45,6 +45,7 @@ class Convolution:
     norm: BatchNorm | None = None
     residual: fx.Node | None = None
     activation: Activation = field(default_factory=Activation)
+    may_overwrite_residual: bool = False
 
     @property
     def last(self) -> fx.Node:
@@ -96,7 +97,23 @@ def convolutions_of(graph: fx.Graph) -> list[Convolution]:
                 convolution.nodes.append(users[0])
         taken.update(convolution.nodes)
         found.append(convolution)
+    _mark_spent_residuals(graph, found)
     return found
+
+
+def _mark_spent_residuals(graph: fx.Graph, convolutions: list[Convolution]) -> None:
+    """Finds the residuals that a kernel has made, and that only earlier kernels read. None has a view."""
+    positions = {node: position for position, node in enumerate(graph.nodes)}
+    owners = {node: convolution for convolution in convolutions for node in convolution.nodes}
+    for convolution in convolutions:
+        residual = convolution.residual
+        if residual is None or residual not in owners or residual is convolution.source:
+            continue
+        # A kernel runs in the place of its last node.
+        convolution.may_overwrite_residual = all(
+            user in owners and positions[owners[user].last] <= positions[convolution.last]
+            for user in residual.users
+        )
 
 
 def _plain_convolution(node: fx.Node) -> Convolution | None:

@@ -108,9 +108,9 @@ class Int8Kernel:
         if residual is None:
             return self._convolve(source, None, self._result_grid)
         if isinstance(residual, Quantized) and self._result_grid is not None:
-            return self._convolve(
-                source, Quantized(residual.values.clone(), residual.grid), self._result_grid
-            )
+            if not self._convolution.may_overwrite_residual:
+                residual = Quantized(residual.values.clone(), residual.grid)
+            return self._convolve(source, residual, self._result_grid)
         result = self._convolve(source, _as_new_floats(residual), None)
         return result if self._result_grid is None else quantized(result, self._result_grid)
 

@@ -15,7 +15,8 @@ from ray_torchsource._scoring.backend.winograd.kernel import WinogradKernel, fil
 
 logger = logging.getLogger(__name__)
 
-REPAYING_FLOPS = 8e11  # Saving these takes as long as compiling the loops and preparing the filters.
+# Saving these takes as long as the set-up. Compiling the loops holds up the other replicas too.
+REPAYING_FLOPS = 16e11
 _MOST_FILTER_BYTES = 256 * 2**20  # For one network.
 _MOST_THREADS = 2  # The transforms run on one, so with more the direct kernels are as fast.
 _LEAST_CALLS = 3  # Before they say what the rest of a job is like.
