@@ -48,6 +48,11 @@ _UNCHANGEABLE = (tuple, type, FunctionType, BuiltinFunctionType, dtype)
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 
 
+def stays_as_it_is(module: nn.Module, function: object) -> bool:
+    """Whether neither a call of the module, nor of the user's function beside it, can change the module."""
+    return is_reentrant(module) and not reaches(function, module)
+
+
 def is_reentrant(module: nn.Module) -> bool:
     """For a module in eval mode."""
     if not all(map(_is_reentrant_layer, module.modules())):

@@ -56,10 +56,11 @@ def assert_gives_the_same(model, x):
 class Block(nn.Module):
     """As users write one."""
 
-    def __init__(self, kernel, groups, has_bias, has_norm, adds, activation):
+    def __init__(self, kernel, groups, has_bias, has_norm, adds, activation, channels=3, **geometry):
         super().__init__()
-        self.conv = nn.Conv2d(3, 3, kernel, padding=kernel // 2, groups=groups, bias=has_bias)
-        self.norm = nn.BatchNorm2d(3) if has_norm else nn.Identity()
+        geometry = {"padding": kernel // 2} | geometry
+        self.conv = nn.Conv2d(channels, channels, kernel, groups=groups, bias=has_bias, **geometry)
+        self.norm = nn.BatchNorm2d(channels) if has_norm else nn.Identity()
         for values in self.norm.state_dict().values():
             values.copy_(torch.rand(values.shape) + 0.5)
         self.adds = adds
@@ -69,6 +70,8 @@ class Block(nn.Module):
         out = self.norm(self.conv(x))
         if self.adds == "in place":
             out += x
+        elif self.adds == "its input":
+            out = out + x
         elif self.adds == "itself":
             out = out + out
         elif self.adds == "a mean":

@@ -13,6 +13,7 @@ from ray_torchsource._core.torch_compat import onednn
 from ray_torchsource._scoring.backend.backend import Backend
 from ray_torchsource._scoring.backend.winograd import switching
 from tests import examples
+from tests._scoring.test_backend import Block
 
 pytestmark = pytest.mark.skipif(not onednn.is_usable(), reason="needs an x86 CPU with AVX2")
 
@@ -36,27 +37,21 @@ def _repaid_by_forty_rows(monkeypatch):
     monkeypatch.setattr(switching, "REPAYING_FLOPS", 40 * SAVED_FLOPS)
 
 
-class Block(nn.Module):
-    def __init__(self, channels, adds, activation, **geometry):
-        super().__init__()
-        self.conv = nn.Conv2d(channels, channels, 3, **({"padding": 1} | geometry))
-        self.norm = nn.BatchNorm2d(channels)
-        for values in self.norm.state_dict().values():
-            values.copy_(torch.rand(values.shape) + 0.5)
-        self.adds = adds
-        self.activation = activation
-
-    def forward(self, x):
-        out = self.norm(self.conv(x))
-        return self.activation(out + x if self.adds else out)
-
-
-def network(channels=64, wider=0, adds=True, activation=None, **geometry):
+def network(channels=64, wider=0, adds=True, activation=None, groups=1, **geometry):
     torch.manual_seed(0)
     return nn.Sequential(
         nn.Conv2d(3, channels, 1),
-        Block(channels, adds, activation or nn.ReLU(), **geometry),
-        nn.Conv2d(channels, channels + wider, 3, **({"padding": 1} | geometry)),
+        Block(
+            3,
+            groups,
+            True,
+            True,
+            "its input" if adds else None,
+            activation or nn.ReLU(),
+            channels,
+            **geometry,
+        ),
+        nn.Conv2d(channels, channels + wider, 3, groups=groups, **({"padding": 1} | geometry)),
         nn.Conv2d(channels + wider, 5, 1),
     ).eval()
 

@@ -26,7 +26,7 @@ from ray_torchsource._scoring.adapters.base import Adapter, Calling
 from ray_torchsource._scoring.borrowing import gpus_of
 from ray_torchsource._scoring.inputs import Batch, argument_names
 from ray_torchsource._scoring.outputs import Outputs
-from ray_torchsource._scoring.reentrancy import is_reentrant, reaches
+from ray_torchsource._scoring.reentrancy import stays_as_it_is
 from ray_torchsource._scoring.running import check_autocast
 from ray_torchsource._scoring.scorer import Raised, Scorer
 
@@ -134,7 +134,7 @@ class TorchPredictor(Predictor):
         """A subclass's code or a `collate_fn` might write to the weights."""
         if type(self) is not TorchPredictor:
             return False
-        return is_reentrant(self.model) and not reaches(self._collate_fn, self.model)
+        return stays_as_it_is(self.model, self._collate_fn)
 
     def _run(self, tables: Iterable[pa.Table], watch: Stopwatch, dtype: Dtypes = None) -> Iterator[Outputs]:
         check_options(dtype=dtype)

@@ -21,7 +21,7 @@ from ray_torchsource._scoring.inputs import (
     as_matrix,
     choose_arguments,
 )
-from ray_torchsource._scoring.reentrancy import is_reentrant, reaches
+from ray_torchsource._scoring.reentrancy import stays_as_it_is
 
 
 class _Form(enum.Enum):
@@ -115,7 +115,7 @@ class Forward(Adapter):
         """Whether neither a call of the open model nor `postprocess` can change it."""
         if type(self) is not Forward:  # It calls more than `forward`.
             return False
-        return is_reentrant(self.model) and not reaches(self.calling.postprocess, self.model)
+        return stays_as_it_is(self.model, self.calling.postprocess)
 
     def input_names(self, batch: Batch) -> tuple[str, ...]:
         return self._chosen(batch).names
